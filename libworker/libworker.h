@@ -1,0 +1,251 @@
+/* libworker: the client of psd, for any training loop.
+ *
+ *     lw_create -> lw_declare ... -> lw_join
+ *         -> { lw_next_step -> lw_pull ... -> lw_push ... } until LW_DONE
+ *         -> lw_pull ... -> lw_finish -> lw_destroy
+ *
+ * A call that fails returns a negative LW_E* code, and lw_error() then gives a sentence. The
+ * library never exits, prints or touches signal handling. Its I/O runs on a thread of its own, and
+ * rides out lost shards and evictions by joining again. A process may hold several workers. Any
+ * thread may call any function on a worker, except that lw_destroy() must be alone and last.
+ *
+ * Values and gradients are dense arrays of float in the declared shape. */
+#ifndef LIBWORKER_H
+#define LIBWORKER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define LW_API __attribute__((visibility("default")))
+
+typedef struct lw_worker lw_worker;
+
+enum lw_result {
+    LW_OK = 0,
+    LW_DONE = 1,      /* lw_next_step: the job has ended */
+    LW_EINVAL = -1,   /* a wrong argument or option; the worker is unharmed */
+    LW_EORDER = -2,   /* a call out of order; the worker is unharmed */
+    LW_EAGAIN = -3,   /* options.wait_ms ran out; repeat the call to go on waiting */
+    LW_ENOMEM = -4,   /* out of memory */
+    LW_EREFUSED = -5, /* wrong shards, another job or a wrong secret; final */
+    LW_ESYSTEM = -6   /* the operating system refused something; final */
+};
+
+enum lw_mode {
+    LW_SYNC, /* one update a step, by the mean gradient */
+    LW_ASYNC /* one update for each gradient, on arrival */
+};
+
+enum lw_variable_kind {
+    LW_TRAINED,  /* the optimizer applies the mean gradient */
+    LW_AVERAGED, /* the value becomes the mean of what was pushed */
+    LW_FROZEN    /* sent once, and never pushed */
+};
+
+enum lw_optimizer_kind {
+    LW_SGD,
+    LW_RMSPROP,
+    LW_ADAM,
+    LW_ADAMW
+};
+
+enum lw_transport {
+    LW_AUTO, /* shared memory for a shard on this host, else TCP */
+    LW_TCP
+};
+
+enum lw_wire {
+    LW_FP32,
+    LW_BF16 /* trained variables travel as bf16; shards keep and add fp32 */
+};
+
+enum lw_log_level {
+    LW_LOG_ERROR,
+    LW_LOG_WARNING,
+    LW_LOG_INFO,
+    LW_LOG_DEBUG
+};
+
+/* Stands for PyTorch's default, where that depends on the optimizer. */
+#define LW_DEFAULT (-1.0)
+
+/* The arguments of the torch.optim class of the same name, with its defaults and arithmetic. */
+typedef struct lw_optimizer {
+    int kind;             /* enum lw_optimizer_kind */
+    int nesterov;         /* SGD */
+    double learning_rate; /* of group 0. LW_DEFAULT: 0.01 for RMSProp, else 0.001 */
+    double weight_decay;  /* of group 0. LW_DEFAULT: 0.01 for AdamW, else 0 */
+    double momentum;      /* SGD, RMSProp */
+    double alpha;         /* RMSProp */
+    double beta1;         /* Adam, AdamW */
+    double beta2;         /* Adam, AdamW */
+    double epsilon;       /* RMSProp, Adam, AdamW */
+    double reserved[6];   /* zero */
+} lw_optimizer;
+
+/* Gets one line without its newline, on any thread. It must not call the library. */
+typedef void (*lw_log_fn)(void *context, int level, const char *line);
+
+/* Start from LW_OPTIONS_INIT. lw_create() copies everything, the strings too. */
+typedef struct lw_options {
+    size_t size;         /* of this struct, as the caller was compiled */
+    const char *servers; /* "host:port,host:port", in any order. NULL embeds a shard */
+
+    /* The job. Its first worker sets these, and a worker that differs is refused. */
+    int mode; /* enum lw_mode */
+    int wire; /* enum lw_wire */
+    lw_optimizer optimizer;
+    int64_t steps;         /* the job ends after this many steps. 0: no such limit */
+    int64_t total_samples; /* or after this many samples; its last step may be short */
+    int aggregate;         /* sync: a step closes on this many gradients. 0: the whole roster */
+    int max_staleness;     /* async: hold a worker this far ahead of the slowest. 0: never */
+    int deterministic;     /* sync: add gradients in rank order, for the same bits every run */
+    const char *data;      /* describes the data stream, which all must share. May be NULL */
+
+    /* This worker. */
+    int workers;             /* hold the first step until this many have joined */
+    int transport;           /* enum lw_transport */
+    int64_t samples;         /* its batch, and so its weight in the mean */
+    int restart;             /* discard the job that the shards hold, if it has no live worker */
+    int observer;            /* follow a job without taking part: see lw_next_step() */
+    const char *secret_file; /* the file that psd was given as --secret-file */
+    int wait_ms;             /* a call returns LW_EAGAIN after waiting this long. 0: never */
+    int log_level;           /* enum lw_log_level */
+    lw_log_fn log;           /* NULL discards the log, and with it the news of every wait */
+    void *log_context;
+} lw_options;
+
+/* clang-format off */
+#define LW_OPTIONS_INIT                                                                            \
+    {sizeof(lw_options), NULL, LW_SYNC, LW_FP32,                                                   \
+     {LW_SGD, 0, LW_DEFAULT, LW_DEFAULT, 0.0, 0.99, 0.9, 0.999, 1e-8, {0, 0, 0, 0, 0, 0}},         \
+     0, 0, 0, 0, 0, NULL, 0, LW_AUTO, 1, 0, 0, NULL, 0, LW_LOG_INFO, NULL, NULL}
+#define LW_TOKEN_INIT {sizeof(lw_token), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
+#define LW_STATS_INIT {sizeof(lw_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
+/* clang-format on */
+
+/* The right to one contribution. The job's data is one endless stream of samples numbered from 0:
+ * with N samples in an epoch, number p is place p % N of epoch p / N. */
+typedef struct lw_token {
+    size_t size;
+    int64_t step;         /* from 0. Async: the batch's number. A rollback makes it go back */
+    int rank;             /* this worker's place on the step's roster */
+    int world;            /* the size of that roster */
+    int64_t first_sample; /* the slice to train on */
+    int64_t samples;      /* 1 to options.samples; fewer near total_samples, or after a leave */
+    int64_t position;     /* the samples that the job gave out before this step */
+    int64_t step_samples; /* the sum of the roster's batches: the global batch */
+
+    /* A forecast of this worker's next slice, for staging input. Only the next token is sure. */
+    int64_t next_first_sample;
+    int64_t next_samples; /* 0: no forecast */
+    int64_t stride;       /* later slices follow at this distance. 0: unknown */
+
+    /* Counts this worker's joins. When it changes, the buffers of lw_value() and lw_gradient() may
+     * have new pages at the same addresses, so whoever pinned them must pin them again. */
+    int64_t joins;
+} lw_token;
+
+typedef struct lw_stats {
+    size_t size;
+    int64_t job_steps;      /* given out so far, as last heard; exact after LW_DONE */
+    int64_t job_samples;    /* the same, in samples */
+    int64_t roster_changes; /* how often this worker has seen workers come or go */
+    int64_t bytes_sent;     /* over sockets */
+    int64_t bytes_received;
+    int64_t wait_ns;        /* spent inside calls, waiting for tokens and values */
+    int64_t late_steps;     /* steps in which a gradient of this worker came too late to count */
+    int64_t rejected_steps; /* steps in which one was not finite */
+    int64_t joins;
+    int shards;
+    int shared_shards; /* those reached through shared memory */
+} lw_stats;
+
+/* The library's version, as "major.minor.patch". */
+LW_API const char *lw_version(void);
+
+/* Returns NULL only when out of memory. A wrong option is reported by the next call. */
+LW_API lw_worker *lw_create(const lw_options *options);
+
+/* Before lw_join(): adds a variable to group 0 and returns its number: 0, 1, 2, ... Declare in the
+ * order of first use, since lower numbers travel first. `initial` (NULL for zeros) is read until
+ * lw_join() has succeeded; the job starts from the initial values of one of its workers. */
+LW_API int lw_declare(lw_worker *worker, const char *name, int kind, int rank, const int64_t *shape,
+                      const float *initial);
+
+/* Before lw_join(): adds a group of variables and returns its number: 1, 2, ... */
+LW_API int lw_add_group(lw_worker *worker, double learning_rate, double weight_decay);
+
+/* Before lw_join(): moves a variable to a group. */
+LW_API int lw_set_group(lw_worker *worker, int variable, int group);
+
+/* Waits for the shards, starts or joins their job, and fetches its values. The worker is then on
+ * the next roster and others wait for it, so do slow preparations first. */
+LW_API int lw_join(lw_worker *worker);
+
+/* Ends the current step, abstaining for each variable that was not pushed, and waits for the next
+ * token. Returns LW_OK, or LW_DONE at the job's end.
+ *
+ * For an observer it waits until the job has moved on, and fetches the newest values. Those are
+ * from token->step or later, and of one step only after LW_DONE. */
+LW_API int lw_next_step(lw_worker *worker, lw_token *token);
+
+/* Waits for this step's value, and copies it to `value` unless that is NULL or lw_value(). After
+ * LW_DONE it gives the final value. A pull after a push in the same step is LW_EORDER. */
+LW_API int lw_pull(lw_worker *worker, int variable, float *value);
+
+/* 1 if lw_pull() would not wait, else 0. */
+LW_API int lw_ready(lw_worker *worker, int variable);
+
+/* Hands in this step's gradient (of an averaged variable: the new value), copying it unless it is
+ * lw_gradient(). Returns at once if the variable was pulled in this step, and else waits as a pull
+ * does. */
+LW_API int lw_push(lw_worker *worker, int variable, const float *gradient);
+
+/* The library's own buffers, 64-byte aligned, at fixed addresses from lw_join() to lw_destroy();
+ * NULL before. Both belong to the library from the variable's push, or from lw_next_step() if there
+ * was none, until its next pull returns. The library never changes a gradient, and the caller must
+ * never change a value. Each kind lies in one page-aligned arena, in the order of declaration. */
+LW_API float *lw_value(lw_worker *worker, int variable);
+LW_API float *lw_gradient(lw_worker *worker, int variable);
+
+/* The size of either arena, in whole pages. Each starts at the buffer of variable 0. */
+LW_API size_t lw_arena_bytes(lw_worker *worker);
+
+/* Applies from the next push. A step uses the rate of its longest-serving contributor. */
+LW_API int lw_set_learning_rate(lw_worker *worker, int group, double rate);
+
+/* Before this step's first push: its gradients weigh `samples` instead of token.samples. */
+LW_API int lw_set_samples(lw_worker *worker, int64_t samples);
+
+/* 1 if this step's pushes no longer count, because the job went on without this worker or a shard
+ * was lost. Pulls then give the values at hand, and the caller may skip to lw_next_step(). After
+ * LW_DONE: 1 if the worker was away at the end, so that its values are not the final ones. */
+LW_API int lw_stale(lw_worker *worker);
+
+/* Waits until this worker's pushes have counted, and leaves. If it was the last worker the job
+ * ends, and the call waits for the last checkpoint. Pulls still give the values at hand. */
+LW_API int lw_finish(lw_worker *worker);
+
+/* Frees the worker, which may be NULL. Without lw_finish() it leaves within a few seconds, and the
+ * shards keep the job for a later worker. */
+LW_API void lw_destroy(lw_worker *worker);
+
+/* The sentence for the last call that failed. Valid until the next failure. */
+LW_API const char *lw_error(lw_worker *worker);
+
+LW_API int lw_get_stats(lw_worker *worker, lw_stats *stats);
+
+/* After lw_join(), the address of the embedded shard, or NULL if there is none. Other workers of
+ * this user and host may take it as options.servers; the shard ends with its owner. */
+LW_API const char *lw_embedded_address(lw_worker *worker);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

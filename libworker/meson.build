@@ -1,0 +1,1 @@
+libworker_include = include_directories('.')

@@ -1,0 +1,76 @@
+/* The arithmetic of a shard: sums of gradients and PyTorch's optimizers, as single passes over a
+ * chunk. Every variant (AVX-512, AVX2, portable) gives the same bits for every element, wherever in
+ * a chunk it lies, so results depend neither on the layout nor on the processor. No pointer needs
+ * more than its type's alignment. */
+#ifndef PSD_OPTIMIZER_H
+#define PSD_OPTIMIZER_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum optimizer_kind {
+    OPTIMIZER_SGD,
+    OPTIMIZER_RMSPROP,
+    OPTIMIZER_ADAM,
+    OPTIMIZER_ADAMW,
+    OPTIMIZER_ASSIGN, /* the value becomes the mean: for averaged variables */
+};
+
+#define OPTIMIZER_MAX_SLOTS 2
+
+struct optimizer {
+    enum optimizer_kind kind;
+    bool nesterov;
+    double momentum, alpha, beta1, beta2, epsilon;
+};
+
+/* How many floats of state an element has. State starts as zeros.
+ * SGD: [momentum]. RMSProp: square average, [momentum]. Adam: first and second moment. */
+unsigned optimizer_slots(const struct optimizer *optimizer);
+
+/* `weight` times an array of float, or of bf16. */
+struct term {
+    const void *data;
+    float weight;
+    bool bf16;
+};
+
+/* One update of one chunk by the gradient (earlier + last) / total_weight. */
+struct update {
+    const struct optimizer *optimizer;
+    double learning_rate, weight_decay;
+    uint64_t number;     /* of this update of this chunk, from 1 */
+    struct term earlier; /* always float; data is NULL when `last` is the only term */
+    struct term last;
+    float total_weight;
+    float *value;
+    float *state[OPTIMIZER_MAX_SLOTS];
+    uint16_t *narrowed; /* also gets the new value, as bf16; may be NULL */
+    size_t count;
+};
+
+struct kernels {
+    const char *name; /* "avx512", "avx2" or "portable" */
+
+    bool (*is_finite)(struct term term, size_t count); /* ignores the weight */
+
+    /* sum = earlier + last. `earlier` is float, and its data may be `sum` or NULL. The two products
+     * are rounded before they are added, here and in `apply`, so two terms commute. */
+    void (*add)(float *sum, struct term earlier, struct term last, size_t count);
+
+    /* An element whose new value or state would not be finite keeps both. Returns false if any did.
+     */
+    bool (*apply)(const struct update *update);
+
+    /* A copy into memory that another core reads next: large ones bypass the cache. */
+    void (*publish)(float *to, const float *from, size_t count);
+};
+
+/* The fastest variant that this processor runs. */
+const struct kernels *kernels_best(void);
+
+/* A variant by name, or NULL if the processor or the build lacks it. */
+const struct kernels *kernels_named(const char *name);
+
+#endif

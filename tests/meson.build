@@ -1,0 +1,3 @@
+cmocka_dep = dependency('cmocka')
+
+subdir('unit')
