@@ -1,7 +1,9 @@
 # The base knows nothing of the protocol, so every program may use it.
+jansson_dep = dependency('jansson')
 base_lib = static_library(
   'base',
-  files('error.c', 'log.c'),
+  files('atomic_file.c', 'bf16.c', 'error.c', 'flags.c', 'log.c', 'safetensors.c'),
+  dependencies: [jansson_dep, math_dep],
   include_directories: root_include,
 )
 base_dep = declare_dependency(

@@ -1,0 +1,145 @@
+#include "proto/base/atomic_file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+struct atomic_file {
+    FILE *stream;
+    char path[PATH_MAX];
+    char temporary[PATH_MAX + 16]; /* empty when writing directly */
+    char buffer[1 << 18];
+};
+
+static int fail(const char *path, int code, struct error *error)
+{
+    const char *advice = "";
+    if (code == ENOSPC || code == EDQUOT)
+        advice = "; free some space or choose another place";
+    else if (code == ENOENT)
+        advice = "; create its folder first";
+    return error_set(error, "cannot write %s: %s%s", path, strerror(code), advice);
+}
+
+static int open_temporary(struct atomic_file *file, mode_t mode)
+{
+    uint64_t state = monotonic_ns() ^ ((uint64_t)getpid() << 32);
+    int fd;
+    do {
+        snprintf(file->temporary, sizeof file->temporary, "%s.%08x" ATOMIC_FILE_SUFFIX, file->path,
+                 (unsigned)random_next(&state));
+        fd = open(file->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    } while (fd < 0 && errno == EEXIST);
+    if (fd < 0)
+        file->temporary[0] = '\0';
+    return fd;
+}
+
+static int open_target(struct atomic_file *file, const char *path)
+{
+    struct stat old;
+    if (snprintf(file->path, sizeof file->path, "%s", path) >= (int)sizeof file->path) {
+        errno = ENAMETOOLONG;
+        return -1;
+    }
+    if (stat(path, &old) < 0)
+        return open_temporary(file, 0666);
+    if (!S_ISREG(old.st_mode))
+        return open(path, O_WRONLY | O_CLOEXEC);
+    if (!realpath(path, file->path))
+        return -1;
+    return open_temporary(file, old.st_mode & 0777);
+}
+
+struct atomic_file *atomic_file_open(const char *path, struct error *error)
+{
+    struct atomic_file *file = calloc(1, sizeof *file);
+    int fd = file ? open_target(file, path) : -1;
+    if (fd >= 0)
+        file->stream = fdopen(fd, "w");
+    if (fd < 0 || !file->stream) {
+        fail(path, errno, error);
+        if (fd >= 0)
+            close(fd);
+        atomic_file_discard(file);
+        return NULL;
+    }
+    setvbuf(file->stream, file->buffer, _IOFBF, sizeof file->buffer);
+    return file;
+}
+
+const char *atomic_file_path(const struct atomic_file *file)
+{
+    return file->path;
+}
+
+int atomic_file_write(struct atomic_file *file, const void *data, size_t size, struct error *error)
+{
+    if (size > 0 && fwrite(data, 1, size, file->stream) != size)
+        return fail(file->path, errno, error);
+    return 0;
+}
+
+int sync_folder(const char *path)
+{
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return errno == EACCES ? 0 : -1; /* a folder may be writable and not readable */
+    int code = fsync(fd) < 0 ? errno : 0;
+    close(fd);
+    errno = code;
+    return code == 0 || code == EINVAL ? 0 : -1; /* some file systems cannot sync a folder */
+}
+
+static int finish(struct atomic_file *file)
+{
+    bool direct = !file->temporary[0];
+    if (fflush(file->stream) != 0 || (!direct && fsync(fileno(file->stream)) < 0))
+        return -1;
+    FILE *stream = file->stream;
+    file->stream = NULL;
+    if (fclose(stream) != 0)
+        return -1;
+    if (direct)
+        return 0;
+    if (rename(file->temporary, file->path) < 0)
+        return -1;
+    int result = sync_folder(dirname(file->temporary));
+    file->temporary[0] = '\0';
+    return result;
+}
+
+int atomic_file_commit(struct atomic_file *file, struct error *error)
+{
+    int result = finish(file) < 0 ? fail(file->path, errno, error) : 0;
+    atomic_file_discard(file);
+    return result;
+}
+
+void atomic_file_discard(struct atomic_file *file)
+{
+    if (!file)
+        return;
+    if (file->stream)
+        fclose(file->stream);
+    if (file->temporary[0])
+        unlink(file->temporary);
+    free(file);
+}
+
+int atomic_file_save(const char *path, const void *data, size_t size, struct error *error)
+{
+    struct atomic_file *file = atomic_file_open(path, error);
+    if (!file || atomic_file_write(file, data, size, error) < 0) {
+        atomic_file_discard(file);
+        return -1;
+    }
+    return atomic_file_commit(file, error);
+}

@@ -1,0 +1,371 @@
+#include "proto/base/flags.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum {
+    NAME_MAX_BYTES = 64,
+    HELP_INDENT = 30,
+    HELP_WIDTH = 100,
+};
+
+enum builtin {
+    BUILTIN_LOG_LEVEL = 1,
+    BUILTIN_VERSION,
+    BUILTIN_HELP,
+};
+
+static const struct flag builtins[] = {
+    {.heading = "General"},
+    [BUILTIN_LOG_LEVEL] = {"log-level", NULL, "how much goes to stderr (default info)",
+                           .choices = log_level_names},
+    [BUILTIN_VERSION] = {"version", NULL, .help = "print the version"},
+    [BUILTIN_HELP] = {"help", NULL, .help = "print this page"},
+    {0},
+};
+
+static bool is_row(const struct flag *flag)
+{
+    return flag->name || flag->heading;
+}
+
+/* Edits that turn one word into the other; swapping two neighbours is one. Ignores case. */
+static size_t edit_distance(const char *a, const char *b)
+{
+    size_t rows = strnlen(a, NAME_MAX_BYTES), columns = strnlen(b, NAME_MAX_BYTES);
+    uint8_t cost[NAME_MAX_BYTES + 1][NAME_MAX_BYTES + 1] = {{0}};
+    for (size_t i = 0; i <= rows; i++) {
+        for (size_t j = 0; j <= columns; j++) {
+            size_t best = i + j;
+            if (i > 0 && j > 0) {
+                bool differ = strncasecmp(&a[i - 1], &b[j - 1], 1) != 0;
+                best = min_u64(cost[i - 1][j], cost[i][j - 1]) + 1;
+                best = min_u64(best, cost[i - 1][j - 1] + differ);
+            }
+            if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+                best = min_u64(best, cost[i - 2][j - 2] + 1);
+            cost[i][j] = (uint8_t)best;
+        }
+    }
+    return cost[rows][columns];
+}
+
+struct guess {
+    const char *word;
+    const char *name; /* NULL while nothing is near enough */
+    size_t distance;
+};
+
+static void guess_consider(struct guess *guess, const char *name)
+{
+    size_t distance = edit_distance(guess->word, name), length = strlen(guess->word);
+    bool near = distance <= (length + 2) / 3 || (length >= 3 && strstr(name, guess->word)) ||
+                (strlen(name) >= 3 && strstr(guess->word, name));
+    if (near && (!guess->name || distance < guess->distance)) {
+        guess->name = name;
+        guess->distance = distance;
+    }
+}
+
+static void join(char *text, size_t size, const char *const *names, const char *separator)
+{
+    size_t used = 0;
+    text[0] = '\0';
+    for (size_t i = 0; names[i] && used < size; i++)
+        used += (size_t)snprintf(text + used, size - used, "%s%s", i ? separator : "", names[i]);
+}
+
+int flags_choose(const char *what, const char *word, const char *const *names, struct error *error)
+{
+    struct guess guess = {.word = word};
+    for (int i = 0; names[i]; i++) {
+        if (strcmp(names[i], word) == 0)
+            return i;
+        guess_consider(&guess, names[i]);
+    }
+    char all[512];
+    join(all, sizeof all, names, ", ");
+    if (guess.name)
+        return error_set(error, "unknown %s '%.100s'; did you mean %s? The choices are %s", what,
+                         word, guess.name, all);
+    return error_set(error, "unknown %s '%.100s'; the choices are %s", what, word, all);
+}
+
+static const struct flag *find(const struct command *command, const char *word, struct error *error)
+{
+    size_t dashes = strspn(word, "-");
+    char name[NAME_MAX_BYTES + 1];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(word + dashes, "="), word + dashes);
+
+    struct guess guess = {.word = name};
+    const struct flag *tables[] = {command->flags, builtins};
+    for (size_t t = 0; t < COUNT_OF(tables); t++) {
+        for (const struct flag *flag = tables[t]; is_row(flag); flag++) {
+            if (!flag->name)
+                continue;
+            if (dashes == 2 && strcmp(flag->name, name) == 0)
+                return flag;
+            guess_consider(&guess, flag->name);
+        }
+    }
+    if (guess.name)
+        error_format(error, "unknown flag %.*s%s; did you mean --%s?", (int)dashes, word, name,
+                     guess.name);
+    else
+        error_format(error, "unknown flag %.*s%s", (int)dashes, word, name);
+    return NULL;
+}
+
+static int refuse_number(const struct flag *flag, const char *kind, const char *text,
+                         struct error *error)
+{
+    if (flag->max != 0)
+        return error_set(error, "--%s takes %s from %.15g to %.15g, not '%.100s'", flag->name, kind,
+                         flag->min, flag->max, text);
+    return error_set(error, "--%s takes %s of %.15g or more, not '%.100s'", flag->name, kind,
+                     flag->min, text);
+}
+
+static bool in_range(const struct flag *flag, double value)
+{
+    return isfinite(value) && value >= flag->min && (flag->max == 0 || value <= flag->max);
+}
+
+static int set_integer(const struct flag *flag, const char *text, struct error *error)
+{
+    char *end;
+    errno = 0;
+    long long value = strtoll(text, &end, 10);
+    if (errno || end == text || *end || !in_range(flag, (double)value))
+        return refuse_number(flag, "a whole number", text, error);
+    *flag->integer = value;
+    return 0;
+}
+
+static int set_real(const struct flag *flag, const char *text, struct error *error)
+{
+    char *end;
+    double value = strtod(text, &end);
+    if (end == text || *end || !in_range(flag, value))
+        return refuse_number(flag, "a number", text, error);
+    *flag->real = value;
+    return 0;
+}
+
+static int set_size(const struct flag *flag, const char *text, struct error *error)
+{
+    static const char units[] = "KMGTP";
+    char *end;
+    double bytes = strtod(text, &end);
+    bool valid = isdigit((unsigned char)text[0]) && !strpbrk(text, "xX");
+    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
+    if (unit) {
+        bytes = ldexp(bytes, 10 * (int)(unit - units + 1));
+        end += end[1] == 'i' ? 2 : 1;
+    }
+    if (!valid || (*end && strcasecmp(end, "B") != 0) || bytes >= 0x1p63)
+        return error_set(error, "--%s takes a size such as 512M or 4G, not '%.100s'", flag->name,
+                         text);
+    if (!in_range(flag, bytes))
+        return refuse_number(flag, "a size in bytes", text, error);
+    *flag->size = (uint64_t)bytes;
+    return 0;
+}
+
+static int set_boolean(const struct flag *flag, const char *text, struct error *error)
+{
+    if (!text || strcasecmp(text, "true") == 0 || strcmp(text, "1") == 0)
+        *flag->boolean = true;
+    else if (strcasecmp(text, "false") == 0 || strcmp(text, "0") == 0)
+        *flag->boolean = false;
+    else
+        return error_set(error, "--%s takes no value, or true or false, not '%.100s'", flag->name,
+                         text);
+    return 0;
+}
+
+static int add_word(struct words *words, const char *word, struct error *error)
+{
+    if (words->count == FLAGS_MAX_WORDS)
+        return error_set(error, "too many arguments; the limit is %d", FLAGS_MAX_WORDS);
+    words->items[words->count++] = word;
+    return 0;
+}
+
+static int set(struct command *command, const struct flag *flag, const char *text,
+               struct error *error)
+{
+    if (flag->given)
+        *flag->given = true;
+    if (flag->boolean)
+        return set_boolean(flag, text, error);
+    if (!text || !*text)
+        return error_set(error, "--%s needs a value", flag->name);
+    if (flag->integer)
+        return set_integer(flag, text, error);
+    if (flag->real)
+        return set_real(flag, text, error);
+    if (flag->size)
+        return set_size(flag, text, error);
+    if (flag->list)
+        return add_word(flag->list, text, error);
+    if (flag->string) {
+        *flag->string = text;
+        return 0;
+    }
+    char what[NAME_MAX_BYTES + 3];
+    snprintf(what, sizeof what, "--%s", flag->name);
+    int index = flags_choose(what, text, flag->choices, error);
+    if (index < 0)
+        return -1;
+    if (flag->choice)
+        *flag->choice = index;
+    else
+        command->log_level = (enum log_level)index;
+    return 0;
+}
+
+/* "-" and negative numbers are values. */
+static bool looks_like_flag(const char *word)
+{
+    return word[0] == '-' && (word[1] == '-' || isalpha((unsigned char)word[1]));
+}
+
+enum flags_result flags_parse(struct command *command, int argc, char *const *argv,
+                              struct error *error)
+{
+    command->log_level = LOG_INFO;
+    for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++) {
+        if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0)
+            return FLAGS_HELP;
+    }
+
+    bool flags_ended = false;
+    struct words *words = command->words;
+    for (int i = 1; i < argc; i++) {
+        const char *word = argv[i];
+        if (flags_ended || !looks_like_flag(word)) {
+            if (!words)
+                return error_set(error, "'%.100s' belongs to no flag", word);
+            if (add_word(words, word, error) < 0)
+                return FLAGS_WRONG;
+            continue;
+        }
+        words = command->words;
+        if (strcmp(word, "--") == 0) {
+            flags_ended = true;
+            continue;
+        }
+        const struct flag *flag = find(command, word, error);
+        if (!flag)
+            return FLAGS_WRONG;
+        if (flag == &builtins[BUILTIN_HELP])
+            return FLAGS_HELP;
+        if (flag == &builtins[BUILTIN_VERSION])
+            return FLAGS_VERSION;
+        const char *value = strchr(word, '=');
+        if (value)
+            value++;
+        else if (!flag->boolean && i + 1 < argc && !looks_like_flag(argv[i + 1]))
+            value = argv[++i];
+        if (set(command, flag, value, error) < 0)
+            return FLAGS_WRONG;
+        if (flag->list)
+            words = flag->list;
+    }
+    return FLAGS_OK;
+}
+
+static void print_flag(const struct flag *flag, FILE *out)
+{
+    char value[512] = "";
+    if (flag->value_name)
+        snprintf(value, sizeof value, "%s%s", flag->value_name, flag->list ? "..." : "");
+    else if (flag->choices)
+        join(value, sizeof value, flag->choices, "|");
+    int column = fprintf(out, "  --%s%s%s", flag->name, *value ? " " : "", value);
+
+    bool must_break = column > HELP_INDENT - 2;
+    for (const char *word = flag->help; word && *word; word += strspn(word, " ")) {
+        int length = (int)strcspn(word, " ");
+        if (must_break || column + 1 + length > HELP_WIDTH) {
+            fputc('\n', out);
+            column = 0;
+            must_break = false;
+        }
+        int gap = column < HELP_INDENT ? HELP_INDENT - column : 1;
+        column += fprintf(out, "%*s%.*s", gap, "", length, word);
+        word += length;
+    }
+    fputc('\n', out);
+}
+
+static void print_flags(const struct flag *flags, FILE *out)
+{
+    if (flags->name)
+        fputs("\nFlags:\n", out);
+    for (const struct flag *flag = flags; is_row(flag); flag++) {
+        if (flag->name)
+            print_flag(flag, out);
+        else
+            fprintf(out, "\n%s:\n", flag->heading);
+    }
+}
+
+static void print_lines(const char *text, const char *indent, FILE *out)
+{
+    while (*text) {
+        int length = (int)strcspn(text, "\n");
+        fprintf(out, "%s%.*s\n", length ? indent : "", length, text);
+        text += length + (text[length] == '\n');
+    }
+}
+
+void flags_print_help(const struct command *command, FILE *out)
+{
+    fprintf(out, "Usage: %s %s\n", command->name, command->usage);
+    if (command->summary) {
+        fputc('\n', out);
+        print_lines(command->summary, "", out);
+    }
+    print_flags(command->flags, out);
+    print_flags(builtins, out);
+    if (command->examples) {
+        fputs("\nExamples:\n", out);
+        print_lines(command->examples, "  ", out);
+    }
+}
+
+void flags_fail(const struct command *command, const char *format, ...)
+{
+    struct error error;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(error.text, sizeof error.text, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "%s: %s (see %s --help)\n", command->name, error.text, command->name);
+    exit(EXIT_USAGE);
+}
+
+void flags_parse_or_exit(struct command *command, int argc, char *const *argv)
+{
+    struct error error;
+    switch (flags_parse(command, argc, argv, &error)) {
+    case FLAGS_OK:
+        return;
+    case FLAGS_WRONG:
+        flags_fail(command, "%s", error.text);
+    case FLAGS_HELP:
+        flags_print_help(command, stdout);
+        break;
+    case FLAGS_VERSION:
+        printf("%s %s\n", command->name, PSD_VERSION);
+        break;
+    }
+    exit(fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE);
+}
