@@ -1,0 +1,55 @@
+/* The description of a job: checking it, unpacking it, and naming how two differ. */
+#ifndef PSD_PROTO_JOB_H
+#define PSD_PROTO_JOB_H
+
+#include <stdbool.h>
+
+#include "proto/base/error.h"
+#include "proto/psd.pb-c.h"
+#include "proto/scratch.h"
+
+/* The numbers are those of libworker.h, and are stored in checkpoints. */
+enum variable_kind {
+    VARIABLE_TRAINED,
+    VARIABLE_AVERAGED,
+    VARIABLE_FROZEN,
+};
+
+enum job_optimizer {
+    JOB_SGD,
+    JOB_RMSPROP,
+    JOB_ADAM,
+    JOB_ADAMW,
+};
+
+/* A checked job, with the bytes that it came from. */
+struct job {
+    Pb__Job *spec;
+    uint8_t *bytes;
+    size_t size;
+    struct scratch scratch;
+};
+
+int job_unpack(struct job *job, const void *bytes, size_t size, struct error *error);
+void job_free(struct job *job);
+
+int job_check_variable(const Pb__Variable *variable, struct error *error);
+
+/* Everything but the variables. */
+int job_check_settings(const Pb__Job *spec, struct error *error);
+int job_check(const Pb__Job *spec, struct error *error);
+
+/* Of a checked variable. */
+uint64_t variable_elements(const Pb__Variable *variable);
+
+/* How many floats of optimizer state each element has. */
+unsigned job_slots(const Pb__Job *spec);
+
+/* Each returns -1 and names the first difference, or 0 if there is none. The model is what gives
+ * stored values their meaning: the variables, and the kind of optimizer state. The method is the
+ * mode, the optimizer's settings and the data. The terms are the rest. */
+int job_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
+int job_compare_method(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
+int job_compare_terms(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
+
+#endif

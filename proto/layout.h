@@ -1,0 +1,67 @@
+/* Where each element of a job lies: in a worker's arena, in a chunk, and on a shard.
+ *
+ * Variables lie end to end, each on a 64-byte boundary, and are cut into chunks of one size and a
+ * remainder. The cut does not depend on the number of shards, so a checkpoint resumes on any
+ * number. Each chunk in turn goes to the shard that holds least, which loads the shards evenly over
+ * every stretch of the model. Checkpoints rely on these rules: changing them makes a new format. */
+#ifndef PSD_PROTO_LAYOUT_H
+#define PSD_PROTO_LAYOUT_H
+
+#include "proto/job.h"
+
+#define LAYOUT_ALIGNMENT 16 /* elements */
+
+struct chunk {
+    uint64_t offset;       /* in a worker's arena, in elements */
+    uint64_t shard_offset; /* in its shard's arrays */
+    uint32_t count;
+    uint32_t variable;
+    uint32_t shard_index; /* its place among its shard's chunks */
+    uint16_t shard;
+    uint8_t kind; /* enum variable_kind */
+};
+
+struct extent {
+    uint64_t offset, count; /* in elements */
+    uint32_t first_chunk, chunk_count;
+};
+
+struct share {
+    uint64_t elements; /* with padding */
+    uint32_t chunk_count;
+};
+
+struct layout {
+    struct chunk *chunks;
+    struct extent *variables;
+    struct share *shares; /* one for each shard */
+    uint32_t chunk_count, variable_count, shard_count;
+    uint32_t chunk_elements; /* of a full chunk */
+    uint32_t frame_bytes;    /* the largest payload of a data frame */
+    uint64_t parameters;
+    uint64_t arena_bytes; /* a multiple of every page size */
+};
+
+/* `spec` has passed job_check(). */
+int layout_init(struct layout *layout, const Pb__Job *spec, uint32_t shard_count,
+                struct error *error);
+void layout_free(struct layout *layout);
+
+/* Deals one shard's chunks over its lanes by the same rule. Writes the numbers of the chunks of
+ * `lane`, ascending, to `numbers`, which has room for all of the shard's, and returns how many. */
+uint32_t layout_lane(const struct layout *layout, uint32_t shard, uint32_t lane,
+                     uint32_t lane_count, uint32_t *numbers);
+
+/* Whether the chunk crosses the network as bf16, in a job that asks for that. */
+static inline bool chunk_narrows(const struct chunk *chunk)
+{
+    return chunk->kind == VARIABLE_TRAINED;
+}
+
+/* Its size in a payload. A bf16 chunk is padded so that a float may follow. */
+static inline size_t chunk_wire_bytes(const struct chunk *chunk, bool bf16)
+{
+    return bf16 && chunk_narrows(chunk) ? round_up(chunk->count, 2) * 2 : (size_t)chunk->count * 4;
+}
+
+#endif

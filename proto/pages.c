@@ -1,0 +1,32 @@
+#include "proto/pages.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "proto/base/util.h"
+#include "proto/limits.h"
+
+#define SMALLEST_MAPPING_BYTES (256 * KIB)
+
+void *pages_alloc(size_t size_bytes)
+{
+    if (size_bytes < SMALLEST_MAPPING_BYTES) {
+        void *block = aligned_alloc(64, round_up(size_bytes + 1, 64));
+        return block ? memset(block, 0, size_bytes) : NULL;
+    }
+    void *pages =
+        mmap(NULL, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED)
+        return NULL;
+    madvise(pages, size_bytes, MADV_HUGEPAGE); /* only a wish */
+    return pages;
+}
+
+void pages_free(void *pages, size_t size_bytes)
+{
+    if (size_bytes < SMALLEST_MAPPING_BYTES)
+        free(pages);
+    else if (pages)
+        munmap(pages, size_bytes);
+}

@@ -1,0 +1,13 @@
+/* Large zeroed buffers straight from the kernel, on huge pages where it has them. */
+#ifndef PSD_PROTO_PAGES_H
+#define PSD_PROTO_PAGES_H
+
+#include <stddef.h>
+
+/* Zeroed and at least 64-byte aligned. NULL when out of memory. */
+void *pages_alloc(size_t size_bytes);
+
+/* `pages` may be NULL. */
+void pages_free(void *pages, size_t size_bytes);
+
+#endif

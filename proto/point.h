@@ -1,0 +1,64 @@
+/* A place in the history of a job, as a plain value. */
+#ifndef PSD_PROTO_POINT_H
+#define PSD_PROTO_POINT_H
+
+#include <stdbool.h>
+
+#include "proto/limits.h"
+#include "proto/psd.pb-c.h"
+
+struct point {
+    uint64_t job;        /* random; 0 stands for no point */
+    uint64_t generation; /* rises with each recovery, after which steps may repeat */
+    uint64_t step;       /* the values are those that this step starts from */
+    uint64_t position;   /* in the data stream */
+};
+
+/* One file of a checkpoint. */
+struct part {
+    struct point point;
+    uint32_t index, count; /* the shard that wrote it, and of how many */
+};
+
+/* A point that is missing or out of range becomes no point. */
+static inline struct point point_from(const Pb__Point *point)
+{
+    if (!point || (point->generation | point->step | point->position) >= MAX_COUNTER)
+        return (struct point){0};
+    return (struct point){point->job, point->generation, point->step, point->position};
+}
+
+static inline Pb__Point point_message(struct point point)
+{
+    Pb__Point message = PB__POINT__INIT;
+    message.job = point.job;
+    message.generation = point.generation;
+    message.step = point.step;
+    message.position = point.position;
+    return message;
+}
+
+static inline struct part part_from(const Pb__Part *part)
+{
+    if (!part || part->index >= part->count || part->count > MAX_SHARDS)
+        return (struct part){0};
+    return (struct part){point_from(part->point), part->index, part->count};
+}
+
+static inline bool point_equal(struct point a, struct point b)
+{
+    return a.job == b.job && a.generation == b.generation && a.step == b.step;
+}
+
+/* Of two points of one job. */
+static inline bool point_before(struct point a, struct point b)
+{
+    return a.generation != b.generation ? a.generation < b.generation : a.step < b.step;
+}
+
+static inline bool part_equal(struct part a, struct part b)
+{
+    return point_equal(a.point, b.point) && a.index == b.index && a.count == b.count;
+}
+
+#endif
