@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/limits.h"
+#include "proto/bounds.h"
 
 #define MAX_UNPACKED_BYTES (256 * MIB)
 

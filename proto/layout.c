@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "proto/limits.h"
+#include "proto/bounds.h"
 
 #define MIN_CHUNK_BYTES (16 * KIB)
 #define MIN_FRAME_BYTES (256 * KIB)

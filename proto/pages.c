@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 
 #include "proto/base/util.h"
-#include "proto/limits.h"
+#include "proto/bounds.h"
 
 #define SMALLEST_MAPPING_BYTES (256 * KIB)
 

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "proto/limits.h"
+#include "proto/bounds.h"
 #include "proto/psd.pb-c.h"
 
 struct point {

@@ -1,6 +1,6 @@
 /* The limits of the protocol. Each is checked before anything of that size is allocated. */
-#ifndef PSD_PROTO_LIMITS_H
-#define PSD_PROTO_LIMITS_H
+#ifndef PSD_PROTO_BOUNDS_H
+#define PSD_PROTO_BOUNDS_H
 
 #include <stdint.h>
 
