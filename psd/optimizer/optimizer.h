@@ -25,7 +25,7 @@ struct optimizer {
     double momentum, alpha, beta1, beta2, epsilon;
 };
 
-/* How many floats of state an element has. State starts as zeros.
+/* How many floats of state an element has. State starts as zeros; subnormals become zero.
  * SGD: [momentum]. RMSProp: square average, [momentum]. Adam: first and second moment. */
 unsigned optimizer_slots(const struct optimizer *optimizer);
 

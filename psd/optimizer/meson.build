@@ -1,0 +1,23 @@
+optimizer_variants = {'portable': []}
+if host_machine.cpu_family() == 'x86_64'
+  optimizer_variants += {'avx2': ['-mavx2'], 'avx512': ['-mavx512f']}
+endif
+
+optimizer_objects = []
+foreach name, flags : optimizer_variants
+  variant = static_library(
+    'optimizer_' + name,
+    'passes.c',
+    c_args: ['-DVARIANT=' + name, '-ffp-contract=off', '-fno-math-errno'] + flags,
+    include_directories: root_include,
+  )
+  optimizer_objects += variant.extract_all_objects(recursive: false)
+endforeach
+
+optimizer_lib = static_library(
+  'optimizer',
+  'optimizer.c',
+  objects: optimizer_objects,
+  dependencies: base_dep,
+)
+optimizer_dep = declare_dependency(link_with: optimizer_lib, dependencies: base_dep)
