@@ -1,1 +1,2 @@
 # The trainer.
+subdir('backend/cuda')

@@ -1,0 +1,16 @@
+/* Sentences for a GPU that cannot be had. `visible` is CUDA_VISIBLE_DEVICES, or NULL. */
+#ifndef PSD_CUDA_EXPLAIN_H
+#define PSD_CUDA_EXPLAIN_H
+
+#include "proto/base/error.h"
+
+#include <cuda_runtime_api.h>
+
+/* Says why cudaGetDeviceCount() found none, and returns -1. */
+int explain_no_gpu(cudaError_t status, int driver_version, const char *visible,
+                   struct error *error);
+
+/* 0 if there is a GPU of that number among `count`. */
+int check_gpu_index(int index, int count, const char *visible, struct error *error);
+
+#endif

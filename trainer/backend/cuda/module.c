@@ -1,0 +1,38 @@
+/* The table that load.c looks up in the module. */
+#include "trainer/backend/cuda/device.h"
+#include "trainer/backend/cuda/ops.h"
+
+__attribute__((visibility("default"))) const struct backend psd_cuda_backend = {
+    .version = PSD_VERSION,
+    .name = "cuda",
+    .count_devices = gpu_count,
+    .open = gpu_open,
+    .close = gpu_close,
+    .reach = gpu_reach,
+    .available_bytes = gpu_available_bytes,
+    .allocate = gpu_allocate,
+    .free = gpu_free,
+    .pin = gpu_pin,
+    .unpin = gpu_unpin,
+    .stream_create = stream_create,
+    .stream_destroy = stream_destroy,
+    .stream_finish = stream_finish,
+    .event_create = event_create,
+    .event_destroy = event_destroy,
+    .event_record = event_record,
+    .stream_wait = stream_wait,
+    .event_done = event_done,
+    .event_finish = event_finish,
+    .copy = stream_copy,
+    .zero = stream_zero,
+    .sum = gpu_sum,
+    .optimize = gpu_optimize,
+    .prepare = gpu_prepare,
+    .release = gpu_release,
+    .forward = gpu_forward,
+    .backward = gpu_backward,
+    .record_begin = record_begin,
+    .record_end = record_end,
+    .replay = recording_replay,
+    .recording_destroy = recording_destroy,
+};

@@ -1,0 +1,227 @@
+/* Streams and events, the work that needs no library, and recordings as CUDA graphs. */
+#include "trainer/backend/cuda/device.h"
+
+#include <stdlib.h>
+
+struct event {
+    struct gpu *gpu;
+    cudaEvent_t cuda;
+};
+
+struct recording {
+    struct gpu *gpu;
+    cudaGraphExec_t graph;
+};
+
+/* A thread that waits sleeps, and leaves its core to the decoders and the network. */
+#define EVENT_FLAGS (cudaEventDisableTiming | cudaEventBlockingSync)
+
+void stream_fail(struct stream *stream, const struct error *error)
+{
+    if (stream->recording)
+        stream->refused = true;
+    else
+        gpu_fail(stream->gpu, error);
+}
+
+static void stream_check(struct stream *stream, cudaError_t status, const char *what)
+{
+    struct error error;
+    if (check_cuda(status, what, &error) < 0)
+        stream_fail(stream, &error);
+}
+
+static bool stream_broken(const struct stream *stream)
+{
+    return stream->gpu->failed || stream->refused;
+}
+
+bool stream_ready(struct stream *stream)
+{
+    stream_check(stream, cudaSetDevice(stream->gpu->index), "selecting the device");
+    return !stream_broken(stream);
+}
+
+struct stream *stream_create(struct device *device, struct error *error)
+{
+    struct stream *stream = calloc(1, sizeof *stream);
+    if (!stream) {
+        error_format(error, "out of memory");
+        return NULL;
+    }
+    stream->gpu = (struct gpu *)device;
+    if (gpu_select(stream->gpu, error) < 0 ||
+        check_cuda(cudaStreamCreateWithFlags(&stream->cuda, cudaStreamNonBlocking),
+                   "creating a stream", error) < 0 ||
+        check_cuda(cudaEventCreateWithFlags(&stream->idle, EVENT_FLAGS), "creating an event",
+                   error) < 0) {
+        stream_destroy(stream);
+        return NULL;
+    }
+    return stream;
+}
+
+void stream_destroy(struct stream *stream)
+{
+    if (!stream)
+        return;
+    cudaSetDevice(stream->gpu->index);
+    if (stream->cuda)
+        cudaStreamSynchronize(stream->cuda);
+    if (stream->cudnn)
+        cudnnDestroy(stream->cudnn);
+    if (stream->cublas)
+        cublasDestroy(stream->cublas);
+    if (stream->idle)
+        cudaEventDestroy(stream->idle);
+    if (stream->cuda)
+        cudaStreamDestroy(stream->cuda);
+    free(stream);
+}
+
+/* It waits after a failure too, since the caller may next free what a copy still reads. */
+int stream_finish(struct stream *stream, struct error *error)
+{
+    struct event idle = {stream->gpu, stream->idle};
+    event_record(&idle, stream);
+    return event_finish(&idle, error);
+}
+
+struct event *event_create(struct device *device, struct error *error)
+{
+    struct event *event = malloc(sizeof *event);
+    if (!event) {
+        error_format(error, "out of memory");
+        return NULL;
+    }
+    event->gpu = (struct gpu *)device;
+    if (gpu_select(event->gpu, error) < 0 ||
+        check_cuda(cudaEventCreateWithFlags(&event->cuda, EVENT_FLAGS), "creating an event",
+                   error) < 0) {
+        free(event);
+        return NULL;
+    }
+    return event;
+}
+
+void event_destroy(struct event *event)
+{
+    if (event && cudaSetDevice(event->gpu->index) == cudaSuccess)
+        cudaEventDestroy(event->cuda);
+    free(event);
+}
+
+void event_record(struct event *event, struct stream *stream)
+{
+    stream_ready(stream);
+    stream_check(stream, cudaEventRecord(event->cuda, stream->cuda), "recording an event");
+}
+
+/* What a failed device was to compute is missing, so whoever waits for it fails as well. */
+void stream_wait(struct stream *stream, struct event *event)
+{
+    if (event->gpu->failed)
+        gpu_fail(stream->gpu, &event->gpu->failure);
+    if (stream_ready(stream))
+        stream_check(stream, cudaStreamWaitEvent(stream->cuda, event->cuda, 0),
+                     "waiting for an event");
+}
+
+/* A kernel's fault shows only in some later call, most often in one of these two. */
+static void note_outcome(struct gpu *gpu, cudaError_t status)
+{
+    struct error error;
+    if (check_cuda(status, "work that was queued earlier", &error) < 0)
+        gpu_fail(gpu, &error);
+}
+
+bool event_done(struct event *event)
+{
+    note_outcome(event->gpu, cudaSetDevice(event->gpu->index));
+    cudaError_t status = cudaEventQuery(event->cuda);
+    if (status == cudaErrorNotReady)
+        return event->gpu->failed;
+    note_outcome(event->gpu, status);
+    return true;
+}
+
+int event_finish(struct event *event, struct error *error)
+{
+    note_outcome(event->gpu, cudaSetDevice(event->gpu->index));
+    note_outcome(event->gpu, cudaEventSynchronize(event->cuda));
+    return gpu_report(event->gpu, error);
+}
+
+/* CUDA tells by the addresses where each side lies. Between two GPUs without peer access it goes
+ * through the host by itself. */
+void stream_copy(struct stream *stream, void *to, const void *from, size_t bytes)
+{
+    if (bytes && to != from && stream_ready(stream))
+        stream_check(stream, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream->cuda),
+                     "a copy");
+}
+
+void stream_zero(struct stream *stream, void *memory, size_t bytes)
+{
+    if (bytes && stream_ready(stream))
+        stream_check(stream, cudaMemsetAsync(memory, 0, bytes, stream->cuda), "clearing memory");
+}
+
+void queue_kernel(struct stream *stream, enum kernel kernel, struct format format, size_t blocks,
+                  const void *args)
+{
+    static const char *const names[] = {
+#define X(name, ...) "launching the kernel " #name,
+        KERNELS(X)
+#undef X
+    };
+    void *parameters[] = {(void *)args};
+    const dim3 grid = {blocks, 1, 1}, block = {BLOCK_THREADS, 1, 1};
+    if (stream_ready(stream))
+        stream_check(stream,
+                     cudaLaunchKernel(kernel_function(kernel, format), grid, block, parameters, 0,
+                                      stream->cuda),
+                     names[kernel]);
+}
+
+/* In the thread-local mode, other threads may go on allocating and waiting meanwhile. */
+bool record_begin(struct stream *stream)
+{
+    stream->recording =
+        !stream->gpu->traits.plain && stream_ready(stream) &&
+        cudaStreamBeginCapture(stream->cuda, cudaStreamCaptureModeThreadLocal) == cudaSuccess;
+    return stream->recording;
+}
+
+struct recording *record_end(struct stream *stream)
+{
+    struct recording *recording = malloc(sizeof *recording);
+    cudaGraph_t graph = NULL;
+    stream_ready(stream);
+    bool whole = cudaStreamEndCapture(stream->cuda, &graph) == cudaSuccess && recording &&
+                 !stream_broken(stream) &&
+                 cudaGraphInstantiateWithFlags(&recording->graph, graph, 0) == cudaSuccess;
+    if (graph)
+        cudaGraphDestroy(graph);
+    stream->recording = stream->refused = false;
+    if (!whole) {
+        free(recording);
+        return NULL;
+    }
+    recording->gpu = stream->gpu;
+    return recording;
+}
+
+void recording_replay(struct stream *stream, struct recording *recording)
+{
+    if (stream_ready(stream))
+        stream_check(stream, cudaGraphLaunch(recording->graph, stream->cuda), "launching a graph");
+}
+
+/* CUDA frees a graph that is still running when it ends. */
+void recording_destroy(struct recording *recording)
+{
+    if (recording && cudaSetDevice(recording->gpu->index) == cudaSuccess)
+        cudaGraphExecDestroy(recording->graph);
+    free(recording);
+}
