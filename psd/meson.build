@@ -1,2 +1,3 @@
 # The daemon.
+subdir('checkpoint')
 subdir('optimizer')

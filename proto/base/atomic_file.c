@@ -65,10 +65,12 @@ struct atomic_file *atomic_file_open(const char *path, struct error *error)
     if (fd >= 0)
         file->stream = fdopen(fd, "w");
     if (fd < 0 || !file->stream) {
-        fail(path, errno, error);
+        int code = errno;
+        fail(path, code, error);
         if (fd >= 0)
             close(fd);
         atomic_file_discard(file);
+        errno = code;
         return NULL;
     }
     setvbuf(file->stream, file->buffer, _IOFBF, sizeof file->buffer);
@@ -96,6 +98,35 @@ int sync_folder(const char *path)
     close(fd);
     errno = code;
     return code == 0 || code == EINVAL ? 0 : -1; /* some file systems cannot sync a folder */
+}
+
+static int make_folder(const char *path)
+{
+    struct stat status;
+    if (mkdir(path, 0777) == 0) {
+        char parent[PATH_MAX + 4];
+        snprintf(parent, sizeof parent, "%s/..", path);
+        return sync_folder(parent);
+    }
+    int code = errno;
+    if (stat(path, &status) == 0 && S_ISDIR(status.st_mode))
+        return 0;
+    errno = code == EEXIST ? ENOTDIR : code;
+    return -1;
+}
+
+int make_folders(const char *path, struct error *error)
+{
+    size_t end = strspn(path, "/");
+    do {
+        char prefix[PATH_MAX + 1];
+        end += strcspn(path + end, "/");
+        snprintf(prefix, sizeof prefix, "%.*s", (int)end, path);
+        if (make_folder(prefix) < 0)
+            return error_set(error, "cannot make the folder %s: %s", prefix, strerror(errno));
+        end += strspn(path + end, "/");
+    } while (path[end]);
+    return 0;
 }
 
 static int finish(struct atomic_file *file)

@@ -11,6 +11,7 @@
 
 struct atomic_file;
 
+/* A failure also sets errno. */
 struct atomic_file *atomic_file_open(const char *path, struct error *error);
 
 const char *atomic_file_path(const struct atomic_file *file);
@@ -26,6 +27,9 @@ void atomic_file_discard(struct atomic_file *file);
 
 /* Opens, writes and commits. */
 int atomic_file_save(const char *path, const void *data, size_t size, struct error *error);
+
+/* As mkdir -p, and durably. */
+int make_folders(const char *path, struct error *error);
 
 /* Makes the folder's entries durable. Returns -1 and sets errno on failure. */
 int sync_folder(const char *path);

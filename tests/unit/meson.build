@@ -1,6 +1,7 @@
 # Unit tests of the base, the protocol and the cores.
 unit_tests = {
   'bf16': [base_dep],
+  'checkpoint': [checkpoint_dep],
   'flags': [base_dep],
   'optimizer': [optimizer_dep],
   'safetensors': [base_dep],

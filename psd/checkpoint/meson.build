@@ -1,0 +1,6 @@
+checkpoint_lib = static_library(
+  'checkpoint',
+  files('export.c', 'folder.c', 'format.c'),
+  dependencies: [proto_dep, dependency('libxxhash')],
+)
+checkpoint_dep = declare_dependency(link_with: checkpoint_lib, dependencies: proto_dep)
