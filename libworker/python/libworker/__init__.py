@@ -1,0 +1,29 @@
+"""The client of psd, the parameter server, over NumPy arrays.
+
+with libworker.Worker("host0:50000,host1:50000", optimizer=libworker.SGD(lr=0.1), steps=100) as w:
+    weight = w.declare("fc.weight", numpy.zeros((10, 784), numpy.float32))
+    w.join()
+    for token in w.tokens():
+        w.push(weight, gradient_at(w.pull(weight), token.first_sample, token.samples))
+    trained = w.pull(weight)
+"""
+
+from libworker._errors import ArgumentError, Error, OrderError, RefusedError
+from libworker._optimizers import SGD, Adam, AdamW, Optimizer, RMSProp
+from libworker._worker import Stats, Token, Worker, version
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "ArgumentError",
+    "Error",
+    "Optimizer",
+    "OrderError",
+    "RMSProp",
+    "RefusedError",
+    "Stats",
+    "Token",
+    "Worker",
+    "version",
+]

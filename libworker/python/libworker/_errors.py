@@ -1,0 +1,17 @@
+"""The library's failures. Running out of memory is MemoryError, and out of time TimeoutError."""
+
+
+class Error(Exception):
+    """Carries the library's sentence. Unless a subclass says otherwise, the worker is lost."""
+
+
+class ArgumentError(Error, ValueError):
+    """A wrong argument or option. The worker is unharmed."""
+
+
+class OrderError(Error, RuntimeError):
+    """A call out of order. The worker is unharmed."""
+
+
+class RefusedError(Error):
+    """Wrong shards, another job or a wrong secret."""

@@ -1,0 +1,133 @@
+"""libworker.h, as ctypes sees it. ctypes releases the GIL during every call."""
+
+import ctypes
+import functools
+import os
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+SONAME = "libworker.so.0"
+
+OK, DONE, EINVAL, EORDER, EAGAIN, ENOMEM, EREFUSED, ESYSTEM = 0, 1, -1, -2, -3, -4, -5, -6
+
+LogFunction = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
+
+
+class OptimizerStruct(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_int),
+        ("nesterov", c_int),
+        ("learning_rate", c_double),
+        ("weight_decay", c_double),
+        ("momentum", c_double),
+        ("alpha", c_double),
+        ("beta1", c_double),
+        ("beta2", c_double),
+        ("epsilon", c_double),
+        ("reserved", c_double * 6),
+    )
+
+
+class OptionsStruct(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("servers", c_char_p),
+        ("mode", c_int),
+        ("wire", c_int),
+        ("optimizer", OptimizerStruct),
+        ("steps", c_int64),
+        ("total_samples", c_int64),
+        ("aggregate", c_int),
+        ("max_staleness", c_int),
+        ("deterministic", c_int),
+        ("data", c_char_p),
+        ("workers", c_int),
+        ("transport", c_int),
+        ("samples", c_int64),
+        ("restart", c_int),
+        ("observer", c_int),
+        ("secret_file", c_char_p),
+        ("wait_ms", c_int),
+        ("log_level", c_int),
+        ("log", LogFunction),
+        ("log_context", c_void_p),
+    )
+
+
+class TokenStruct(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("step", c_int64),
+        ("rank", c_int),
+        ("world", c_int),
+        ("first_sample", c_int64),
+        ("samples", c_int64),
+        ("position", c_int64),
+        ("step_samples", c_int64),
+        ("next_first_sample", c_int64),
+        ("next_samples", c_int64),
+        ("stride", c_int64),
+        ("joins", c_int64),
+    )
+
+
+class StatsStruct(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("job_steps", c_int64),
+        ("job_samples", c_int64),
+        ("roster_changes", c_int64),
+        ("bytes_sent", c_int64),
+        ("bytes_received", c_int64),
+        ("wait_ns", c_int64),
+        ("late_steps", c_int64),
+        ("rejected_steps", c_int64),
+        ("joins", c_int64),
+        ("shards", c_int),
+        ("shared_shards", c_int),
+    )
+
+
+# Each function's result, then its arguments.
+SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "lw_version": (c_char_p,),
+    "lw_create": (c_void_p, POINTER(OptionsStruct)),
+    "lw_declare": (c_int, c_void_p, c_char_p, c_int, c_int, POINTER(c_int64), c_void_p),
+    "lw_add_group": (c_int, c_void_p, c_double, c_double),
+    "lw_set_group": (c_int, c_void_p, c_int, c_int),
+    "lw_join": (c_int, c_void_p),
+    "lw_next_step": (c_int, c_void_p, POINTER(TokenStruct)),
+    "lw_pull": (c_int, c_void_p, c_int, c_void_p),
+    "lw_ready": (c_int, c_void_p, c_int),
+    "lw_push": (c_int, c_void_p, c_int, c_void_p),
+    "lw_value": (c_void_p, c_void_p, c_int),
+    "lw_gradient": (c_void_p, c_void_p, c_int),
+    "lw_arena_bytes": (c_size_t, c_void_p),
+    "lw_set_learning_rate": (c_int, c_void_p, c_int, c_double),
+    "lw_set_samples": (c_int, c_void_p, c_int64),
+    "lw_stale": (c_int, c_void_p),
+    "lw_finish": (c_int, c_void_p),
+    "lw_abort": (None, c_void_p),
+    "lw_destroy": (None, c_void_p),
+    "lw_error": (c_char_p, c_void_p),
+    "lw_get_stats": (c_int, c_void_p, POINTER(StatsStruct)),
+    "lw_embedded_address": (c_char_p, c_void_p),
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """The file that LIBWORKER_LIBRARY names, else the one beside this one, else the system's."""
+    beside = sorted(Path(__file__).parent.glob("libworker.so*"))
+    path = os.environ.get("LIBWORKER_LIBRARY") or (str(beside[0]) if beside else SONAME)
+    try:
+        loaded = ctypes.CDLL(path)
+        for name, (result, *arguments) in SIGNATURES.items():
+            function = getattr(loaded, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise ImportError(
+            f"cannot load libworker ({error}); install it, or set LIBWORKER_LIBRARY to its path"
+        ) from error
+    return loaded

@@ -1,0 +1,330 @@
+"""The C interface as a class. libworker.h states the contract of each call in full."""
+
+import ctypes
+import dataclasses
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from typing import Literal, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from libworker import _native
+from libworker._errors import ArgumentError, OrderError
+from libworker._handle import Handle
+from libworker._optimizers import SGD, Optimizer, to_struct
+
+Array = NDArray[np.float32]
+
+
+@dataclasses.dataclass(frozen=True)
+class Token:
+    """The right to one contribution, on `samples` samples of the stream from `first_sample`."""
+
+    step: int
+    rank: int
+    world: int
+    first_sample: int
+    samples: int
+    position: int
+    step_samples: int
+    next_first_sample: int
+    next_samples: int
+    stride: int
+    joins: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    job_steps: int
+    job_samples: int
+    roster_changes: int
+    bytes_sent: int
+    bytes_received: int
+    wait_ns: int
+    late_steps: int
+    rejected_steps: int
+    joins: int
+    shards: int
+    shared_shards: int
+
+
+Record = TypeVar("Record", Token, Stats)
+
+
+def version() -> str:
+    """The library's version."""
+    return str(_native.library().lw_version().decode())
+
+
+class Worker:
+    """One worker of a job. Without `servers` it embeds a shard.
+
+    The options are those of lw_options, but for `timeout`: the seconds after which a wait raises
+    TimeoutError and may be repeated. Waits release the GIL, and Ctrl-C interrupts them. The log
+    goes to the logger "libworker". A `with` block finishes at its end, and on an exception only
+    leaves, so that the shards keep the job.
+    """
+
+    def __init__(
+        self,
+        servers: str | Sequence[str] | None = None,
+        *,
+        mode: Literal["sync", "async"] = "sync",
+        wire: Literal["fp32", "bf16"] = "fp32",
+        optimizer: Optimizer | None = None,
+        steps: int = 0,
+        total_samples: int = 0,
+        aggregate: int = 0,
+        max_staleness: int = 0,
+        deterministic: bool = False,
+        data: str | None = None,
+        workers: int = 0,
+        transport: Literal["auto", "tcp"] = "auto",
+        samples: int = 1,
+        restart: bool = False,
+        observer: bool = False,
+        secret_file: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if servers is not None and not isinstance(servers, str):
+            servers = ",".join(servers)
+        options = _native.OptionsStruct(
+            servers=_text("servers", servers),
+            mode=_choice("mode", mode, "sync", "async"),
+            wire=_choice("wire", wire, "fp32", "bf16"),
+            optimizer=to_struct(SGD() if optimizer is None else optimizer),
+            steps=_natural("steps", steps, 63),
+            total_samples=_natural("total_samples", total_samples, 63),
+            aggregate=_natural("aggregate", aggregate),
+            max_staleness=_natural("max_staleness", max_staleness),
+            deterministic=bool(deterministic),
+            data=_text("data", data),
+            workers=_natural("workers", workers),
+            transport=_choice("transport", transport, "auto", "tcp"),
+            samples=_natural("samples", samples, 63),
+            restart=bool(restart),
+            observer=bool(observer),
+            secret_file=_text("secret_file", secret_file),
+        )
+        self.timeout = timeout
+        self._handle: Handle | None = Handle(options)
+        self._variables: dict[int, tuple[str, tuple[int, ...]]] = {}
+        self._initial: list[Array] = []  # the library reads these until it has joined
+        self._taking_part = False
+
+    def declare(
+        self,
+        name: str,
+        initial: Array | None = None,
+        *,
+        shape: Sequence[int] | None = None,
+        kind: Literal["trained", "averaged", "frozen"] = "trained",
+    ) -> int:
+        """Adds a variable, from an array or a shape of zeros, and returns its number.
+
+        Declare in the order of first use. Leave `initial` unchanged until join() has returned.
+        """
+        if shape is None:
+            if initial is None:
+                raise ArgumentError(f"variable {name!r} needs an initial array or a shape")
+            shape = np.shape(initial)
+        sizes = tuple(_natural("a dimension", size, 63) for size in shape)
+        address = None
+        if initial is not None:
+            initial = _dense(f"the initial value of {name!r}", initial, sizes)
+            self._initial.append(initial)
+            address = initial.ctypes.data
+        number = self._call(
+            "lw_declare",
+            _text("a variable's name", name),
+            _choice("kind", kind, "trained", "averaged", "frozen"),
+            len(sizes),
+            (ctypes.c_int64 * len(sizes))(*sizes),
+            address,
+        )
+        self._variables[number] = (name, sizes)
+        return number
+
+    def add_group(self, lr: float, weight_decay: float = 0.0) -> int:
+        """Adds a group of variables and returns its number. Group 0 is the optimizer's own."""
+        return self._call("lw_add_group", float(lr), float(weight_decay))
+
+    def set_group(self, variable: int, group: int) -> None:
+        self._call("lw_set_group", _natural("variable", variable), _natural("group", group))
+
+    def join(self) -> None:
+        """Waits for the shards, starts or joins their job, and fetches its values."""
+        self._call("lw_join")
+        self._initial.clear()
+        self._taking_part = True
+
+    def next_step(self) -> Token | None:
+        """Ends this step, abstaining where nothing was pushed. None at the job's end."""
+        token = _native.TokenStruct(size=ctypes.sizeof(_native.TokenStruct))
+        return None if self._call("lw_next_step", token) == _native.DONE else _record(Token, token)
+
+    def tokens(self) -> Iterator[Token]:
+        """next_step() until the job's end."""
+        return iter(self.next_step, None)
+
+    def pull(self, variable: int, out: Array | None = None) -> Array:
+        """Waits for this step's value, and copies it to `out` or to a new array."""
+        name, shape = self._describe(variable)
+        if out is None:
+            out = np.empty(shape, np.float32)
+        elif _dense(f"the array for {name!r}", out, shape) is not out:
+            raise ArgumentError(f"the array for {name!r} must be C-contiguous and aligned")
+        elif not out.flags.writeable and out.ctypes.data != self._address("lw_value", variable):
+            raise ArgumentError(f"the array for {name!r} is read-only")
+        self._call("lw_pull", operator.index(variable), out.ctypes.data)
+        return out
+
+    def wait(self, variable: int) -> None:
+        """A pull without the copy: afterwards value() holds this step's value."""
+        self._call("lw_pull", _natural("variable", variable), None)
+
+    def ready(self, variable: int) -> bool:
+        """Whether a pull would not wait."""
+        return bool(self._call("lw_ready", _natural("variable", variable)))
+
+    def push(self, variable: int, gradient: Array) -> None:
+        """Hands in this step's gradient, copying it unless it is gradient()."""
+        name, shape = self._describe(variable)
+        gradient = _dense(f"the gradient of {name!r}", gradient, shape)
+        self._call("lw_push", operator.index(variable), gradient.ctypes.data)
+
+    def value(self, variable: int) -> Array:
+        """The library's own buffer, read-only. It changes between a push and the next pull."""
+        return self._view("lw_value", variable, writable=False)
+
+    def gradient(self, variable: int) -> Array:
+        """The library's own buffer. Leave it alone between its push and the next pull."""
+        return self._view("lw_gradient", variable, writable=True)
+
+    def set_learning_rate(self, lr: float, group: int = 0) -> None:
+        """Applies from the next push."""
+        self._call("lw_set_learning_rate", _natural("group", group), float(lr))
+
+    def set_samples(self, samples: int) -> None:
+        """Before this step's first push: its gradients weigh this instead of token.samples."""
+        self._call("lw_set_samples", _natural("samples", samples, 63))
+
+    @property
+    def stale(self) -> bool:
+        """Whether this step's pushes no longer count, so that the rest of it may be skipped."""
+        return bool(self._call("lw_stale"))
+
+    @property
+    def stats(self) -> Stats:
+        stats = _native.StatsStruct(size=ctypes.sizeof(_native.StatsStruct))
+        self._call("lw_get_stats", stats)
+        return _record(Stats, stats)
+
+    @property
+    def arena_bytes(self) -> int:
+        """The size of the pages that hold all values, and of those that hold all gradients."""
+        return int(self._open().query("lw_arena_bytes"))
+
+    @property
+    def embedded_address(self) -> str | None:
+        """After join(), what other workers on this host may take as `servers`."""
+        address = self._open().query("lw_embedded_address")
+        return os.fsdecode(address) if address else None
+
+    def finish(self) -> None:
+        """Waits until this worker's pushes have counted, and leaves. The last one ends the job."""
+        self._call("lw_finish")
+        self._taking_part = False
+
+    def close(self) -> None:
+        """Leaves, if it has not finished. Views stay readable for as long as they live."""
+        handle, self._handle = self._handle, None
+        self._taking_part = False
+        if handle:
+            handle.abort()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, exception_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if exception_type is None and self._taking_part:
+                self.finish()
+        finally:
+            self.close()
+
+    def _open(self) -> Handle:
+        if (handle := self._handle) is None:
+            raise OrderError("this worker is closed")
+        return handle
+
+    def _call(self, name: str, *arguments: object) -> int:
+        return self._open().call(name, *arguments, timeout_s=self.timeout)
+
+    def _describe(self, variable: int) -> tuple[str, tuple[int, ...]]:
+        if _natural("variable", variable) not in self._variables:
+            raise ArgumentError(f"there is no variable {variable}; use what declare() returned")
+        return self._variables[variable]
+
+    def _address(self, function: str, variable: int) -> int:
+        if not (address := self._open().query(function, operator.index(variable))):
+            raise OrderError("the library's buffers exist only after join()")
+        return int(address)
+
+    def _view(self, function: str, variable: int, *, writable: bool) -> Array:
+        _, shape = self._describe(variable)
+        return np.asarray(_Memory(self._open(), self._address(function, variable), shape, writable))
+
+
+class _Memory:
+    """The base of a view, through which it keeps the worker's buffers mapped."""
+
+    def __init__(self, handle: Handle, address: int, shape: tuple[int, ...], writable: bool):
+        self.handle = handle
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": np.dtype(np.float32).str,
+            "shape": shape,
+            "data": (address, not writable),
+        }
+
+
+def _record(kind: type[Record], struct: ctypes.Structure) -> Record:
+    return kind(*(getattr(struct, name) for name in kind.__match_args__))
+
+
+def _natural(what: str, number: int, bits: int = 31) -> int:
+    """ctypes would cut off the high bits in silence."""
+    try:
+        number = operator.index(number)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, not {number!r}") from None
+    if not 0 <= number < 1 << bits:
+        raise ArgumentError(f"{what} must be from 0 to 2^{bits} - 1, not {number}")
+    return number
+
+
+def _choice(what: str, word: str, *words: str) -> int:
+    if word not in words:
+        raise ArgumentError(f"{what} must be {' or '.join(map(repr, words))}, not {word!r}")
+    return words.index(word)
+
+
+def _text(what: str, text: str | os.PathLike[str] | None) -> bytes | None:
+    encoded = None if text is None else os.fsencode(text)
+    if encoded and b"\0" in encoded:
+        raise ArgumentError(f"{what} must not contain a zero byte")
+    return encoded
+
+
+def _dense(what: str, array: Array, shape: tuple[int, ...]) -> Array:
+    """The array itself, or a copy in C order."""
+    if not isinstance(array, np.ndarray | np.generic):
+        raise TypeError(f"{what} must be a NumPy array, not {type(array).__name__}")
+    if array.dtype != np.float32:
+        raise TypeError(f"{what} must be float32, not {array.dtype}; use .astype(numpy.float32)")
+    if array.shape != shape:
+        raise ArgumentError(f"{what} must have the shape {shape}, not {array.shape}")
+    return np.require(array, requirements=("C", "A"))
