@@ -2,15 +2,15 @@
 
 /* The compiler vectorises each loop once for each instruction set. A call asks the processor's
  * features afresh, which costs a load; ifuncs would run before the sanitizers are ready. */
-#define DEFINE_VARIANT(name, attributes)                                                           \
-    attributes static void narrow_##name(uint16_t *restrict to, const float *restrict from,        \
-                                         size_t count)                                             \
+#define DEFINE_VARIANT(name, ...)                                                                  \
+    __VA_ARGS__ static void narrow_##name(uint16_t *restrict to, const float *restrict from,       \
+                                          size_t count)                                            \
     {                                                                                              \
         for (size_t i = 0; i < count; i++)                                                         \
             to[i] = bf16_from_float(from[i]);                                                      \
     }                                                                                              \
-    attributes static void widen_##name(float *restrict to, const uint16_t *restrict from,         \
-                                        size_t count)                                              \
+    __VA_ARGS__ static void widen_##name(float *restrict to, const uint16_t *restrict from,        \
+                                         size_t count)                                             \
     {                                                                                              \
         for (size_t i = 0; i < count; i++)                                                         \
             to[i] = bf16_to_float(from[i]);                                                        \

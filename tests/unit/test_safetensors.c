@@ -21,7 +21,7 @@ static bool parses(const char *header, size_t data_bytes)
     uint64_t length = strlen(header);
     char *bytes = calloc(1, 8 + length + data_bytes);
     assert_non_null(bytes);
-    memcpy(mempcpy(bytes, &length, 8), header, length);
+    mempcpy(mempcpy(bytes, &length, 8), header, length);
     struct safetensors *file = safetensors_parse(bytes, 8 + length + data_bytes, &error);
     bool valid = file != NULL;
     safetensors_close(file);

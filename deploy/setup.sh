@@ -1,0 +1,106 @@
+#!/usr/bin/env bash
+# Installs what is missing for one purpose, and says so first.
+set -euo pipefail
+
+usage() {
+    cat <<'END'
+Usage: deploy/setup.sh [build|demo|test|lint|bench]
+
+  build   a compiler and the libraries, from Debian's packages (the default)
+  demo    build, and Fashion-MNIST
+  test    demo, and a Python environment with pytest and PyTorch (about 6 GB)
+  lint    test, and the linters
+  bench   test, iperf3, and a Python environment with TensorFlow (about 2 GB)
+
+Python environments go under ${XDG_CACHE_HOME:-~/.cache}/psd. The CUDA toolkit is never installed.
+END
+}
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/psd
+
+build=(
+    build-essential meson ninja-build pkg-config
+    libuv1-dev libprotobuf-c-dev protobuf-c-compiler libjemalloc-dev libjansson-dev
+    libsodium-dev libxxhash-dev
+    libdnnl-dev zlib1g-dev libjpeg-dev libpng-dev
+)
+demo=("${build[@]}" dataset-fashion-mnist)
+test=("${demo[@]}" libcmocka-dev iproute2 python3-venv)
+lint=("${test[@]}" clang-format clang-tidy libomp-dev shellcheck git)
+bench=("${test[@]}" iperf3)
+
+say() {
+    echo "setup: $*" >&2
+}
+
+install_packages() {
+    if ! command -v apt-get >/dev/null; then
+        say "there is no apt-get here, so see to it that you have the equivalents of: $*"
+        return
+    fi
+    local package missing=() as_root=()
+    for package; do
+        if [[ $(dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null) != installed* ]]; then
+            missing+=("$package")
+        fi
+    done
+    ((${#missing[@]} > 0)) || return 0
+    if ((EUID != 0)); then
+        if ! command -v sudo >/dev/null; then
+            say "there is no sudo here; as root, run: apt-get install ${missing[*]}"
+            exit 1
+        fi
+        as_root=(sudo)
+    fi
+    say "installing with ${as_root[*]:+sudo }apt-get: ${missing[*]}"
+    local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    "${apt[@]}" update >&2 || say "some package lists are out of date; trying all the same"
+    "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >&2
+}
+
+# install_python ENVIRONMENT REQUIREMENTS, where each line of that file is NAME==VERSION.
+install_python() {
+    local python=$1/bin/python system=/usr/bin/python3 missing
+    [[ -x $system ]] || system=python3
+    if [[ ! -x $python || ! -x $1/bin/pip ]]; then
+        say "making a Python environment in $1"
+        "$system" -m venv --clear "$1"
+    fi
+    missing=$("$python" -I - "$2" <<'END'
+import sys
+from importlib.metadata import distributions
+
+held = {f"{d.name}=={d.version}".lower().replace("_", "-") for d in distributions()}
+print(*(pin for pin in open(sys.argv[1]).read().split() if pin not in held))
+END
+    )
+    [[ -n $missing ]] || return 0
+    say "installing with pip into $1: $missing"
+    "$python" -m pip install --quiet --disable-pip-version-check --no-compile -r "$2" >&2
+}
+
+purpose=${1:-build}
+(($# <= 1)) || purpose=wrong
+case $purpose in
+build) install_packages "${build[@]}" ;;
+demo) install_packages "${demo[@]}" ;;
+test) install_packages "${test[@]}" ;;
+lint) install_packages "${lint[@]}" ;;
+bench) install_packages "${bench[@]}" ;;
+-h | --help)
+    usage
+    exit
+    ;;
+*)
+    usage >&2
+    exit 2
+    ;;
+esac
+
+if [[ $purpose != build && $purpose != demo ]]; then
+    install_python "$cache/venv" "$root/tests/requirements.txt"
+fi
+if [[ $purpose == bench ]]; then
+    install_python "$cache/venv-tensorflow" "$root/tests/bench/requirements.txt"
+fi

@@ -1,0 +1,39 @@
+"""The fixtures of every pytest test. A test that fails shows the end of each process's output."""
+
+from collections.abc import Generator, Iterator
+from pathlib import Path
+
+import pytest
+
+from harness import Network, NoNamespacesError, Processes
+
+_PROCESSES = pytest.StashKey[Processes]()
+
+
+@pytest.fixture
+def processes(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[Processes]:
+    """Starts processes in tmp_path, and kills what is left of them after the test."""
+    with Processes(tmp_path) as started:
+        request.node.stash[_PROCESSES] = started
+        yield started
+
+
+@pytest.fixture
+def network() -> Iterator[Network]:
+    try:
+        made = Network()
+    except NoNamespacesError as error:
+        pytest.skip(str(error))
+    with made:
+        yield made
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed and (started := item.stash.get(_PROCESSES, None)):
+        text = "\n".join(process.report() for process in started.started[-12:])
+        report.sections.append(("processes", text))
+    return report

@@ -1,0 +1,29 @@
+"""Where things are. PSD_BUILD names the build folder if it is not build/."""
+
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("PSD_BUILD", ROOT / "build")).resolve()
+SHAPES = ROOT / "tests/shapes"
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+_PROGRAMS = {"psd": "psd/psd", "psctl": "psd/psctl", "worker": "trainer/worker"}
+
+# For this process and its children, the Python package is the checkout's and uses this build.
+os.environ["LIBWORKER_LIBRARY"] = str(BUILD / "libworker/libworker.so")
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "libworker/python"), str(ROOT / "tests")])
+
+
+def program(name: str) -> Path:
+    """psd, psctl, worker, or any path inside the build."""
+    path = BUILD / _PROGRAMS.get(name, name)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is not built; run tests/run.sh, or set PSD_BUILD")
+    return path
+
+
+def read_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """A list such as those in SHAPES: a name and a shape like 16x3x3x3 on each line."""
+    lines = (line.split() for line in path.read_text().splitlines())
+    return {name: tuple(map(int, shape.split("x"))) for name, shape in lines}
