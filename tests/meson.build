@@ -1,3 +1,6 @@
 cmocka_dep = dependency('cmocka')
 
 subdir('unit')
+if is_variable('data_dep')
+  subdir('trainer/data')
+endif

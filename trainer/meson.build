@@ -1,2 +1,3 @@
 # The trainer.
 subdir('backend/cuda')
+subdir('data')

@@ -1,0 +1,94 @@
+/* Runs a loader alone, for the comparisons with torchvision and TensorFlow. It prints one JSON
+ * object, and with --out writes each image after its label (int32, in the host's order). */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "proto/base/flags.h"
+#include "trainer/data/data.h"
+
+enum {
+    BATCH_SIZE = 32
+};
+
+static int run(struct loader *loader, int64_t count, size_t image_bytes, FILE *out,
+               struct error *error)
+{
+    loader_forecast(loader, 0, BATCH_SIZE, BATCH_SIZE);
+    for (int64_t first = 0; first < count; first += BATCH_SIZE) {
+        struct batch batch;
+        if (loader_get(loader, first, (int)min_u64(BATCH_SIZE, count - first), &batch, error) < 0)
+            return -1;
+        for (int row = 0; out && row < batch.count; row++) {
+            fwrite(&batch.labels[row], sizeof *batch.labels, 1, out);
+            fwrite(batch.images + row * image_bytes, 1, image_bytes, out);
+        }
+        loader_release(loader, &batch);
+    }
+    return 0;
+}
+
+static int dump(struct dataset *dataset, const struct loader_options *options, int64_t count,
+                FILE *out, struct error *error)
+{
+    const struct data_info *info = dataset_info(dataset);
+    if (count == 0)
+        count = options->split == DATA_TEST ? info->test_count : info->train_count;
+    uint64_t start_ns = monotonic_ns();
+    struct loader *loader = loader_create(dataset, options, error);
+    if (!loader)
+        return -1;
+    int result = run(loader, count, (size_t)options->height * options->width * 3, out, error);
+    if (result == 0)
+        printf("{\"fingerprint\": \"%s\", \"classes\": %d, \"images\": %" PRId64
+               ", \"broken\": %" PRId64 ", \"seconds\": %.6f}\n",
+               info->fingerprint, info->classes, loader_stats(loader).images,
+               dataset_broken(dataset), (double)(monotonic_ns() - start_ns) * 1e-9);
+    loader_destroy(loader);
+    return result;
+}
+
+int main(int argc, char **argv)
+{
+    const char *path = ".";
+    const char *out_path = NULL;
+    int64_t side = 224;
+    int64_t count = 0;
+    int64_t threads = 0;
+    int augment = AUGMENT_NONE;
+    bool test = false;
+    const struct flag flags[] = {
+        {"data", "PATH", "the data set", .string = &path},
+        {"out", "FILE", "where the samples go", .string = &out_path},
+        {"side", "N", "of the RGB images (default 224)", .integer = &side, .min = 1, .max = 4096},
+        {"count", "N", "samples (default: an epoch)", .integer = &count},
+        {"threads", "N", "that stage ahead", .integer = &threads, .max = 256},
+        {"augment", NULL, "(default none)", .choice = &augment, .choices = augment_names},
+        {"test", NULL, "read the test set", .boolean = &test},
+        {0},
+    };
+    struct command command = {.name = "data_dump", .usage = "[FLAGS]", .flags = flags};
+    flags_parse_or_exit(&command, argc, argv);
+
+    struct log log = {log_to_stderr, "data_dump", command.log_level};
+    struct loader_options options = {
+        .split = test ? DATA_TEST : DATA_TRAIN,
+        .batch_size = BATCH_SIZE,
+        .height = (int)side,
+        .width = (int)side,
+        .channels = 3,
+        .augment = {augment, 4},
+        .threads = (int)threads,
+    };
+    FILE *out = out_path ? fopen(out_path, "wb") : NULL;
+    if (out_path && !out)
+        flags_fail(&command, "cannot create %s", out_path);
+    struct error error;
+    struct dataset *dataset = dataset_open(path, &log, &error);
+    int result = dataset ? dump(dataset, &options, count, out, &error) : -1;
+    dataset_close(dataset);
+    if (out && fclose(out) != 0)
+        result = error_set(&error, "cannot write %s", out_path);
+    if (result < 0)
+        log_error(&log, "%s", error.text);
+    return result < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+}

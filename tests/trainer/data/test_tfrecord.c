@@ -1,0 +1,263 @@
+/* TFRecord shards, their framing, and labels.txt. */
+#include <endian.h>
+#include <sys/resource.h>
+#include <zlib.h>
+
+#include "tests/trainer/data/fixtures.h"
+#include "trainer/data/record.h"
+
+struct message {
+    uint8_t bytes[8192];
+    size_t size;
+};
+
+static void put_varint(struct message *message, uint64_t value)
+{
+    for (; value >= 0x80; value >>= 7)
+        message->bytes[message->size++] = (uint8_t)(value | 0x80);
+    message->bytes[message->size++] = (uint8_t)value;
+}
+
+static void put_bytes(struct message *message, int field, const void *bytes, size_t size)
+{
+    put_varint(message, field << 3 | 2);
+    put_varint(message, size);
+    memcpy(message->bytes + message->size, bytes, size);
+    message->size += size;
+}
+
+static void put_feature(struct message *features, const char *key, int kind,
+                        const struct message *list, bool key_last)
+{
+    struct message feature = {0};
+    struct message entry = {0};
+    put_bytes(&feature, kind, list->bytes, list->size);
+    if (key_last)
+        put_bytes(&entry, 2, feature.bytes, feature.size);
+    put_bytes(&entry, 1, key, strlen(key));
+    if (!key_last)
+        put_bytes(&entry, 2, feature.bytes, feature.size);
+    put_bytes(features, 1, entry.bytes, entry.size);
+}
+
+/* The bits of `value` also choose among the encodings that protobuf allows. */
+static void append_example(const char *path, int value, int64_t label, const char *label_key)
+{
+    size_t size;
+    uint8_t *encoded = (value & 8 ? encode_jpeg : encode_png)(5, 5, (uint8_t)value, &size);
+    struct message image = {0};
+    put_bytes(&image, 1, encoded, size);
+    free(encoded);
+    struct message number = {0};
+    struct message labels = {0};
+    put_varint(&number, label);
+    if (value & 1) {
+        put_bytes(&labels, 1, number.bytes, number.size);
+    } else {
+        put_varint(&labels, 1 << 3);
+        put_varint(&labels, label);
+    }
+    struct message floats = {.size = (size_t)value * 20};
+    for (size_t at = 0; at < floats.size; at += 5)
+        floats.bytes[at] = 1 << 3 | 5;
+
+    struct message features = {0};
+    if (value & 2)
+        put_feature(&features, label_key, 3, &labels, value & 4);
+    put_feature(&features, "image/object/bbox/xmin", 2, &floats, false);
+    put_feature(&features, "image/encoded", 1, &image, value & 4);
+    if (!(value & 2))
+        put_feature(&features, label_key, 3, &labels, value & 4);
+    struct message example = {0};
+    put_bytes(&example, 1, features.bytes, features.size);
+
+    FILE *file = fopen(path, "ab");
+    assert_non_null(file);
+    assert_int_equal(record_write(file, example.bytes, example.size), 0);
+    assert_int_equal(fclose(file), 0);
+}
+
+/* Images of the values from `first`, labelled base + value % 5. */
+static void write_shard(const char *path, int first, int count, int base)
+{
+    write_text(path, "");
+    for (int value = first; value < first + count; value++)
+        append_example(path, value % 256, base + value % 256 % 5, "image/class/label");
+}
+
+static void check_epoch(struct dataset *dataset, enum data_split split, int count)
+{
+    int values[256];
+    int labels[256];
+    int seen[256] = {0};
+    assert_int_equal(load_all(dataset, split, count, values, labels), count);
+    for (int i = 0; i < count; i++) {
+        assert_in_range(values[i], 0, count - 1);
+        assert_int_equal(seen[values[i]]++, 0);
+        assert_int_equal(labels[i], values[i] % 5);
+        assert_true(split == DATA_TRAIN || values[i] == i);
+    }
+}
+
+static void checksums_match_the_known_value(UNUSED void **state)
+{
+    assert_int_equal(record_checksum("123456789", 9), 0xC78AB0E5);
+    assert_int_equal(record_checksum_portable("123456789", 9), 0xC78AB0E5);
+    uint8_t bytes[200];
+    uint64_t random = 1;
+    for (size_t i = 0; i < sizeof bytes; i++)
+        bytes[i] = (uint8_t)random_next(&random);
+    for (size_t size = 0; size < 190; size++)
+        assert_int_equal(record_checksum(bytes + size % 9, size),
+                         record_checksum_portable(bytes + size % 9, size));
+}
+
+static void uneven_shards_count_every_sample_once(UNUSED void **state)
+{
+    write_shard("flowers_train_00000-of-00004.tfrecord", 0, 70, 0);
+    write_shard("flowers_train_00001-of-00004.tfrecord", 70, 30, 0);
+    write_shard("flowers_train_00002-of-00004.tfrecord", 0, 0, 0);
+    write_shard("flowers_train_00003-of-00004.tfrecord", 100, 1, 0);
+    write_shard("flowers_validation_00000-of-00001.tfrecord", 0, 17, 0);
+    write_shard("flowers_test_00000-of-00001.tfrecord", 0, 3, -9);
+    write_shard("events.out.tfevents.1.host", 0, 3, 0);
+    write_text("flowers_train_00000-of-00004.idx", "0 100\n");
+    write_text("labels.txt", "0:daisy\n1:dandelion\n2:roses\n3:sunflowers\n4:tulips\n");
+    struct dataset *dataset = open_data(".");
+    const struct data_info *info = dataset_info(dataset);
+    assert_true(info->train_count == 101 && info->test_count == 17 && info->classes == 5);
+    check_epoch(dataset, DATA_TRAIN, 101);
+    check_epoch(dataset, DATA_TEST, 17);
+    assert_string_equal(logged, "");
+    dataset_close(dataset);
+
+    dataset = open_data("flowers_train_00001-of-00004.tfrecord");
+    assert_int_equal(dataset_info(dataset)->train_count, 30);
+    dataset_close(dataset);
+}
+
+static void imagenet_has_more_shards_than_descriptors(UNUSED void **state)
+{
+    for (int i = 0; i < 200; i++) {
+        char path[64];
+        snprintf(path, sizeof path, "train/train-%05d-of-01024", i);
+        write_shard(path, i, 1, 1);
+    }
+    write_shard("validation/validation-00000-of-00128", 0, 9, 1);
+    struct rlimit before;
+    assert_int_equal(getrlimit(RLIMIT_NOFILE, &before), 0);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){40, before.rlim_max}), 0);
+    struct dataset *dataset = open_data(".");
+    assert_int_equal(dataset_info(dataset)->classes, 1000);
+    assert_contains(logged, "only 200 of the 1024 training shards");
+    check_epoch(dataset, DATA_TRAIN, 200);
+    check_epoch(dataset, DATA_TEST, 9);
+    dataset_close(dataset);
+    assert_int_equal(setrlimit(RLIMIT_NOFILE, &before), 0);
+
+    append_example("train/train-00007-of-01024", 1, 1001, "image/class/label");
+    assert_contains(open_failure("."), "label 1001 is out of range: 1 to 1000");
+}
+
+static void any_damaged_byte_names_the_file_and_offset(UNUSED void **state)
+{
+    const char *path = "train-00000-of-00001";
+    write_shard(path, 0, 1, 0);
+    long second = file_size(path);
+    write_shard(path, 0, 2, 0);
+    for (long at = 0; at < file_size(path); at++) {
+        char expected[96];
+        snprintf(expected, sizeof expected, "%s: the record at offset %ld fails", path,
+                 at < second ? 0 : second);
+        flip_bit(path, at);
+        assert_contains(open_failure("."), expected);
+        flip_bit(path, at);
+    }
+
+    struct dataset *dataset = open_data(".");
+    flip_bit(path, second + 80);
+    assert_contains(load_failure(dataset, DATA_TRAIN), "fails its checksum");
+    for (long size = file_size(path) - 1; size > second; size--) {
+        assert_int_equal(truncate(path, size), 0);
+        assert_contains(open_failure("."), "is truncated");
+    }
+    assert_contains(load_failure(dataset, DATA_TRAIN), "it has shrunk");
+    dataset_close(dataset);
+}
+
+static void unusable_records_are_explained(UNUSED void **state)
+{
+    append_example("a", 1, 3, "class");
+    assert_contains(open_failure("a"), "a, record at offset 0: it has no integer under the key");
+    append_example("b", 1, -1, "label");
+    assert_contains(open_failure("b"), "label -1 is out of range");
+    append_example("c", 1, (INT64_C(1) << 32) + 2, "label");
+    assert_contains(open_failure("c"), "label 4294967298 is out of range");
+
+    struct {
+        uint64_t length;
+        uint32_t checksum;
+    } header = {htole64(UINT64_C(1) << 60), 0};
+    header.checksum = htole32(record_checksum(&header.length, 8));
+    write_file("d", &header, 16);
+    assert_contains(open_failure("d"), "declares 1152921504606846976 bytes, over the limit");
+
+    gzFile packed = gzopen("e", "wb");
+    gzwrite(packed, &header, 12);
+    gzclose(packed);
+    assert_contains(open_failure("e"), "Unpack it with gunzip");
+}
+
+static int classes_with_list(const char *list, size_t size)
+{
+    write_file("labels.txt", list, size ? size : strlen(list));
+    struct dataset *dataset = open_data(".");
+    int classes = dataset_info(dataset)->classes;
+    check_epoch(dataset, DATA_TRAIN, 5);
+    dataset_close(dataset);
+    return classes;
+}
+
+static void labels_txt_is_read_as_people_save_it(UNUSED void **state)
+{
+    write_shard("train.tfrecord", 0, 5, 0);
+    const char *lists[] = {
+        "0:a\n1:b\n2:c\n3:d\n4:e\n5:f\n",
+        "\xEF\xBB\xBF"
+        "0:a\r\n1:b\r\n2:c\r\n3:d\r\n4:e\r\n5:f",
+        "# flowers\n\n5 : f\r 0: caf\xE9\r1:b\r2:c: d\r3:d\r4:e\r \r\r",
+        "rose\ndaisy\n3 leaf clover\n\xC5\x93illet\ntulip\nlily\n",
+    };
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        assert_int_equal(classes_with_list(lists[i], 0), 6);
+    assert_int_equal(classes_with_list("\xFF\xFEr\0\n\0s\0\n\0t\0\n\0u\0\n\0v\0\n\0w\0\n\0", 26),
+                     6);
+
+    write_text("labels.txt", "0:a\n1:b\n2:c\n3:d\n");
+    assert_contains(open_failure("."),
+                    "label 4 is out of range: 0 to 3 are the classes that labels.txt");
+    write_text("labels.txt", "0:a\n1:b\n2:c\n4:e\n");
+    assert_contains(open_failure("."), "has 4 classes numbered 0 to 4");
+    write_text("labels.txt", "0:a\r\n\r\nb\r\n");
+    assert_contains(open_failure("."), "labels.txt, line 3: write NUMBER:NAME");
+    write_text("labels.txt", "\n");
+    assert_contains(open_failure("."), "lists 0 classes");
+
+    write_shard("train.tfrecord", 0, 5, 1);
+    assert_int_equal(classes_with_list("a\nb\nc\nd\ne\n", 0), 5);
+    assert_int_equal(classes_with_list("1:a\n2:b\n3:c\n4:d\n5:e\n", 0), 5);
+    assert_int_equal(classes_with_list("0:background\n1:a\n2:b\n3:c\n4:d\n5:e\n", 0), 5);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(checksums_match_the_known_value),
+        scratch_test(uneven_shards_count_every_sample_once),
+        scratch_test(imagenet_has_more_shards_than_descriptors),
+        scratch_test(any_damaged_byte_names_the_file_and_offset),
+        scratch_test(unusable_records_are_explained),
+        scratch_test(labels_txt_is_read_as_people_save_it),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

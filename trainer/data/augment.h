@@ -1,0 +1,19 @@
+/* The geometry of one sample: which part of its image is shown, and how. */
+#ifndef PSD_DATA_AUGMENT_H
+#define PSD_DATA_AUGMENT_H
+
+#include "trainer/data/data.h"
+#include "trainer/data/resize.h"
+
+struct framing {
+    struct view view;
+    /* Output pixel (x, y) is pixel (x + shift_x, y + shift_y) of the view, or black outside it. */
+    int shift_x, shift_y;
+};
+
+/* Frames an image of this size for the sample at `position`. Unless the crop is random, a
+ * photograph shows its centre and any other image the whole of itself. */
+struct framing augment_frame(const struct loader_options *options, int64_t position, int width,
+                             int height, bool photograph);
+
+#endif

@@ -1,0 +1,237 @@
+/* Opens a data set through its format, and works out what all formats tell about themselves. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <xxhash.h>
+
+#include "trainer/data/format.h"
+#include "trainer/data/image.h"
+
+enum {
+    STUDIED_RAW_BYTES = 256 << 20, /* a larger set is studied at even intervals */
+    STUDIED_ENCODED_IMAGES = 256,
+    MAX_THUMBNAIL_SIDE = 128, /* larger images count as photographs, even if all are alike */
+    USUAL_PAD = 4,
+};
+
+const char *const augment_names[] = {"none", "flip", "crop", "imagenet", NULL};
+
+int split_add_file(struct split *split, const char *path, struct error *error)
+{
+    char **files = array_extend(split->files, split->file_count, sizeof *files, error);
+    if (!files)
+        return -1;
+    split->files = files;
+    files[split->file_count] = strdup(path);
+    if (!files[split->file_count])
+        return error_set(error, "out of memory");
+    split->file_count++;
+    return 0;
+}
+
+int split_blame(const struct split *split, int64_t index, struct error *error)
+{
+    if (split->places)
+        return error_wrap(error, "%s, record at offset %" PRIu64,
+                          split->files[split->places[index].file], split->places[index].offset);
+    if (split->pixels)
+        return error_wrap(error, "%s, item %" PRId64, split->files[0], index);
+    return error_wrap(error, "%s", split->files[index]);
+}
+
+void dataset_mark_broken(struct dataset *dataset, struct split *split, int64_t index,
+                         const struct error *reason)
+{
+    if (atomic_exchange(&split->broken[index], true))
+        return;
+    split->broken_count++;
+    log_warning(dataset->log, "skipping a broken image: %s", reason->text);
+}
+
+/* Inlined with a constant `channels`, so that the loop is vectorised. */
+static inline void add_moments(const uint8_t *pixels, size_t count, int channels, uint64_t sums[3],
+                               uint64_t squares[3])
+{
+    for (size_t done = 0; done < count;) {
+        size_t end = min_u64(count, done + 65536); /* so that 32 bits hold the squares */
+        uint32_t sum[3] = {0};
+        uint32_t square[3] = {0};
+        for (; done < end; done++) {
+            for (int c = 0; c < channels; c++) {
+                uint32_t value = pixels[done * channels + c];
+                sum[c] += value;
+                square[c] += value * value;
+            }
+        }
+        for (int c = 0; c < channels; c++) {
+            sums[c] += sum[c];
+            squares[c] += square[c];
+        }
+    }
+}
+
+static void study_raw(struct data_info *info, struct split *split)
+{
+    size_t area = (size_t)info->height * info->width;
+    size_t image_bytes = area * info->channels;
+    int64_t interval = (int64_t)divide_up(image_bytes * split->count, STUDIED_RAW_BYTES);
+    uint64_t sums[3] = {0};
+    uint64_t squares[3] = {0};
+    double total = 0;
+    for (int64_t i = 0; i < split->count; i += interval) {
+        const uint8_t *image = split->pixels + i * image_bytes;
+        split->digest = XXH3_64bits_withSeed(image, image_bytes, split->digest);
+        if (info->channels == 1)
+            add_moments(image, area, 1, sums, squares);
+        else
+            add_moments(image, area, 3, sums, squares);
+        total += (double)area;
+    }
+    for (int c = 0; c < 3; c++) {
+        int from = info->channels == 1 ? 0 : c;
+        double mean = (double)sums[from] / total;
+        double variance = (double)squares[from] / total - mean * mean;
+        info->mean[c] = (float)(mean / 255);
+        info->std[c] = (float)(sqrt(fmax(variance, 1)) / 255); /* callers divide by it */
+    }
+    if (info->channels == 3)
+        info->augment.kind = AUGMENT_CROP;
+}
+
+/* Encoded images get ImageNet's statistics, which pretrained models expect. */
+static int study_encoded(struct dataset *dataset, struct split *split, struct error *error)
+{
+    struct data_info *info = &dataset->info;
+    info->channels = 3;
+    memcpy(info->mean, (float[]){0.485F, 0.456F, 0.406F}, sizeof info->mean);
+    memcpy(info->std, (float[]){0.229F, 0.224F, 0.225F}, sizeof info->std);
+
+    struct buffer buffer = {0};
+    struct image_header first = {0};
+    bool alike = true;
+    bool grey = true;
+    int result = 0;
+    int64_t interval = (int64_t)divide_up(split->count, STUDIED_ENCODED_IMAGES);
+    for (int64_t i = 0; i < split->count && result >= 0; i += interval) {
+        struct span image;
+        struct image_header header;
+        result = dataset->format->fetch(split, i, &buffer, &image, error);
+        if (result != 0)
+            continue;
+        split->digest = XXH3_64bits_withSeed(image.bytes, image.size, split->digest);
+        if (image_read_header(image.bytes, image.size, &header, error) < 0)
+            continue;
+        if (first.width == 0)
+            first = header;
+        alike = alike && header.width == first.width && header.height == first.height;
+        grey = grey && header.grey;
+    }
+    free(buffer.bytes);
+
+    info->augment.kind = AUGMENT_IMAGENET;
+    if (alike && first.width > 0 && max_u64(first.width, first.height) <= MAX_THUMBNAIL_SIDE) {
+        info->height = first.height;
+        info->width = first.width;
+        info->augment.kind = grey ? AUGMENT_NONE : AUGMENT_CROP;
+    }
+    return result < 0 ? -1 : 0;
+}
+
+static void name(struct dataset *dataset, const char *folder)
+{
+    char *full = realpath(folder, NULL);
+    const char *base = full ? strrchr(full, '/') + 1 : folder;
+    int length = (int)strnlen(base, 44);
+    while (length > 0 && (base[length] & 0xC0) == 0x80)
+        length--; /* never cut a UTF-8 character */
+    snprintf(dataset->info.name, sizeof dataset->info.name, "%.*s (%s)", length, base,
+             dataset->format->name);
+    free(full);
+}
+
+static int study(struct dataset *dataset, const char *folder, struct error *error)
+{
+    struct data_info *info = &dataset->info;
+    info->train_count = dataset->splits[DATA_TRAIN].count;
+    info->test_count = dataset->splits[DATA_TEST].count;
+    info->augment = (struct augment){AUGMENT_NONE, USUAL_PAD};
+    struct split *main_split = &dataset->splits[info->train_count ? DATA_TRAIN : DATA_TEST];
+    if (main_split->count == 0)
+        return error_set(error, "the %s files in %s hold no images", dataset->format->name, folder);
+
+    if (dataset->format->fetch) {
+        for (int s = DATA_TRAIN; s <= DATA_TEST; s++) {
+            struct split *split = &dataset->splits[s];
+            split->broken = calloc(split->count + 1, sizeof *split->broken);
+            if (!split->broken)
+                return error_set(error, "out of memory");
+        }
+        if (study_encoded(dataset, main_split, error) < 0)
+            return -1;
+    } else {
+        study_raw(info, main_split);
+    }
+
+    uint64_t id = XXH3_64bits_withSeed(main_split->labels, main_split->count * sizeof(int32_t),
+                                       main_split->digest);
+    snprintf(info->fingerprint, sizeof info->fingerprint,
+             "%s, %" PRId64 " images, %d classes, id %08" PRIx32, dataset->format->name,
+             info->train_count, info->classes, (uint32_t)id);
+    name(dataset, folder);
+    return 0;
+}
+
+struct dataset *dataset_open(const char *path, const struct log *log, struct error *error)
+{
+    struct dataset *dataset = calloc(1, sizeof *dataset);
+    if (!dataset) {
+        error_format(error, "out of memory");
+        return NULL;
+    }
+    dataset->log = log;
+    struct survey survey;
+    int result = survey_take(&survey, path, error);
+    if (result == 0) {
+        dataset->format = survey.format;
+        result = survey.format->open(dataset, &survey, error);
+    }
+    if (result == 0)
+        result = study(dataset, survey.folder, error);
+    survey_free(&survey);
+    if (result < 0) {
+        dataset_close(dataset);
+        return NULL;
+    }
+    return dataset;
+}
+
+const struct data_info *dataset_info(const struct dataset *dataset)
+{
+    return &dataset->info;
+}
+
+int64_t dataset_broken(const struct dataset *dataset)
+{
+    return dataset->splits[DATA_TRAIN].broken_count + dataset->splits[DATA_TEST].broken_count;
+}
+
+void dataset_close(struct dataset *dataset)
+{
+    for (int s = DATA_TRAIN; dataset && s <= DATA_TEST; s++) {
+        struct split *split = &dataset->splits[s];
+        if (split->mapping)
+            munmap(split->mapping, split->mapping_bytes);
+        else
+            free(split->pixels);
+        for (size_t i = 0; i < split->file_count; i++)
+            free(split->files[i]);
+        free(split->files);
+        free(split->labels);
+        free(split->places);
+        free(split->broken);
+    }
+    free(dataset);
+}

@@ -1,0 +1,219 @@
+#include "trainer/data/files.h"
+
+#include <ctype.h>
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+
+void *buffer_reserve(struct buffer *buffer, size_t size, struct error *error)
+{
+    if (buffer->bytes && size <= buffer->capacity)
+        return buffer->bytes;
+    free(buffer->bytes);
+    buffer->capacity = size + size / 4 + 1;
+    buffer->bytes = malloc(buffer->capacity);
+    if (!buffer->bytes)
+        error_format(error, "out of memory for %zu bytes", size);
+    return buffer->bytes;
+}
+
+void *array_extend(void *array, size_t count, size_t item_bytes, struct error *error)
+{
+    if (count & (count - 1))
+        return array; /* the capacity doubles at each power of two */
+    void *larger = reallocarray(array, count ? 2 * count : 1, item_bytes);
+    if (!larger)
+        error_format(error, "out of memory for a list of %zu items", count);
+    return larger;
+}
+
+int file_open(const char *path, uint64_t *size, struct error *error)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang us */
+    if (fd < 0)
+        return error_set(error, "cannot open %s: %s", path, strerror(errno));
+    struct stat status;
+    if (fstat(fd, &status) < 0 || !S_ISREG(status.st_mode)) {
+        close(fd);
+        return error_set(error, "%s is not a regular file", path);
+    }
+    *size = (uint64_t)status.st_size;
+    return fd;
+}
+
+int file_read(int fd, const char *path, uint64_t offset, void *to, size_t size, struct error *error)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t got = pread(fd, (uint8_t *)to + done, size - done, (off_t)(offset + done));
+        if (got < 0 && errno == EINTR)
+            continue;
+        if (got <= 0)
+            return error_set(error, "cannot read %s at offset %" PRIu64 ": %s", path, offset + done,
+                             got < 0 ? strerror(errno) : "it has shrunk since the run began");
+        done += (size_t)got;
+    }
+    return 0;
+}
+
+int file_read_whole(const char *path, size_t limit_bytes, struct buffer *to, size_t *size,
+                    struct error *error)
+{
+    uint64_t length;
+    int fd = file_open(path, &length, error);
+    if (fd < 0)
+        return -1;
+    int result = -1;
+    if (length > limit_bytes) {
+        error_format(error, "%s has %" PRIu64 " bytes, over the limit of %zu MiB", path, length,
+                     limit_bytes >> 20);
+    } else if (buffer_reserve(to, length + 1, error)) {
+        to->bytes[length] = 0;
+        *size = length;
+        result = file_read(fd, path, 0, to->bytes, length, error);
+    }
+    close(fd);
+    return result;
+}
+
+static int is_wanted(const struct dirent *entry)
+{
+    static const char *const litter[] = {
+        "__MACOSX",    "__pycache__", "@eaDir",       "Thumbs.db",
+        "desktop.ini", "lost+found",  "$RECYCLE.BIN", "System Volume Information",
+    };
+    for (size_t i = 0; i < COUNT_OF(litter); i++)
+        if (strcasecmp(entry->d_name, litter[i]) == 0)
+            return false;
+    return entry->d_name[0] != '.';
+}
+
+static int by_bytes(const struct dirent **a, const struct dirent **b)
+{
+    return strcmp((*a)->d_name, (*b)->d_name);
+}
+
+static int add_entry(struct listing *listing, const char *folder, const struct dirent *found,
+                     struct error *error)
+{
+    struct entry *entries = array_extend(listing->entries, listing->count, sizeof *entries, error);
+    if (!entries)
+        return -1;
+    listing->entries = entries;
+
+    struct entry entry = {.is_folder = found->d_type == DT_DIR};
+    const char *slash = folder[strlen(folder) - 1] == '/' ? "" : "/";
+    int length = asprintf(&entry.path, "%s%s%s", folder, slash, found->d_name);
+    if (length < 0)
+        return error_set(error, "out of memory while listing %s", folder);
+    entry.name = entry.path + length - strlen(found->d_name);
+    struct stat status;
+    if ((found->d_type == DT_LNK || found->d_type == DT_UNKNOWN) && stat(entry.path, &status) == 0)
+        entry.is_folder = S_ISDIR(status.st_mode);
+    entries[listing->count++] = entry;
+    return 0;
+}
+
+int listing_add(struct listing *listing, const char *folder, struct error *error)
+{
+    struct dirent **found;
+    int count = scandir(folder, &found, is_wanted, by_bytes);
+    if (count < 0)
+        return error_set(error, "cannot list %s: %s", folder, strerror(errno));
+    int result = 0;
+    for (int i = 0; i < count; i++) {
+        if (result == 0)
+            result = add_entry(listing, folder, found[i], error);
+        free(found[i]);
+    }
+    free(found);
+    return result;
+}
+
+void listing_free(struct listing *listing)
+{
+    for (size_t i = 0; i < listing->count; i++)
+        free(listing->entries[i].path);
+    free(listing->entries);
+    *listing = (struct listing){0};
+}
+
+int entry_sniff(struct entry *entry, struct error *error)
+{
+    memset(entry->head, 0xFF, sizeof entry->head);
+    int fd = file_open(entry->path, &entry->size, error);
+    if (fd < 0)
+        return -1;
+    gzFile file = gzdopen(fd, "rb");
+    if (!file) {
+        close(fd);
+        return error_set(error, "out of memory while opening %s", entry->path);
+    }
+    entry->gzip = !gzdirect(file);
+    int result = 0;
+    if (gzread(file, entry->head, sizeof entry->head) < 0) {
+        /* Damaged gzip, or a plain file that happens to start like it. */
+        entry->gzip = false;
+        result = file_read(fd, entry->path, 0, entry->head,
+                           min_u64(entry->size, sizeof entry->head), error);
+    }
+    gzclose(file);
+    return result;
+}
+
+bool has_extension(const char *name, const char *extensions)
+{
+    const char *dot = strrchr(name, '.');
+    for (const char *at = extensions; dot && *at; at += *at == ' ') {
+        size_t length = strcspn(at, " ");
+        if (strncasecmp(dot + 1, at, length) == 0 && dot[1 + length] == '\0')
+            return true;
+        at += length;
+    }
+    return false;
+}
+
+enum role role_of_word(const char *word, size_t length)
+{
+    static const struct {
+        const char *word;
+        enum role role;
+    } words[] = {
+        {"train", ROLE_TRAIN},      {"training", ROLE_TRAIN},        {"val", ROLE_VALIDATION},
+        {"valid", ROLE_VALIDATION}, {"validation", ROLE_VALIDATION}, {"eval", ROLE_VALIDATION},
+        {"test", ROLE_TEST},        {"testing", ROLE_TEST},          {"t10k", ROLE_TEST},
+    };
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        if (strlen(words[i].word) == length && strncasecmp(word, words[i].word, length) == 0)
+            return words[i].role;
+    return ROLE_NONE;
+}
+
+enum role role_in_name(const char *name, size_t *word_at)
+{
+    enum role last = ROLE_NONE;
+    size_t last_at = 0;
+    for (size_t at = 0; name[at];) {
+        size_t length = 0;
+        while (isalnum((unsigned char)name[at + length]))
+            length++;
+        size_t stem = length; /* "val2017" is "val" */
+        while (stem > 0 && isdigit((unsigned char)name[at + stem - 1]))
+            stem--;
+        enum role role = role_of_word(name + at, stem);
+        if (role != ROLE_NONE) {
+            last = role;
+            last_at = at;
+        }
+        at += length ? length : 1;
+    }
+    if (word_at)
+        *word_at = last_at;
+    return last;
+}

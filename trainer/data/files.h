@@ -1,0 +1,78 @@
+/* Looking at files and folders before their format is known. */
+#ifndef PSD_DATA_FILES_H
+#define PSD_DATA_FILES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "proto/base/error.h"
+
+/* Working memory that grows to the largest need. Start from zeros, and free `bytes`. */
+struct buffer {
+    uint8_t *bytes;
+    size_t capacity;
+};
+
+/* Returns room for `size` bytes with undefined contents, or NULL. */
+void *buffer_reserve(struct buffer *buffer, size_t size, struct error *error);
+
+/* Makes room for item `count` of an array that starts as NULL and grows only through this call.
+ * Returns the array, or NULL with the old one still in place. */
+void *array_extend(void *array, size_t count, size_t item_bytes, struct error *error);
+
+/* Opens a regular file for reading, and returns its descriptor. */
+int file_open(const char *path, uint64_t *size, struct error *error);
+
+/* Reads exactly `size` bytes. `path` is for the message. */
+int file_read(int fd, const char *path, uint64_t offset, void *to, size_t size,
+              struct error *error);
+
+/* Reads a file of at most `limit_bytes`, and puts a zero byte after it. */
+int file_read_whole(const char *path, size_t limit_bytes, struct buffer *to, size_t *size,
+                    struct error *error);
+
+struct entry {
+    char *path;
+    const char *name; /* the end of `path`, below the folder that was listed */
+    bool is_folder;
+
+    /* Set by entry_sniff(). */
+    bool gzip;
+    uint64_t size;    /* on disk */
+    uint8_t head[12]; /* its first bytes, after gunzip; 0xFF past its end */
+};
+
+struct listing {
+    struct entry *entries;
+    size_t count;
+};
+
+/* Appends a folder's entries in the order of their names' bytes, less hidden ones and those that
+ * operating systems leave about. Free the listing even after a failure. */
+int listing_add(struct listing *listing, const char *folder, struct error *error);
+
+void listing_free(struct listing *listing);
+
+int entry_sniff(struct entry *entry, struct error *error);
+
+/* `extensions` is a list such as "jpg png". Case does not matter. */
+bool has_extension(const char *name, const char *extensions);
+
+#define IMAGE_EXTENSIONS "jpg jpeg jpe jfif png"
+
+/* What a name says that a file or folder is for. */
+enum role {
+    ROLE_NONE,
+    ROLE_TRAIN,
+    ROLE_VALIDATION,
+    ROLE_TEST,
+};
+
+/* The role of exactly this word, such as "val" or "t10k". */
+enum role role_of_word(const char *word, size_t length);
+
+/* The role of the last such word in a name. `word_at` (or NULL) gets its offset, or 0. */
+enum role role_in_name(const char *name, size_t *word_at);
+
+#endif

@@ -1,0 +1,114 @@
+/* What a data format supplies, and the data set that it fills in. A new format is one file that
+ * defines a `struct format`, and one line in the table of survey.c. */
+#ifndef PSD_DATA_FORMAT_H
+#define PSD_DATA_FORMAT_H
+
+#include <stdatomic.h>
+
+#include "trainer/data/data.h"
+#include "trainer/data/files.h"
+
+enum {
+    MAX_CLASSES = 100000,
+    MAX_ENCODED_BYTES = 256 << 20, /* of one image file or record */
+};
+
+/* Where an encoded image lies inside a file that holds many. */
+struct place {
+    uint64_t offset; /* of its record */
+    uint32_t file;
+    uint32_t record_bytes;
+    uint32_t image_at; /* from `offset` */
+    uint32_t image_bytes;
+};
+
+/* The data set frees all of this. */
+struct split {
+    int64_t count;
+    int32_t *labels;
+
+    /* A raw format has all images end to end, NHWC: from malloc(), or inside `mapping`. */
+    uint8_t *pixels;
+    void *mapping;
+    size_t mapping_bytes;
+
+    /* An encoded format has a file for each image, or else a place in one of them. A raw format
+     * may name the file of its labels. */
+    char **files;
+    size_t file_count;
+    struct place *places;
+
+    uint64_t digest;     /* of whatever else the format knows that tells two sets apart */
+    atomic_bool *broken; /* for each image of an encoded format */
+    atomic_int_fast64_t broken_count;
+};
+
+struct dataset {
+    const struct format *format; /* NULL if synthetic */
+    const struct log *log;
+    struct data_info info;
+    struct split splits[2]; /* by enum data_split */
+};
+
+/* A folder that may hold a data set. */
+struct survey {
+    char *folder;
+    /* Its entries, then those of its train/ and val/ folders. Files are sniffed, but for images. */
+    struct listing listing;
+    size_t own_count;           /* of entries that lie in the folder itself */
+    const struct entry *chosen; /* the file that the user named, if it was not the folder */
+    const struct format *format;
+};
+
+struct span {
+    const uint8_t *bytes;
+    size_t size;
+};
+
+/* Beside 0, and -1 for a failure that ends the run: this one image is of no use. */
+enum {
+    IMAGE_BROKEN = 1
+};
+
+struct format {
+    const char *name;
+
+    /* True if the entry shows that its folder is in this format, if perhaps damaged. */
+    bool (*recognises)(const struct entry *entry);
+
+    /* Fills in the splits and the classes; a raw format also the images' size and channels. */
+    int (*open)(struct dataset *dataset, const struct survey *survey, struct error *error);
+
+    /* Reads one JPEG or PNG image into `buffer`, on any thread. NULL for a raw format. */
+    int (*fetch)(const struct split *split, int64_t index, struct buffer *buffer,
+                 struct span *image, struct error *error);
+};
+
+/* Finds the folder and format that `path` stands for. Free the survey even after a failure. */
+int survey_take(struct survey *survey, const char *path, struct error *error);
+
+void survey_free(struct survey *survey);
+
+/* True if the format recognises the entry, and the user did not choose another. */
+bool survey_includes(const struct survey *survey, const struct entry *entry);
+
+/* The split that an included file belongs to by its name, or -1 for none: where there are
+ * validation files, test files are left alone, since they often lack labels. */
+int survey_split_of(const struct survey *survey, const struct entry *entry);
+
+/* Appends a copy of `path` to split->files. */
+int split_add_file(struct split *split, const char *path, struct error *error);
+
+/* Puts the image's file, and its place there, before the sentence. Returns -1. */
+int split_blame(const struct split *split, int64_t index, struct error *error);
+
+/* Counts the image, and the first time logs `reason`. Any thread may call it. */
+void dataset_mark_broken(struct dataset *dataset, struct split *split, int64_t index,
+                         const struct error *reason);
+
+/* For a format that stores labels as numbers: works out the classes, checks every label, and makes
+ * them start from 0. labels.txt decides if there is one, then `usual_classes` unless it is 0. */
+int labels_settle(struct dataset *dataset, const struct survey *survey, int usual_classes,
+                  struct error *error);
+
+#endif

@@ -1,0 +1,35 @@
+/* JPEG and PNG images, told apart by their first bytes and decoded to RGB as Pillow's
+ * convert("RGB") does: alpha, gamma, colour profiles and EXIF rotation are ignored. */
+#ifndef PSD_DATA_IMAGE_H
+#define PSD_DATA_IMAGE_H
+
+#include "trainer/data/resize.h"
+
+struct image_header {
+    int width, height;
+    bool grey;
+};
+
+bool image_recognised(const uint8_t *bytes, size_t size);
+
+/* Also refuses an image of too many pixels. */
+int image_read_header(const uint8_t *bytes, size_t size, struct image_header *header,
+                      struct error *error);
+
+/* After image_read_header(): decodes at least what `view` needs into `buffer`, perhaps at a
+ * smaller scale, and changes the view to show the same of `picture`. */
+int image_decode(const uint8_t *bytes, size_t size, struct view *view, struct buffer *buffer,
+                 struct picture *picture, struct error *error);
+
+/* The two calls above, for one kind of file. */
+struct codec {
+    const char *magic;
+    int (*read_header)(const uint8_t *bytes, size_t size, struct image_header *header,
+                       struct error *error);
+    int (*decode)(const uint8_t *bytes, size_t size, struct view *view, struct buffer *buffer,
+                  struct picture *picture, struct error *error);
+};
+
+extern const struct codec jpeg_codec, png_codec;
+
+#endif

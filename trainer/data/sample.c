@@ -1,0 +1,129 @@
+#include "trainer/data/sample.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "trainer/data/augment.h"
+#include "trainer/data/image.h"
+#include "trainer/data/stream.h"
+
+void workspace_free(struct workspace *workspace)
+{
+    free(workspace->encoded.bytes);
+    free(workspace->decoded.bytes);
+    free(workspace->filters.bytes);
+    free(workspace->resized.bytes);
+}
+
+static inline void copy_reversed(uint8_t *restrict to, const uint8_t *restrict from, size_t pixels,
+                                 size_t channels)
+{
+    for (size_t x = 0; x < pixels; x++)
+        memcpy(to + x * channels, from + (pixels - 1 - x) * channels, channels);
+}
+
+/* Copies a picture that has the output's size, first flipped and then shifted. */
+static void copy_shifted(const struct picture *picture, bool flip, int shift_x, int shift_y,
+                         uint8_t *out)
+{
+    size_t channels = picture->channels;
+    size_t row_bytes = picture->width * channels;
+    if (shift_x != 0 || shift_y != 0)
+        memset(out, 0, row_bytes * picture->height);
+    size_t kept = picture->width - abs(shift_x);
+    size_t to_x = shift_x < 0 ? -shift_x : 0;
+    size_t from_x = (shift_x < 0) == flip ? abs(shift_x) : 0;
+    for (int y = 0; y < picture->height; y++) {
+        int from_y = y + shift_y;
+        if (from_y < 0 || from_y >= picture->height)
+            continue;
+        uint8_t *to = out + y * row_bytes + to_x * channels;
+        const uint8_t *from = picture->pixels + from_y * picture->row_bytes + from_x * channels;
+        if (!flip)
+            memcpy(to, from, kept * channels);
+        else if (channels == 1)
+            copy_reversed(to, from, kept, 1);
+        else
+            copy_reversed(to, from, kept, 3);
+    }
+}
+
+static int render(const struct picture *picture, const struct framing *framing,
+                  struct workspace *workspace, uint8_t *out, struct error *error)
+{
+    const struct view *view = &framing->view;
+    if (picture->width == view->out_width && picture->height == view->out_height &&
+        view->width == picture->width && view->height == picture->height && view->x == 0 &&
+        view->y == 0) {
+        copy_shifted(picture, view->flip, framing->shift_x, framing->shift_y, out);
+        return 0;
+    }
+    if (framing->shift_x == 0 && framing->shift_y == 0)
+        return resize(picture, view, out, &workspace->filters, error);
+
+    size_t row_bytes = (size_t)view->out_width * picture->channels;
+    uint8_t *pixels = buffer_reserve(&workspace->resized, row_bytes * view->out_height, error);
+    if (!pixels || resize(picture, view, pixels, &workspace->filters, error) < 0)
+        return -1;
+    struct picture resized = {pixels, view->out_width, view->out_height, picture->channels,
+                              row_bytes};
+    copy_shifted(&resized, false, framing->shift_x, framing->shift_y, out);
+    return 0;
+}
+
+static int view_raw(const struct data_info *info, const struct split *split, int64_t index,
+                    int channels, struct buffer *buffer, struct picture *picture,
+                    struct error *error)
+{
+    size_t area = (size_t)info->height * info->width;
+    const uint8_t *pixels = split->pixels + index * area * info->channels;
+    if (channels != info->channels) {
+        uint8_t *colour = buffer_reserve(buffer, 3 * area, error);
+        if (!colour)
+            return -1;
+        for (size_t i = 0; i < area; i++)
+            memset(colour + 3 * i, pixels[i], 3);
+        pixels = colour;
+    }
+    *picture = (struct picture){pixels, info->width, info->height, channels,
+                                (size_t)info->width * channels};
+    return 0;
+}
+
+int sample_make(struct dataset *dataset, const struct loader_options *options, int64_t position,
+                struct workspace *workspace, uint8_t *image, int32_t *label, struct error *error)
+{
+    const struct data_info *info = &dataset->info;
+    struct split *split = &dataset->splits[options->split];
+    int64_t index = options->split == DATA_TEST
+                        ? position
+                        : stream_image(options->seed, position, split->count);
+    struct picture picture;
+    struct framing framing;
+    *label = split->labels[index];
+
+    if (!dataset->format->fetch) {
+        if (view_raw(info, split, index, options->channels, &workspace->decoded, &picture, error) <
+            0)
+            return -1;
+        framing = augment_frame(options, position, info->width, info->height, false);
+        return render(&picture, &framing, workspace, image, error);
+    }
+
+    struct span file;
+    struct image_header header;
+    int fetched = dataset->format->fetch(split, index, &workspace->encoded, &file, error);
+    if (fetched < 0)
+        return -1;
+    if (fetched == 0 && image_read_header(file.bytes, file.size, &header, error) == 0) {
+        framing = augment_frame(options, position, header.width, header.height, info->height == 0);
+        if (image_decode(file.bytes, file.size, &framing.view, &workspace->decoded, &picture,
+                         error) == 0)
+            return render(&picture, &framing, workspace, image, error);
+    }
+    if (fetched == 0)
+        split_blame(split, index, error); /* a failed fetch has named the file itself */
+    dataset_mark_broken(dataset, split, index, error);
+    *label = -1;
+    return 0;
+}

@@ -1,0 +1,184 @@
+/* From the path that a user gave to a folder and its format, or to the reason why there is none. */
+#include <errno.h>
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "trainer/data/format.h"
+
+extern const struct format tfrecord_format, idx_format, cifar_format, folder_format;
+
+/* The surest signs come first. */
+static const struct format *const formats[] = {
+    &tfrecord_format,
+    &idx_format,
+    &cifar_format,
+    &folder_format,
+};
+
+enum {
+    MAX_DESCENT = 4
+};
+
+static bool is_split_folder(const struct entry *entry)
+{
+    return entry->is_folder && role_of_word(entry->name, strlen(entry->name)) != ROLE_NONE;
+}
+
+static int list(struct survey *survey, bool with_split_folders, struct error *error)
+{
+    struct listing *listing = &survey->listing;
+    if (listing_add(listing, survey->folder, error) < 0)
+        return -1;
+    survey->own_count = listing->count;
+    for (size_t i = 0; with_split_folders && i < survey->own_count; i++) {
+        struct entry folder = listing->entries[i];
+        size_t first = listing->count;
+        if (is_split_folder(&folder) && listing_add(listing, folder.path, error) < 0)
+            return -1;
+        for (size_t j = first; j < listing->count; j++)
+            listing->entries[j].name -= strlen(folder.name) + 1;
+    }
+    for (size_t i = 0; i < listing->count; i++) {
+        struct entry *entry = &listing->entries[i];
+        struct error ignored; /* a format that needs the file meets the failure again */
+        memset(entry->head, 0xFF, sizeof entry->head);
+        if (!entry->is_folder && !has_extension(entry->name, IMAGE_EXTENSIONS))
+            entry_sniff(entry, &ignored);
+    }
+    return 0;
+}
+
+static const struct format *recognise(const struct entry *entries, size_t count)
+{
+    for (size_t f = 0; f < COUNT_OF(formats); f++)
+        for (size_t i = 0; i < count; i++)
+            if (formats[f]->recognises(&entries[i]))
+                return formats[f];
+    return NULL;
+}
+
+/* Says what to do about a file that people mistake for data. Returns 0 if it is no such file. */
+static int refuse_near_miss(const struct entry *entry, struct error *error)
+{
+    if (entry->head[0] == 0x80 && entry->head[1] <= 5 && entry->head[2] == '}')
+        return error_set(error,
+                         "%s is a Python pickle. For CIFAR, download the binary edition: "
+                         "cifar-10-binary.tar.gz or cifar-100-binary.tar.gz",
+                         entry->path);
+    if (has_extension(entry->name, "tar tgz zip 7z bz2 xz") || strstr(entry->name, ".tar."))
+        return error_set(error, "%s is an archive. Unpack it, and name the folder", entry->path);
+    if (has_extension(entry->name, IMAGE_EXTENSIONS))
+        return error_set(error,
+                         "%s has no class. Put the images in one folder for each of two or more "
+                         "classes, and name the folder that holds those",
+                         entry->path);
+    return 0;
+}
+
+static int refuse(const char *path, const struct entry *entries, size_t count, struct error *error)
+{
+    if (count == 0)
+        return error_set(error, "the folder %s is empty. Name the one that holds the data", path);
+    for (size_t i = 0; i < count; i++)
+        if (refuse_near_miss(&entries[i], error) < 0)
+            return -1;
+    return error_set(error,
+                     "%s holds no data in a known format: IDX, CIFAR binary, TFRecord, or class "
+                     "folders of JPEG and PNG files",
+                     path);
+}
+
+static int take_file(struct survey *survey, const char *path, struct error *error)
+{
+    char *copy = strdup(path);
+    survey->folder = copy ? strdup(dirname(copy)) : NULL;
+    free(copy);
+    if (!survey->folder)
+        return error_set(error, "out of memory");
+    if (list(survey, false, error) < 0)
+        return -1;
+
+    const char *slash = strrchr(path, '/');
+    for (size_t i = 0; i < survey->listing.count; i++) {
+        struct entry *entry = &survey->listing.entries[i];
+        if (strcmp(entry->name, slash ? slash + 1 : path) != 0)
+            continue;
+        if (entry_sniff(entry, error) < 0)
+            return -1;
+        survey->chosen = entry;
+        survey->format = recognise(entry, 1);
+        return survey->format ? 0 : refuse(path, entry, 1, error);
+    }
+    return error_set(error, "%s is a hidden or system file, which is never read as data", path);
+}
+
+/* The only folder among the entries, such as unpacking an archive leaves, or NULL. */
+static const struct entry *wrapped_folder(const struct survey *survey)
+{
+    const struct entry *only = NULL;
+    for (size_t i = 0; i < survey->own_count; i++) {
+        const struct entry *entry = &survey->listing.entries[i];
+        if (entry->is_folder && (only || is_split_folder(entry)))
+            return NULL;
+        if (entry->is_folder)
+            only = entry;
+    }
+    return only;
+}
+
+static int take_folder(struct survey *survey, const char *path, struct error *error)
+{
+    survey->folder = strdup(path);
+    for (int depth = 0; survey->folder; depth++) {
+        if (list(survey, true, error) < 0)
+            return -1;
+        const struct listing *listing = &survey->listing;
+        survey->format = recognise(listing->entries, listing->count);
+        if (!survey->format)
+            return refuse(survey->folder, listing->entries, listing->count, error);
+        const struct entry *inner = wrapped_folder(survey);
+        if (survey->format != &folder_format || !inner || depth == MAX_DESCENT)
+            return 0;
+        char *folder = strdup(inner->path);
+        survey_free(survey);
+        survey->folder = folder;
+    }
+    return error_set(error, "out of memory");
+}
+
+int survey_take(struct survey *survey, const char *path, struct error *error)
+{
+    *survey = (struct survey){0};
+    struct stat status;
+    if (stat(path, &status) < 0)
+        return error_set(error, "cannot open the data at %s: %s", path, strerror(errno));
+    return S_ISDIR(status.st_mode) ? take_folder(survey, path, error)
+                                   : take_file(survey, path, error);
+}
+
+void survey_free(struct survey *survey)
+{
+    free(survey->folder);
+    listing_free(&survey->listing);
+    *survey = (struct survey){0};
+}
+
+bool survey_includes(const struct survey *survey, const struct entry *entry)
+{
+    return (!survey->chosen || entry == survey->chosen) && survey->format->recognises(entry);
+}
+
+int survey_split_of(const struct survey *survey, const struct entry *entry)
+{
+    enum role role = role_in_name(entry->name, NULL);
+    if (role == ROLE_NONE || role == ROLE_TRAIN)
+        return DATA_TRAIN;
+    for (size_t i = 0; role == ROLE_TEST && i < survey->listing.count; i++) {
+        const struct entry *other = &survey->listing.entries[i];
+        if (role_in_name(other->name, NULL) == ROLE_VALIDATION && survey_includes(survey, other))
+            return -1;
+    }
+    return DATA_TEST;
+}
