@@ -12,6 +12,8 @@
 #include "trainer/backend/backend.h"
 #include "trainer/graph/graph.h"
 
+#define INSTANCE_MAX_BATCH_SIZE (1 << 20)
+
 struct instance;
 
 struct instance_options {
@@ -26,7 +28,7 @@ struct instance_options {
 };
 
 /* In the device's memory, and unchanged until the work is done. */
-struct batch {
+struct device_batch {
     const uint8_t *pixels; /* samples x height x width x channels */
     const int32_t *labels;
     int samples;          /* 1 to batch_size. A new size is prepared when it first comes */
@@ -73,11 +75,11 @@ size_t instance_bytes(const struct instance *instance);
 
 /* Forward and backward. Gradients are those of the batch's mean loss. `hooks` may be NULL.
  * Returns 0, a hook's result, or -1 with an error. */
-int instance_train(struct instance *instance, const struct batch *batch, const struct hooks *hooks,
-                   struct error *error);
+int instance_train(struct instance *instance, const struct device_batch *batch,
+                   const struct hooks *hooks, struct error *error);
 
 /* Forward only, with the stored statistics and no dropout or label smoothing. */
-int instance_evaluate(struct instance *instance, const struct batch *batch,
+int instance_evaluate(struct instance *instance, const struct device_batch *batch,
                       const struct hooks *hooks, struct error *error);
 
 /* Waits for the forward pass of the last batch, but not for its backward pass, and adds its results
