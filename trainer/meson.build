@@ -1,3 +1,31 @@
-# The trainer.
+# The trainer. It is built where oneDNN is found.
+onednn_args = []
+onednn_dirs = []
+if get_option('onednn') != ''
+  onednn_args = ['-isystem', get_option('onednn') / 'include']
+  onednn_dirs = [get_option('onednn') / 'lib']
+endif
+onednn_lib = cc.find_library(
+  'dnnl',
+  dirs: onednn_dirs,
+  has_headers: 'dnnl.h',
+  header_args: onednn_args,
+  required: get_option('trainer'),
+)
+if not onednn_lib.found()
+  subdir_done()
+endif
+onednn_dep = declare_dependency(compile_args: onednn_args, dependencies: onednn_lib)
+
+subdir('backend/cpu')
 subdir('backend/cuda')
 subdir('data')
+subdir('graph')
+subdir('models')
+
+engine_lib = static_library(
+  'engine',
+  graph_sources + model_sources + files('backend/emulated.c'),
+  dependencies: base_dep,
+)
+engine_dep = declare_dependency(link_with: [engine_lib, cpu_lib], dependencies: base_dep)

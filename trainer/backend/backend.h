@@ -31,7 +31,7 @@ struct device_options {
     int index; /* of the GPU; several devices may share one */
     enum precision precision;
     bool deterministic; /* the same bits from run to run */
-    bool exact;         /* for tight comparisons: no TF32 */
+    bool exact;         /* for comparisons: no TF32, and on the CPU bf16 even where it is slow */
     bool plain;         /* leave out the fast paths that have a plain fall-back */
     int threads;        /* CPU: compute threads of this device, at least 1 */
 

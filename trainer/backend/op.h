@@ -142,6 +142,11 @@ struct op_needs {
     size_t forward_workspace_bytes, backward_workspace_bytes;
 };
 
+static inline bool op_has_backward(const struct op *op)
+{
+    return op->needs_dx || op->needs_d_residual || op->needs_d_variables;
+}
+
 /* Multiplications and additions of one forward pass of a convolution or dense layer, else 0. */
 static inline double op_flops(const struct op *op)
 {

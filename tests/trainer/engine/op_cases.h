@@ -1,0 +1,15 @@
+/* One list of cases for every back end. Each operation must agree with the plain fp32 CPU back end,
+ * its gradients with finite differences, and it must keep to its buffers and to op.h. */
+#ifndef PSD_TESTS_OP_CASES_H
+#define PSD_TESTS_OP_CASES_H
+
+#include "trainer/backend/backend.h"
+
+#include <stdio.h>
+
+/* Opens a device, runs every case, and writes a line for each failure and one summary. Returns the
+ * number of failures. Finite differences need fp32 and `exact`; with `deterministic` a second run,
+ * replayed from a recording where there can be one, must give the same bits. */
+int op_cases_run(const struct backend *backend, const struct device_options *options, FILE *report);
+
+#endif

@@ -1,0 +1,14 @@
+/* Finds the kernel for an operation, and gives it its workspace and its type of activations. */
+#ifndef PSD_TRAINER_CPU_DISPATCH_H
+#define PSD_TRAINER_CPU_DISPATCH_H
+
+#include "trainer/backend/backend.h"
+
+/* options->precision is not AUTO. */
+struct prepared_op *dispatch_prepare(const struct device_options *options, const struct op *op,
+                                     struct op_needs *needs, struct error *error);
+void dispatch_release(struct prepared_op *prepared);
+int dispatch_run(const struct prepared_op *prepared, const struct op_buffers *buffers,
+                 bool backward, struct error *error);
+
+#endif

@@ -1,0 +1,54 @@
+/* The inner loops of our own convolutions. simd.c is compiled once for each width of vector. */
+#ifndef PSD_TRAINER_CPU_SIMD_H
+#define PSD_TRAINER_CPU_SIMD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#define PANEL 16 /* columns that are multiplied together; all widths are multiples of it */
+
+/* c = a * b, or with `accumulate` c += a * b. The elements are
+ *     a[row * a_row + k * a_step], b[panel * b_panel + k * b_step + i],
+ *     c[row * c_row + panel * PANEL + i]. */
+struct product {
+    const float *a, *b;
+    float *c;
+    size_t a_row, a_step, b_panel, b_step, c_row;
+    size_t rows, panels, depth;
+    bool accumulate;
+};
+
+#define TILE_POINTS 36
+
+/* One side of a Winograd transform is a square of `pixels` in row order, each an array of `width`
+ * floats. The other is 36 such arrays, `plane` floats apart. */
+typedef void to_planes_fn(const float *const *pixels, float *planes, size_t plane, size_t width);
+typedef void from_planes_fn(float *const *pixels, const float *planes, size_t plane, size_t width);
+
+struct simd {
+    int lanes;
+    void (*multiply)(const struct product *product);
+
+    to_planes_fn *from_input;           /* 6x6 */
+    to_planes_fn *from_filter;          /* 3x3 */
+    to_planes_fn *from_output_gradient; /* 4x4 */
+    from_planes_fn *to_output;          /* 4x4 */
+    from_planes_fn *add_to_output;      /* 4x4 */
+    from_planes_fn *to_filter_gradient; /* 3x3 */
+};
+
+extern const struct simd simd_8, simd_16;
+
+/* The widest that this processor runs, or NULL. */
+static inline const struct simd *simd_best(void)
+{
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f"))
+        return &simd_16;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        return &simd_8;
+#endif
+    return NULL;
+}
+
+#endif

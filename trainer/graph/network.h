@@ -1,0 +1,50 @@
+/* The inside of a graph, shared by the files of this folder. */
+#ifndef PSD_TRAINER_NETWORK_H
+#define PSD_TRAINER_NETWORK_H
+
+#include "trainer/graph/layers.h"
+
+#define NONE (-1)
+
+/* Tensor 0 holds the pixels, and tensor 1 the images as the first layer gets them. */
+enum {
+    TENSOR_PIXELS,
+    TENSOR_IMAGES,
+};
+
+/* A layer. Its op has no batch size and nothing about training yet. */
+struct node {
+    struct op op;
+    int x, residual, y;               /* tensors, or NONE. The nodes of a concatenation share y */
+    int weight, bias, mean, variance; /* variables, or NONE */
+    int end_variable;                 /* the number of variables up to and with this node */
+};
+
+/* A variable starts as normal(0, deviation), or without that as constant + uniform(±bound). */
+struct start {
+    float constant, deviation, bound;
+};
+
+struct graph_variable {
+    struct variable variable;
+    struct start start;
+};
+
+struct graph {
+    struct graph_options options;
+    struct shape *tensors; /* of one sample */
+    struct node *nodes;
+    struct graph_variable *variables;
+    int tensor_count, node_count, variable_count;
+    bool *needs_gradient; /* of each tensor; there once the graph is finished */
+
+    /* While it is built. After a failure, layers are no longer added. */
+    struct layer_style style;
+    char scope[VARIABLE_NAME_BYTES];
+    bool too_small, out_of_memory;
+};
+
+/* Works out needs_gradient from the kinds of the variables. */
+void graph_trace_gradients(struct graph *graph);
+
+#endif
