@@ -10,7 +10,7 @@ Usage: deploy/setup.sh [build|demo|test|lint|bench]
   demo    build, and Fashion-MNIST
   test    demo, and a Python environment with pytest and PyTorch (about 6 GB)
   lint    test, and the linters
-  bench   test, iperf3, and a Python environment with TensorFlow (about 2 GB)
+  bench   test, and a Python environment with TensorFlow (about 2 GB)
 
 Python environments go under ${XDG_CACHE_HOME:-~/.cache}/psd. The CUDA toolkit is never installed.
 END
@@ -26,9 +26,8 @@ build=(
     libdnnl-dev zlib1g-dev libjpeg-dev libpng-dev
 )
 demo=("${build[@]}" dataset-fashion-mnist)
-test=("${demo[@]}" libcmocka-dev iproute2 python3-venv)
+test=("${demo[@]}" libcmocka-dev iproute2 iperf3 python3-venv)
 lint=("${test[@]}" clang-format clang-tidy libomp-dev shellcheck git)
-bench=("${test[@]}" iperf3)
 
 say() {
     echo "setup: $*" >&2
@@ -85,9 +84,8 @@ purpose=${1:-build}
 case $purpose in
 build) install_packages "${build[@]}" ;;
 demo) install_packages "${demo[@]}" ;;
-test) install_packages "${test[@]}" ;;
+test | bench) install_packages "${test[@]}" ;;
 lint) install_packages "${lint[@]}" ;;
-bench) install_packages "${bench[@]}" ;;
 -h | --help)
     usage
     exit

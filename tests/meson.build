@@ -1,5 +1,6 @@
 cmocka_dep = dependency('cmocka')
 
+subdir('bench')
 subdir('unit')
 if is_variable('engine_dep')
   subdir('trainer/engine')

@@ -74,6 +74,13 @@ class Host(_Namespace):
         """Sets net.NAME, for this host alone."""
         self.shell(f"echo {value} >/proc/sys/net/{name.replace('.', '/')}")
 
+    def use_congestion_control(self, name: str) -> None:
+        """Sets it on this host's routes, where it overrides what a socket asks for."""
+        self.shell(
+            f"ip route replace 10.77.0.0/24 dev eth0 congctl {name}; "
+            f"ip route replace local {self.address} dev eth0 table local congctl {name}"
+        )
+
     def sent_bytes(self) -> int:
         """What has left on eth0, with its headers."""
         return int(self.shell("cat /proc/net/dev").partition("eth0:")[2].split()[8])

@@ -1,0 +1,1 @@
+"""The benchmarks. tests/bench/run.sh starts them, and docs/performance.md gives the method."""

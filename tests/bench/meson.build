@@ -1,0 +1,2 @@
+workload_lib = static_library('workload', 'workload.c', dependencies: base_dep)
+executable('floor', 'floor.c', link_with: workload_lib, dependencies: [optimizer_dep, proto_dep])

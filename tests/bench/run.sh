@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Sets up, builds, and runs benchmarks. --help lists them.
+# shellcheck source=tests/common.sh
+source "$(dirname "$0")/../common.sh"
+
+deploy/setup.sh test
+configure "$build"
+ninja -C "$build" --quiet psd/psd tests/bench/bench_worker tests/bench/floor >&2
+PYTHONPATH=tests exec "$venv/bin/python" -m bench "$@"
