@@ -7,4 +7,6 @@ if is_variable('engine_dep')
 endif
 if is_variable('data_dep')
   subdir('trainer/data')
+  # Only compiled here, so that it cannot rot; tests/fuzz/data.sh links and runs it.
+  static_library('fuzz_data', 'fuzz/fuzz_data.c', dependencies: data_dep)
 endif

@@ -84,7 +84,7 @@ struct loader_options {
 
 /* Always batch_size rows, of which the first `count` are the slice's images in order, less any
  * broken ones. The other rows have label -1 and repeat those images, so that batch statistics stay
- * sensible; if `count` is 0 they are black. */
+ * sensible; if `count` is 0 they are black, and in synthetic data they are more noise. */
 struct batch {
     const uint8_t *images; /* NHWC, dense */
     const int32_t *labels;
@@ -112,7 +112,7 @@ void *loader_memory(const struct loader *loader, size_t *size_bytes);
 /* Stages `count` samples from `first`, and later slices of that length at distances of `stride`
  * (0: none), in place of any earlier forecast. Returns at once. A `count` of 0 cancels. A wrong
  * forecast only costs time. Call it after getting the slice before, since it drops what it does
- * not name. */
+ * not name. Getting a slice that it names moves it on to the next. */
 void loader_forecast(struct loader *loader, int64_t first, int count, int64_t stride);
 
 /* True if loader_get() would not wait for this slice. */

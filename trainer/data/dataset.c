@@ -15,6 +15,7 @@ enum {
     STUDIED_ENCODED_IMAGES = 256,
     MAX_THUMBNAIL_SIDE = 128, /* larger images count as photographs, even if all are alike */
     USUAL_PAD = 4,
+    PROGRESS_SECONDS = 5,
 };
 
 const char *const augment_names[] = {"none", "flip", "crop", "imagenet", NULL};
@@ -40,6 +41,15 @@ int split_blame(const struct split *split, int64_t index, struct error *error)
     if (split->pixels)
         return error_wrap(error, "%s, item %" PRId64, split->files[0], index);
     return error_wrap(error, "%s", split->files[index]);
+}
+
+void dataset_progress(struct dataset *dataset, const char *unit, size_t number, size_t total)
+{
+    uint64_t last_ns = dataset->spoke_ns;
+    uint64_t now_ns = monotonic_ns();
+    if (now_ns - last_ns > PROGRESS_SECONDS * UINT64_C(1000000000) &&
+        atomic_compare_exchange_strong(&dataset->spoke_ns, &last_ns, now_ns))
+        log_info(dataset->log, "indexing the data: %s %zu of %zu", unit, number, total);
 }
 
 void dataset_mark_broken(struct dataset *dataset, struct split *split, int64_t index,
@@ -192,6 +202,7 @@ struct dataset *dataset_open(const char *path, const struct log *log, struct err
         return NULL;
     }
     dataset->log = log;
+    dataset->spoke_ns = monotonic_ns();
     struct survey survey;
     int result = survey_take(&survey, path, error);
     if (result == 0) {

@@ -109,6 +109,7 @@ static int add_split(struct dataset *dataset, enum data_split which, const struc
             return error_set(error,
                              "%s is a class that the training set lacks. Rename or remove it",
                              folder->path);
+        dataset_progress(dataset, "class folder", i + 1, own->count);
         int64_t before = walk.split->count;
         if (add_folder(&walk, folder->path, 0, error) < 0)
             return -1;
@@ -137,7 +138,7 @@ static bool holds_folder(const struct survey *survey, const struct entry *parent
 
 /* Finds the folder of class folders of each split. A "train" that holds no folders is a class,
  * like "bus", unless all its neighbours are named for splits too. */
-static void find_roots(const struct survey *survey, const char *roots[2])
+static void find_roots(const struct survey *survey, const struct log *log, const char *roots[2])
 {
     const struct entry *by_role[ROLE_TEST + 1] = {0};
     for (size_t i = 0; i < survey->own_count; i++) {
@@ -151,6 +152,9 @@ static void find_roots(const struct survey *survey, const char *roots[2])
         roots[DATA_TRAIN] = survey->folder;
         return;
     }
+    if (by_role[ROLE_NONE])
+        log_info(log, "taking the classes from %s, and ignoring folders such as %s", train->path,
+                 by_role[ROLE_NONE]->path);
     roots[DATA_TRAIN] = train ? train->path : NULL;
     roots[DATA_TEST] = test ? test->path : NULL;
 }
@@ -159,7 +163,7 @@ static int open_folder(struct dataset *dataset, const struct survey *survey, str
 {
     const char *roots[2] = {0};
     struct listing classes[2] = {0};
-    find_roots(survey, roots);
+    find_roots(survey, dataset->log, roots);
     enum data_split main_split = roots[DATA_TRAIN] ? DATA_TRAIN : DATA_TEST;
     const struct listing *all = &classes[main_split];
 

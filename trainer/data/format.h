@@ -47,7 +47,8 @@ struct dataset {
     const struct format *format; /* NULL if synthetic */
     const struct log *log;
     struct data_info info;
-    struct split splits[2]; /* by enum data_split */
+    struct split splits[2];    /* by enum data_split */
+    _Atomic uint64_t spoke_ns; /* when opening began, or last told how far it is */
 };
 
 /* A folder that may hold a data set. */
@@ -101,6 +102,9 @@ int split_add_file(struct split *split, const char *path, struct error *error);
 
 /* Puts the image's file, and its place there, before the sentence. Returns -1. */
 int split_blame(const struct split *split, int64_t index, struct error *error);
+
+/* Tells every few seconds how far indexing is. Any thread may call it. */
+void dataset_progress(struct dataset *dataset, const char *unit, size_t number, size_t total);
 
 /* Counts the image, and the first time logs `reason`. Any thread may call it. */
 void dataset_mark_broken(struct dataset *dataset, struct split *split, int64_t index,

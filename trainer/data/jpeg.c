@@ -1,6 +1,6 @@
 /* JPEG through libjpeg-turbo, doing as little as the view allows: rows below it are never read,
- * rows above and columns beside it are only entropy-decoded, and a view of twice the output's size
- * or more is shrunk inside the inverse DCT. */
+ * rows above and columns beside it are only entropy-decoded, and a view of four times the output's
+ * size or more is shrunk inside the inverse DCT. */
 #include <setjmp.h>
 #include <stdio.h>
 #include <string.h>
@@ -14,6 +14,8 @@
 enum {
     MAX_SCANS = 256, /* encoders write about ten, and each costs a pass over the image */
     MAX_SHRINK = 8,
+    /* The DCT averages in boxes, which aliases unless the resize is left this factor to filter. */
+    RESIZE_SHARE = 2,
     ROWS_PER_READ = 16,
     CHROMA_MARGIN = 2, /* the columns at a crop's edge lack a neighbour to smooth with */
 };
@@ -98,8 +100,8 @@ static bool has_end_marker(const struct jpeg_source_mgr *source)
 static void shrink(struct jpeg_decompress_struct *jpeg, struct view *view)
 {
     jpeg->scale_num = jpeg->scale_denom = 1;
-    while (jpeg->scale_denom < MAX_SHRINK && view->width >= 2 * view->out_width &&
-           view->height >= 2 * view->out_height) {
+    while (jpeg->scale_denom < MAX_SHRINK && view->width >= 2 * RESIZE_SHARE * view->out_width &&
+           view->height >= 2 * RESIZE_SHARE * view->out_height) {
         jpeg->scale_denom *= 2;
         view->x /= 2;
         view->y /= 2;

@@ -219,7 +219,7 @@ __attribute__((target("ssse3"))) static void resample_ssse3(uint8_t *out, const 
 {
     if (channels != 3)
         resample_portable(out, row, channels, axis);
-    else if (axis->taps == 4) /* nearly always, since the JPEG decoder does the halving */
+    else if (axis->taps == 4) /* the usual case, unrolled */
         resample_colour(out, row, *axis, 4);
     else
         resample_colour(out, row, *axis, axis->taps);

@@ -17,7 +17,6 @@
 enum {
     FRAME_BYTES = RECORD_HEADER_BYTES + RECORD_FOOTER_BYTES,
     INDEX_THREADS = 16,
-    PROGRESS_SECONDS = 5,
     IMAGENET_CLASSES = 1000,
     IMAGENET_TRAIN_SHARDS = 1024,
     IMAGENET_TEST_SHARDS = 128,
@@ -37,12 +36,11 @@ struct shard {
 };
 
 struct indexing {
-    const struct log *log;
+    struct dataset *dataset;
     const struct split *split;
     struct shard *shards;
     atomic_size_t next;
     atomic_bool failed;
-    _Atomic uint64_t report_at_ns;
 };
 
 /* The N of a name that ends in "-of-N" or "-of-N.tfrecord", else 0. */
@@ -181,11 +179,6 @@ static int index_shard(const char *path, uint32_t file, struct shard *shard)
     return result;
 }
 
-static uint64_t next_report_ns(void)
-{
-    return monotonic_ns() + PROGRESS_SECONDS * UINT64_C(1000000000);
-}
-
 static void *index_shards(void *argument)
 {
     struct indexing *indexing = argument;
@@ -194,10 +187,7 @@ static void *index_shards(void *argument)
         size_t i = indexing->next++;
         if (i >= split->file_count)
             break;
-        uint64_t due_ns = indexing->report_at_ns;
-        if (monotonic_ns() > due_ns &&
-            atomic_compare_exchange_strong(&indexing->report_at_ns, &due_ns, next_report_ns()))
-            log_info(indexing->log, "indexing TFRecord file %zu of %zu", i + 1, split->file_count);
+        dataset_progress(indexing->dataset, "TFRecord file", i + 1, split->file_count);
         if (index_shard(split->files[i], (uint32_t)i, &indexing->shards[i]) < 0)
             indexing->failed = indexing->shards[i].failed = true;
     }
@@ -226,9 +216,9 @@ static int join_shards(struct split *split, const struct shard *shards, struct e
     return 0;
 }
 
-static int index_split(struct split *split, const struct log *log, struct error *error)
+static int index_split(struct dataset *dataset, struct split *split, struct error *error)
 {
-    struct indexing indexing = {.log = log, .split = split, .report_at_ns = next_report_ns()};
+    struct indexing indexing = {.dataset = dataset, .split = split};
     indexing.shards = calloc(split->file_count, sizeof *indexing.shards);
     if (!indexing.shards)
         return error_set(error, "out of memory");
@@ -243,8 +233,11 @@ static int index_split(struct split *split, const struct log *log, struct error 
         pthread_join(threads[--started], NULL);
 
     int result = join_shards(split, indexing.shards, error);
-    for (size_t i = 0; i < split->file_count; i++)
+    for (size_t i = 0; i < split->file_count; i++) {
+        if (result == 0 && indexing.shards[i].count == 0)
+            log_warning(dataset->log, "%s is empty", split->files[i]);
         free(indexing.shards[i].records);
+    }
     free(indexing.shards);
     return result;
 }
@@ -273,7 +266,7 @@ static int open_tfrecord(struct dataset *dataset, const struct survey *survey, s
         if (!survey->chosen && split->file_count < (size_t)declared[s])
             log_warning(dataset->log, "%s has only %zu of the %ld %s shards", survey->folder,
                         split->file_count, declared[s], s == DATA_TRAIN ? "training" : "test");
-        if (index_split(split, dataset->log, error) < 0)
+        if (index_split(dataset, split, error) < 0)
             return -1;
     }
     /* A few of ImageNet's shards may lack its first or last class. */

@@ -62,8 +62,9 @@ static void the_shuffle_mixes_sorted_data(UNUSED void **state)
         for (int64_t p = 0; p < IMAGES; p++)
             pairs[stream_image(seed, p, IMAGES) / 5000][stream_image(seed, p + 1, IMAGES) / 5000]++;
         double chi_square = 0;
-        for (int i = 0; i < 100; i++)
-            chi_square += pow(pairs[i / 10][i % 10] - 500, 2) / 500;
+        for (int i = 0; i < 10; i++)
+            for (int j = 0; j < 10; j++)
+                chi_square += pow(pairs[i][j] - 500, 2) / 500;
         assert_near(chi_square, 81, 45);
     }
 }

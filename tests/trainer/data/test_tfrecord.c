@@ -128,7 +128,7 @@ static void uneven_shards_count_every_sample_once(UNUSED void **state)
     assert_true(info->train_count == 101 && info->test_count == 17 && info->classes == 5);
     check_epoch(dataset, DATA_TRAIN, 101);
     check_epoch(dataset, DATA_TEST, 17);
-    assert_string_equal(logged, "");
+    assert_string_equal(logged, "./flowers_train_00002-of-00004.tfrecord is empty\n");
     dataset_close(dataset);
 
     dataset = open_data("flowers_train_00001-of-00004.tfrecord");
@@ -223,8 +223,7 @@ static void labels_txt_is_read_as_people_save_it(UNUSED void **state)
     write_shard("train.tfrecord", 0, 5, 0);
     const char *lists[] = {
         "0:a\n1:b\n2:c\n3:d\n4:e\n5:f\n",
-        "\xEF\xBB\xBF"
-        "0:a\r\n1:b\r\n2:c\r\n3:d\r\n4:e\r\n5:f",
+        "\uFEFF0:a\r\n1:b\r\n2:c\r\n3:d\r\n4:e\r\n5:f",
         "# flowers\n\n5 : f\r 0: caf\xE9\r1:b\r2:c: d\r3:d\r4:e\r \r\r",
         "rose\ndaisy\n3 leaf clover\n\xC5\x93illet\ntulip\nlily\n",
     };
