@@ -5,6 +5,7 @@ set -euo pipefail
 build=$(realpath -m "${PSD_BUILD:-$(dirname "${BASH_SOURCE[0]}")/../build}")
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export PSD_BUILD=$build
+unset PYTHONDONTWRITEBYTECODE # or each import of PyTorch compiles it again
 # shellcheck disable=SC2034
 venv=${XDG_CACHE_HOME:-$HOME/.cache}/psd/venv
 
