@@ -180,31 +180,37 @@ INLINE floats flush_subnormal(floats x)
     return (floats)((masks)x & ~(((masks)x & EXPONENT) == 0));
 }
 
+/* As in is_finite(). Integers leave the multipliers free, which bound these loops. */
+INLINE words sign_if_not_finite(floats x)
+{
+    return ((words)x & EXPONENT) + EXPONENT_UNIT;
+}
+
 INLINE bool apply_loop(const struct recipe *recipe, const struct update *update,
                        const enum rule rule, const bool two, const bool bf16, const bool divide)
 {
     const struct recipe r = *recipe; /* copies, which no store can be thought to change */
     const struct update u = *update;
     const unsigned slots = slots_of(rule);
-    masks refused = {0};
+    words refused = {0};
     for (size_t i = 0; i < u.count; i += LANES) {
         floats sum = sum_at(u.earlier, u.last, i, two, bf16);
         struct element old = {.value = vector_load(u.value + i)};
         for (unsigned s = 0; s < slots; s++)
             old.state[s] = vector_load(u.state[s] + i);
-        struct element next = advance(&r, old, divide ? sum / r.scale : sum * r.scale, rule);
+        floats mean = divide ? sum / r.scale : rule == RULE_SGD ? sum : sum * r.scale;
+        struct element next = advance(&r, old, mean, rule);
 
-        floats zero_if_finite = next.value * 0.0F;
+        words keep = sign_if_not_finite(next.value);
         for (unsigned s = 0; s < slots; s++)
-            zero_if_finite *= next.state[s];
-        masks keep = zero_if_finite != 0.0F;
+            keep |= sign_if_not_finite(next.state[s]);
         refused |= keep;
         vector_store(u.value + i, vector_select(keep, old.value, next.value));
         for (unsigned s = 0; s < slots; s++)
             vector_store(u.state[s] + i,
                          vector_select(keep, old.state[s], flush_subnormal(next.state[s])));
     }
-    return !vector_any((words)refused, UINT32_MAX);
+    return !vector_any(refused, 1U << 31);
 }
 
 INLINE bool apply_terms(const struct recipe *r, const struct update *u, const enum rule rule,
@@ -276,6 +282,8 @@ static struct recipe recipe_for(const struct update *update)
         r.rule = optimizer->nesterov ? RULE_NESTEROV : RULE_MOMENTUM;
     } else if (optimizer->kind == OPTIMIZER_SGD) {
         r.rule = r.decay != 0 ? RULE_SGD_DECAY : RULE_SGD;
+        if (r.rule == RULE_SGD && !r.divide)
+            r.rate *= r.scale; /* exact, and the loop saves a multiplication */
     } else if (optimizer->kind == OPTIMIZER_RMSPROP) {
         r.rule = has_momentum ? RULE_RMSPROP_MOMENTUM : RULE_RMSPROP;
         r.square_keep = (float)optimizer->alpha;

@@ -86,11 +86,13 @@ INLINE floats vector_sqrt(floats vector)
 #endif
 }
 
-INLINE floats vector_select(masks mask, floats yes, floats no)
+/* Takes `yes` in the lanes whose sign bit is set. */
+INLINE floats vector_select(words signs, floats yes, floats no)
 {
 #if VECTOR_BYTES == 32
-    return _mm256_blendv_ps(no, yes, (floats)mask);
+    return _mm256_blendv_ps(no, yes, (floats)signs);
 #else
+    masks mask = (masks)signs >> 31;
     return (floats)((mask & (masks)yes) | (~mask & (masks)no));
 #endif
 }

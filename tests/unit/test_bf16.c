@@ -22,6 +22,9 @@ static void rounds_to_the_nearer_neighbour(void **state UNUSED)
         bf16_narrow(narrow, wide, ALL);
         bf16_widen(back, narrow, ALL);
         for (uint32_t upper = 0; upper < ALL; upper++) {
+            uint16_t alone; /* without its neighbours to choose the careful path for it */
+            bf16_narrow(&alone, &wide[upper], 1);
+            assert_int_equal(alone, narrow[upper]);
             assert_int_equal(isnan(back[upper]), isnan(wide[upper]));
             assert_int_equal(isinf(back[upper]), isinf(wide[upper]));
             if (!isfinite(wide[upper]))
