@@ -1,6 +1,7 @@
 cmocka_dep = dependency('cmocka')
 
 subdir('bench')
+subdir('fuzz')
 subdir('unit')
 if is_variable('engine_dep')
   subdir('trainer/engine')
