@@ -5,6 +5,7 @@ subdir('fuzz')
 subdir('unit')
 if is_variable('engine_dep')
   subdir('trainer/engine')
+  subdir('trainer/cuda')
 endif
 if is_variable('data_dep')
   subdir('trainer/data')

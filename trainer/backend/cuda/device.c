@@ -78,7 +78,7 @@ static int describe(struct gpu *gpu, const struct device_options *options, struc
     device->backend = &psd_cuda_backend;
     device->memory_bytes = properties.totalGlobalMem;
     device->precision = bf16 ? PRECISION_BF16 : PRECISION_FP32;
-    device->input_channel_unit = bf16 ? 8 : 4; /* tensor cores read 16 bytes at a time */
+    device->input_channel_unit = gpu_channel_unit(bf16);
     gpu->traits.plain = options->plain || plain_is_asked_for();
     gpu->traits.multiprocessors = properties.multiProcessorCount;
     gpu->traits.gemm_workspace_bytes = (properties.major >= 9 ? 32 : 4) * MIB;

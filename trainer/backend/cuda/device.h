@@ -54,7 +54,8 @@ bool stream_ready(struct stream *stream);
 /* Work could not be queued. That spoils the recording if there is one, and else the device. */
 void stream_fail(struct stream *stream, const struct error *error);
 
-/* Makes stream->cudnn, if it is not there yet. The GPU is selected. */
+/* These make a handle, if it is not there yet. The GPU is selected. */
+int stream_need_cublas(struct stream *stream, struct error *error);
 int stream_need_cudnn(struct stream *stream, struct error *error);
 
 void convolutions_free(struct gpu *gpu);

@@ -8,7 +8,7 @@ static int check_cublas(cublasStatus_t status, const char *what, struct error *e
     return error_set(error, "cuBLAS failed in %s: %s", what, cublasGetStatusString(status));
 }
 
-static int need_cublas(struct stream *stream, struct error *error)
+int stream_need_cublas(struct stream *stream, struct error *error)
 {
     if (stream->cublas)
         return 0;
@@ -34,7 +34,7 @@ static int multiply(struct stream *stream, const struct gemm *g, struct error *e
     cudaDataType type = g->bf16 ? CUDA_R_16BF : CUDA_R_32F;
     cublasComputeType_t compute =
         gpu->tf32 && !g->bf16 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
-    if (need_cublas(stream, error) < 0 ||
+    if (stream_need_cublas(stream, error) < 0 ||
         check_cublas(
             cublasSetWorkspace(stream->cublas, g->workspace, gpu->traits.gemm_workspace_bytes),
             "taking a workspace", error) < 0)

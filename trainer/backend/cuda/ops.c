@@ -5,7 +5,7 @@
 
 struct format gpu_format(const struct gpu_op *op, int run)
 {
-    int lanes = op->bf16 ? 8 : 4;
+    int lanes = gpu_channel_unit(op->bf16);
     return (struct format){op->bf16, run % lanes == 0 && !op->traits->plain ? lanes : 1};
 }
 

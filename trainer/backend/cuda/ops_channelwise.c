@@ -39,7 +39,7 @@ static bool has_statistics(const struct op *op)
 
 static bool has_mask(const struct op *op)
 {
-    return op->relu && (op->needs_dx || op->needs_d_residual || op->needs_d_variables);
+    return op->relu && op_has_backward(op);
 }
 
 static bool has_gradient_sums(const struct op *op)

@@ -14,6 +14,12 @@ struct gpu_traits {
     size_t gemm_workspace_bytes;
 };
 
+/* device.input_channel_unit: tensor cores read 16 bytes at a time. */
+static inline int gpu_channel_unit(bool bf16)
+{
+    return bf16 ? 8 : 4;
+}
+
 /* `args` is the kernel's structure, and is read before the call returns. */
 void queue_kernel(struct stream *stream, enum kernel kernel, struct format format, size_t blocks,
                   const void *args);

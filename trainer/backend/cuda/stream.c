@@ -184,11 +184,14 @@ void queue_kernel(struct stream *stream, enum kernel kernel, struct format forma
                      names[kernel]);
 }
 
-/* In the thread-local mode, other threads may go on allocating and waiting meanwhile. */
+/* Making a handle allocates, which a thread that records must not. In the thread-local mode other
+ * threads may go on allocating and waiting. */
 bool record_begin(struct stream *stream)
 {
+    struct error ignored;
     stream->recording =
         !stream->gpu->traits.plain && stream_ready(stream) &&
+        stream_need_cudnn(stream, &ignored) == 0 && stream_need_cublas(stream, &ignored) == 0 &&
         cudaStreamBeginCapture(stream->cuda, cudaStreamCaptureModeThreadLocal) == cudaSuccess;
     return stream->recording;
 }
@@ -218,7 +221,6 @@ void recording_replay(struct stream *stream, struct recording *recording)
         stream_check(stream, cudaGraphLaunch(recording->graph, stream->cuda), "launching a graph");
 }
 
-/* CUDA frees a graph that is still running when it ends. */
 void recording_destroy(struct recording *recording)
 {
     if (recording && cudaSetDevice(recording->gpu->index) == cudaSuccess)

@@ -91,9 +91,8 @@ KERNEL_CODE void loss_body(const struct loss_args *a, struct thread t, struct fo
     } else if (t.index == 0) {
         struct softmax softmax = {largest_of_block(t.shared),
                                   sum_of_block(t.shared, LOSS_EXPONENTIALS)};
-        float loss = logf(softmax.sum);
-        if (label < a->classes)
-            loss -= (1 - a->smoothing) * (own - softmax.largest);
+        float logit = label < a->classes ? own : 0;
+        float loss = logf(softmax.sum) - (1 - a->smoothing) * (logit - softmax.largest);
         if (a->smoothing != 0)
             loss -= a->smoothing * sum_of_block(t.shared, LOSS_LOGITS) / (float)a->classes;
         a->scores[t.block].loss = loss;
