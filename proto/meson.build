@@ -13,14 +13,33 @@ schema = custom_target(
   ],
 )
 
+sodium_dep = dependency('libsodium')
 proto_lib = static_library(
   'proto',
   schema,
-  files('image.c', 'job.c', 'layout.c', 'pages.c', 'scratch.c'),
-  dependencies: [base_dep, protobuf_dep],
+  files(
+    'address.c',
+    'channel.c',
+    'handshake.c',
+    'image.c',
+    'job.c',
+    'layout.c',
+    'message.c',
+    'pages.c',
+    'scratch.c',
+  ),
+  dependencies: [base_dep, protobuf_dep, sodium_dep],
 )
 proto_dep = declare_dependency(
   link_with: proto_lib,
   sources: schema[1],
   dependencies: [base_dep, protobuf_dep],
 )
+
+uv_dep = dependency('libuv')
+net_lib = static_library(
+  'net',
+  files('net/local.c', 'net/socket.c', 'net/tcp.c'),
+  dependencies: [proto_dep, uv_dep],
+)
+net_dep = declare_dependency(link_with: net_lib, dependencies: [proto_dep, uv_dep])

@@ -1,0 +1,24 @@
+/* Addresses as people type them: host:port, [v6]:port, :port, and @name for a local socket. */
+#ifndef PSD_PROTO_ADDRESS_H
+#define PSD_PROTO_ADDRESS_H
+
+#include <stdbool.h>
+
+#include "proto/base/error.h"
+
+#define ADDRESS_BYTES 272
+
+struct address {
+    char text[ADDRESS_BYTES]; /* as typed, without the spaces around it */
+    char host[ADDRESS_BYTES]; /* empty for :port; the name of a local socket */
+    uint16_t port;
+    bool local;
+};
+
+/* Port 0 is allowed, for listening. */
+int address_parse(struct address *address, const char *text, struct error *error);
+
+/* A list of shards, separated by commas. The caller frees the result. */
+struct address *address_parse_list(const char *text, uint32_t *count, struct error *error);
+
+#endif

@@ -1,0 +1,411 @@
+#include "proto/channel.h"
+
+#include <endian.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert(__BYTE_ORDER == __LITTLE_ENDIAN, "prefixes and tensors are sent as they lie");
+
+/* A read between frames takes this much, so little of a payload is copied twice. */
+#define READ_AHEAD_BYTES (2 * KIB)
+#define IDLE_QUEUE_BYTES (64 * KIB)
+#define MAX_UNPACKED_BYTES (16 * MAX_HEADER_BYTES)
+
+struct prefix {
+    char magic[3];
+    uint8_t type;
+    uint32_t header_size, payload_size;
+};
+_Static_assert(sizeof(struct prefix) == FRAME_PREFIX_BYTES, "the prefix has no padding");
+
+static size_t queue_size(const struct byte_queue *queue)
+{
+    return queue->end - queue->start;
+}
+
+/* Makes room for `size` more bytes at the end. */
+static bool queue_reserve(struct byte_queue *queue, size_t size)
+{
+    if (queue->capacity - queue->end >= size)
+        return true;
+    if (queue->start > 0) {
+        memmove(queue->bytes, queue->bytes + queue->start, queue_size(queue));
+        queue->end -= queue->start;
+        queue->start = 0;
+    }
+    if (queue->capacity - queue->end >= size)
+        return true;
+    size_t capacity = max_u64(queue->end + size, 2 * queue->capacity);
+    uint8_t *bytes = realloc(queue->bytes, capacity);
+    if (!bytes)
+        return false;
+    queue->bytes = bytes;
+    queue->capacity = capacity;
+    return true;
+}
+
+static void queue_consume(struct byte_queue *queue, size_t size)
+{
+    queue->start += size;
+    if (queue->start < queue->end)
+        return;
+    queue->start = queue->end = 0;
+    if (queue->capacity > IDLE_QUEUE_BYTES) {
+        free(queue->bytes);
+        *queue = (struct byte_queue){0};
+    }
+}
+
+static void break_channel(struct channel *channel, const char *reason)
+{
+    channel->broken = reason;
+    channel->changed(channel);
+}
+
+void channel_adopt(struct channel *channel, const struct channel_handler *handler, void *owner)
+{
+    channel->handler = handler;
+    channel->owner = owner;
+    channel->handshake.stage = HANDSHAKE_DONE;
+    channel->changed(channel);
+}
+
+void channel_start(struct channel *channel, enum side side, const struct secret *secret,
+                   const struct channel_handler *handler, void *owner)
+{
+    channel_adopt(channel, handler, owner);
+    handshake_start(channel, side, secret);
+}
+
+/* ---- Output */
+
+/* Queues prefix and header, with room for `copied` bytes more. */
+static bool queue_header(struct channel *channel, const ProtobufCMessage *header,
+                         size_t payload_size, size_t copied)
+{
+    if (channel->closed || channel->broken)
+        return false;
+    size_t header_size = protobuf_c_message_get_packed_size(header);
+    size_t size = FRAME_PREFIX_BYTES + header_size + copied;
+    struct byte_queue *out = &channel->out;
+    if (queue_size(out) + size > MAX_BACKLOG_BYTES) {
+        break_channel(channel, "it has stopped reading");
+        return false;
+    }
+    if (!queue_reserve(out, size)) {
+        break_channel(channel, "out of memory");
+        return false;
+    }
+    struct prefix prefix = {{'p', 's', 'd'},
+                            (uint8_t)message_kind_of(header)->type,
+                            (uint32_t)header_size,
+                            (uint32_t)payload_size};
+    memcpy(out->bytes + out->end, &prefix, sizeof prefix);
+    out->end += sizeof prefix;
+    out->end += protobuf_c_message_pack(header, out->bytes + out->end);
+    return true;
+}
+
+void channel_send(struct channel *channel, const ProtobufCMessage *header)
+{
+    channel_send_copy(channel, header, NULL, 0);
+}
+
+void channel_send_copy(struct channel *channel, const ProtobufCMessage *header, const void *payload,
+                       size_t size)
+{
+    if (!queue_header(channel, header, size, size))
+        return;
+    if (size > 0)
+        memcpy(channel->out.bytes + channel->out.end, payload, size);
+    channel->out.end += size;
+    channel->changed(channel);
+}
+
+void channel_send_gather(struct channel *channel, const ProtobufCMessage *header,
+                         struct gather *gather)
+{
+    if (!queue_header(channel, header, gather->size, 0))
+        return;
+    channel->lent = gather->parts;
+    channel->lent_count = gather->count;
+    channel->lent_after = queue_size(&channel->out);
+}
+
+void gather_add(struct gather *gather, const void *bytes, size_t size)
+{
+    struct iovec *last = gather->count ? &gather->parts[gather->count - 1] : NULL;
+    if (last && (const uint8_t *)last->iov_base + last->iov_len == bytes)
+        last->iov_len += size;
+    else
+        gather->parts[gather->count++] = (struct iovec){(void *)bytes, size};
+    gather->size += size;
+}
+
+/* Forgets the output, whose last frame can no longer be finished. */
+static void drop_output(struct channel *channel)
+{
+    channel->lent_count = 0;
+    queue_consume(&channel->out, queue_size(&channel->out));
+}
+
+void channel_spill(struct channel *channel)
+{
+    size_t size = 0;
+    for (unsigned i = 0; i < channel->lent_count; i++)
+        size += channel->lent[i].iov_len;
+    if (size == 0 ||
+        (uintptr_t)channel->lent->iov_base - (uintptr_t)channel->spill < channel->spill_capacity)
+        return;
+    if (size > channel->spill_capacity) {
+        free(channel->spill);
+        channel->spill = malloc(size);
+        channel->spill_capacity = channel->spill ? size : 0;
+    }
+    if (!channel->spill) {
+        drop_output(channel);
+        break_channel(channel, "out of memory");
+        return;
+    }
+    uint8_t *to = channel->spill;
+    for (unsigned i = 0; i < channel->lent_count; i++)
+        to = mempcpy(to, channel->lent[i].iov_base, channel->lent[i].iov_len);
+    channel->lent[0] = (struct iovec){channel->spill, size};
+    channel->lent_count = 1;
+}
+
+unsigned channel_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_OUTPUTS])
+{
+    const struct byte_queue *out = &channel->out;
+    if (queue_size(out) == 0 && channel->lent_count == 0 && !channel->closed && !channel->broken &&
+        channel->handshake.stage == HANDSHAKE_DONE && channel->handler->drained)
+        channel->handler->drained(channel->owner);
+    size_t before = channel->lent_count ? channel->lent_after : queue_size(out);
+    unsigned count = 0;
+    if (before > 0)
+        parts[count++] = (struct iovec){out->bytes + out->start, before};
+    for (unsigned i = 0; i < channel->lent_count; i++)
+        parts[count++] = channel->lent[i];
+    return count;
+}
+
+void channel_sent(struct channel *channel, size_t size)
+{
+    size_t own = channel->lent_count ? min_u64(size, channel->lent_after) : size;
+    queue_consume(&channel->out, own);
+    if (channel->lent_count == 0)
+        return;
+    channel->lent_after -= own;
+    for (size -= own; size > 0;) {
+        size_t step = min_u64(size, channel->lent->iov_len);
+        channel->lent->iov_base = (uint8_t *)channel->lent->iov_base + step;
+        channel->lent->iov_len -= step;
+        size -= step;
+        if (channel->lent->iov_len == 0) {
+            channel->lent++;
+            channel->lent_count--;
+        }
+    }
+}
+
+/* ---- Closing */
+
+void channel_close(struct channel *channel)
+{
+    if (channel->lent_count > 0)
+        drop_output(channel);
+    channel->closed = true;
+    channel->changed(channel);
+}
+
+void channel_refuse(struct channel *channel, bool permanent, const char *format, ...)
+{
+    struct error reason;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(reason.text, sizeof reason.text, format, arguments);
+    va_end(arguments);
+    Pb__Refusal refusal = PB__REFUSAL__INIT;
+    refusal.reason = reason.text;
+    refusal.permanent = permanent;
+    channel_send(channel, &refusal.base);
+    channel_close(channel);
+}
+
+void channel_lose(struct channel *channel, enum loss loss, const char *reason)
+{
+    if (channel->closed)
+        return;
+    channel_close(channel);
+    if (channel->handler)
+        channel->handler->lost(channel->owner, loss, reason);
+}
+
+void channel_free(struct channel *channel)
+{
+    free(channel->in.bytes);
+    free(channel->out.bytes);
+    free(channel->own_payload);
+    free(channel->spill);
+    scratch_free(&channel->scratch);
+}
+
+/* ---- Input */
+
+static bool in_payload(const struct channel *channel)
+{
+    return channel->frame.header && channel->payload_received < channel->frame.payload_size;
+}
+
+struct iovec channel_input(struct channel *channel)
+{
+    if (channel->closed || channel->paused || !channel->handler)
+        return (struct iovec){0};
+    if (in_payload(channel))
+        return (struct iovec){channel->frame.payload + channel->payload_received,
+                              channel->frame.payload_size - channel->payload_received};
+    if (!queue_reserve(&channel->in, READ_AHEAD_BYTES)) {
+        break_channel(channel, "out of memory");
+        return (struct iovec){0};
+    }
+    return (struct iovec){channel->in.bytes + channel->in.end, READ_AHEAD_BYTES};
+}
+
+void channel_received(struct channel *channel, size_t size)
+{
+    channel->heard = true;
+    if (in_payload(channel))
+        channel->payload_received += size;
+    else
+        channel->in.end += size;
+}
+
+void channel_resume(struct channel *channel)
+{
+    if (channel->paused) {
+        channel->paused = false;
+        channel->changed(channel);
+    }
+}
+
+int frame_unexpected(const struct frame *frame, struct error *error)
+{
+    const ProtobufCMessage *header = frame->header;
+    return error_set(error, "it sent an unexpected %s frame", header->descriptor->short_name);
+}
+
+static int check_magic(const uint8_t *bytes, size_t size, struct error *error)
+{
+    if (memcmp(bytes, "psd", min_u64(size, 3)) == 0)
+        return 0;
+    static const char *const http[] = {"GET ", "POST", "HEAD", "PUT ", "OPTI", "HTTP", "PRI "};
+    for (size_t i = 0; i < COUNT_OF(http); i++) {
+        if (size >= 4 && memcmp(bytes, http[i], 4) == 0)
+            return error_set(error, "it speaks HTTP, not psd's protocol");
+    }
+    return error_set(error, "it does not speak psd's protocol");
+}
+
+static int check_prefix(const struct channel *channel, const struct prefix *prefix,
+                        const struct message_kind *kind, struct error *error)
+{
+    bool trusted = channel->handshake.stage == HANDSHAKE_DONE;
+    if (!kind || (!trusted && kind->type > MESSAGE_REFUSAL))
+        return error_set(error, "it sent a frame of type %u, which has no place here",
+                         prefix->type);
+    size_t limit = trusted ? MAX_HEADER_BYTES : MAX_HANDSHAKE_BYTES;
+    if (prefix->header_size > limit)
+        return error_set(error, "it sent a header of %u bytes, and the limit is %zu",
+                         prefix->header_size, limit);
+    if (prefix->payload_size > kind->max_payload_bytes)
+        return error_set(error, "it sent a %s frame with %u bytes, and the limit is %zu",
+                         kind->descriptor->short_name, prefix->payload_size,
+                         kind->max_payload_bytes);
+    return 0;
+}
+
+static int route_payload(struct channel *channel, struct error *error)
+{
+    struct frame *frame = &channel->frame;
+    if (channel->handler->route) {
+        frame->payload = channel->handler->route(channel->owner, frame, error);
+        if (!frame->payload)
+            return -1;
+    } else {
+        frame->payload = channel->own_payload = malloc(frame->payload_size);
+        if (!frame->payload)
+            return error_set(error, "out of memory for its frame");
+    }
+    channel->payload_received = min_u64(queue_size(&channel->in), frame->payload_size);
+    if (channel->payload_received > 0)
+        memcpy(frame->payload, channel->in.bytes + channel->in.start, channel->payload_received);
+    queue_consume(&channel->in, channel->payload_received);
+    return 0;
+}
+
+/* Begins channel->frame if its header is there. */
+static int begin_frame(struct channel *channel, struct error *error)
+{
+    size_t size = queue_size(&channel->in);
+    if (size == 0)
+        return 0;
+    const uint8_t *bytes = channel->in.bytes + channel->in.start;
+    if (check_magic(bytes, size, error) < 0)
+        return -1;
+    if (size < FRAME_PREFIX_BYTES)
+        return 0;
+    struct prefix prefix;
+    memcpy(&prefix, bytes, sizeof prefix);
+    const struct message_kind *kind = message_kind_of_type(prefix.type);
+    if (check_prefix(channel, &prefix, kind, error) < 0)
+        return -1;
+    if (size < sizeof prefix + prefix.header_size)
+        return 0;
+    const void *header = scratch_unpack(&channel->scratch, kind->descriptor, bytes + sizeof prefix,
+                                        prefix.header_size, MAX_UNPACKED_BYTES);
+    if (!header)
+        return error_set(error, "it sent a malformed %s header", kind->descriptor->short_name);
+    queue_consume(&channel->in, sizeof prefix + prefix.header_size);
+    channel->frame = (struct frame){kind->type, header, NULL, prefix.payload_size};
+    channel->payload_received = 0;
+    return prefix.payload_size > 0 ? route_payload(channel, error) : 0;
+}
+
+static int deliver(struct channel *channel, struct error *error)
+{
+    if (channel->frame.type == MESSAGE_REFUSAL) {
+        const Pb__Refusal *refusal = channel->frame.header;
+        channel_lose(channel, refusal->permanent ? LOSS_REJECTED : LOSS_REFUSED, refusal->reason);
+        return 0;
+    }
+    if (channel->handshake.stage != HANDSHAKE_DONE)
+        return handshake_receive(channel, &channel->frame, error);
+    return channel->handler->receive(channel->owner, &channel->frame, error);
+}
+
+bool channel_dispatch(struct channel *channel)
+{
+    if (channel->broken)
+        channel_lose(channel, LOSS_BROKEN, channel->broken);
+    if (channel->closed || channel->paused || !channel->handler)
+        return false;
+    struct error error;
+    int result = channel->frame.header ? 0 : begin_frame(channel, &error);
+    if (result == 0) {
+        if (!channel->frame.header || in_payload(channel))
+            return false;
+        result = deliver(channel, &error);
+    }
+    if (result == FRAME_LATER) {
+        channel->paused = true;
+        return false;
+    }
+    channel->frame.header = NULL;
+    free(channel->own_payload);
+    channel->own_payload = NULL;
+    if (result < 0)
+        channel_lose(channel, LOSS_NONSENSE, error.text);
+    return !channel->closed && queue_size(&channel->in) > 0;
+}

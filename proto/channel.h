@@ -1,0 +1,158 @@
+/* One end of a connection, as a state machine without I/O: bytes in, frames out, and back.
+ *
+ * A shell (a socket, or a simulated wire) owns the channel and moves its bytes. A core handles its
+ * frames. Only the shell's calls reach the handler, so a core is never entered from within itself.
+ * One thread uses a channel at a time.
+ *
+ * A frame is "psd", a type byte, the sizes of header and payload as little-endian 32-bit numbers, a
+ * protobuf header and a raw payload. */
+#ifndef PSD_PROTO_CHANNEL_H
+#define PSD_PROTO_CHANNEL_H
+
+#include <stdbool.h>
+#include <sys/uio.h>
+
+#include "proto/base/error.h"
+#include "proto/handshake.h"
+#include "proto/message.h"
+#include "proto/scratch.h"
+
+#define FRAME_PREFIX_BYTES 12
+#define FRAME_LATER 1
+#define CHANNEL_MAX_OUTPUTS (MAX_FRAME_CHUNKS + 2)
+
+struct frame {
+    enum message_type type;
+    const void *header; /* the Pb__ message of that type */
+    uint8_t *payload;
+    size_t payload_size;
+};
+
+enum loss {
+    LOSS_BROKEN,   /* closed, reset or never connected */
+    LOSS_REFUSED,  /* the peer said why, and a later try may work */
+    LOSS_REJECTED, /* trying again is useless */
+    LOSS_NONSENSE, /* the peer broke the protocol */
+};
+
+struct channel_handler {
+    /* The handshake is done, and frames may be sent. May be NULL. */
+    void (*opened)(void *owner);
+
+    /* Checks a header, and says where its payload goes, or NULL with an error. Without this
+     * function, payloads go to a buffer of the channel's. */
+    void *(*route)(void *owner, const struct frame *frame, struct error *error);
+
+    /* Returns 0, -1 for nonsense, or FRAME_LATER to stop reading until channel_resume(), which
+     * delivers the frame again. The frame is valid until this returns. */
+    int (*receive)(void *owner, const struct frame *frame, struct error *error);
+
+    /* All output has gone, so this is the moment to choose what goes next. May be NULL. */
+    void (*drained)(void *owner);
+
+    /* The channel is closed, and must not be used again. Not called after channel_close(). */
+    void (*lost)(void *owner, enum loss loss, const char *reason);
+};
+
+/* Ranges of memory that are sent from where they lie. */
+struct gather {
+    struct iovec parts[MAX_FRAME_CHUNKS];
+    unsigned count;
+    size_t size;
+};
+
+struct byte_queue {
+    uint8_t *bytes;
+    size_t start, end, capacity;
+};
+
+struct channel {
+    /* Set by the shell. */
+    void (*changed)(struct channel *channel); /* asks for channel_dispatch() and channel_output() */
+    char peer[80];                            /* its address */
+    uint8_t *shared;                          /* the peer's arenas, if they are mapped here */
+    size_t shared_size;
+
+    /* Set with channel_start() or channel_adopt(). */
+    const struct channel_handler *handler;
+    void *owner;
+
+    struct handshake handshake;
+    bool closed, paused;
+    bool heard;         /* set whenever bytes arrive; the core may clear it */
+    const char *broken; /* why output failed, until the loss is reported */
+
+    struct byte_queue in;
+    struct scratch scratch;
+    struct frame frame; /* header is NULL between frames */
+    size_t payload_received;
+    uint8_t *own_payload;
+
+    struct byte_queue out;
+    struct iovec *lent; /* the unsent rest of a gather */
+    unsigned lent_count;
+    size_t lent_after; /* this many bytes of `out` go before it */
+    uint8_t *spill;
+    size_t spill_capacity;
+};
+
+/* ---- For cores */
+
+/* Begins the handshake. `secret` is NULL or outlives the channel. */
+void channel_start(struct channel *channel, enum side side, const struct secret *secret,
+                   const struct channel_handler *handler, void *owner);
+
+/* Takes over a connection whose handshake another channel did. */
+void channel_adopt(struct channel *channel, const struct channel_handler *handler, void *owner);
+
+/* Sending cannot fail. If memory runs out, or the peer has long stopped reading, the channel is
+ * reported lost afterwards. */
+void channel_send(struct channel *channel, const ProtobufCMessage *header);
+void channel_send_copy(struct channel *channel, const ProtobufCMessage *header, const void *payload,
+                       size_t size);
+
+/* Only from `drained`. The gather and its memory are lent until the next `drained`, or until
+ * channel_spill() or the close. */
+void channel_send_gather(struct channel *channel, const ProtobufCMessage *header,
+                         struct gather *gather);
+
+/* Copies what is unsent of the lent memory, so that it may change. */
+void channel_spill(struct channel *channel);
+
+/* Asks for a call of `drained`. */
+static inline void channel_wake(struct channel *channel)
+{
+    channel->changed(channel);
+}
+
+void channel_resume(struct channel *channel);
+
+/* The shell sends what it can of the queued frames, and frees the channel. */
+void channel_close(struct channel *channel);
+
+/* Closes, and tells the peer why. */
+void channel_refuse(struct channel *channel, bool permanent, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+
+/* The error for a frame that has no place here. Returns -1. */
+int frame_unexpected(const struct frame *frame, struct error *error);
+
+void gather_add(struct gather *gather, const void *bytes, size_t size);
+
+/* ---- For shells. A channel starts as zeros. */
+
+/* Where the next bytes go. Empty while the channel is not reading. */
+struct iovec channel_input(struct channel *channel);
+void channel_received(struct channel *channel, size_t size);
+
+/* Delivers one frame if there is one, and says whether to call again. */
+bool channel_dispatch(struct channel *channel);
+
+/* Fills `parts` with the bytes to send next, and returns how many there are. */
+unsigned channel_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_OUTPUTS]);
+void channel_sent(struct channel *channel, size_t size);
+
+void channel_lose(struct channel *channel, enum loss loss, const char *reason);
+void channel_free(struct channel *channel);
+
+#endif

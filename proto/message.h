@@ -1,0 +1,67 @@
+/* The kinds of frame. A kind's number is on the wire, so it never changes. */
+#ifndef PSD_PROTO_MESSAGE_H
+#define PSD_PROTO_MESSAGE_H
+
+#include "proto/bounds.h"
+#include "proto/psd.pb-c.h"
+
+#define PROTOCOL_VERSION 1
+
+/* number, name, message, largest payload. The busiest come first. */
+#define MESSAGE_LIST(X)                                                                            \
+    X(4, WORK, work, MAX_CHUNK_BYTES)                                                              \
+    X(5, VALUES, values, MAX_CHUNK_BYTES)                                                          \
+    X(6, ASK, ask, 0)                                                                              \
+    X(7, TOKEN, token, 0)                                                                          \
+    X(8, HEARTBEAT, heartbeat, 0)                                                                  \
+    X(1, HELLO, hello, 0)                                                                          \
+    X(2, PROOF, proof, 0)                                                                          \
+    X(3, REFUSAL, refusal, 0)                                                                      \
+    X(9, OPEN, open, 0)                                                                            \
+    X(10, WELCOME, welcome, 0)                                                                     \
+    X(11, LINK, link, 0)                                                                           \
+    X(12, LINKED, linked, 0)                                                                       \
+    X(13, CLAIM, claim, 0)                                                                         \
+    X(14, LEAD, lead, 0)                                                                           \
+    X(15, RELEASE, release, 0)                                                                     \
+    X(16, QUERY, query, 0)                                                                         \
+    X(17, STATE, state, MAX_JOB_BYTES)                                                             \
+    X(18, RESET, reset, MAX_JOB_BYTES)                                                             \
+    X(19, FETCH, fetch, 0)                                                                         \
+    X(20, PIECE, piece, 3 * MAX_CHUNK_BYTES)                                                       \
+    X(21, FETCHED, fetched, 0)                                                                     \
+    X(22, ATTACH, attach, 0)                                                                       \
+    X(23, ATTACHED, attached, 0)                                                                   \
+    X(24, ENLIST, enlist, 0)                                                                       \
+    X(25, ENLISTED, enlisted, 0)                                                                   \
+    X(26, LAST, last, 0)                                                                           \
+    X(27, LEAVE, leave, 0)                                                                         \
+    X(28, LEFT, left, 0)                                                                           \
+    X(29, ROSTER, roster, 0)                                                                       \
+    X(30, EVICTED, evicted, 0)                                                                     \
+    X(31, END, end, 0)                                                                             \
+    X(32, WANT, want, 0)                                                                           \
+    X(33, ORDER, order, 0)                                                                         \
+    X(34, SAVED, saved, 0)                                                                         \
+    X(35, SETTLED, settled, 0)                                                                     \
+    X(36, STATUS, status, 0)                                                                       \
+    X(37, REPORT, report, 4 * MIB)                                                                 \
+    X(38, STOP, stop, 0)
+
+enum message_type {
+#define X(number, NAME, name, payload) MESSAGE_##NAME = (number),
+    MESSAGE_LIST(X)
+#undef X
+};
+
+struct message_kind {
+    enum message_type type;
+    const ProtobufCMessageDescriptor *descriptor;
+    size_t max_payload_bytes;
+};
+
+/* Each returns NULL if there is no such kind. */
+const struct message_kind *message_kind_of_type(unsigned type);
+const struct message_kind *message_kind_of(const ProtobufCMessage *message);
+
+#endif

@@ -1,0 +1,189 @@
+/* Abstract Unix sockets between processes of one user. They exist only within one network
+ * namespace, so reaching one proves that the peer is on this host. The dialler first sends one
+ * byte, which may carry a sealed memfd for the listener to map. */
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "proto/net/socket.h"
+
+struct greeting {
+    char byte;
+    struct iovec part;
+    struct msghdr message;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+};
+
+static void greeting_init(struct greeting *greeting)
+{
+    memset(greeting, 0, sizeof *greeting);
+    greeting->part = (struct iovec){&greeting->byte, 1};
+    greeting->message.msg_iov = &greeting->part;
+    greeting->message.msg_iovlen = 1;
+    greeting->message.msg_control = greeting->control;
+    greeting->message.msg_controllen = sizeof greeting->control;
+}
+
+static socklen_t abstract_address(struct sockaddr_un *address, const char *name)
+{
+    size_t length = strnlen(name, sizeof address->sun_path - 1);
+    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
+    memcpy(address->sun_path + 1, name, length);
+    return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length);
+}
+
+static bool is_same_user(int fd)
+{
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid();
+}
+
+static int greet(int fd, const char *name, int shared_fd)
+{
+    struct sockaddr_un address;
+    socklen_t size = abstract_address(&address, name);
+    if (connect(fd, (struct sockaddr *)&address, size) < 0)
+        return -errno;
+    if (!is_same_user(fd))
+        return UV_EACCES;
+    struct greeting greeting;
+    greeting_init(&greeting);
+    struct cmsghdr *rights = CMSG_FIRSTHDR(&greeting.message);
+    if (shared_fd >= 0 && rights) {
+        rights->cmsg_len = CMSG_LEN(sizeof shared_fd);
+        rights->cmsg_level = SOL_SOCKET;
+        rights->cmsg_type = SCM_RIGHTS;
+        memcpy(CMSG_DATA(rights), &shared_fd, sizeof shared_fd);
+    } else {
+        greeting.message.msg_controllen = 0;
+    }
+    return sendmsg(fd, &greeting.message, MSG_NOSIGNAL) < 0 ? -errno : 0;
+}
+
+void local_dial(struct socket *self, const char *name, int shared_fd)
+{
+    snprintf(self->channel.peer, sizeof self->channel.peer, "@%.64s", name);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int status = fd < 0 ? -errno : greet(fd, name, shared_fd);
+    if (status == 0)
+        status = socket_open(self, fd, false);
+    else if (fd >= 0)
+        close(fd);
+    if (status < 0)
+        socket_fail(self, uv_strerror(status));
+}
+
+/* Only a file that cannot shrink is safe to map: touching a page that is gone would be SIGBUS. */
+static void map_shared(struct channel *channel, int fd)
+{
+    struct stat file;
+    int seals = fcntl(fd, F_GET_SEALS);
+    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &file) < 0)
+        return;
+    void *shared = mmap(NULL, (size_t)file.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (shared != MAP_FAILED) {
+        channel->shared = shared;
+        channel->shared_size = (size_t)file.st_size;
+    }
+}
+
+static void take_rights(struct channel *channel, struct msghdr *message)
+{
+    struct cmsghdr *rights = CMSG_FIRSTHDR(message);
+    if (!rights || rights->cmsg_level != SOL_SOCKET || rights->cmsg_type != SCM_RIGHTS)
+        return;
+    for (size_t i = 0; CMSG_LEN((i + 1) * sizeof(int)) <= rights->cmsg_len; i++) {
+        int fd = -1;
+        memcpy(&fd, CMSG_DATA(rights) + i * sizeof fd, sizeof fd);
+        if (i == 0)
+            map_shared(channel, fd);
+        close(fd);
+    }
+}
+
+static void on_greeting(uv_poll_t *poll, int status UNUSED, int events UNUSED)
+{
+    struct socket *self = ((struct stream *)poll)->socket;
+    struct net *net = self->net;
+    struct greeting greeting;
+    greeting_init(&greeting);
+    int fd = self->greeting_fd;
+    ssize_t size = recvmsg(fd, &greeting.message, MSG_CMSG_CLOEXEC);
+    if (size < 0 && (errno == EAGAIN || errno == EINTR))
+        return;
+    net_enter(net);
+    socket_drop_stream(self);
+    self->greeting_fd = -1;
+    if (size > 0)
+        take_rights(&self->channel, &greeting.message);
+    if (socket_open(self, fd, false) < 0)
+        socket_fail(self, "out of memory");
+    net_leave(net);
+}
+
+/* libuv accepts only into a stream, and the greeting must be read before libuv reads. */
+static int accept_fd(uv_stream_t *server, struct socket *self)
+{
+    struct stream *stream = socket_new_stream(self);
+    if (!stream)
+        return -1;
+    int fd = -1;
+    uv_pipe_init(&self->net->loop, &stream->pipe, 0);
+    if (uv_accept(server, &stream->stream) == 0 && uv_fileno(&stream->handle, &fd) == 0)
+        fd = is_same_user(fd) ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : -1;
+    socket_drop_stream(self);
+    return fd;
+}
+
+static bool await_greeting(struct socket *self)
+{
+    struct stream *stream = socket_new_stream(self);
+    if (stream && uv_poll_init(&self->net->loop, &stream->poll, self->greeting_fd) == 0)
+        return uv_poll_start(&stream->poll, UV_READABLE, on_greeting) == 0;
+    free(stream);
+    self->stream = NULL;
+    return false;
+}
+
+static void on_connection(uv_stream_t *server, int status)
+{
+    struct listener *listener = CONTAINER_OF(server, struct listener, pipe);
+    net_enter(listener->net);
+    struct socket *self = status == 0 ? socket_create(listener->net) : NULL;
+    if (self) {
+        snprintf(self->channel.peer, sizeof self->channel.peer, "this host");
+        self->greeting_fd = accept_fd(server, self);
+        if (self->greeting_fd >= 0 && await_greeting(self))
+            listener->accepted(listener, &self->channel);
+        else
+            channel_close(&self->channel);
+    }
+    net_leave(listener->net);
+}
+
+int net_listen_locally(struct listener *listener, struct error *error)
+{
+    snprintf(listener->address, sizeof listener->address, "@psd-%016" PRIx64, net_entropy());
+    listener->loopback = true;
+    struct sockaddr_un address;
+    socklen_t size = abstract_address(&address, listener->address + 1);
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    int status = fd < 0 || bind(fd, (struct sockaddr *)&address, size) < 0 ? -errno : 0;
+    if (status == 0) {
+        uv_pipe_init(&listener->net->loop, &listener->pipe, 0);
+        status = uv_pipe_open(&listener->pipe, fd);
+    }
+    if (status == 0)
+        status = uv_listen((uv_stream_t *)&listener->pipe, SOMAXCONN, on_connection);
+    else if (fd >= 0)
+        close(fd);
+    if (status < 0)
+        return error_set(error, "cannot listen on a local socket: %s", uv_strerror(status));
+    return 0;
+}

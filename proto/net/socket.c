@@ -1,0 +1,432 @@
+/* Reading and writing. A channel lends memory that may change while the peer is slow, so libuv
+ * never holds it: writes are uv_try_write(), and when the kernel is full, a uv_write() of one
+ * copied byte tells when it has room again. */
+#include "proto/net/socket.h"
+
+#include <fcntl.h>
+#include <netinet/tcp.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+/* After writing this much the loop looks for input again. */
+#define WRITE_BUDGET_BYTES (1 * MIB)
+
+/* Little waits in the kernel, so that an urgent chunk can overtake. */
+#define UNSENT_BYTES (256 * KIB)
+
+_Static_assert(sizeof(uv_buf_t) == sizeof(struct iovec), "libuv promises this on Unix");
+
+static void unlock(struct net *net)
+{
+    if (net->lock)
+        pthread_mutex_unlock(net->lock);
+}
+
+void net_enter(struct net *net)
+{
+    if (net->lock)
+        pthread_mutex_lock(net->lock);
+}
+
+static void make_due(struct channel *channel)
+{
+    struct socket *socket = CONTAINER_OF(channel, struct socket, channel);
+    struct net *net = socket->net;
+    if (socket->due)
+        return;
+    socket->due = true;
+    socket->next_due = NULL;
+    *(net->first_due ? &net->last_due->next_due : &net->first_due) = socket;
+    net->last_due = socket;
+}
+
+struct socket *socket_create(struct net *net)
+{
+    struct socket *socket = calloc(1, sizeof *socket);
+    if (!socket)
+        return NULL;
+    socket->channel.changed = make_due;
+    socket->net = net;
+    socket->greeting_fd = -1;
+    socket->next = net->sockets;
+    socket->link = &net->sockets;
+    if (socket->next)
+        socket->next->link = &socket->next;
+    net->sockets = socket;
+    return socket;
+}
+
+struct stream *socket_new_stream(struct socket *socket)
+{
+    socket->stream = calloc(1, sizeof *socket->stream);
+    if (socket->stream)
+        socket->stream->socket = socket;
+    return socket->stream;
+}
+
+static void free_stream(uv_handle_t *handle)
+{
+    free(handle);
+}
+
+void socket_drop_stream(struct socket *socket)
+{
+    if (!socket->stream)
+        return;
+    socket->stream->socket = NULL;
+    uv_close(&socket->stream->handle, free_stream);
+    socket->stream = NULL;
+}
+
+int socket_open(struct socket *socket, int fd, bool tcp)
+{
+    struct stream *stream = socket_new_stream(socket);
+    int status = UV_ENOMEM;
+    if (stream && tcp) {
+        uv_tcp_init(&socket->net->loop, &stream->tcp);
+        status = uv_tcp_open(&stream->tcp, fd);
+    } else if (stream) {
+        uv_pipe_init(&socket->net->loop, &stream->pipe, 0);
+        status = uv_pipe_open(&stream->pipe, fd);
+    }
+    if (status < 0)
+        close(fd);
+    else
+        socket_connected(socket);
+    return status;
+}
+
+void socket_connected(struct socket *socket)
+{
+    socket->connected = true;
+    make_due(&socket->channel);
+}
+
+void socket_fail(struct socket *socket, const char *reason)
+{
+    socket->failure = reason;
+    make_due(&socket->channel);
+}
+
+static int socket_fd(const struct socket *socket)
+{
+    int fd = -1;
+    uv_fileno(&socket->stream->handle, &fd);
+    return fd;
+}
+
+static void destroy(struct socket *socket)
+{
+    /* A forked child may hold the descriptor too, and the peer must still see the end. */
+    if (socket->connected && !socket->moved)
+        shutdown(socket_fd(socket), SHUT_WR);
+    socket_drop_stream(socket);
+    if (socket->greeting_fd >= 0)
+        close(socket->greeting_fd);
+    if (socket->lookup) {
+        socket->lookup->socket = NULL;
+        uv_cancel((uv_req_t *)&socket->lookup->request);
+    }
+    uv_freeaddrinfo(socket->addresses);
+    if (socket->channel.shared)
+        munmap(socket->channel.shared, socket->channel.shared_size);
+    channel_free(&socket->channel);
+    *socket->link = socket->next;
+    if (socket->next)
+        socket->next->link = socket->link;
+    free(socket);
+}
+
+/* ---- Addresses and options */
+
+/* An IPv4 peer of an IPv6 listener is shown as IPv4. */
+static struct sockaddr_storage unmapped(const struct sockaddr_storage *address)
+{
+    const struct sockaddr_in6 *v6 = (const struct sockaddr_in6 *)address;
+    if (address->ss_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&v6->sin6_addr))
+        return *address;
+    struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = v6->sin6_port};
+    memcpy(&v4.sin_addr, &v6->sin6_addr.s6_addr[12], sizeof v4.sin_addr);
+    struct sockaddr_storage plain = {0};
+    memcpy(&plain, &v4, sizeof v4);
+    return plain;
+}
+
+void sockaddr_text(const struct sockaddr_storage *address, char *text, size_t size)
+{
+    struct sockaddr_storage plain = unmapped(address);
+    char host[64] = "?", port[8] = "?";
+    getnameinfo((const struct sockaddr *)&plain, sizeof plain, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    snprintf(text, size, plain.ss_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
+}
+
+bool sockaddr_is_loopback(const struct sockaddr_storage *address)
+{
+    struct sockaddr_storage plain = unmapped(address);
+    if (plain.ss_family == AF_INET6)
+        return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)&plain)->sin6_addr);
+    struct sockaddr_in v4;
+    memcpy(&v4, &plain, sizeof v4);
+    return ntohl(v4.sin_addr.s_addr) >> 24 == 127;
+}
+
+/* Each option only makes things faster, so a kernel may refuse it. */
+void socket_tune(struct socket *socket)
+{
+    int fd = socket_fd(socket), unsent = UNSENT_BYTES;
+    struct sockaddr_storage peer = {0};
+    socklen_t size = sizeof peer;
+    getpeername(fd, (struct sockaddr *)&peer, &size);
+    sockaddr_text(&peer, socket->channel.peer, sizeof socket->channel.peer);
+    uv_tcp_nodelay(&socket->stream->tcp, 1);
+    setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
+    if (sockaddr_is_loopback(&peer))
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+}
+
+/* ---- Reading */
+
+static void choose_buffer(uv_handle_t *handle, size_t suggested UNUSED, uv_buf_t *buffer)
+{
+    struct socket *socket = ((struct stream *)handle)->socket;
+    net_enter(socket->net);
+    struct iovec input = channel_input(&socket->channel);
+    unlock(socket->net);
+    *buffer = (uv_buf_t){input.iov_base, input.iov_len};
+}
+
+static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer UNUSED)
+{
+    struct socket *socket = ((struct stream *)stream)->socket;
+    struct net *net = socket->net;
+    if (size == 0)
+        return;
+    net_enter(net);
+    make_due(&socket->channel);
+    if (size > 0) {
+        net->bytes_received += (uint64_t)size;
+        channel_received(&socket->channel, (size_t)size);
+    } else if (size != UV_ENOBUFS) {
+        channel_lose(&socket->channel, LOSS_BROKEN,
+                     size == UV_EOF ? "the connection was closed" : uv_strerror((int)size));
+    }
+    net_leave(net);
+}
+
+static void update_reading(struct socket *socket)
+{
+    bool wanted = !socket->channel.paused;
+    if (wanted == socket->reading)
+        return;
+    socket->reading = wanted;
+    if (wanted)
+        uv_read_start(&socket->stream->stream, choose_buffer, on_read);
+    else
+        uv_read_stop(&socket->stream->stream);
+}
+
+/* ---- Writing */
+
+static void on_writable(uv_write_t *request, int status)
+{
+    struct socket *socket = CONTAINER_OF(request, struct stream, write)->socket;
+    if (!socket)
+        return;
+    struct net *net = socket->net;
+    net_enter(net);
+    socket->blocked = false;
+    socket->mute = status < 0;
+    make_due(&socket->channel);
+    net_leave(net);
+}
+
+static void await_room(struct socket *socket)
+{
+    struct iovec parts[CHANNEL_MAX_OUTPUTS];
+    struct stream *stream = socket->stream;
+    if (channel_output(&socket->channel, parts) == 0)
+        return;
+    stream->nudge = *(const char *)parts[0].iov_base;
+    channel_sent(&socket->channel, 1);
+    socket->net->bytes_sent++;
+    uv_buf_t buffer = {&stream->nudge, 1};
+    socket->blocked = uv_write(&stream->write, &stream->stream, &buffer, 1, on_writable) == 0;
+    socket->mute = !socket->blocked;
+}
+
+/* Returns whether there may be more to write at once. */
+static bool write_once(struct socket *socket)
+{
+    struct net *net = socket->net;
+    struct iovec parts[CHANNEL_MAX_OUTPUTS];
+    if (!socket->connected || socket->blocked || socket->mute)
+        return false;
+    unsigned count = channel_output(&socket->channel, parts);
+    if (count == 0)
+        return false;
+    size_t size = 0;
+    for (unsigned i = 0; i < count; i++)
+        size += parts[i].iov_len;
+    unlock(net);
+    int written = uv_try_write(&socket->stream->stream, (const uv_buf_t *)parts, count);
+    net_enter(net);
+    if (written < 0 && written != UV_EAGAIN) {
+        socket->mute = true;
+        return false;
+    }
+    size_t sent = written < 0 ? 0 : (size_t)written;
+    channel_sent(&socket->channel, sent);
+    net->bytes_sent += sent;
+    net->write_budget_bytes -= min_u64(net->write_budget_bytes, sent);
+    if (sent < size && !socket->channel.closed)
+        await_room(socket);
+    return sent == size;
+}
+
+/* ---- The loop */
+
+static void on_later(uv_idle_t *idle)
+{
+    struct net *net = CONTAINER_OF(idle, struct net, later);
+    uv_idle_stop(idle);
+    net_enter(net);
+    net_leave(net);
+}
+
+/* Returns whether only the write budget keeps it from going on. */
+static bool serve(struct socket *socket)
+{
+    struct channel *channel = &socket->channel;
+    if (socket->failure)
+        channel_lose(channel, LOSS_BROKEN, socket->failure);
+    if (channel_dispatch(channel))
+        make_due(channel);
+    if (channel->closed) {
+        if (!socket->due) {
+            write_once(socket);
+            destroy(socket);
+        }
+        return false;
+    }
+    if (!socket->connected)
+        return false;
+    update_reading(socket);
+    if (socket->net->write_budget_bytes == 0)
+        return true;
+    if (write_once(socket))
+        make_due(channel);
+    return false;
+}
+
+/* Serves the due sockets in turn, a frame and a write each, so that a value leaves while it is
+ * still in the cache and no peer starves another. */
+void net_leave(struct net *net)
+{
+    net->write_budget_bytes = WRITE_BUDGET_BYTES;
+    bool postponed = false;
+    do {
+        while (net->first_due) {
+            struct socket *socket = net->first_due;
+            net->first_due = socket->next_due;
+            socket->due = false;
+            if (serve(socket))
+                socket->postponed = postponed = true;
+        }
+        if (net->settled)
+            net->settled(net);
+    } while (net->first_due);
+    for (struct socket *socket = net->sockets; postponed && socket; socket = socket->next) {
+        if (socket->postponed)
+            make_due(&socket->channel);
+        socket->postponed = false;
+    }
+    if (net->first_due && !uv_is_closing((uv_handle_t *)&net->later))
+        uv_idle_start(&net->later, on_later);
+    unlock(net);
+}
+
+int net_init(struct net *net, struct error *error)
+{
+    *net = (struct net){0};
+    int status = uv_loop_init(&net->loop);
+    if (status < 0)
+        return error_set(error, "cannot make an event loop: %s", uv_strerror(status));
+    uv_idle_init(&net->loop, &net->later);
+    return 0;
+}
+
+static void close_handle(uv_handle_t *handle, void *context UNUSED)
+{
+    if (!uv_is_closing(handle))
+        uv_close(handle, NULL);
+}
+
+void net_stop(struct net *net)
+{
+    net->settled = NULL;
+    for (struct socket *socket = net->sockets, *next = NULL; socket; socket = next) {
+        next = socket->next;
+        channel_close(&socket->channel);
+        write_once(socket);
+        destroy(socket);
+    }
+    net->first_due = NULL;
+    uv_walk(&net->loop, close_handle, NULL);
+}
+
+void net_free(struct net *net)
+{
+    uv_run(&net->loop, UV_RUN_DEFAULT);
+    uv_loop_close(&net->loop);
+}
+
+struct channel *net_move(struct net *net, struct channel *from)
+{
+    struct socket *old = CONTAINER_OF(from, struct socket, channel);
+    int fd = fcntl(socket_fd(old), F_DUPFD_CLOEXEC, 0);
+    if (fd < 0)
+        return NULL;
+    struct socket *socket = socket_create(net);
+    if (!socket) {
+        close(fd);
+        return NULL;
+    }
+    if (socket_open(socket, fd, old->stream->handle.type == UV_TCP) < 0) {
+        channel_close(&socket->channel);
+        return NULL;
+    }
+    old->moved = true;
+    memcpy(socket->channel.peer, from->peer, sizeof from->peer);
+    socket->channel.shared = from->shared;
+    socket->channel.shared_size = from->shared_size;
+    from->shared = NULL;
+    return &socket->channel;
+}
+
+int net_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
+                     struct error *error)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int status = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (status != 0)
+        return error_set(error, "cannot start a thread: %s", strerror(status));
+    pthread_setname_np(*thread, name);
+    return 0;
+}
+
+uint64_t net_entropy(void)
+{
+    uint64_t bits = 0;
+    if (getrandom(&bits, sizeof bits, 0) != sizeof bits)
+        bits = monotonic_ns() ^ (uint64_t)getpid() << 40;
+    return bits;
+}

@@ -1,0 +1,219 @@
+/* Dialling and listening over TCP. */
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "proto/net/socket.h"
+
+#define BACKLOG 4096
+
+static void try_next_address(struct socket *socket, int last_status);
+
+/* With nobody listening, the kernel may pick the very port that is dialled, and connect the socket
+ * to itself. */
+static bool reached_itself(uv_tcp_t *tcp)
+{
+    struct sockaddr_storage near = {0}, far = {0};
+    int near_size = sizeof near, far_size = sizeof far;
+    uv_tcp_getsockname(tcp, (struct sockaddr *)&near, &near_size);
+    uv_tcp_getpeername(tcp, (struct sockaddr *)&far, &far_size);
+    if (near_size != far_size || memcmp(&near, &far, (size_t)near_size) != 0)
+        return false;
+    int fd = -1;
+    struct linger at_once = {.l_onoff = 1};
+    uv_fileno((uv_handle_t *)tcp, &fd);
+    setsockopt(fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
+    return true;
+}
+
+static void on_connect(uv_connect_t *request, int status)
+{
+    struct stream *stream = CONTAINER_OF(request, struct stream, connect);
+    struct socket *socket = stream->socket;
+    if (!socket)
+        return;
+    struct net *net = socket->net;
+    net_enter(net);
+    if (status == 0 && reached_itself(&stream->tcp))
+        status = UV_ECONNREFUSED;
+    if (status == 0) {
+        socket_tune(socket);
+        socket_connected(socket);
+    } else {
+        try_next_address(socket, status);
+    }
+    net_leave(net);
+}
+
+static int connect_to(struct socket *socket, const struct addrinfo *address)
+{
+    struct stream *stream = socket_new_stream(socket);
+    if (!stream)
+        return UV_ENOMEM;
+    int status = uv_tcp_init_ex(&socket->net->loop, &stream->tcp, (unsigned)address->ai_family);
+    if (status < 0) {
+        free(stream);
+        socket->stream = NULL;
+        return status;
+    }
+    /* A silent address gives way to the next after seconds, not minutes. */
+    int fd = -1, retries = 1;
+    uv_fileno(&stream->handle, &fd);
+    setsockopt(fd, IPPROTO_TCP, TCP_SYNCNT, &retries, sizeof retries);
+    return uv_tcp_connect(&stream->connect, &stream->tcp, address->ai_addr, on_connect);
+}
+
+/* Of several failures, a refusal tells most: the host is there. */
+static void try_next_address(struct socket *socket, int last_status)
+{
+    while (last_status != 0) {
+        if (socket->dial_status != UV_ECONNREFUSED)
+            socket->dial_status = last_status;
+        socket_drop_stream(socket);
+        const struct addrinfo *address = socket->untried;
+        if (!address) {
+            socket_fail(socket, uv_strerror(socket->dial_status));
+            return;
+        }
+        socket->untried = address->ai_next;
+        last_status = connect_to(socket, address);
+    }
+}
+
+static void on_lookup(uv_getaddrinfo_t *request, int status, struct addrinfo *addresses)
+{
+    struct socket *socket = ((struct lookup *)request)->socket;
+    free(request);
+    if (!socket) {
+        uv_freeaddrinfo(addresses);
+        return;
+    }
+    struct net *net = socket->net;
+    net_enter(net);
+    socket->lookup = NULL;
+    socket->addresses = socket->untried = addresses;
+    if (status < 0)
+        socket_fail(socket, "its name does not resolve");
+    else
+        try_next_address(socket, UV_EAI_NODATA);
+    net_leave(net);
+}
+
+static void dial_tcp(struct socket *socket, const struct address *address)
+{
+    char port[8];
+    snprintf(port, sizeof port, "%u", address->port);
+    const char *host = *address->host ? address->host : NULL; /* NULL is loopback */
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST};
+    if (getaddrinfo(host, port, &hints, &socket->addresses) == 0) {
+        socket->untried = socket->addresses;
+        try_next_address(socket, UV_EAI_NODATA);
+        return;
+    }
+    hints.ai_flags = 0;
+    struct lookup *lookup = calloc(1, sizeof *lookup);
+    int status =
+        lookup ? uv_getaddrinfo(&socket->net->loop, &lookup->request, on_lookup, host, port, &hints)
+               : UV_ENOMEM;
+    if (status < 0) {
+        free(lookup);
+        socket_fail(socket, uv_strerror(status));
+        return;
+    }
+    lookup->socket = socket;
+    socket->lookup = lookup;
+}
+
+struct channel *net_dial(struct net *net, const struct address *address, int shared_fd)
+{
+    struct socket *socket = socket_create(net);
+    if (!socket)
+        return NULL;
+    if (address->local)
+        local_dial(socket, address->host, shared_fd);
+    else
+        dial_tcp(socket, address);
+    return &socket->channel;
+}
+
+static void on_connection(uv_stream_t *server, int status)
+{
+    struct listener *listener = CONTAINER_OF(server, struct listener, tcp);
+    struct net *net = listener->net;
+    net_enter(net);
+    struct socket *socket = status == 0 ? socket_create(net) : NULL;
+    struct stream *stream = socket ? socket_new_stream(socket) : NULL;
+    if (stream && uv_tcp_init(&net->loop, &stream->tcp) == 0 &&
+        uv_accept(server, &stream->stream) == 0) {
+        socket_tune(socket);
+        socket_connected(socket);
+        listener->accepted(listener, &socket->channel);
+    } else if (socket) {
+        channel_close(&socket->channel);
+    }
+    net_leave(net);
+}
+
+static int bind_to(const struct addrinfo *address)
+{
+    int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0), on = 1, off = 0;
+    if (fd < 0)
+        return -errno;
+    setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    if (address->ai_family == AF_INET6)
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+    if (bind(fd, address->ai_addr, address->ai_addrlen) == 0 && listen(fd, BACKLOG) == 0)
+        return fd;
+    int status = -errno;
+    close(fd);
+    return status;
+}
+
+/* Returns the descriptor, or a negative errno. */
+static int bind_host(const char *host, uint16_t port)
+{
+    char digits[8];
+    snprintf(digits, sizeof digits, "%u", port);
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *addresses = NULL;
+    if (getaddrinfo(host, digits, &hints, &addresses) != 0)
+        return -EADDRNOTAVAIL;
+    int fd = -EADDRNOTAVAIL;
+    for (const struct addrinfo *a = addresses; a && fd < 0 && fd != -EADDRINUSE; a = a->ai_next)
+        fd = bind_to(a);
+    freeaddrinfo(addresses);
+    return fd;
+}
+
+static const char *advice(int status)
+{
+    if (status == UV_EADDRINUSE)
+        return "; stop the program that has this port, or choose another with --listen";
+    if (status == UV_EADDRNOTAVAIL)
+        return "; give an address of this host, or only :PORT";
+    return status == UV_EACCES ? "; choose a port above 1023" : "";
+}
+
+int net_listen(struct listener *listener, const struct address *address, struct error *error)
+{
+    int fd = bind_host(*address->host ? address->host : "::", address->port);
+    if (fd < 0 && fd != -EADDRINUSE && !*address->host)
+        fd = bind_host("0.0.0.0", address->port);
+    int status = fd;
+    if (fd >= 0) {
+        uv_tcp_init(&listener->net->loop, &listener->tcp);
+        status = uv_tcp_open(&listener->tcp, fd);
+    }
+    if (status == 0)
+        status = uv_listen((uv_stream_t *)&listener->tcp, BACKLOG, on_connection);
+    if (status < 0)
+        return error_set(error, "cannot listen on %s: %s%s", address->text, uv_strerror(status),
+                         advice(status));
+    struct sockaddr_storage bound = {0};
+    int size = sizeof bound;
+    uv_tcp_getsockname(&listener->tcp, (struct sockaddr *)&bound, &size);
+    sockaddr_text(&bound, listener->address, sizeof listener->address);
+    listener->loopback = sockaddr_is_loopback(&bound);
+    return 0;
+}
