@@ -28,5 +28,12 @@
 
 #define HANDSHAKE_TIMEOUT_MS 10000
 #define REMINDER_MS 5000 /* how often a wait says what it waits for */
+#define MIN_TIMEOUT_MS 100
+
+/* How often each end of a control connection speaks. */
+static inline uint32_t heartbeat_ms(uint32_t timeout_ms)
+{
+    return timeout_ms < 4000 ? timeout_ms / 4 : 1000;
+}
 
 #endif

@@ -20,6 +20,16 @@ static int allocate_arrays(struct image *image)
     return 0;
 }
 
+int image_check_size(double bytes, uint64_t max_bytes, struct error *error)
+{
+    if (bytes <= (double)max_bytes)
+        return 0;
+    return error_set(error,
+                     "its share of the job needs %.1f MiB, and its limit is %.1f MiB; use more "
+                     "shards, or raise psd's --max-memory",
+                     bytes / MIB, (double)max_bytes / MIB);
+}
+
 static int fill(struct image *image, uint64_t max_bytes, double extra_arrays, struct error *error)
 {
     if (layout_init(&image->layout, image->job.spec, image->part.count, error) < 0)
@@ -28,11 +38,8 @@ static int fill(struct image *image, uint64_t max_bytes, double extra_arrays, st
     image->elements = image->layout.shares[image->part.index].elements;
     image->chunk_count = image->layout.shares[image->part.index].chunk_count;
     double bytes = (double)image->elements * sizeof(float) * (image->array_count + extra_arrays);
-    if (bytes > (double)max_bytes)
-        return error_set(error,
-                         "its share of the job needs %.1f MiB, and its limit is %.1f MiB; use more "
-                         "shards, or raise psd's --max-memory",
-                         bytes / MIB, (double)max_bytes / MIB);
+    if (image_check_size(bytes, max_bytes, error) < 0)
+        return -1;
     if (allocate_arrays(image) < 0)
         return error_set(error, "out of memory for %.1f MiB of the job", bytes / MIB);
     return 0;

@@ -29,6 +29,9 @@ struct image {
 struct image *image_create(struct part part, const void *job, size_t job_size, uint64_t max_bytes,
                            double extra_arrays, struct error *error);
 
+/* The refusal of a job that is too large. */
+int image_check_size(double bytes, uint64_t max_bytes, struct error *error);
+
 /* `image` may be NULL. */
 void image_destroy(struct image *image);
 

@@ -26,7 +26,9 @@ proto_lib = static_library(
     'layout.c',
     'message.c',
     'pages.c',
+    'piece.c',
     'scratch.c',
+    'shard_set.c',
   ),
   dependencies: [base_dep, protobuf_dep, sodium_dep],
 )

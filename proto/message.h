@@ -46,7 +46,8 @@
     X(35, SETTLED, settled, 0)                                                                     \
     X(36, STATUS, status, 0)                                                                       \
     X(37, REPORT, report, 4 * MIB)                                                                 \
-    X(38, STOP, stop, 0)
+    X(38, STOP, stop, 0)                                                                           \
+    X(39, FLUSHED, flushed, 0)
 
 enum message_type {
 #define X(number, NAME, name, payload) MESSAGE_##NAME = (number),

@@ -20,6 +20,15 @@ struct part {
     uint32_t index, count; /* the shard that wrote it, and of how many */
 };
 
+/* An order to every shard to copy itself at a point. */
+struct order {
+    uint64_t serial; /* from 1 in each generation */
+    struct point point;
+    bool persist; /* as a checkpoint */
+};
+
+#define FINAL_SERIAL UINT64_MAX /* of the order that the end of a job implies */
+
 /* A point that is missing or out of range becomes no point. */
 static inline struct point point_from(const Pb__Point *point)
 {
@@ -43,6 +52,38 @@ static inline struct part part_from(const Pb__Part *part)
     if (!part || part->index >= part->count || part->count > MAX_SHARDS)
         return (struct part){0};
     return (struct part){point_from(part->point), part->index, part->count};
+}
+
+/* `point` is where the message keeps its point. */
+static inline Pb__Part part_message(struct part part, Pb__Point *point)
+{
+    Pb__Part message = PB__PART__INIT;
+    *point = point_message(part.point);
+    message.point = point;
+    message.index = part.index;
+    message.count = part.count;
+    return message;
+}
+
+static inline struct order order_from(const Pb__Order *order)
+{
+    if (!order)
+        return (struct order){0};
+    return (struct order){order->serial, point_from(order->point), order->persist};
+}
+
+struct order_room {
+    Pb__Order order;
+    Pb__Point point;
+};
+
+static inline Pb__Order *order_message(struct order order, struct order_room *room)
+{
+    *room = (struct order_room){PB__ORDER__INIT, point_message(order.point)};
+    room->order.serial = order.serial;
+    room->order.point = &room->point;
+    room->order.persist = order.persist;
+    return &room->order;
 }
 
 static inline bool point_equal(struct point a, struct point b)

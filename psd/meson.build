@@ -1,3 +1,37 @@
 # The daemon.
 subdir('checkpoint')
 subdir('optimizer')
+
+core_lib = static_library(
+  'core',
+  files(
+    'core/catalog.c',
+    'core/lane.c',
+    'core/lanes.c',
+    'core/lifecycle.c',
+    'core/pool.c',
+    'core/queue.c',
+    'core/report.c',
+    'core/shard.c',
+    'core/slot.c',
+    'core/snapshots.c',
+    'core/workers.c',
+  ),
+  dependencies: [proto_dep, optimizer_dep],
+)
+core_dep = declare_dependency(link_with: core_lib, dependencies: [proto_dep, optimizer_dep])
+
+server_lib = static_library('server', files('server.c'), dependencies: [core_dep, net_dep])
+server_dep = declare_dependency(link_with: server_lib, dependencies: [core_dep, net_dep])
+
+# A sanitizer brings its own allocator.
+jemalloc_dep = dependency(
+  'jemalloc',
+  required: get_option('b_sanitize') == 'none' ? get_option('jemalloc') : false,
+)
+psd = executable(
+  'psd',
+  files('disk.c', 'machine.c', 'main.c'),
+  dependencies: [server_dep, checkpoint_dep] + (get_option('b_sanitize') == 'none' ? [jemalloc_dep] : []),
+  install: true,
+)

@@ -1,0 +1,148 @@
+#include "proto/shard_set.h"
+
+#include <stdio.h>
+
+void remote_open(struct remote *remote, const char *name)
+{
+    Pb__Open open = PB__OPEN__INIT;
+    open.name = (char *)name;
+    channel_send(remote->channel, &open.base);
+}
+
+bool shard_set_is_whole(const struct shard_set *set)
+{
+    for (uint32_t i = 0; i < set->count; i++) {
+        if (!set->listed[i]->welcomed)
+            return false;
+    }
+    return true;
+}
+
+static int check_pair(const struct remote *a, const struct remote *b, struct error *error)
+{
+    if (a->instance == b->instance)
+        return error_set(error,
+                         "shard %u/%u is listed twice, as %s and as %s; list each shard once",
+                         a->index, a->count, a->address.text, b->address.text);
+    if (a->count != b->count)
+        return error_set(
+            error,
+            "%s is shard %u/%u and %s is shard %u/%u, so they belong to different sets; "
+            "check the list and each psd's --shard",
+            a->address.text, a->index, a->count, b->address.text, b->index, b->count);
+    if (a->index == b->index)
+        return error_set(
+            error,
+            "shard %u/%u is doubled: both %s and %s say that they are it; give each psd "
+            "its own --shard I/N",
+            a->index, a->count, a->address.text, b->address.text);
+    return 0;
+}
+
+static bool is_listed(const struct shard_set *set, uint32_t index)
+{
+    for (uint32_t i = 0; i < set->count; i++) {
+        if (set->listed[i]->index == index)
+            return true;
+    }
+    return false;
+}
+
+/* Only when all have answered can the missing one be named. */
+static int check_count(const struct shard_set *set, const struct remote *remote,
+                       struct error *error)
+{
+    if (remote->count < set->count)
+        return error_set(error,
+                         "%s is shard %u/%u, but the list names %u shards; start each psd with its "
+                         "own --shard I/%u, or shorten the list",
+                         remote->address.text, remote->index, remote->count, set->count,
+                         set->count);
+    if (remote->count == set->count || !shard_set_is_whole(set))
+        return 0;
+    uint32_t missing = 0;
+    while (is_listed(set, missing))
+        missing++;
+    return error_set(error, "shard %u/%u is missing from the list, which names %u; add its address",
+                     missing, remote->count, set->count);
+}
+
+int shard_set_welcome(struct shard_set *set, struct remote *remote, const Pb__Welcome *welcome,
+                      struct error *error)
+{
+    if (welcome->shard >= welcome->shards || welcome->shards > MAX_SHARDS || welcome->lanes == 0 ||
+        welcome->lanes > MAX_LANES || welcome->timeout_ms < MIN_TIMEOUT_MS)
+        return error_set(error, "%s sent a Welcome that makes no sense", remote->address.text);
+    remote->welcomed = true;
+    remote->index = welcome->shard;
+    remote->count = welcome->shards;
+    remote->lanes = welcome->lanes;
+    remote->timeout_ms = welcome->timeout_ms;
+    remote->instance = welcome->instance;
+    remote->keeps_checkpoints = welcome->keeps_checkpoints;
+    remote->saved = (struct order){0};
+    snprintf(remote->local_address, sizeof remote->local_address, "%s", welcome->local_address);
+    for (uint32_t i = 0; i < set->count; i++) {
+        const struct remote *other = set->listed[i];
+        if (other != remote && other->welcomed && check_pair(other, remote, error) < 0)
+            return -1;
+    }
+    if (check_count(set, remote, error) < 0)
+        return -1;
+    if (remote->index < set->count)
+        set->by_index[remote->index] = remote;
+    set->roster_version = set->order_serial = set->settled_serial = 0;
+    return 0;
+}
+
+void shard_set_send(const struct shard_set *set, const struct remote *except,
+                    const ProtobufCMessage *message)
+{
+    for (uint32_t i = 0; i < set->count; i++) {
+        if (set->listed[i] != except && set->listed[i]->channel)
+            channel_send(set->listed[i]->channel, message);
+    }
+}
+
+static void hear_saved(struct shard_set *set, struct remote *from, const Pb__Saved *saved)
+{
+    from->saved = order_from(saved->order);
+    error_format(&from->failure, "%s", saved->failure);
+    Pb__Settled settled = PB__SETTLED__INIT;
+    settled.order = saved->order;
+    settled.whole = true;
+    for (uint32_t i = 0; i < set->count; i++) {
+        const struct remote *remote = set->listed[i];
+        if (remote->saved.serial != from->saved.serial ||
+            !point_equal(remote->saved.point, from->saved.point))
+            return;
+        settled.whole &= !remote->failure.text[0] && remote->saved.persist == from->saved.persist;
+    }
+    set->settled_serial = from->saved.serial;
+    shard_set_send(set, NULL, &settled.base);
+}
+
+bool shard_set_relay(struct shard_set *set, struct remote *from, const struct frame *frame)
+{
+    switch (frame->type) {
+    case MESSAGE_SAVED:
+        hear_saved(set, from, frame->header);
+        return true;
+    case MESSAGE_WANT:
+        if (set->by_index[0]->channel)
+            channel_send(set->by_index[0]->channel, frame->header);
+        return true;
+    case MESSAGE_ROSTER:
+        set->roster_version = ((const Pb__Roster *)frame->header)->version;
+        break;
+    case MESSAGE_ORDER:
+        set->order_serial = ((const Pb__Order *)frame->header)->serial;
+        break;
+    case MESSAGE_EVICTED:
+        break;
+    default:
+        return false;
+    }
+    shard_set_send(set, from, frame->header);
+    return true;
+}

@@ -1,0 +1,51 @@
+/* The shards behind a list of addresses, as a worker or psctl sees them. Each says which of how
+ * many it is, so the list may be in any order. */
+#ifndef PSD_PROTO_SHARD_SET_H
+#define PSD_PROTO_SHARD_SET_H
+
+#include "proto/address.h"
+#include "proto/channel.h"
+#include "proto/point.h"
+
+/* A control connection. */
+struct remote {
+    struct address address;
+    struct channel *channel; /* NULL while there is none */
+
+    bool welcomed; /* and so the rest of this group is valid */
+    uint32_t index, count, lanes, timeout_ms;
+    uint64_t instance;
+    bool keeps_checkpoints;
+    char local_address[80];
+
+    struct order saved;   /* the last that it carried out, */
+    struct error failure; /* with this, unless it is empty */
+};
+
+struct shard_set {
+    uint32_t count;
+    struct remote **listed;                                /* as in the list */
+    struct remote **by_index;                              /* valid once all are welcomed */
+    uint64_t roster_version, order_serial, settled_serial; /* the newest that were carried */
+};
+
+/* Introduces this client as `name`. From a channel's `opened`. */
+void remote_open(struct remote *remote, const char *name);
+
+/* Takes a remote's Welcome. Fails, naming the shard, if that is missing from the list, doubled in
+ * it or foreign to it. */
+int shard_set_welcome(struct shard_set *set, struct remote *remote, const Pb__Welcome *welcome,
+                      struct error *error);
+
+bool shard_set_is_whole(const struct shard_set *set);
+
+/* To every shard but `except`, which may be NULL. */
+void shard_set_send(const struct shard_set *set, const struct remote *except,
+                    const ProtobufCMessage *message);
+
+/* Shards do not know each other, so their clients carry the news. Passes on a Roster, Order, Want,
+ * Evicted or Saved, and returns whether the frame was one. When every shard has Saved an order,
+ * they are all told that it is Settled, and `settled_serial` becomes its serial. */
+bool shard_set_relay(struct shard_set *set, struct remote *from, const struct frame *frame);
+
+#endif

@@ -1,0 +1,82 @@
+#include "psd/core/catalog.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static uint32_t find(const struct catalog *catalog, struct part part)
+{
+    uint32_t at = 0;
+    while (at < catalog->count && !part_equal(catalog->parts[at], part))
+        at++;
+    return at;
+}
+
+bool catalog_has(const struct catalog *catalog, struct part part)
+{
+    return find(catalog, part) < catalog->count;
+}
+
+void catalog_forget(struct catalog *catalog, struct part part)
+{
+    uint32_t at = find(catalog, part);
+    if (at < catalog->count)
+        memmove(&catalog->parts[at], &catalog->parts[at + 1],
+                (--catalog->count - at) * sizeof part);
+}
+
+void catalog_add(struct catalog *catalog, struct part part, const void *job, size_t job_size)
+{
+    catalog_forget(catalog, part);
+    uint32_t at = 0;
+    while (at < catalog->count && point_before(part.point, catalog->parts[at].point))
+        at++;
+    if (at == MAX_PARTS)
+        return;
+    catalog->count += catalog->count < MAX_PARTS;
+    memmove(&catalog->parts[at + 1], &catalog->parts[at], (catalog->count - at - 1) * sizeof part);
+    catalog->parts[at] = part;
+    uint8_t *copy = at == 0 ? malloc(job_size + 1) : NULL;
+    if (copy) {
+        free(catalog->job);
+        catalog->job = memcpy(copy, job, job_size);
+        catalog->job_size = job_size;
+    }
+}
+
+static void delete_part(struct catalog *catalog, struct part part)
+{
+    catalog_forget(catalog, part);
+    catalog->disk->remove(catalog->disk, part);
+}
+
+void catalog_confirm(struct catalog *catalog, struct point point)
+{
+    struct point spare = catalog->whole;
+    if (spare.job == point.job && !point_before(spare, point))
+        return;
+    catalog->whole = point;
+    for (uint32_t i = catalog->count; spare.job == point.job && i-- > 0;) {
+        struct part part = catalog->parts[i];
+        if (part.point.job == point.job && point_before(part.point, point) &&
+            !point_equal(part.point, spare))
+            delete_part(catalog, part);
+    }
+}
+
+void catalog_abandon(struct catalog *catalog, struct part part)
+{
+    if (catalog_has(catalog, part) && point_before(catalog->whole, part.point))
+        delete_part(catalog, part);
+}
+
+void catalog_set_aside(struct catalog *catalog)
+{
+    while (catalog->count > 0)
+        catalog->disk->set_aside(catalog->disk, catalog->parts[--catalog->count]);
+    catalog->whole = (struct point){0};
+}
+
+void catalog_free(struct catalog *catalog)
+{
+    free(catalog->job);
+}

@@ -1,0 +1,66 @@
+/* A lane owns some of a shard's chunks and one data connection to each worker. It adds gradients,
+ * applies the optimizer and answers with values. It does no I/O and takes no lock: every function
+ * here runs on the lane's own thread. */
+#ifndef PSD_CORE_LANE_H
+#define PSD_CORE_LANE_H
+
+#include "proto/base/log.h"
+#include "proto/channel.h"
+#include "proto/image.h"
+
+struct lane;
+
+struct lane_config {
+    struct image *live; /* the lane touches only its own chunks, and starts at the image's step */
+    uint16_t *narrowed; /* the values as bf16, if the job sends them so */
+    uint32_t index, lane_count;
+    const struct log *log;
+
+    /* Asks for a call of lane_take_loss() and lane_snapshot_state(). */
+    void (*wake)(void *context);
+    void *context;
+};
+
+struct lane *lane_create(const struct lane_config *config);
+
+/* Closes its connections. Steps that are open stay undone. */
+void lane_destroy(struct lane *lane);
+
+/* Takes over the worker's connection, or closes it and returns false when out of memory. */
+bool lane_attach(struct lane *lane, uint32_t worker, struct channel *channel);
+
+/* The worker abstains from now on. Its gradients that arrived whole still count. */
+void lane_detach(struct lane *lane, uint32_t worker);
+
+/* Returns a worker whose connection was lost, and why, or 0. That worker is detached already. */
+uint32_t lane_take_loss(struct lane *lane, struct error *reason);
+
+void lane_set_roster(struct lane *lane, const Pb__Roster *roster);
+
+/* Takes every step before the point as begun, and copies each chunk to `copy` as it reaches the
+ * point. This replaces an earlier order. With `copy` NULL nothing is copied. */
+void lane_order(struct lane *lane, uint64_t serial, struct point point, struct image *copy);
+
+enum snapshot_state {
+    SNAPSHOT_WHOLE,
+    SNAPSHOT_PENDING,
+    SNAPSHOT_MISSED, /* a chunk was already past the step */
+};
+
+enum snapshot_state lane_snapshot_state(const struct lane *lane);
+
+/* Raises the point's step and position to the furthest that any worker has reached. */
+void lane_progress(const struct lane *lane, struct point *point);
+
+struct peer_report {
+    uint32_t worker;
+    bool mapped;
+    bool awaited;  /* by the lane's oldest open step, */
+    uint64_t step; /* which is this */
+    uint64_t late_steps, rejected_steps;
+};
+
+void lane_report(const struct lane *lane, void (*report)(void *context, const struct peer_report *),
+                 void *context);
+
+#endif

@@ -1,0 +1,130 @@
+/* The inside of a lane, shared by lane.c (peers and frames) and slot.c (the life of a chunk). */
+#ifndef PSD_CORE_LANE_STATE_H
+#define PSD_CORE_LANE_STATE_H
+
+#include "proto/bitset.h"
+#include "psd/core/lane.h"
+#include "psd/core/pool.h"
+#include "psd/optimizer/optimizer.h"
+
+#define NEVER UINT64_MAX
+
+/* What a lane knows of one peer and one chunk. */
+enum {
+    ANSWERED = 1,  /* it has pushed for the chunk's open step */
+    GRANTED = 2,   /* it awaits the value */
+    PUBLISHED = 4, /* the current value is in its arena */
+    SENDING = 8,   /* its channel reads the value from where it lies */
+    LATE = 16,
+    REJECTED = 32,
+};
+
+/* Counts each step once, however many chunks it had. */
+struct step_tally {
+    uint64_t count, next_step;
+};
+
+struct peer {
+    struct lane *lane;
+    struct channel *channel;
+    uint32_t id;
+    uint64_t first_step; /* of its time on the roster, or NEVER */
+    uint64_t floor;      /* it abstains from all earlier steps */
+    bool exact;
+    float *values; /* its arenas, if they are mapped */
+    const float *gradients;
+    void *block;    /* receives its payloads; from the pool */
+    uint32_t taken; /* pushes of a frame that waits for its turn */
+
+    uint8_t *flags;      /* by slot */
+    struct bitset ready; /* slots whose value can go to it */
+    struct gather gather;
+    uint32_t sending[MAX_FRAME_CHUNKS];
+    uint32_t sending_count;
+
+    struct step_tally late, rejected;
+    struct peer *next_lost;
+    struct error loss;
+};
+
+/* A chunk, and the gradients of its open step. */
+struct slot {
+    const struct chunk *chunk;
+    uint64_t version; /* sync: the step that is open */
+    double weight_decay;
+
+    /* A step's first gradient is not added to anything. It stays where it arrived, with its weight
+     * still to be applied: in a block that it fills, or unchecked in the arena of `holder`. */
+    struct term sum;
+    float *store; /* the accumulator; a full chunk borrows it from the pool */
+    struct peer *holder;
+    uint32_t count;
+    double total_weight;
+    double rate;
+    uint32_t rate_giver;
+
+    uint32_t cursor;  /* no earlier peer is awaited */
+    uint32_t readers; /* peers that are SENDING it */
+    bool to_copy;
+};
+
+struct lane {
+    struct lane_config config;
+    const Pb__Job *spec;
+    const struct kernels *kernels;
+    struct optimizer optimizer;
+
+    struct slot *slots;
+    uint32_t slot_count;
+    struct pool pool;
+    float *stores; /* of the chunks that are not full */
+    size_t stores_bytes;
+
+    struct peer *peers[MAX_WORKERS]; /* by id, which is the order of ranks */
+    uint32_t peer_count;
+    struct peer *lost;
+    bool any_paused;
+
+    uint64_t horizon, position; /* only steps below the horizon have begun, and can close */
+    uint64_t roster_version, order_serial;
+    uint64_t quiet_rates_until, quiet_overflow_until; /* steps */
+
+    struct image *copy;
+    uint64_t copy_step;
+    uint32_t uncopied;
+    bool copy_missed;
+};
+
+int slots_create(struct lane *lane);
+void slots_destroy(struct lane *lane);
+
+/* Closes each chunk's steps, as far as they are complete. */
+void slots_sweep(struct lane *lane);
+
+/* Settles the gradients that lie in the peer's arena, which is about to go away. */
+void slots_release(struct lane *lane, struct peer *peer);
+
+bool slot_awaits(const struct lane *lane, const struct slot *slot, const struct peer *peer);
+
+/* Whether adding the peer's gradient now keeps the order of ranks, where the job asks for that. */
+bool slot_is_turn(struct lane *lane, struct slot *slot, const struct peer *peer);
+
+/* `gradient` is in the peer's block or arena. */
+void slot_push(struct lane *lane, struct slot *slot, struct peer *peer, uint64_t step,
+               struct term gradient, double rate);
+
+/* Queues the value for the peer, if it has granted that and the value is new enough. */
+void slot_offer(struct lane *lane, struct slot *slot, struct peer *peer);
+
+void slot_publish(const struct lane *lane, const struct slot *slot, struct peer *peer);
+void slot_copy(struct lane *lane, struct slot *slot);
+
+/* The peer's channel no longer reads any value. */
+void peer_end_sending(struct peer *peer);
+
+static inline bool peer_narrows(const struct peer *peer, const struct chunk *chunk)
+{
+    return peer->lane->spec->bf16 && !peer->exact && chunk_narrows(chunk);
+}
+
+#endif

@@ -1,0 +1,185 @@
+/* Calls from a shard into its lanes, each on the lane's own thread. None is on the hot path. */
+#include "proto/pages.h"
+#include "psd/core/shard_state.h"
+
+struct call {
+    struct shard *shard;
+    uint32_t index;
+    struct lane **lane;
+    void (*run)(struct call *call);
+
+    uint32_t worker;
+    bool failed;
+    struct channel *channel;
+    struct error *reason;
+    const Pb__Roster *roster;
+    const struct order *order;
+    struct image *copy;
+    enum snapshot_state state;
+    struct point *point;
+    void (*report)(void *, const struct peer_report *);
+    void *context;
+};
+
+static void run_call(void *argument)
+{
+    struct call *call = argument;
+    call->run(call);
+}
+
+static void on_one(struct shard *shard, uint32_t index, void (*run)(struct call *),
+                   struct call *call)
+{
+    call->shard = shard;
+    call->index = index;
+    call->lane = &shard->lanes[index];
+    call->run = run;
+    shard->config.host->on_lane(shard->config.host, index, run_call, call);
+}
+
+static void on_each(struct shard *shard, void (*run)(struct call *), struct call *call)
+{
+    for (uint32_t i = 0; i < shard->config.lane_count && shard->lanes[i]; i++)
+        on_one(shard, i, run, call);
+}
+
+static void wake_shard(void *context)
+{
+    struct shard_host *host = context;
+    host->wake(host);
+}
+
+static void start(struct call *call)
+{
+    const struct shard *shard = call->shard;
+    *call->lane = lane_create(&(struct lane_config){
+        .live = shard->live,
+        .narrowed = shard->narrowed,
+        .index = call->index,
+        .lane_count = shard->config.lane_count,
+        .log = shard->log,
+        .wake = wake_shard,
+        .context = shard->config.host,
+    });
+    call->failed = !*call->lane;
+}
+
+bool lanes_start(struct shard *shard)
+{
+    struct call call = {0};
+    if (shard->live->job.spec->bf16) {
+        shard->narrowed = pages_alloc(shard->live->elements * sizeof *shard->narrowed);
+        call.failed = !shard->narrowed;
+    }
+    for (uint32_t i = 0; i < shard->config.lane_count && !call.failed; i++)
+        on_one(shard, i, start, &call);
+    if (call.failed)
+        lanes_stop(shard);
+    return !call.failed;
+}
+
+static void stop(struct call *call)
+{
+    lane_destroy(*call->lane);
+    *call->lane = NULL;
+}
+
+void lanes_stop(struct shard *shard)
+{
+    on_each(shard, stop, &(struct call){0});
+    if (shard->narrowed)
+        pages_free(shard->narrowed, shard->live->elements * sizeof *shard->narrowed);
+    shard->narrowed = NULL;
+}
+
+static void attach(struct call *call)
+{
+    struct shard_host *host = call->shard->config.host;
+    struct channel *channel = host->move(host, call->index, call->channel);
+    call->failed = !channel || !lane_attach(*call->lane, call->worker, channel);
+}
+
+bool lanes_attach(struct shard *shard, uint32_t lane, uint32_t worker, struct channel *channel)
+{
+    struct call call = {.worker = worker, .channel = channel};
+    on_one(shard, lane, attach, &call);
+    return !call.failed;
+}
+
+static void detach(struct call *call)
+{
+    lane_detach(*call->lane, call->worker);
+}
+
+void lanes_detach(struct shard *shard, uint32_t worker)
+{
+    on_each(shard, detach, &(struct call){.worker = worker});
+}
+
+static void take_loss(struct call *call)
+{
+    if (!call->worker)
+        call->worker = lane_take_loss(*call->lane, call->reason);
+}
+
+uint32_t lanes_take_loss(struct shard *shard, struct error *reason)
+{
+    struct call call = {.reason = reason};
+    on_each(shard, take_loss, &call);
+    return call.worker;
+}
+
+static void set_roster(struct call *call)
+{
+    lane_set_roster(*call->lane, call->roster);
+}
+
+void lanes_set_roster(struct shard *shard, const Pb__Roster *roster)
+{
+    on_each(shard, set_roster, &(struct call){.roster = roster});
+}
+
+static void give_order(struct call *call)
+{
+    lane_order(*call->lane, call->order->serial, call->order->point, call->copy);
+}
+
+void lanes_order(struct shard *shard, const struct order *order, struct image *copy)
+{
+    on_each(shard, give_order, &(struct call){.order = order, .copy = copy});
+}
+
+static void check_snapshot(struct call *call)
+{
+    enum snapshot_state state = lane_snapshot_state(*call->lane);
+    if (call->state != SNAPSHOT_PENDING && state != SNAPSHOT_WHOLE)
+        call->state = state;
+}
+
+enum snapshot_state lanes_snapshot_state(struct shard *shard)
+{
+    struct call call = {.state = SNAPSHOT_WHOLE};
+    on_each(shard, check_snapshot, &call);
+    return call.state;
+}
+
+static void progress(struct call *call)
+{
+    lane_progress(*call->lane, call->point);
+}
+
+void lanes_progress(struct shard *shard, struct point *point)
+{
+    on_each(shard, progress, &(struct call){.point = point});
+}
+
+static void report_peers(struct call *call)
+{
+    lane_report(*call->lane, call->report, call->context);
+}
+
+void lanes_report(struct shard *shard, void (*report)(void *, const struct peer_report *),
+                  void *context)
+{
+    on_each(shard, report_peers, &(struct call){.report = report, .context = context});
+}

@@ -1,0 +1,348 @@
+/* Starting, restoring and ending a job. A shard decides none of this: the worker that holds the
+ * lead looks at all shards, and tells each where its values are to come from. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "psd/core/shard_state.h"
+
+/* ---- The lead */
+
+static void pass_lead(struct shard *shard)
+{
+    if (shard->leader)
+        return;
+    for (struct session *session = shard->sessions; session; session = session->next) {
+        if (session->claim && (!shard->leader || session->claim < shard->leader->claim))
+            shard->leader = session;
+    }
+    if (shard->leader)
+        channel_send(shard->leader->channel, &((Pb__Lead)PB__LEAD__INIT).base);
+}
+
+void lifecycle_release_lead(struct session *session)
+{
+    session->claim = 0;
+    if (session->shard->leader == session) {
+        session->shard->leader = NULL;
+        pass_lead(session->shard);
+    }
+}
+
+/* ---- State */
+
+struct point lifecycle_point(struct shard *shard)
+{
+    struct point point = shard->job.reached;
+    if (shard->phase != PB__PHASE__READY)
+        return point;
+    lanes_progress(shard, &point);
+    if (shard_has_queue(shard)) {
+        point.step = max_u64(point.step, shard->queue.next_step);
+        point.position = max_u64(point.position, shard->queue.position);
+    }
+    return point;
+}
+
+struct state_room {
+    Pb__Point ended[REMEMBERED_ENDS], *ended_list[REMEMBERED_ENDS], points[MAX_PARTS];
+    Pb__Part parts[MAX_PARTS], *part_list[MAX_PARTS];
+};
+
+static void list_history(const struct shard *shard, Pb__State *state, struct state_room *room)
+{
+    state->ended = room->ended_list;
+    for (size_t i = 0; i < REMEMBERED_ENDS && shard->ended[i].job; i++) {
+        room->ended[i] = point_message(shard->ended[i]);
+        state->ended[state->n_ended++] = &room->ended[i];
+    }
+    state->parts = room->part_list;
+    for (size_t i = 0; i < shard->catalog.count; i++) {
+        room->parts[i] = part_message(shard->catalog.parts[i], &room->points[i]);
+        state->parts[state->n_parts++] = &room->parts[i];
+    }
+}
+
+static void send_state(struct session *session)
+{
+    struct shard *shard = session->shard;
+    struct state_room *room = malloc(sizeof *room);
+    if (!room) {
+        session_drop(session, false, "psd is out of memory");
+        return;
+    }
+    Pb__Point point = point_message(lifecycle_point(shard));
+    Pb__State state = PB__STATE__INIT;
+    state.phase = shard->phase;
+    state.point = &point;
+    state.stamp = shard->job.stamp;
+    state.workers = shard->worker_count;
+    state.busy = shard_is_busy(shard) || shard->termination.begun;
+    list_history(shard, &state, room);
+    if (shard->live)
+        channel_send_copy(session->channel, &state.base, shard->live->job.bytes,
+                          shard->live->job.size);
+    else
+        channel_send_copy(session->channel, &state.base, shard->catalog.job,
+                          shard->catalog.count ? shard->catalog.job_size : 0);
+    session->seen_changes = shard->changes;
+    free(room);
+}
+
+/* ---- Generations */
+
+/* Ends the generation and keeps its values. */
+static void stop_generation(struct shard *shard)
+{
+    shard->phase = PB__PHASE__EMPTY;
+    snapshots_cancel(shard);
+    lanes_stop(shard);
+    for (struct session *session = shard->sessions, *next = NULL; session; session = next) {
+        next = session->next;
+        if (session->state >= SESSION_ATTACHED)
+            session_drop(session, false, "the job is being recovered");
+    }
+    job_free(&shard->job.pending);
+    shard->job = (struct generation){0};
+}
+
+void lifecycle_free(struct shard *shard)
+{
+    stop_generation(shard);
+    image_destroy(shard->live);
+    shard->live = NULL;
+}
+
+static void log_start(const struct shard *shard)
+{
+    const struct image *live = shard->live;
+    const struct generation *job = &shard->job;
+    if (job->restored.job)
+        log_info(shard->log, "job %016" PRIx64 " resumes from the checkpoint of step %" PRIu64,
+                 job->start.job, job->start.step);
+    else if (job->start.step > 0)
+        log_info(shard->log, "job %016" PRIx64 " goes on at step %" PRIu64, job->start.job,
+                 job->start.step);
+    else
+        log_info(shard->log,
+                 "job %016" PRIx64 " starts in %s mode: %u variable%s, %" PRIu64
+                 " parameters, %.1f MiB of them here",
+                 job->start.job, live->job.spec->async ? "async" : "sync",
+                 live->layout.variable_count, plural(live->layout.variable_count),
+                 live->layout.parameters, (double)live->elements * sizeof(float) / MIB);
+}
+
+/* The values are valid. `leader` may be NULL. */
+static void start_generation(struct shard *shard, struct session *leader)
+{
+    shard->job.seeder = NULL;
+    shard->live->part = shard_part(shard, shard->job.start);
+    if (!lanes_start(shard)) {
+        log_error(shard->log, "out of memory for the job's accumulators");
+        if (leader)
+            session_drop(leader, true, "psd is out of memory; use more shards");
+        return;
+    }
+    shard->phase = PB__PHASE__READY;
+    shard->job.checkpoint_step = shard->job.start.step;
+    shard->job.checkpoint_ms = shard->now_ms;
+    if (shard->job.restored.job)
+        shard->catalog.whole = shard->job.restored;
+    if (shard_has_queue(shard))
+        workers_start_queue(shard);
+    log_start(shard);
+    if (leader)
+        send_state(leader);
+}
+
+/* Gives an image the terms that a Reset brought. Its model is the same. */
+static void adopt_job(struct image *image, struct job *job)
+{
+    job_free(&image->job);
+    image->job = *job;
+    *job = (struct job){0};
+}
+
+void lifecycle_restored(struct shard *shard, struct image *image, struct session *leader)
+{
+    struct error difference;
+    if (image && job_compare_model(shard->job.pending.spec, image->job.spec, &difference) < 0) {
+        log_error(shard->log, "skipping a checkpoint of another model: %s", difference.text);
+        catalog_forget(&shard->catalog, image->part);
+        image_destroy(image);
+        image = NULL;
+    }
+    if (image) {
+        adopt_job(image, &shard->job.pending);
+        shard->live = image;
+        start_generation(shard, leader);
+        return;
+    }
+    job_free(&shard->job.pending);
+    if (leader)
+        send_state(leader);
+}
+
+/* ---- Reset */
+
+static bool can_reset(const struct session *session, const Pb__Reset *reset, const struct job *job)
+{
+    const struct shard *shard = session->shard;
+    struct error difference;
+    if (session->seen_changes != shard->changes || shard_is_busy(shard) || shard->termination.begun)
+        return false;
+    if (reset->source == PB__SOURCE__KEEP)
+        return shard->phase == PB__PHASE__READY && shard->job.start.job == reset->point->job &&
+               job_compare_model(job->spec, shard->live->job.spec, &difference) == 0;
+    return reset->source == PB__SOURCE__SEED ||
+           catalog_has(&shard->catalog, shard_part(shard, point_from(reset->restored)));
+}
+
+/* Values, optimizer state and accumulator; a bf16 copy; and a snapshot if there is a folder. */
+static int check_memory(const struct shard *shard, const Pb__Job *spec, struct error *error)
+{
+    struct layout layout;
+    if (layout_init(&layout, spec, shard->config.count, error) < 0)
+        return -1;
+    double arrays = (1.0 + job_slots(spec)) * (shard->config.disk ? 2 : 1) + !spec->async +
+                    (spec->bf16 ? 0.5 : 0);
+    double bytes = (double)layout.shares[shard->config.index].elements * sizeof(float) * arrays;
+    layout_free(&layout);
+    return image_check_size(bytes, shard->config.max_bytes, error);
+}
+
+static void begin_seeding(struct session *session, const struct job *job)
+{
+    struct shard *shard = session->shard;
+    struct error error;
+    shard->live = image_create(shard_part(shard, shard->job.start), job->bytes, job->size,
+                               shard->config.max_bytes, 0, &error);
+    if (!shard->live) {
+        log_error(shard->log, "%s", error.text);
+        session_drop(session, true, error.text);
+    } else if (shard->live->chunk_count == 0) {
+        start_generation(shard, session);
+    } else {
+        shard->job.seeder = session;
+        send_state(session);
+    }
+}
+
+static void carry_out(struct session *session, const Pb__Reset *reset, struct job *job)
+{
+    struct shard *shard = session->shard;
+    if (reset->discard && (shard->live || shard->catalog.count > 0)) {
+        log_warning(shard->log, "%s restarts: the old job is discarded%s", session->name,
+                    shard->catalog.count ? ", and its checkpoints are moved to a subfolder" : "");
+        catalog_set_aside(&shard->catalog);
+    }
+    if (reset->state_lost)
+        log_warning(shard->log, "with no checkpoint to return to, %s seeds this shard's values%s",
+                    session->name, job_slots(job->spec) ? "; its optimizer state restarts" : "");
+    if (reset->source == PB__SOURCE__KEEP)
+        stop_generation(shard);
+    else
+        lifecycle_free(shard);
+    shard->changes++;
+    shard->phase = PB__PHASE__LOADING;
+    shard->checkpoint_failure.text[0] = '\0';
+    shard->job.stamp = reset->stamp;
+    shard->job.start = shard->job.reached = point_from(reset->point);
+    shard->job.restored = point_from(reset->restored);
+    if (reset->source == PB__SOURCE__KEEP) {
+        adopt_job(shard->live, job);
+        start_generation(shard, session);
+    } else if (reset->source == PB__SOURCE__SEED) {
+        begin_seeding(session, job);
+    } else {
+        shard->job.pending = *job;
+        *job = (struct job){0};
+        snapshots_load(session, shard_part(shard, shard->job.restored));
+    }
+}
+
+static int receive_reset(struct session *session, const struct frame *frame, struct error *error)
+{
+    const Pb__Reset *reset = frame->header;
+    struct job job;
+    if (!point_from(reset->point).job || !reset->stamp)
+        return error_set(error, "it sent a Reset that names no job");
+    if (job_unpack(&job, frame->payload, frame->payload_size, error) < 0)
+        return -1;
+    if (!can_reset(session, reset, &job)) {
+        session_drop(session, false, "the job changed meanwhile");
+    } else if (check_memory(session->shard, job.spec, error) < 0) {
+        log_warning(session->shard->log, "refused the job of %s: %s", session->name, error->text);
+        session_drop(session, true, error->text);
+    } else {
+        carry_out(session, reset, &job);
+    }
+    job_free(&job);
+    return 0;
+}
+
+static int receive_piece(struct session *session, const struct frame *frame, struct error *error)
+{
+    struct shard *shard = session->shard;
+    if (shard->job.seeder != session) {
+        session_drop(session, false, "the job changed meanwhile");
+        return 0;
+    }
+    if (piece_store(shard->live, shard->job.seeded_chunks, frame, error) < 0)
+        return -1;
+    if (++shard->job.seeded_chunks == shard->live->chunk_count)
+        start_generation(shard, session);
+    return 0;
+}
+
+/* ---- The end */
+
+void lifecycle_end(struct shard *shard, struct point point)
+{
+    struct point start = shard->job.start;
+    if (shard->phase == PB__PHASE__EMPTY || shard->phase == PB__PHASE__ENDED || shard->loading ||
+        point.job != start.job || point.generation < start.generation)
+        return;
+    memmove(&shard->ended[1], &shard->ended[0], sizeof shard->ended - sizeof point);
+    shard->ended[0] = point;
+    log_info(shard->log, "job %016" PRIx64 " has ended after %" PRIu64 " step%s", point.job,
+             point.step, plural(point.step));
+    if (shard->phase == PB__PHASE__LOADING || point.generation != start.generation) {
+        lifecycle_free(shard);
+        return;
+    }
+    shard->phase = PB__PHASE__ENDED;
+    shard->job.reached = point;
+    shard->queue.over = true;
+    Pb__Point where = point_message(point);
+    Pb__End end = PB__END__INIT;
+    end.point = &where;
+    shard_broadcast(shard, &end.base);
+    snapshots_begin(shard, (struct order){FINAL_SERIAL, point, shard->config.disk != NULL});
+}
+
+int lifecycle_receive(struct session *session, const struct frame *frame, struct error *error)
+{
+    struct shard *shard = session->shard;
+    if (frame->type == MESSAGE_END) {
+        lifecycle_end(shard, point_from(((const Pb__End *)frame->header)->point));
+        return 0;
+    }
+    if (session->state != SESSION_OPEN)
+        return frame_unexpected(frame, error);
+    switch (frame->type) {
+    case MESSAGE_CLAIM:
+        session->claim = ++shard->claims;
+        pass_lead(shard);
+        return 0;
+    case MESSAGE_RELEASE:
+        lifecycle_release_lead(session);
+        return 0;
+    case MESSAGE_QUERY:
+        send_state(session);
+        return 0;
+    case MESSAGE_RESET:
+        return receive_reset(session, frame, error);
+    default:
+        return receive_piece(session, frame, error);
+    }
+}

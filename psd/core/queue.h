@@ -1,0 +1,90 @@
+/* The token queue of shard 0: it fixes each step's roster, and gives out steps and slices of the
+ * data stream. It does no I/O, and calls its hooks from within its own functions. */
+#ifndef PSD_CORE_QUEUE_H
+#define PSD_CORE_QUEUE_H
+
+#include <stdbool.h>
+
+#include "proto/bounds.h"
+#include "proto/psd.pb-c.h"
+
+#define NO_STEP UINT64_MAX
+#define MAX_SPARES 1024
+
+/* A token that is set aside for a member. */
+struct ticket {
+    Pb__Token token;
+    bool valid, issued;
+};
+
+/* The caller fills the first group, and keeps the member in place until queue_remove(). */
+struct member {
+    uint32_t id;
+    uint64_t samples;
+    uint32_t quorum;          /* a job without a roster waits for this many members, */
+    uint64_t quorum_until_ms; /* until then, unless 0 */
+
+    uint64_t first_step; /* NO_STEP until it is on a roster */
+    uint64_t next_step;  /* sync: the first that it has not been given */
+    uint64_t clock;      /* async: how many tokens it has used */
+    uint64_t issued_samples;
+    bool asking, flushed, held;
+    struct ticket tickets[2]; /* sync: by the step's parity. Async: in hand, and ahead */
+};
+
+struct slice {
+    uint64_t first, count;
+};
+
+struct queue_hooks {
+    void (*opening)(void *context); /* queue->next_step is about to be given out */
+    void (*token)(void *context, struct member *member, const Pb__Token *token);
+    void (*last)(void *context, struct member *member);
+};
+
+struct queue {
+    const Pb__Job *spec;
+    const struct queue_hooks *hooks;
+    void *context;
+
+    struct member *members[MAX_WORKERS]; /* by id */
+    uint32_t member_count;
+    uint32_t rostered; /* members that have a first step */
+    uint64_t roster_version;
+
+    uint64_t next_step, position;
+    uint32_t holders; /* sync: tickets of the newest step that were not handed back */
+    bool stopped;     /* no more steps, whatever the job's length */
+    bool over;        /* somebody has been told so */
+
+    /* Handed back unused, and given out again first. Beyond MAX_SPARES they are lost. */
+    struct slice spare_slices[MAX_SPARES];
+    uint64_t spare_steps[MAX_SPARES]; /* async */
+    uint32_t spare_slice_count, spare_step_count;
+};
+
+void queue_init(struct queue *queue, const Pb__Job *spec, uint64_t step, uint64_t position,
+                const struct queue_hooks *hooks, void *context);
+
+/* There must be fewer than MAX_WORKERS members. */
+void queue_add(struct queue *queue, struct member *member, uint64_t now_ms);
+
+/* The member has used its token, or has had none. In sync mode it has also seen every value of that
+ * token's step, so nobody gets more than a step ahead of the slowest chunk. Asking again before the
+ * answer only updates `flushed`. */
+void queue_ask(struct queue *queue, struct member *member, bool flushed, uint64_t now_ms);
+
+/* `used` is 1 + the step of the last token that the member used, 0 for none, or NO_STEP if that is
+ * unknown. The others' slices are given out again. A step that nobody used never happened. */
+void queue_remove(struct queue *queue, struct member *member, uint64_t used, uint64_t now_ms);
+
+/* Answers whoever can be answered. Needed only as time passes, and after setting `stopped`. */
+void queue_advance(struct queue *queue, uint64_t now_ms);
+
+/* How many more members the first step is held for. */
+uint32_t queue_missing(const struct queue *queue, uint64_t now_ms);
+
+/* Whether the answers to those who ask depend on this member. */
+bool queue_awaits(const struct queue *queue, const struct member *member);
+
+#endif

@@ -1,0 +1,211 @@
+/* A job that stands still explains itself: in the log, in heartbeats and to psctl status. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "psd/core/shard_state.h"
+
+#define LONG_WAIT_MS 2000
+#define NAMED_WORKERS 3
+#define RATE_WINDOW_MS 3000.0
+
+/* ---- Watching */
+
+static void note_peer(void *context, const struct peer_report *peer)
+{
+    struct shard *shard = context;
+    struct session *session = workers_find(shard, peer->worker);
+    if (!session)
+        return;
+    struct watch *watch = &session->watch;
+    watch->mapped = peer->mapped;
+    watch->late = max_u64(watch->late, peer->late_steps);
+    watch->rejected = max_u64(watch->rejected, peer->rejected_steps);
+    if (peer->awaited) {
+        watch->step = watch->awaited ? min_u64(watch->step, peer->step) : peer->step;
+        watch->awaited = true;
+    }
+}
+
+static void watch_worker(struct session *session, uint64_t elapsed_ms)
+{
+    struct watch *watch = &session->watch;
+    const struct member *member = &session->member;
+    if (session->enlisted && queue_awaits(&session->shard->queue, member)) {
+        watch->awaited = true;
+        watch->step = member->tickets[0].token.step;
+    }
+    bool still = watch->awaited && watch->awaited_step == watch->step + 1;
+    watch->awaited_ms = still ? watch->awaited_ms + elapsed_ms : 0;
+    watch->awaited_step = watch->awaited ? watch->step + 1 : 0;
+    if (elapsed_ms == 0)
+        return;
+    double rate =
+        (double)(member->issued_samples - watch->counted_samples) * 1000 / (double)elapsed_ms;
+    double weight =
+        watch->counted_samples ? (double)elapsed_ms / ((double)elapsed_ms + RATE_WINDOW_MS) : 1;
+    watch->samples_per_second += weight * (rate - watch->samples_per_second);
+    watch->counted_samples = member->issued_samples;
+}
+
+void report_watch(struct shard *shard, uint64_t elapsed_ms)
+{
+    if (shard->worker_count == 0)
+        return;
+    for (struct session *session = shard->sessions; session; session = session->next)
+        session->watch.awaited = false;
+    lanes_report(shard, note_peer, shard);
+    for (struct session *session = shard->sessions; session; session = session->next) {
+        if (session->state == SESSION_ATTACHED)
+            watch_worker(session, elapsed_ms);
+    }
+}
+
+static bool holds_up(const struct session *session)
+{
+    if (session->shard->leader == session)
+        return session->silent_ms >= LONG_WAIT_MS;
+    return session->state == SESSION_ATTACHED &&
+           (session->watch.awaited_ms >= LONG_WAIT_MS || session->silent_ms >= LONG_WAIT_MS);
+}
+
+static void describe_worker(const struct session *session, struct error *text)
+{
+    error_format(text, "%s%sworker %u (%s)", text->text, text->text[0] ? ", " : "", session->worker,
+                 session->name);
+    if (session->silent_ms >= LONG_WAIT_MS)
+        error_format(text, "%s, silent for %" PRIu64 " s and evicted at %g s", text->text,
+                     session->silent_ms / 1000, session->shard->config.timeout_ms / 1000.0);
+    else
+        error_format(text, "%s, alive but in step %" PRIu64 " for %" PRIu64 " s", text->text,
+                     session->watch.step, session->watch.awaited_ms / 1000);
+}
+
+/* Empty if the shard waits for nobody. */
+static struct error describe_wait(const struct shard *shard)
+{
+    struct error text = {""};
+    uint32_t missing = shard_has_queue(shard) ? queue_missing(&shard->queue, shard->now_ms) : 0;
+    if (missing > 0) {
+        error_format(&text, "%u more worker%s to join (%u of %u)", missing, plural(missing),
+                     shard->queue.member_count, shard->queue.member_count + missing);
+        return text;
+    }
+    uint32_t count = 0;
+    for (const struct session *session = shard->sessions; session; session = session->next) {
+        if (holds_up(session) && count++ < NAMED_WORKERS)
+            describe_worker(session, &text);
+    }
+    if (count > NAMED_WORKERS)
+        error_format(&text, "%s, and %u more", text.text, count - NAMED_WORKERS);
+    return text;
+}
+
+void report_heartbeats(struct shard *shard)
+{
+    struct error wait = describe_wait(shard);
+    if (wait.text[0] && shard->now_ms >= shard->quiet_until_ms) {
+        log_info(shard->log, "waiting for %s", wait.text);
+        shard->quiet_until_ms = shard->now_ms + REMINDER_MS;
+    }
+    Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
+    heartbeat.awaited = wait.text;
+    if (shard_has_queue(shard)) {
+        heartbeat.step = shard->queue.next_step;
+        heartbeat.position = shard->queue.position;
+    }
+    for (struct session *session = shard->sessions; session; session = session->next) {
+        if (session->state != SESSION_NEW)
+            channel_send(session->channel, &heartbeat.base);
+    }
+}
+
+/* ---- Status */
+
+static uint64_t lag_of(const struct session *session)
+{
+    const struct queue *queue = &session->shard->queue;
+    const struct member *member = &session->member;
+    if (!session->enlisted || member->first_step == NO_STEP)
+        return 0;
+    if (!queue->spec->async)
+        return queue->next_step - min_u64(queue->next_step, member->next_step);
+    uint64_t fastest = 0;
+    for (uint32_t i = 0; i < queue->member_count; i++)
+        fastest = max_u64(fastest, queue->members[i]->clock);
+    return fastest - member->clock;
+}
+
+static void describe_session(struct session *session, Pb__WorkerReport *report)
+{
+    pb__worker_report__init(report);
+    report->id = session->worker;
+    report->name = session->name;
+    report->address = session->channel->peer;
+    report->observer = session->observer;
+    report->mapped = session->watch.mapped;
+    report->lag = lag_of(session);
+    report->samples_per_second = session->watch.samples_per_second;
+    report->awaited = session->watch.awaited;
+    report->awaited_ms = session->watch.awaited_ms;
+    report->silent_ms = session->silent_ms;
+    report->late = session->watch.late;
+    report->rejected = session->watch.rejected;
+}
+
+static void describe_job(struct shard *shard, Pb__ShardReport *report)
+{
+    const struct image *live = shard->live;
+    report->async = live->job.spec->async;
+    report->steps = live->job.spec->steps;
+    report->total_samples = live->job.spec->total_samples;
+    report->variables = live->layout.variable_count;
+    report->parameters = live->layout.parameters;
+    report->value_bytes = live->elements * sizeof(float);
+    report->late = shard->job.late;
+    report->rejected = shard->job.rejected;
+    report->evictions = shard->job.evictions;
+    if (shard_has_queue(shard))
+        report->quorum_missing = queue_missing(&shard->queue, shard->now_ms);
+}
+
+static bool send_report(struct session *session, const Pb__ShardReport *report)
+{
+    uint8_t *bytes = malloc(pb__shard_report__get_packed_size(report) + 1);
+    if (bytes)
+        channel_send_copy(session->channel, &((Pb__Report)PB__REPORT__INIT).base, bytes,
+                          pb__shard_report__pack(report, bytes));
+    free(bytes);
+    return bytes != NULL;
+}
+
+void report_status(struct session *asker)
+{
+    struct shard *shard = asker->shard;
+    report_watch(shard, 0);
+    Pb__Point point = point_message(lifecycle_point(shard));
+    Pb__Point checkpoint = point_message(shard->catalog.whole);
+    Pb__ShardReport report = PB__SHARD_REPORT__INIT;
+    report.phase = shard->phase;
+    report.point = &point;
+    report.checkpoint = &checkpoint;
+    report.checkpoint_failure = shard->checkpoint_failure.text;
+    if (shard->live)
+        describe_job(shard, &report);
+    Pb__WorkerReport *workers = calloc(shard->connection_count, sizeof *workers);
+    report.workers = calloc(shard->connection_count, sizeof(Pb__WorkerReport *));
+    bool sent = workers && report.workers;
+    for (struct session *session = shard->sessions; sent && session; session = session->next) {
+        if (session->state != SESSION_ATTACHED)
+            continue;
+        describe_session(session, &workers[report.n_workers]);
+        report.workers[report.n_workers] = &workers[report.n_workers];
+        report.n_workers++;
+        report.late += session->watch.late;
+        report.rejected += session->watch.rejected;
+    }
+    if (!sent || !send_report(asker, &report))
+        session_drop(asker, false, "psd is out of memory");
+    free(report.workers);
+    free(workers);
+}

@@ -1,0 +1,216 @@
+/* The inside of a shard, shared by:
+ *   shard.c      connections, time and the end of the process
+ *   lifecycle.c  starting, restoring and ending a job
+ *   workers.c    attaching, tokens, leaving and eviction
+ *   snapshots.c  orders, checkpoints and fetches
+ *   lanes.c      calls into the lanes' threads
+ *   report.c     who is awaited, and status */
+#ifndef PSD_CORE_SHARD_STATE_H
+#define PSD_CORE_SHARD_STATE_H
+
+#include <inttypes.h>
+
+#include "proto/piece.h"
+#include "psd/core/catalog.h"
+#include "psd/core/lane.h"
+#include "psd/core/queue.h"
+
+#define REMEMBERED_ENDS 16
+#define OWN_SERIAL (FINAL_SERIAL - 1) /* of the order that a shard gives itself as it exits */
+
+/* An image that a save and several fetches may hold at once. */
+struct snapshot {
+    struct image *image;
+    unsigned holders;
+    struct order order;
+    struct snapshot *next_saving;
+};
+
+/* A control connection. */
+struct session {
+    struct shard *shard;
+    struct channel *channel;
+    struct session *next;
+    enum {
+        SESSION_NEW,
+        SESSION_OPEN,
+        SESSION_ATTACHED, /* a worker of the job */
+        SESSION_LEFT,     /* it was one, and waits for the last checkpoint at most */
+    } state;
+    char name[80];
+    uint64_t silent_ms;
+    uint64_t seen_changes;     /* shard->changes at its last State */
+    uint64_t claim;            /* its place in the line for the lead, or 0 */
+    uint64_t subscribed_stamp; /* psctl carries the news of that generation, like a worker */
+
+    uint32_t worker;
+    bool observer, enlisted;
+    uint64_t linked_lanes; /* a bit each */
+    struct member member;
+    uint64_t roster_sent, order_sent;
+
+    struct fetch {
+        bool wants_snapshot;
+        struct snapshot *source;
+        uint32_t next_chunk, array_count;
+        struct gather gather;
+    } fetch;
+
+    struct watch {
+        bool mapped, awaited;
+        uint64_t step, awaited_step, awaited_ms;
+        uint64_t late, rejected;
+        uint64_t counted_samples;
+        double samples_per_second;
+    } watch;
+};
+
+/* What a shard holds for one generation of a job, and starts as zeros. */
+struct generation {
+    uint64_t stamp;
+    struct point start;
+    struct point restored; /* the checkpoint that it starts from, if any */
+    struct job pending;    /* while that is being read */
+    struct session *seeder;
+    uint32_t seeded_chunks;
+
+    uint32_t last_worker_id;
+    uint64_t roster_version;
+    struct point reached; /* by those who left, and at the end */
+    uint64_t late, rejected, evictions;
+    uint64_t deserted_ms; /* since the last worker vanished */
+
+    struct order order; /* the newest */
+    bool order_open;    /* not yet Settled */
+    bool order_done;    /* here, with `failure` unless that is empty */
+    struct error failure;
+    uint64_t order_done_ms;
+    struct snapshot *snapshot; /* that the lanes are filling */
+    bool wanted, wanted_persist;
+    uint64_t checkpoint_step, checkpoint_ms; /* of the last that was ordered */
+};
+
+struct shard {
+    struct shard_config config;
+    const struct log *log;
+    uint64_t now_ms;
+
+    struct session *sessions; /* newest first */
+    uint32_t connection_count;
+    uint32_t worker_count; /* attached, and no observers */
+    struct session *leader;
+    uint64_t claims;
+    uint64_t changes;        /* rises with every Reset and Attach, so that a stale Reset is seen */
+    uint64_t quiet_until_ms; /* before the next reminder */
+    uint32_t strangers;      /* closed in this tick */
+
+    Pb__Phase phase;
+    struct image *live;
+    uint16_t *narrowed;
+    struct lane *lanes[MAX_LANES];
+    struct generation job;
+    struct queue queue; /* on shard 0 */
+    struct point ended[REMEMBERED_ENDS];
+
+    struct catalog catalog;
+    struct snapshot *saving;
+    bool loading;
+    struct part loading_part;
+    struct session *loader;
+    struct error checkpoint_failure; /* of the newest, or empty */
+
+    bool had_workers, stop_requested, exited;
+    struct termination {
+        bool begun, saved, tried_alone;
+        int status;
+        uint64_t deadline_ms;
+    } termination;
+};
+
+static inline bool shard_runs(const struct shard *shard)
+{
+    return shard->phase == PB__PHASE__READY || shard->phase == PB__PHASE__ENDED;
+}
+
+static inline bool shard_has_queue(const struct shard *shard)
+{
+    return shard->config.index == 0 && shard_runs(shard);
+}
+
+static inline bool shard_is_busy(const struct shard *shard)
+{
+    return shard->saving || shard->loading;
+}
+
+static inline struct part shard_part(const struct shard *shard, struct point point)
+{
+    return (struct part){point, shard->config.index, shard->config.count};
+}
+
+static inline bool session_carries_news(const struct session *session)
+{
+    return shard_runs(session->shard) && (session->state >= SESSION_ATTACHED ||
+                                          session->subscribed_stamp == session->shard->job.stamp);
+}
+
+/* shard.c */
+void session_drop(struct session *session, bool permanent, const char *reason);
+void shard_broadcast(struct shard *shard, const ProtobufCMessage *message);
+
+/* lifecycle.c */
+int lifecycle_receive(struct session *session, const struct frame *frame, struct error *error);
+void lifecycle_release_lead(struct session *session);
+void lifecycle_restored(struct shard *shard, struct image *image, struct session *leader);
+void lifecycle_end(struct shard *shard, struct point point);
+void lifecycle_free(struct shard *shard);
+
+/* The furthest step that has begun, as this shard knows. */
+struct point lifecycle_point(struct shard *shard);
+
+/* workers.c */
+int workers_receive(struct session *session, const struct frame *frame, struct error *error);
+void workers_start_queue(struct shard *shard);
+struct session *workers_find(const struct shard *shard, uint32_t worker);
+
+/* Takes a worker out of the job. With a reason, logs that and tells the others. Its session stays.
+ */
+void workers_evict(struct session *session, const char *reason);
+
+/* Sends the Roster and Order that the session has not had. */
+void workers_send_news(struct session *session);
+
+/* snapshots.c */
+int snapshots_receive(struct session *session, const struct frame *frame, struct error *error);
+void snapshots_begin(struct shard *shard, struct order order);
+void snapshots_want(struct shard *shard, bool persist);
+void snapshots_at_opening(struct shard *shard);
+void snapshots_load(struct session *session, struct part part);
+void snapshots_poll(struct shard *shard);
+void snapshots_tick(struct shard *shard);
+void snapshots_saved(struct shard *shard, const struct image *image, const char *failure);
+void snapshots_loaded(struct session *fetcher, struct image *image, const char *failure);
+void snapshots_cancel(struct shard *shard);
+void snapshots_send_order(struct session *session);
+void snapshots_send_saved(struct session *session);
+void snapshots_send_piece(void *session);
+void snapshot_release(struct snapshot *snapshot);
+
+/* lanes.c */
+bool lanes_start(struct shard *shard);
+void lanes_stop(struct shard *shard);
+bool lanes_attach(struct shard *shard, uint32_t lane, uint32_t worker, struct channel *channel);
+void lanes_detach(struct shard *shard, uint32_t worker);
+uint32_t lanes_take_loss(struct shard *shard, struct error *reason);
+void lanes_set_roster(struct shard *shard, const Pb__Roster *roster);
+void lanes_order(struct shard *shard, const struct order *order, struct image *copy);
+enum snapshot_state lanes_snapshot_state(struct shard *shard);
+void lanes_progress(struct shard *shard, struct point *point);
+void lanes_report(struct shard *shard, void (*report)(void *, const struct peer_report *),
+                  void *context);
+
+/* report.c */
+void report_watch(struct shard *shard, uint64_t elapsed_ms);
+void report_heartbeats(struct shard *shard);
+void report_status(struct session *session);
+
+#endif

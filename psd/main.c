@@ -1,0 +1,197 @@
+/* psd: one shard of the parameter server. */
+#include <ctype.h>
+#include <signal.h>
+#include <stdlib.h>
+
+#include "proto/base/flags.h"
+#include "psd/checkpoint/checkpoint.h"
+#include "psd/disk.h"
+#include "psd/machine.h"
+
+#define DEFAULT_CHECKPOINT_SECS 300
+#define DEFAULT_MEMORY_SHARE 0.9
+
+struct settings {
+    struct shard_config config;
+    struct address listen;
+    const char *checkpoint_dir, *secret_file;
+    struct log log;
+};
+
+struct daemon {
+    struct settings settings;
+    struct server server;
+    struct disk disk;
+    struct secret secret;
+    uv_signal_t signals[2];
+    bool terminating;
+};
+
+static void parse_shard(const struct command *command, const char *text,
+                        struct shard_config *config)
+{
+    char *end = NULL;
+    unsigned long index = strtoul(text, &end, 10), count = 0;
+    if (isdigit((unsigned char)*text) && *end == '/' && isdigit((unsigned char)end[1]))
+        count = strtoul(end + 1, &end, 10);
+    if (count == 0 || count > MAX_SHARDS || *end)
+        flags_fail(command, "--shard takes I/N, such as 0/2, with N from 1 to %d; not '%s'",
+                   MAX_SHARDS, text);
+    if (index >= count)
+        flags_fail(command,
+                   "--shard %s does not exist: shards count from 0, so the last is %lu/%lu", text,
+                   count - 1, count);
+    config->index = (uint32_t)index;
+    config->count = (uint32_t)count;
+}
+
+static void parse_settings(struct settings *settings, int argc, char **argv)
+{
+    struct shard_config *config = &settings->config;
+    const char *shard = "0/1", *listen = ":50000";
+    int64_t threads = (int64_t)min_u64(divide_up(machine_processors(), 4), 4), steps = 0;
+    double timeout = DEFAULT_TIMEOUT_MS / 1000.0, seconds = 0;
+    config->max_bytes = (uint64_t)(DEFAULT_MEMORY_SHARE * (double)machine_memory_bytes());
+    const struct flag flags[] = {
+        {"shard", "I/N", "which of how many shards this is, from 0 (default 0/1)",
+         .string = &shard},
+        {"listen", "ADDR",
+         "host:port, [v6]:port, or :port for every address. Port 0 takes a free "
+         "one, which the log names (default :50000)",
+         .string = &listen},
+        {"threads", "N",
+         "event loops that move and update chunks (default: one for every 4 "
+         "processors, at most 4)",
+         .integer = &threads, .min = 1, .max = MAX_LANES},
+        {"exit-when-done", NULL,
+         "exit 0 when the job ends, and 1 when its workers have been gone "
+         "for two timeouts",
+         .boolean = &config->exit_when_done},
+        {"timeout", "SECONDS",
+         "evict a worker that is silent for this long; a long step is not "
+         "silence (default 20)",
+         .real = &timeout, .min = MIN_TIMEOUT_MS / 1000.0, .max = 86400},
+        {"max-memory", "SIZE",
+         "refuse a job that needs more here, such as 16G (default: 90% of the "
+         "machine or its cgroup)",
+         .size = &config->max_bytes},
+        {"secret-file", "FILE",
+         "serve only clients that hold the same secret. Traffic is not "
+         "encrypted",
+         .string = &settings->secret_file},
+        {.heading = "Checkpoints"},
+        {"checkpoint-dir", "DIR",
+         "write checkpoints here, and resume from them. Give every shard "
+         "one; they may share it",
+         .string = &settings->checkpoint_dir},
+        {"checkpoint-steps", "N", "write one every N steps. Shard 0's setting counts",
+         .integer = &steps, .min = 1},
+        {"checkpoint-secs", "N", "or every N seconds (default 300, unless steps are given)",
+         .real = &seconds, .min = 0.001, .max = 1e9},
+        {0},
+    };
+    struct command command = {
+        .name = "psd",
+        .usage = "[FLAGS]",
+        .summary =
+            "One shard of a parameter server. It needs no model: its first worker brings the job.",
+        .examples = "psd --shard 0/2 --listen :50000      # on host0\n"
+                    "psd --shard 1/2 --listen :50000      # on host1\n"
+                    "worker --ps host0:50000,host1:50000  # on each worker's host\n"
+                    "psd --checkpoint-dir /var/lib/psd --secret-file /etc/psd/secret\n",
+        .flags = flags,
+    };
+    flags_parse_or_exit(&command, argc, argv);
+    parse_shard(&command, shard, config);
+    struct error error;
+    if (address_parse(&settings->listen, listen, &error) < 0)
+        flags_fail(&command, "--listen: %s", error.text);
+    if (settings->listen.local)
+        flags_fail(&command, "--listen takes host:port or :port, not '%s'", listen);
+    if ((steps > 0 || seconds > 0) && !settings->checkpoint_dir)
+        flags_fail(&command, "--checkpoint-%s needs --checkpoint-dir", steps ? "steps" : "secs");
+    settings->log = (struct log){log_to_stderr, "psd", command.log_level};
+    config->log = &settings->log;
+    config->lane_count = (uint32_t)threads;
+    config->timeout_ms = (uint32_t)(timeout * 1000);
+    config->checkpoint_steps = (uint64_t)steps;
+    config->checkpoint_ms =
+        (uint64_t)(1000 * (steps || seconds > 0 ? seconds : DEFAULT_CHECKPOINT_SECS));
+}
+
+static void on_signal(uv_signal_t *handle, int number)
+{
+    struct daemon *daemon = handle->data;
+    const struct log *log = &daemon->settings.log;
+    if (daemon->terminating) {
+        log_warning(log, "a second signal: exiting at once");
+        _Exit(EXIT_FAILURE); /* a checkpoint that is half written has no name yet */
+    }
+    daemon->terminating = true;
+    log_info(log, "%s: exiting%s", number == SIGINT ? "SIGINT" : "SIGTERM",
+             daemon->settings.checkpoint_dir ? " after a last checkpoint, if one is needed" : "");
+    shard_terminate(daemon->server.shard);
+    net_leave(&daemon->server.net);
+}
+
+static void watch_signals(struct daemon *daemon)
+{
+    static const int numbers[] = {SIGINT, SIGTERM};
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        uv_signal_init(&daemon->server.net.loop, &daemon->signals[i]);
+        daemon->signals[i].data = daemon;
+        uv_signal_start(&daemon->signals[i], on_signal, numbers[i]);
+    }
+}
+
+static int start(struct daemon *daemon, struct error *error)
+{
+    struct settings *settings = &daemon->settings;
+    struct shard_config *config = &settings->config;
+    const char *folder = settings->checkpoint_dir;
+    if (settings->secret_file) {
+        if (secret_read(&daemon->secret, settings->secret_file, error) < 0)
+            return -1;
+        config->secret = &daemon->secret;
+    }
+    if (folder) {
+        daemon->disk = (struct disk){.folder = folder,
+                                     .max_bytes = config->max_bytes,
+                                     .log = config->log,
+                                     .server = &daemon->server};
+        disk_init(&daemon->disk);
+        config->disk = &daemon->disk.requests;
+    }
+    /* The port comes first: if another psd has it, that one's folder must stay untouched. */
+    if (server_open(&daemon->server, *config, &settings->listen, error) < 0)
+        return -1;
+    if (folder &&
+        (checkpoint_prepare(folder, config->index, error) < 0 ||
+         checkpoint_scan(folder, config->log, shard_found, daemon->server.shard, error) < 0))
+        return -1;
+    watch_signals(daemon);
+    if (!config->secret && !daemon->server.tcp.loopback)
+        log_warning(config->log, "anyone who reaches this port can read and change the job; set "
+                                 "--secret-file, or listen on loopback");
+    log_info(config->log, "shard %u/%u is listening on %s with %u thread%s", config->index,
+             config->count, daemon->server.tcp.address, config->lane_count,
+             plural(config->lane_count));
+    return 0;
+}
+
+int main(int argc, char **argv)
+{
+    static struct daemon daemon;
+    parse_settings(&daemon.settings, argc, argv);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    machine_raise_file_limit();
+    struct error error;
+    int status = EXIT_FAILURE;
+    if (start(&daemon, &error) == 0)
+        status = server_run(&daemon.server);
+    else
+        log_error(&daemon.settings.log, "%s", error.text);
+    server_close(&daemon.server);
+    return status;
+}

@@ -1,0 +1,35 @@
+/* The libuv shell around a shard: one event loop for control connections, and one for each lane. */
+#ifndef PSD_SERVER_H
+#define PSD_SERVER_H
+
+#include "proto/net/net.h"
+#include "psd/core/shard.h"
+
+struct server {
+    struct net net; /* the control loop; the owner may add handles to it */
+    struct shard *shard;
+    struct listener tcp, local;
+
+    struct shard_host host;
+    struct lane_thread *lanes;
+    uint32_t lane_count;
+    uv_timer_t tick;
+    uv_async_t wake, stop;
+    int status;
+};
+
+/* The server fills in the host, instance, local address and connection limit of `config`. Without
+ * `listen` it serves only this user on this host. Call server_close() whatever the result. */
+int server_open(struct server *server, struct shard_config config, const struct address *listen,
+                struct error *error);
+
+/* Serves on the calling thread until the shard exits or server_stop(). Returns the exit status. */
+int server_run(struct server *server);
+
+/* From any thread, until server_close(). Takes no last checkpoint. */
+void server_stop(struct server *server);
+
+/* `server` may be zeros. */
+void server_close(struct server *server);
+
+#endif
