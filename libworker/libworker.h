@@ -231,8 +231,12 @@ LW_API int lw_stale(lw_worker *worker);
  * ends, and the call waits for the last checkpoint. Pulls still give the values at hand. */
 LW_API int lw_finish(lw_worker *worker);
 
-/* Frees the worker, which may be NULL. Without lw_finish() it leaves within a few seconds, and the
- * shards keep the job for a later worker. */
+/* Leaves within a few seconds, without finishing: the shards keep the job for a later worker. Calls
+ * that wait on other threads, and later ones, fail with LW_EORDER, and nothing more is logged. The
+ * buffers stay until lw_destroy(). It may be repeated, and does nothing in a forked child. */
+LW_API void lw_abort(lw_worker *worker);
+
+/* lw_abort(), and frees the worker, which may be NULL. */
 LW_API void lw_destroy(lw_worker *worker);
 
 /* The sentence for the last call that failed. Valid until the next failure. */

@@ -192,9 +192,6 @@ static int compare_variable(size_t index, const Pb__Variable *ours, const Pb__Va
         return error_set(difference, "variable '%s' is %s here and %s there", ours->name, here.text,
                          there.text);
     }
-    if (ours->kind != theirs->kind)
-        return error_set(difference, "variable '%s' is %s here and %s there", ours->name,
-                         kind_names[ours->kind], kind_names[theirs->kind]);
     return 0;
 }
 
@@ -219,7 +216,7 @@ static const char *on_or_off(bool on)
     return on ? "on" : "off";
 }
 
-int job_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
+int job_compare_shapes(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
 {
     size_t common = min_u64(ours->n_variables, theirs->n_variables);
     for (size_t i = 0; i < common; i++) {
@@ -232,6 +229,19 @@ int job_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error *
     if (theirs->n_variables > common)
         return error_set(difference, "variable '%s' is missing here",
                          theirs->variables[common]->name);
+    return 0;
+}
+
+int job_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
+{
+    if (job_compare_shapes(ours, theirs, difference) < 0)
+        return -1;
+    for (size_t i = 0; i < ours->n_variables; i++) {
+        const Pb__Variable *here = ours->variables[i], *there = theirs->variables[i];
+        if (here->kind != there->kind)
+            return error_set(difference, "variable '%s' is %s here and %s there", here->name,
+                             kind_names[here->kind], kind_names[there->kind]);
+    }
     const Pb__Optimizer *a = ours->optimizer, *b = theirs->optimizer;
     bool differ = words_differ("the optimizer", optimizer_names[a->kind], optimizer_names[b->kind],
                                difference) ||

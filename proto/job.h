@@ -48,6 +48,7 @@ unsigned job_slots(const Pb__Job *spec);
 /* Each returns -1 and names the first difference, or 0 if there is none. The model is what gives
  * stored values their meaning: the variables, and the kind of optimizer state. The method is the
  * mode, the optimizer's settings and the data. The terms are the rest. */
+int job_compare_shapes(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
 int job_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
 int job_compare_method(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
 int job_compare_terms(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);

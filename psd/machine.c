@@ -1,7 +1,6 @@
 #include "psd/machine.h"
 
 #include <limits.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -52,12 +51,6 @@ uint64_t machine_memory_bytes(void)
     if (groups)
         fclose(groups);
     return bytes;
-}
-
-uint32_t machine_processors(void)
-{
-    cpu_set_t allowed;
-    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? (uint32_t)CPU_COUNT(&allowed) : 1;
 }
 
 void machine_raise_file_limit(void)

@@ -7,9 +7,6 @@
 /* The machine's memory, or the lowest limit of this process's control groups. */
 uint64_t machine_memory_bytes(void);
 
-/* The processors that this process may run on. */
-uint32_t machine_processors(void);
-
 /* Raises the limit of open files as far as an ordinary user can. */
 void machine_raise_file_limit(void);
 

@@ -49,7 +49,7 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
 {
     struct shard_config *config = &settings->config;
     const char *shard = "0/1", *listen = ":50000";
-    int64_t threads = (int64_t)min_u64(divide_up(machine_processors(), 4), 4), steps = 0;
+    int64_t threads = server_default_lanes(), steps = 0;
     double timeout = DEFAULT_TIMEOUT_MS / 1000.0, seconds = 0;
     config->max_bytes = (uint64_t)(DEFAULT_MEMORY_SHARE * (double)machine_memory_bytes());
     const struct flag flags[] = {

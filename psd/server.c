@@ -1,5 +1,6 @@
 #include "psd/server.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
@@ -148,6 +149,14 @@ static int listen_on(struct server *server, const struct address *address, const
     if (address)
         log_warning(log, "%s; workers on this host will use TCP", error->text);
     return address ? 0 : -1;
+}
+
+uint32_t server_default_lanes(void)
+{
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) < 0)
+        return 1;
+    return (uint32_t)min_u64(divide_up((uint64_t)CPU_COUNT(&allowed), 4), 4);
 }
 
 int server_open(struct server *server, struct shard_config config, const struct address *listen,

@@ -18,6 +18,9 @@ struct server {
     int status;
 };
 
+/* One lane for every 4 processors, and at most 4. */
+uint32_t server_default_lanes(void);
+
 /* The server fills in the host, instance, local address and connection limit of `config`. Without
  * `listen` it serves only this user on this host. Call server_close() whatever the result. */
 int server_open(struct server *server, struct shard_config config, const struct address *listen,

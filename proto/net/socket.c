@@ -423,6 +423,13 @@ int net_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), 
     return 0;
 }
 
+void net_process_name(char *name, size_t size)
+{
+    char host[65] = "";
+    gethostname(host, sizeof host - 1);
+    snprintf(name, size, "%s pid %d", host, (int)getpid());
+}
+
 uint64_t net_entropy(void)
 {
     uint64_t bits = 0;

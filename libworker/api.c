@@ -1,0 +1,453 @@
+/* The public functions: arguments, the order of calls, the lock, and waiting. */
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "libworker/declaration.h"
+#include "libworker/driver.h"
+#include "libworker/embedded.h"
+
+enum stage {
+    DECLARING = 1,
+    JOINING = 2,
+    JOINED = 4,
+    ABORTED = 8,
+};
+
+struct lw_worker {
+    pthread_mutex_t lock;
+    pthread_cond_t progress;
+    pid_t pid;
+    enum stage stage;
+    int failure; /* final, from before there is a client */
+    struct error error;
+    struct log log;
+    char name[80];
+
+    struct declaration declaration;
+    struct layout layout;
+    struct arenas arenas;
+    struct embedded *embedded;
+    struct address embedded_address;
+    struct driver driver;
+    lw_stats stats; /* wait_ns always; the rest once the client is gone */
+};
+
+/* ---- Entering and waiting */
+
+static int misplaced(lw_worker *worker, const char *call)
+{
+    static const char *const reasons[] = {
+        [DECLARING] = "needs lw_join first",
+        [JOINING] = "cannot be used while lw_join is unfinished; call that again",
+        [JOINED] = "must come before lw_join",
+        [ABORTED] = "comes after lw_abort",
+    };
+    error_format(&worker->error, "%s %s", call, reasons[worker->stage]);
+    return LW_EORDER;
+}
+
+/* Takes the lock, unless `worker` is NULL. The call goes on only if this returns LW_OK, and ends
+ * with leave() in any case. */
+static int enter(lw_worker *worker, const char *call, unsigned stages)
+{
+    if (!worker)
+        return LW_EINVAL;
+    pthread_mutex_lock(&worker->lock);
+    if (worker->failure)
+        return worker->failure;
+    return worker->stage & stages ? LW_OK : misplaced(worker, call);
+}
+
+static int enter_with(lw_worker *worker, const char *call, int variable)
+{
+    int result = enter(worker, call, JOINED);
+    return result < 0 ? result
+                      : declaration_check_variable(&worker->declaration, variable, &worker->error);
+}
+
+static int leave(lw_worker *worker, int result)
+{
+    if (!worker)
+        return result;
+    if (worker->driver.client)
+        driver_kick(&worker->driver);
+    pthread_mutex_unlock(&worker->lock);
+    return result;
+}
+
+static void wait_until(lw_worker *worker, uint64_t deadline_ns)
+{
+    struct timespec deadline = {(time_t)(deadline_ns / 1000000000),
+                                (long)(deadline_ns % 1000000000)};
+    driver_kick(&worker->driver);
+    if (deadline_ns)
+        pthread_cond_timedwait(&worker->progress, &worker->lock, &deadline);
+    else
+        pthread_cond_wait(&worker->progress, &worker->lock);
+}
+
+/* For `do result = client_...; while (wait_again(...))`. `since_ns` starts as 0. */
+static bool wait_again(lw_worker *worker, int *result, uint64_t *since_ns)
+{
+    if (*result != CLIENT_WAIT)
+        return false;
+    uint64_t now_ns = monotonic_ns(),
+             limit_ns = (uint64_t)worker->declaration.options.wait_ms * 1000000;
+    if (!*since_ns && worker->pid != getpid()) {
+        *result = LW_EORDER;
+        error_format(&worker->error, "a forked child cannot use its parent's worker");
+        return false;
+    }
+    if (!*since_ns)
+        *since_ns = now_ns;
+    if (limit_ns && now_ns >= *since_ns + limit_ns) {
+        *result = LW_EAGAIN;
+        error_format(&worker->error, "still waiting after options.wait_ms; repeat the call");
+        return false;
+    }
+    wait_until(worker, limit_ns ? *since_ns + limit_ns : 0);
+    if (worker->stage == JOINED)
+        worker->stats.wait_ns += (int64_t)(monotonic_ns() - now_ns);
+    if (worker->stage == ABORTED)
+        *result = misplaced(worker, "the end of this wait");
+    return worker->stage != ABORTED;
+}
+
+/* Writes no more of a struct than the caller's release has. */
+static int fill_sized(lw_worker *worker, void *to, const void *from, size_t size)
+{
+    size_t room = 0;
+    if (to)
+        memcpy(&room, to, sizeof room);
+    if (room <= sizeof room || room > 4096)
+        return error_set(&worker->error,
+                         "the result has no valid size; start from LW_TOKEN_INIT or LW_STATS_INIT");
+    if (from)
+        memcpy((char *)to + sizeof room, (const char *)from + sizeof room,
+               min_u64(room, size) - sizeof room);
+    return LW_OK;
+}
+
+/* ---- Before joining */
+
+const char *lw_version(void)
+{
+    return PSD_VERSION;
+}
+
+lw_worker *lw_create(const lw_options *options)
+{
+    lw_worker *worker = calloc(1, sizeof *worker);
+    if (!worker)
+        return NULL;
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&worker->progress, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+    pthread_mutex_init(&worker->lock, NULL);
+    worker->pid = getpid();
+    worker->stage = DECLARING;
+    worker->failure = declaration_init(&worker->declaration, options, &worker->error);
+    const lw_options *kept = &worker->declaration.options;
+    worker->log = (struct log){kept->log, kept->log_context, (enum log_level)kept->log_level};
+    net_process_name(worker->name, sizeof worker->name);
+    return worker;
+}
+
+int lw_declare(lw_worker *worker, const char *name, int kind, int rank, const int64_t *shape,
+               const float *initial)
+{
+    int result = enter(worker, __func__, DECLARING);
+    if (result == LW_OK)
+        result = declaration_add_variable(&worker->declaration, name, kind, rank, shape, initial,
+                                          &worker->error);
+    return leave(worker, result);
+}
+
+int lw_add_group(lw_worker *worker, double learning_rate, double weight_decay)
+{
+    int result = enter(worker, __func__, DECLARING);
+    if (result == LW_OK)
+        result = declaration_add_group(&worker->declaration, learning_rate, weight_decay,
+                                       &worker->error);
+    return leave(worker, result);
+}
+
+int lw_set_group(lw_worker *worker, int variable, int group)
+{
+    int result = enter(worker, __func__, DECLARING);
+    if (result == LW_OK)
+        result = declaration_set_group(&worker->declaration, variable, group, &worker->error);
+    return leave(worker, result);
+}
+
+int lw_set_learning_rate(lw_worker *worker, int group, double rate)
+{
+    int result = enter(worker, __func__, DECLARING | JOINING | JOINED);
+    if (result == LW_OK)
+        result = declaration_set_rate(&worker->declaration, group, rate, &worker->error);
+    return leave(worker, result);
+}
+
+/* ---- Joining */
+
+static int start(lw_worker *worker)
+{
+    struct declaration *declaration = &worker->declaration;
+    const lw_options *options = &declaration->options;
+    const struct secret *secret = declaration->has_secret ? &declaration->secret : NULL;
+    struct error *error = &worker->error;
+    if (layout_init(&worker->layout, &declaration->spec,
+                    (uint32_t)max_u64(declaration->address_count, 1), error) < 0 ||
+        arenas_create(&worker->arenas, worker->layout.arena_bytes, options->transport == LW_AUTO,
+                      error) < 0)
+        return LW_ENOMEM;
+    if (!declaration->addresses) {
+        worker->embedded = embedded_start(&worker->log, secret, error);
+        if (!worker->embedded ||
+            address_parse(&worker->embedded_address, embedded_address(worker->embedded), error) < 0)
+            return LW_ESYSTEM;
+    }
+    struct client_config config = {
+        .spec = &declaration->spec,
+        .layout = &worker->layout,
+        .addresses = declaration->addresses ? declaration->addresses : &worker->embedded_address,
+        .values = worker->arenas.values,
+        .gradients = worker->arenas.gradients,
+        .initial = declaration->initial,
+        .rates = declaration->rates,
+        .name = worker->name,
+        .samples = (uint64_t)options->samples,
+        .quorum = (uint32_t)options->workers,
+        .restart = options->restart != 0,
+        .observer = options->observer != 0,
+        .tcp_only = worker->arenas.fd < 0,
+        .secret = secret,
+        .log = &worker->log,
+    };
+    worker->driver = (struct driver){
+        .lock = &worker->lock, .progress = &worker->progress, .arenas = &worker->arenas};
+    return driver_start(&worker->driver, config, error) < 0 ? LW_ESYSTEM : LW_OK;
+}
+
+int lw_join(lw_worker *worker)
+{
+    int result = enter(worker, "a second lw_join", DECLARING | JOINING | JOINED);
+    if (result == LW_OK && worker->stage == JOINED) {
+        error_format(&worker->error, "this worker has joined already");
+        result = LW_EORDER;
+    }
+    if (result == LW_OK && worker->stage == DECLARING) {
+        result = declaration_check(&worker->declaration, &worker->error);
+        if (result == LW_OK)
+            result = worker->failure = start(worker);
+    }
+    if (result < 0)
+        return leave(worker, result);
+    worker->stage = JOINING;
+    uint64_t since_ns = 0;
+    do
+        result = client_join(worker->driver.client, &worker->error);
+    while (wait_again(worker, &result, &since_ns));
+    if (result == LW_OK)
+        worker->stage = JOINED;
+    else if (result != LW_EAGAIN && result != LW_EORDER)
+        worker->failure = result;
+    return leave(worker, result);
+}
+
+/* ---- Steps */
+
+int lw_next_step(lw_worker *worker, lw_token *token)
+{
+    int result = enter(worker, __func__, JOINED);
+    if (result == LW_OK && token)
+        result = fill_sized(worker, token, NULL, 0);
+    if (result < 0)
+        return leave(worker, result);
+    lw_token whole = LW_TOKEN_INIT;
+    uint64_t since_ns = 0;
+    do
+        result = client_next_step(worker->driver.client, &whole, &worker->error);
+    while (wait_again(worker, &result, &since_ns));
+    if (result >= 0 && token)
+        fill_sized(worker, token, &whole, sizeof whole);
+    return leave(worker, result);
+}
+
+int lw_pull(lw_worker *worker, int variable, float *value)
+{
+    int result = enter_with(worker, __func__, variable);
+    if (result < 0)
+        return leave(worker, result);
+    uint64_t since_ns = 0;
+    do
+        result = client_pull(worker->driver.client, (uint32_t)variable, &worker->error);
+    while (wait_again(worker, &result, &since_ns));
+    leave(worker, result);
+    const struct extent *extent = &worker->layout.variables[variable];
+    const float *own = worker->arenas.values + extent->offset;
+    if (result == LW_OK && value && value != own)
+        memmove(value, own, extent->count * sizeof *value);
+    return result;
+}
+
+int lw_ready(lw_worker *worker, int variable)
+{
+    int result = enter_with(worker, __func__, variable);
+    if (result == LW_OK)
+        result = client_is_ready(worker->driver.client, (uint32_t)variable);
+    return leave(worker, result);
+}
+
+int lw_push(lw_worker *worker, int variable, const float *gradient)
+{
+    int result = enter_with(worker, __func__, variable);
+    if (result == LW_OK && !gradient)
+        result = error_set(&worker->error, "the gradient is NULL; to abstain, leave the push out");
+    if (result < 0)
+        return leave(worker, result);
+    uint64_t since_ns = 0;
+    do
+        result = client_begin_push(worker->driver.client, (uint32_t)variable, &worker->error);
+    while (wait_again(worker, &result, &since_ns));
+    const struct extent *extent = &worker->layout.variables[variable];
+    float *own = worker->arenas.gradients + extent->offset;
+    if (result == LW_OK && gradient != own) {
+        leave(worker, result);
+        memmove(own, gradient, extent->count * sizeof *own);
+        result = enter(worker, __func__, JOINED);
+    }
+    if (result == LW_OK)
+        client_end_push(worker->driver.client, (uint32_t)variable);
+    return leave(worker, result);
+}
+
+int lw_set_samples(lw_worker *worker, int64_t samples)
+{
+    int result = enter(worker, __func__, JOINED);
+    if (result == LW_OK && (samples < 1 || (uint64_t)samples > MAX_SAMPLES))
+        result =
+            error_set(&worker->error, "a step weighs 1 to 2^31 samples; for none, push nothing");
+    if (result == LW_OK)
+        result = client_set_samples(worker->driver.client, (uint64_t)samples, &worker->error);
+    return leave(worker, result);
+}
+
+int lw_stale(lw_worker *worker)
+{
+    int result = enter(worker, __func__, JOINED);
+    return leave(worker, result < 0 ? result : client_is_stale(worker->driver.client));
+}
+
+/* ---- Buffers and figures */
+
+static float *buffer(lw_worker *worker, const char *call, int variable, bool gradient)
+{
+    float *found = NULL;
+    if (enter_with(worker, call, variable) == LW_OK)
+        found = (gradient ? worker->arenas.gradients : worker->arenas.values) +
+                worker->layout.variables[variable].offset;
+    leave(worker, LW_OK);
+    return found;
+}
+
+float *lw_value(lw_worker *worker, int variable)
+{
+    return buffer(worker, __func__, variable, false);
+}
+
+float *lw_gradient(lw_worker *worker, int variable)
+{
+    return buffer(worker, __func__, variable, true);
+}
+
+size_t lw_arena_bytes(lw_worker *worker)
+{
+    size_t size = enter(worker, __func__, JOINED) == LW_OK ? worker->arenas.size_bytes : 0;
+    leave(worker, LW_OK);
+    return size;
+}
+
+const char *lw_embedded_address(lw_worker *worker)
+{
+    bool has_one = enter(worker, __func__, JOINED) == LW_OK && worker->embedded;
+    leave(worker, LW_OK);
+    return has_one ? worker->embedded_address.text : NULL;
+}
+
+const char *lw_error(lw_worker *worker)
+{
+    return worker ? worker->error.text : "there is no worker: lw_create ran out of memory";
+}
+
+static void gather_stats(lw_worker *worker)
+{
+    int64_t wait_ns = worker->stats.wait_ns;
+    if (worker->driver.client)
+        client_stats(worker->driver.client, &worker->stats);
+    worker->stats.wait_ns = wait_ns;
+    worker->stats.bytes_sent = (int64_t)worker->driver.net.bytes_sent;
+    worker->stats.bytes_received = (int64_t)worker->driver.net.bytes_received;
+}
+
+int lw_get_stats(lw_worker *worker, lw_stats *stats)
+{
+    int result = enter(worker, __func__, DECLARING | JOINING | JOINED | ABORTED);
+    if (result == LW_OK) {
+        gather_stats(worker);
+        result = fill_sized(worker, stats, &worker->stats, sizeof worker->stats);
+    }
+    return leave(worker, result);
+}
+
+/* ---- The end */
+
+int lw_finish(lw_worker *worker)
+{
+    int result = enter(worker, __func__, JOINED);
+    if (result < 0)
+        return leave(worker, result);
+    uint64_t since_ns = 0;
+    do
+        result = client_leave(worker->driver.client, true, &worker->error);
+    while (wait_again(worker, &result, &since_ns));
+    return leave(worker, result);
+}
+
+void lw_abort(lw_worker *worker)
+{
+    if (!worker || worker->pid != getpid())
+        return;
+    pthread_mutex_lock(&worker->lock);
+    bool first = worker->stage != ABORTED;
+    worker->stage = ABORTED;
+    pthread_cond_broadcast(&worker->progress);
+    if (first && worker->driver.client) {
+        struct error ignored;
+        while (client_leave(worker->driver.client, false, &ignored) == CLIENT_WAIT)
+            wait_until(worker, 0);
+        gather_stats(worker);
+        driver_stop(&worker->driver);
+    }
+    pthread_mutex_unlock(&worker->lock);
+    if (first)
+        embedded_stop(worker->embedded);
+}
+
+void lw_destroy(lw_worker *worker)
+{
+    if (!worker || worker->pid != getpid())
+        return;
+    lw_abort(worker);
+    arenas_free(&worker->arenas);
+    layout_free(&worker->layout);
+    declaration_free(&worker->declaration);
+    pthread_cond_destroy(&worker->progress);
+    pthread_mutex_destroy(&worker->lock);
+    free(worker);
+}

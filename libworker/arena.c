@@ -1,0 +1,64 @@
+#include "libworker/arena.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+static int create_file(size_t size_bytes)
+{
+    int fd = memfd_create("libworker", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (fd >= 0 && (ftruncate(fd, (off_t)size_bytes) < 0 ||
+                    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)) {
+        close(fd);
+        return -1;
+    }
+    return fd;
+}
+
+int arenas_create(struct arenas *arenas, size_t size_bytes, bool shareable, struct error *error)
+{
+    int fd = shareable ? create_file(2 * size_bytes) : -1;
+    char *pages = mmap(NULL, 2 * size_bytes, PROT_READ | PROT_WRITE,
+                       fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0);
+    if (pages == MAP_FAILED) {
+        error_format(error, "cannot map %zu MiB for values and gradients: %s", size_bytes >> 19,
+                     strerror(errno));
+        if (fd >= 0)
+            close(fd);
+        return -1;
+    }
+    madvise(pages, 2 * size_bytes, MADV_HUGEPAGE); /* only a wish */
+    *arenas = (struct arenas){(float *)pages, (float *)(pages + size_bytes), size_bytes, fd};
+    return 0;
+}
+
+int arenas_renew(struct arenas *arenas, struct error *error)
+{
+    struct arenas fresh;
+    size_t size = 2 * arenas->size_bytes;
+    if (arenas_create(&fresh, arenas->size_bytes, true, error) < 0)
+        return -1;
+    memcpy(fresh.values, arenas->values, size);
+    if (mremap(fresh.values, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, arenas->values) ==
+        MAP_FAILED) {
+        error_format(error, "cannot move values and gradients to new pages: %s", strerror(errno));
+        arenas_free(&fresh);
+        return -1;
+    }
+    if (arenas->fd >= 0)
+        close(arenas->fd);
+    arenas->fd = fresh.fd;
+    return 0;
+}
+
+void arenas_free(struct arenas *arenas)
+{
+    if (!arenas->values)
+        return;
+    munmap(arenas->values, 2 * arenas->size_bytes);
+    if (arenas->fd >= 0)
+        close(arenas->fd);
+    *arenas = (struct arenas){0};
+}

@@ -1,0 +1,75 @@
+/* A worker's side of the protocol, as a state machine without I/O. The same code runs in libworker
+ * and in the simulation.
+ *
+ * The training loop's calls only change the state and never touch a channel, so they may come from
+ * any thread that holds the client's lock. One that cannot finish returns CLIENT_WAIT, and is
+ * repeated when `progressed` has been set. The channels' thread calls client_poll() after every
+ * event, and whenever `needs_poll` is set. */
+#ifndef LW_CORE_CLIENT_H
+#define LW_CORE_CLIENT_H
+
+#include "libworker/libworker.h"
+#include "proto/address.h"
+#include "proto/base/log.h"
+#include "proto/channel.h"
+#include "proto/layout.h"
+
+#define CLIENT_WAIT 2 /* beside LW_OK, LW_DONE and the LW_E* codes */
+
+struct client;
+
+struct client_host {
+    /* NULL when out of memory. With `share`, a listener on this host is offered the arenas. */
+    struct channel *(*dial)(struct client_host *host, const struct address *address, bool share);
+
+    /* Moves both arenas to new pages at the same addresses, out of reach of every shard. */
+    int (*renew_arenas)(struct client_host *host, struct error *error);
+
+    /* Set by the client, and cleared by the host. */
+    bool needs_poll, progressed;
+};
+
+/* What it points to outlives the client. */
+struct client_config {
+    Pb__Job *spec; /* checked. Terms that it leaves open are filled in from the running job */
+    const struct layout *layout;
+    const struct address *addresses; /* one for each of the layout's shards */
+    float *values, *gradients;
+    const float *const
+        *initial;        /* by variable, each may be NULL; read until client_join() is done */
+    const double *rates; /* by group; read at each push */
+    const char *name;
+    uint64_t samples;
+    uint32_t quorum;
+    bool restart, observer, tcp_only;
+    uint64_t seed; /* random */
+    const struct secret *secret;
+    const struct log *log;
+    struct client_host *host;
+};
+
+struct client *client_create(const struct client_config *config, uint64_t now_ms);
+
+/* On the channels' thread. Closes them without a word. */
+void client_destroy(struct client *client);
+
+/* Returns the time at which it is due again at the latest. */
+uint64_t client_poll(struct client *client, uint64_t now_ms);
+
+/* These are the lw_ calls of the same name. A negative result comes with an error. */
+int client_join(struct client *client, struct error *error);
+int client_next_step(struct client *client, lw_token *token, struct error *error);
+int client_pull(struct client *client, uint32_t variable, struct error *error);
+int client_set_samples(struct client *client, uint64_t samples, struct error *error);
+bool client_is_ready(const struct client *client, uint32_t variable);
+bool client_is_stale(const struct client *client);
+void client_stats(const struct client *client, lw_stats *stats);
+
+/* A push has two halves, between which the caller fills the gradient's buffer. */
+int client_begin_push(struct client *client, uint32_t variable, struct error *error);
+void client_end_push(struct client *client, uint32_t variable);
+
+/* With `finished`, lw_finish(). Without, it leaves the job unfinished, within a few seconds. */
+int client_leave(struct client *client, bool finished, struct error *error);
+
+#endif

@@ -1,0 +1,207 @@
+/* The inside of a client, shared by:
+ *   client.c   control connections, time, and starting over after a loss
+ *   joining.c  from the lead to the roster, carrying out a plan on the way
+ *   steps.c    the training loop's calls
+ *   links.c    data connections
+ *   waits.c    saying what it waits for */
+#ifndef LW_CORE_CLIENT_STATE_H
+#define LW_CORE_CLIENT_STATE_H
+
+#include <inttypes.h>
+
+#include "libworker/core/client.h"
+#include "libworker/core/plan.h"
+#include "proto/bitset.h"
+#include "proto/image.h"
+#include "proto/shard_set.h"
+
+enum phase {
+    PHASE_DORMANT,    /* no connections: not yet joining, or lost while the caller is in a step */
+    PHASE_CONNECTING, /* until every shard has said who it is */
+    PHASE_CLAIMING,
+    PHASE_QUERYING,
+    PHASE_PAUSED,   /* before claiming again */
+    PHASE_FETCHING, /* a checkpoint that other shards wrote */
+    PHASE_RESETTING,
+    PHASE_SEEDING,
+    PHASE_ATTACHING,
+    PHASE_LINKING,
+    PHASE_LOADING,
+    PHASE_ENLISTING,
+    PHASE_RUNNING,
+    PHASE_LEAVING,
+    PHASE_CLOSED,
+};
+
+struct control {
+    struct remote remote;
+    struct client *client;
+    bool expected; /* an answer, in this phase */
+    uint64_t silent_ms;
+    uint64_t redial_ms; /* 0 until the next poll sets it */
+    uint32_t backoff_ms;
+    struct error trouble; /* why it is not connected */
+    struct error awaited; /* what the shard says that it waits for */
+
+    uint32_t next_seed; /* a chunk's number */
+    struct gather gather;
+};
+
+/* What the Work frames of one step say. */
+struct stage {
+    uint64_t step, horizon, position, samples;
+};
+
+struct link {
+    struct client *client;
+    struct control *control;
+    struct channel *channel;
+    uint32_t lane;
+    bool local, linked, mapped, has_news;
+
+    uint32_t *chunks; /* by the lane's own numbering, which the sets use too */
+    uint32_t chunk_count;
+    struct bitset pushes[2]; /* by the stage's parity: the older step's go first */
+    struct bitset pulls;
+
+    struct gather gather;
+    uint8_t *narrowed, *received; /* a frame each */
+};
+
+struct chunk_state {
+    uint64_t version;
+    uint32_t round; /* in which it was asked for */
+    uint32_t link, index;
+    bool missing; /* asked for, and not back in a version that will do */
+    bool granted; /* the shard may write it */
+};
+
+struct variable_state {
+    uint32_t missing;      /* chunks */
+    uint64_t pushed_stage; /* in which the caller last pushed it, */
+    uint64_t sent_stage;   /* and in which that went out */
+    uint64_t pushed_step;
+    double rate;
+};
+
+/* All that ends with the connections, and starts as zeros. */
+struct membership {
+    uint64_t stamp;
+    uint32_t worker;
+    struct link *links;
+    uint32_t link_count;
+    bool shared; /* a shard has the arenas */
+
+    struct image **parts; /* of a checkpoint that is dealt anew */
+    uint32_t fetched_parts, fetched_chunks;
+
+    struct stage stages[2];
+    uint64_t missing; /* chunks */
+    uint32_t round;   /* values asked for in an earlier round will not do */
+    bool exact;
+    uint64_t used, used_position; /* for Leave */
+
+    bool asked, ask_due, flush_told, flush_due;
+    bool has_token, has_last;
+    bool closing;    /* fetching the final values */
+    Pb__Token token; /* the next */
+    bool end_told;
+
+    bool refreshing;         /* an observer's values, */
+    uint64_t observed_steps; /* after so many steps */
+};
+
+struct client {
+    struct client_config config;
+    const struct log *log;
+    const struct layout *layout;
+    uint64_t random;
+    uint64_t now_ms, tick_ms, phase_ms, resume_ms;
+
+    enum phase phase;
+    int failure; /* a final LW_E* code, with `error` */
+    struct error error;
+    struct shard_set shards;
+    struct control *controls;
+    struct view *views;
+    struct plan plan;
+    struct membership member;
+
+    struct point point; /* its job, and the furthest that it has been */
+    bool joined, contributed, restarted;
+    bool ended; /* a shard said so */
+    struct point last;
+
+    enum {
+        CALLER_OUTSIDE, /* before the first step, and after the last */
+        CALLER_BETWEEN, /* in lw_join() or lw_next_step(): every buffer is the library's */
+        CALLER_IN_STEP,
+        CALLER_LEAVING,
+    } caller;
+    bool done, stale, finishing, hurried;
+    uint64_t leave_by_ms;
+    Pb__Token token;
+    uint64_t stage; /* counts ends of steps, from 1 */
+    uint32_t pushable, pushed, ending_cursor;
+    struct chunk_state *chunks;
+    struct variable_state *variables;
+
+    struct wait {
+        bool active;
+        bool several;     /* threads have waited for different things at once */
+        int64_t variable; /* or -1 */
+        uint64_t since_ms, reminded_ms;
+    } wait;
+
+    lw_stats stats;
+    uint64_t late_step, rejected_step; /* 1 + the last that was counted */
+    uint64_t seen_roster;
+};
+
+static inline struct control *client_shard(const struct client *client, uint32_t index)
+{
+    return CONTAINER_OF(client->shards.by_index[index], struct control, remote);
+}
+
+static inline struct stage *client_stage(struct client *client)
+{
+    return &client->member.stages[client->stage % 2];
+}
+
+/* client.c */
+void client_enter(struct client *client, enum phase phase);
+void client_fail(struct client *client, int code, const char *format, ...) PRINTF_LIKE(3, 4);
+void client_close(struct client *client);
+
+/* Leaves every shard, to join again under a new id. */
+void client_start_over(struct client *client, const struct control *lost, const char *reason);
+
+/* The job ended without this worker. */
+void client_miss_end(struct client *client, struct point end);
+
+/* joining.c */
+void joining_begin(struct client *client);
+int joining_receive(struct control *control, const struct frame *frame, struct error *error);
+void joining_send_seed(void *control);
+void joining_advance(struct client *client);
+void joining_free_parts(struct client *client);
+
+/* links.c */
+void links_open(struct client *client);
+void links_close(struct client *client);
+void links_wake(struct client *client);
+void links_push(struct client *client, uint32_t variable);
+
+/* Asks for each chunk that is not on its way, and whose value at hand will not do. */
+void links_pull_old(struct client *client, bool frozen_too);
+
+/* After the stage has turned: asks for the next value of what the last one did not push. */
+void links_pull_unpushed(struct client *client);
+
+/* steps.c */
+void steps_note_late(struct client *client, uint64_t step);
+
+/* waits.c */
+void waits_remind(struct client *client);
+
+#endif

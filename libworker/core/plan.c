@@ -1,0 +1,396 @@
+#include "libworker/core/plan.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define RESTART_ADVICE "or start again with --restart, which moves checkpoints aside"
+
+/* ---- Views */
+
+void view_free(struct view *view)
+{
+    free(view->ended);
+    free(view->parts);
+    free(view->job);
+    *view = (struct view){0};
+}
+
+int view_read(struct view *view, const struct frame *frame, struct error *error)
+{
+    const Pb__State *state = frame->header;
+    view_free(view);
+    view->ended = calloc(state->n_ended + 1, sizeof *view->ended);
+    view->parts = calloc(state->n_parts + 1, sizeof *view->parts);
+    view->job = malloc(frame->payload_size + 1);
+    if (!view->ended || !view->parts || !view->job)
+        return error_set(error, "out of memory for its state");
+    view->phase = state->phase;
+    view->point = point_from(state->point);
+    view->stamp = state->stamp;
+    view->workers = state->workers;
+    view->busy = state->busy;
+    for (size_t i = 0; i < state->n_ended; i++)
+        view->ended[view->ended_count++] = point_from(state->ended[i]);
+    for (size_t i = 0; i < state->n_parts; i++) {
+        view->parts[view->part_count] = part_from(state->parts[i]);
+        view->part_count += view->parts[view->part_count].point.job != 0;
+    }
+    view->job_size = frame->payload_size;
+    if (view->job_size > 0)
+        memcpy(view->job, frame->payload, view->job_size);
+    return 0;
+}
+
+bool view_has(const struct view *view, struct part part)
+{
+    for (size_t i = 0; i < view->part_count; i++) {
+        if (part_equal(view->parts[i], part))
+            return true;
+    }
+    return false;
+}
+
+/* ---- What the shards hold, taken together */
+
+struct survey {
+    struct plan *plan;
+    const struct planner *planner;
+    struct view *views;
+    uint32_t count;
+    bool running;              /* all are ready, in one generation */
+    const struct view *holder; /* the first that holds a job worth keeping */
+};
+
+static bool decide(struct survey *survey, int verdict, struct point point)
+{
+    survey->plan->verdict = verdict;
+    survey->plan->point = point;
+    return true;
+}
+
+#define WAIT(survey, ...)                                                                          \
+    (error_format(&(survey)->plan->reason, __VA_ARGS__),                                           \
+     decide(survey, PLAN_WAIT, (struct point){0}))
+#define REFUSE(survey, ...)                                                                        \
+    (error_format(&(survey)->plan->reason, __VA_ARGS__),                                           \
+     decide(survey, PLAN_REFUSE, (struct point){0}))
+
+static bool is_running(const struct view *views, uint32_t count)
+{
+    for (uint32_t i = 0; i < count; i++) {
+        if (views[i].phase != PB__PHASE__READY || views[i].stamp != views[0].stamp)
+            return false;
+    }
+    return true;
+}
+
+/* A job that stopped before its first step, half started, is worth nothing. */
+static bool holds_job(const struct survey *survey, const struct view *view)
+{
+    return view->phase != PB__PHASE__EMPTY &&
+           (survey->running || view->point.step > 0 || view->workers > 0 ||
+            view->point.job == survey->planner->mine.job);
+}
+
+/* The end of that generation of the job, or of a later one, that any shard remembers. */
+static const struct point *find_end(const struct survey *survey, struct point point)
+{
+    const struct point *found = NULL;
+    for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
+        for (const struct point *end = view->ended; end < view->ended + view->ended_count; end++) {
+            if (point.job && end->job == point.job && end->generation >= point.generation &&
+                (!found || point_before(*found, *end)))
+                found = end;
+        }
+    }
+    return found;
+}
+
+static bool settle_ends(struct survey *survey)
+{
+    for (uint32_t i = 0; i < survey->count; i++) {
+        const struct view *view = &survey->views[i];
+        const struct point *end = find_end(survey, view->point);
+        if (end && (view->phase == PB__PHASE__READY || view->phase == PB__PHASE__LOADING))
+            return decide(survey, PLAN_END, *end);
+    }
+    const struct point *end = find_end(survey, survey->planner->mine);
+    if (end && survey->planner->has_values)
+        return decide(survey, PLAN_DONE, *end);
+    for (uint32_t i = 0; i < survey->count; i++) {
+        if (survey->views[i].phase == PB__PHASE__ENDED)
+            return WAIT(survey, "the last workers of the previous job to leave %s",
+                        survey->views[i].address);
+    }
+    return false;
+}
+
+static uint32_t first_missing_part(const struct survey *survey, struct part part)
+{
+    for (part.index = 0; part.index < part.count; part.index++) {
+        uint32_t at = 0;
+        while (at < survey->count &&
+               !view_has(&survey->views[(part.index + at) % survey->count], part))
+            at++;
+        if (at == survey->count)
+            break;
+    }
+    return part.index;
+}
+
+/* Of the job, or of any if that is 0. */
+static const struct part *newest_part(const struct survey *survey, uint64_t job, bool whole,
+                                      const struct view **holder)
+{
+    const struct part *newest = NULL;
+    for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
+        for (const struct part *part = view->parts; part < view->parts + view->part_count; part++) {
+            if ((!job || part->point.job == job) &&
+                (!newest || point_before(newest->point, part->point)) &&
+                (!whole || first_missing_part(survey, *part) == part->count)) {
+                newest = part;
+                *holder = view;
+            }
+        }
+    }
+    return newest;
+}
+
+static uint64_t next_generation(const struct survey *survey, uint64_t job)
+{
+    uint64_t newest = survey->planner->mine.generation;
+    for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
+        newest = max_u64(newest, view->point.job == job ? view->point.generation : 0);
+        for (size_t i = 0; i < view->part_count; i++)
+            newest = max_u64(newest, view->parts[i].point.generation);
+        for (size_t i = 0; i < view->ended_count; i++)
+            newest = max_u64(newest, view->ended[i].job == job ? view->ended[i].generation : 0);
+    }
+    return newest + 1;
+}
+
+/* ---- Comparing jobs */
+
+/* An observer reads values and nothing else, so it takes the rest from the job. */
+static int compare_for_observer(Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
+{
+    ours->async = theirs->async;
+    return job_compare_shapes(ours, theirs, difference);
+}
+
+static void inherit_terms(Pb__Job *ours, const Pb__Job *theirs, bool returning, bool live)
+{
+    if (returning || (!ours->steps && !ours->total_samples)) {
+        ours->steps = theirs->steps;
+        ours->total_samples = theirs->total_samples;
+    }
+    if (!ours->deterministic && (returning || (live && !ours->aggregate)))
+        ours->aggregate = theirs->aggregate;
+    if (returning || (live && !ours->max_staleness))
+        ours->max_staleness = theirs->max_staleness;
+}
+
+/* Returns whether it has decided. Else `same_terms` says whether the job can go on as it is. */
+static bool compare_with_held(struct survey *survey, bool *same_terms)
+{
+    const struct planner *planner = survey->planner;
+    const struct view *holder = survey->holder;
+    Pb__Job *ours = &survey->plan->spec;
+    struct job held;
+    struct error difference;
+    if (job_unpack(&held, holder->job, holder->job_size, &difference) < 0)
+        return REFUSE(survey, "%s holds a job that makes no sense: %s", holder->address,
+                      difference.text);
+    bool live = survey->running && holder->workers > 0;
+    bool differs = planner->observer ? compare_for_observer(ours, held.spec, &difference) < 0
+                                     : job_compare_model(ours, held.spec, &difference) < 0 ||
+                                           job_compare_method(ours, held.spec, &difference) < 0;
+    *same_terms = planner->observer;
+    if (!differs && !planner->observer) {
+        inherit_terms(ours, held.spec, planner->has_values, live);
+        *same_terms = job_compare_terms(ours, held.spec, &difference) == 0;
+        differs = live && !*same_terms;
+    }
+    job_free(&held);
+    return differs &&
+           REFUSE(survey, "this worker differs from the job on the shards: %s. Match that job, %s",
+                  difference.text,
+                  live ? "which has live workers, or use other shards"
+                       : "or discard it with --restart");
+}
+
+static bool compare_with_stored(struct survey *survey, const struct view *view)
+{
+    struct job stored;
+    struct error difference;
+    bool differs = job_unpack(&stored, view->job, view->job_size, &difference) < 0 ||
+                   job_compare_model(&survey->plan->spec, stored.spec, &difference) < 0;
+    job_free(&stored);
+    return differs && REFUSE(survey,
+                             "the checkpoints of %s are of another model: %s. Give psd another "
+                             "--checkpoint-dir, " RESTART_ADVICE,
+                             view->address, difference.text);
+}
+
+static bool refuse_foreigners(struct survey *survey, uint64_t job)
+{
+    for (uint32_t i = 0; i < survey->count; i++) {
+        const struct view *view = &survey->views[i];
+        bool foreign = holds_job(survey, view) && view->point.job != job;
+        for (size_t p = 0; p < view->part_count && !survey->running; p++)
+            foreign |= view->parts[p].point.job != job;
+        if (foreign)
+            return REFUSE(
+                survey,
+                "shard %u at %s is foreign: it holds the values or checkpoints of another "
+                "job than %016" PRIx64 ". Check the list and its --checkpoint-dir, " RESTART_ADVICE,
+                i, view->address, job);
+    }
+    return false;
+}
+
+/* ---- Plans */
+
+static bool reset_all(struct survey *survey, Pb__Source source, struct point point)
+{
+    for (uint32_t i = 0; i < survey->count; i++)
+        survey->views[i].source = source;
+    point.generation = next_generation(survey, point.job);
+    return decide(survey, PLAN_RESET, point);
+}
+
+static bool roll_back(struct survey *survey, struct part part)
+{
+    bool local = part.count == survey->count;
+    for (part.index = 0; local && part.index < part.count; part.index++)
+        local = view_has(&survey->views[part.index], part);
+    survey->plan->restored = part.point;
+    survey->plan->foreign_parts = local ? 0 : part.count;
+    return reset_all(survey, local ? PB__SOURCE__CHECKPOINT : PB__SOURCE__SEED, part.point);
+}
+
+/* Goes on from the furthest step that anyone reached. A shard keeps what it has; one that has
+ * nothing, or only what a failed rollback left, gets this worker's values. */
+static bool go_on(struct survey *survey, uint64_t job)
+{
+    const struct planner *planner = survey->planner;
+    bool can_seed = planner->has_values && planner->mine.job == job;
+    struct point point = can_seed ? planner->mine : (struct point){.job = job};
+    uint64_t shard_step = 0;
+    for (uint32_t i = 0; i < survey->count; i++) {
+        const struct view *view = &survey->views[i];
+        if (view->point.job == job && view->phase == PB__PHASE__READY) {
+            shard_step = max_u64(shard_step, view->point.step);
+            point.position = max_u64(point.position, view->point.position);
+        }
+    }
+    point.step = max_u64(point.step, shard_step);
+    reset_all(survey, PB__SOURCE__KEEP, point);
+    for (uint32_t i = 0; i < survey->count; i++) {
+        struct view *view = &survey->views[i];
+        bool rolled_back = can_seed && view->point.generation > planner->mine.generation &&
+                           view->point.step + 1 < planner->mine.step;
+        if (view->point.job == job && view->phase == PB__PHASE__READY &&
+            (survey->running || !rolled_back))
+            continue;
+        if (!can_seed)
+            return WAIT(
+                survey,
+                "a worker of the job to return: shard %u at %s has lost its values, and has "
+                "no checkpoint. If none will, start again with --restart",
+                i, view->address);
+        view->source = PB__SOURCE__SEED;
+        survey->plan->state_lost = true;
+    }
+    return true;
+}
+
+static bool recover(struct survey *survey, uint64_t job)
+{
+    const struct view *view = NULL;
+    const struct part *part = newest_part(survey, job, true, &view);
+    if (part)
+        return roll_back(survey, *part);
+    if (survey->planner->has_values || (survey->holder && survey->holder->point.step > 0))
+        return go_on(survey, job);
+    part = newest_part(survey, job, false, &view);
+    if (!part)
+        return reset_all(survey, PB__SOURCE__SEED, (struct point){.job = job});
+    return REFUSE(
+        survey,
+        "no checkpoint is whole: that of step %" PRIu64 " lacks a sound file of shard %u/%u. "
+        "Put that file into any shard's --checkpoint-dir and start psd again, " RESTART_ADVICE,
+        part->point.step, first_missing_part(survey, *part), part->count);
+}
+
+static bool await_disks(struct survey *survey)
+{
+    for (uint32_t i = 0; i < survey->count; i++) {
+        if (survey->views[i].busy)
+            return WAIT(survey, "%s to finish with a checkpoint", survey->views[i].address);
+    }
+    return false;
+}
+
+static bool has_live_workers(const struct survey *survey)
+{
+    for (uint32_t i = 0; i < survey->count; i++) {
+        if (survey->views[i].workers > 0)
+            return true;
+    }
+    return false;
+}
+
+static bool plan_for_held_job(struct survey *survey)
+{
+    const struct planner *planner = survey->planner;
+    uint64_t job = survey->holder->point.job;
+    bool same_terms = false;
+    if (planner->contributed && job != planner->mine.job)
+        return REFUSE(survey,
+                      "the shards now hold another job than the one this worker was part of");
+    /* A shard that is reading its checkpoint has no job to compare yet. */
+    if (refuse_foreigners(survey, job) ||
+        (survey->holder->job_size > 0 && compare_with_held(survey, &same_terms)))
+        return true;
+    if (survey->running && same_terms)
+        return decide(survey, PLAN_ATTACH, survey->holder->point);
+    return await_disks(survey) || (survey->running ? go_on(survey, job) : recover(survey, job));
+}
+
+static bool plan_for_empty_shards(struct survey *survey)
+{
+    const struct planner *planner = survey->planner;
+    const struct view *view = NULL;
+    const struct part *part = newest_part(survey, 0, false, &view);
+    uint64_t job = planner->has_values ? planner->mine.job
+                   : part              ? part->point.job
+                                       : planner->fresh_job;
+    return await_disks(survey) || refuse_foreigners(survey, job) ||
+           (part && view->phase == PB__PHASE__EMPTY && compare_with_stored(survey, view)) ||
+           recover(survey, job);
+}
+
+void plan_make(struct plan *plan, const struct planner *planner, struct view *views, uint32_t count)
+{
+    struct survey survey = {plan, planner, views, count, is_running(views, count), NULL};
+    *plan = (struct plan){.spec = *planner->spec};
+    for (uint32_t i = count; i-- > 0;) {
+        if (holds_job(&survey, &views[i]) && (!survey.holder || views[i].phase == PB__PHASE__READY))
+            survey.holder = &views[i];
+    }
+    if (settle_ends(&survey))
+        return;
+    if (planner->observer && !survey.running) {
+        (void)WAIT(&survey, "a job to run on the shards");
+    } else if (planner->restart && !has_live_workers(&survey)) {
+        plan->discard = true;
+        if (!await_disks(&survey))
+            reset_all(&survey, PB__SOURCE__SEED, (struct point){.job = planner->fresh_job});
+    } else if (survey.holder) {
+        plan_for_held_job(&survey);
+    } else {
+        plan_for_empty_shards(&survey);
+    }
+}

@@ -1,0 +1,62 @@
+/* What the worker that holds the lead makes of the shards' states: join the job, start one, or
+ * recover it. This is the only place that decides so, and it has no side effects. */
+#ifndef LW_CORE_PLAN_H
+#define LW_CORE_PLAN_H
+
+#include "proto/channel.h"
+#include "proto/job.h"
+#include "proto/point.h"
+
+/* One shard's State. */
+struct view {
+    const char *address;
+    Pb__Phase phase;
+    struct point point;
+    uint64_t stamp;
+    uint32_t workers;
+    bool busy;
+    struct point *ended;
+    struct part *parts;
+    size_t ended_count, part_count;
+    uint8_t *job;
+    size_t job_size;
+
+    Pb__Source source; /* a result, for PLAN_RESET */
+};
+
+/* Replaces the view's contents. It starts as zeros. */
+int view_read(struct view *view, const struct frame *state, struct error *error);
+void view_free(struct view *view);
+
+bool view_has(const struct view *view, struct part part);
+
+struct planner {
+    const Pb__Job *spec;
+    struct point mine; /* the job that this worker was part of, and where; else zeros */
+    bool has_values;   /* of that job */
+    bool contributed;  /* to that job */
+    bool restart, observer;
+    uint64_t fresh_job; /* the id for a new one */
+};
+
+struct plan {
+    enum {
+        PLAN_ATTACH, /* to `point`'s job */
+        PLAN_RESET,  /* every shard to `point`, from its view's source */
+        PLAN_END,    /* tell the shards that the job ended at `point`, and look again */
+        PLAN_DONE,   /* this worker's job ended at `point` */
+        PLAN_WAIT,   /* for `reason` */
+        PLAN_REFUSE, /* for `reason` */
+    } verdict;
+    struct point point;
+    Pb__Job spec; /* the planner's, with the terms that the job is to have */
+    struct point restored;
+    uint32_t foreign_parts; /* not 0: the lead reads that checkpoint's files, and deals them anew */
+    bool discard, state_lost;
+    struct error reason;
+};
+
+void plan_make(struct plan *plan, const struct planner *planner, struct view *views,
+               uint32_t count);
+
+#endif

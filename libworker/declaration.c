@@ -1,0 +1,276 @@
+#include "libworker/declaration.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert((int)LW_TRAINED == VARIABLE_TRAINED && (int)LW_AVERAGED == VARIABLE_AVERAGED &&
+                   (int)LW_FROZEN == VARIABLE_FROZEN && (int)LW_SGD == JOB_SGD &&
+                   (int)LW_RMSPROP == JOB_RMSPROP && (int)LW_ADAM == JOB_ADAM &&
+                   (int)LW_ADAMW == JOB_ADAMW,
+               "the public numbers are those of the protocol");
+_Static_assert(LW_EINVAL == -1, "error_set() yields LW_EINVAL");
+
+#define FIRST_OPTIONS_BYTES (offsetof(lw_options, log_context) + sizeof(void *))
+#define MAX_OPTIONS_BYTES 4096
+
+static int out_of_memory(struct error *error)
+{
+    error_format(error, "out of memory");
+    return LW_ENOMEM;
+}
+
+/* A caller that was compiled against another release has a shorter or longer struct. */
+static int copy_options(lw_options *to, const lw_options *from, struct error *error)
+{
+    *to = (lw_options)LW_OPTIONS_INIT;
+    if (!from)
+        return 0;
+    if (from->size < FIRST_OPTIONS_BYTES || from->size > MAX_OPTIONS_BYTES)
+        return error_set(error, "the options have no valid size; start from LW_OPTIONS_INIT");
+    memcpy(to, from, min_u64(from->size, sizeof *to));
+    for (size_t i = sizeof *to; i < from->size; i++) {
+        if (((const char *)from)[i])
+            return error_set(error, "an option is newer than this libworker %s; upgrade it",
+                             PSD_VERSION);
+    }
+    return 0;
+}
+
+static int check_options(const lw_options *options, struct error *error)
+{
+    const struct {
+        const char *name;
+        int64_t value, min, max;
+    } ranges[] = {
+        {"mode", options->mode, LW_SYNC, LW_ASYNC},
+        {"wire", options->wire, LW_FP32, LW_BF16},
+        {"transport", options->transport, LW_AUTO, LW_TCP},
+        {"optimizer.kind", options->optimizer.kind, LW_SGD, LW_ADAMW},
+        {"steps", options->steps, 0, MAX_COUNTER - 1},
+        {"total_samples", options->total_samples, 0, MAX_COUNTER - 1},
+        {"samples", options->samples, 1, MAX_SAMPLES},
+        {"workers", options->workers, 0, MAX_WORKERS},
+        {"aggregate", options->aggregate, 0, MAX_WORKERS},
+        {"max_staleness", options->max_staleness, 0, INT32_MAX},
+        {"wait_ms", options->wait_ms, 0, INT32_MAX},
+        {"log_level", options->log_level, LW_LOG_ERROR, LW_LOG_DEBUG},
+    };
+    for (size_t i = 0; i < COUNT_OF(ranges); i++) {
+        if (ranges[i].value < ranges[i].min || ranges[i].value > ranges[i].max)
+            return error_set(error,
+                             "options.%s is %" PRId64 ", and must be from %" PRId64 " to %" PRId64,
+                             ranges[i].name, ranges[i].value, ranges[i].min, ranges[i].max);
+    }
+    if (options->observer && !options->servers)
+        return error_set(error, "an observer needs options.servers, to have a job to follow");
+    return 0;
+}
+
+/* Settings that the optimizer does not read stay zero, so that workers cannot differ in them. */
+static void describe_optimizer(Pb__Optimizer *to, const lw_optimizer *from)
+{
+    bool adam = from->kind == LW_ADAM || from->kind == LW_ADAMW;
+    pb__optimizer__init(to);
+    to->kind = (uint32_t)from->kind;
+    to->nesterov = from->nesterov != 0;
+    to->momentum = adam ? 0 : from->momentum;
+    to->alpha = from->kind == LW_RMSPROP ? from->alpha : 0;
+    to->beta1 = adam ? from->beta1 : 0;
+    to->beta2 = adam ? from->beta2 : 0;
+    to->epsilon = from->kind == LW_SGD ? 0 : from->epsilon;
+}
+
+static void describe_job(struct declaration *declaration)
+{
+    const lw_options *options = &declaration->options;
+    Pb__Job *spec = &declaration->spec;
+    describe_optimizer(&declaration->optimizer, &options->optimizer);
+    snprintf(declaration->data, sizeof declaration->data, "%s", options->data ? options->data : "");
+    pb__job__init(spec);
+    spec->optimizer = &declaration->optimizer;
+    spec->data = declaration->data;
+    spec->async = options->mode == LW_ASYNC;
+    spec->bf16 = options->wire == LW_BF16;
+    spec->deterministic = options->deterministic != 0;
+    spec->steps = (uint64_t)options->steps;
+    spec->total_samples = (uint64_t)options->total_samples;
+    spec->aggregate = (uint32_t)options->aggregate;
+    spec->max_staleness = (uint32_t)options->max_staleness;
+}
+
+int declaration_init(struct declaration *declaration, const lw_options *given, struct error *error)
+{
+    lw_options *options = &declaration->options;
+    if (copy_options(options, given, error) < 0 || check_options(options, error) < 0)
+        return LW_EINVAL;
+    describe_job(declaration);
+    int group = declaration_add_group(declaration, options->optimizer.learning_rate,
+                                      options->optimizer.weight_decay, error);
+    if (group < 0)
+        return group;
+    if (job_check_settings(&declaration->spec, error) < 0)
+        return LW_EINVAL;
+    if (options->servers) {
+        declaration->addresses =
+            address_parse_list(options->servers, &declaration->address_count, error);
+        if (!declaration->addresses)
+            return LW_EINVAL;
+    }
+    declaration->has_secret = options->secret_file != NULL;
+    if (options->secret_file && secret_read(&declaration->secret, options->secret_file, error) < 0)
+        return LW_EINVAL;
+    options->servers = options->data = options->secret_file = NULL;
+    return LW_OK;
+}
+
+void declaration_free(struct declaration *declaration)
+{
+    for (size_t i = 0; i < declaration->spec.n_variables; i++)
+        free(declaration->spec.variables[i]);
+    free(declaration->spec.variables);
+    free(declaration->optimizer.weight_decays);
+    free(declaration->rates);
+    free(declaration->initial);
+    free(declaration->addresses);
+    explicit_bzero(&declaration->secret, sizeof declaration->secret);
+}
+
+/* ---- Variables */
+
+static bool make_room(struct declaration *declaration)
+{
+    if (declaration->spec.n_variables < declaration->variable_room)
+        return true;
+    size_t room = 2 * declaration->variable_room + 64;
+    Pb__Variable **variables = realloc(declaration->spec.variables, room * sizeof(Pb__Variable *));
+    if (variables)
+        declaration->spec.variables = variables;
+    const float **initial =
+        variables ? realloc(declaration->initial, room * sizeof *initial) : NULL;
+    if (!initial)
+        return false;
+    declaration->initial = initial;
+    declaration->variable_room = room;
+    return true;
+}
+
+int declaration_add_variable(struct declaration *declaration, const char *name, int kind, int rank,
+                             const int64_t *shape, const float *initial, struct error *error)
+{
+    if (!name || rank < 0 || (rank > 0 && !shape))
+        return error_set(error, "lw_declare needs a name, and a shape of `rank` sizes");
+    for (int i = 0; i < rank && i < MAX_RANK; i++) {
+        if (shape[i] < 0)
+            return error_set(error, "variable '%s' has a negative size", name);
+    }
+    Pb__Variable given = PB__VARIABLE__INIT;
+    given.name = (char *)name;
+    given.kind = (uint32_t)kind;
+    given.n_shape = (size_t)rank;
+    given.shape = (uint64_t *)shape;
+    if (job_check_variable(&given, error) < 0)
+        return LW_EINVAL;
+    if (declaration->spec.n_variables == MAX_VARIABLES)
+        return error_set(error, "a job has at most %d variables", MAX_VARIABLES);
+    size_t shape_bytes = given.n_shape * sizeof *shape, name_bytes = strlen(name) + 1;
+    Pb__Variable *variable =
+        make_room(declaration) ? malloc(sizeof given + shape_bytes + name_bytes) : NULL;
+    if (!variable)
+        return out_of_memory(error);
+    *variable = given;
+    variable->shape = (uint64_t *)(variable + 1);
+    if (rank > 0)
+        memcpy(variable->shape, shape, shape_bytes);
+    variable->name = memcpy(variable->shape + rank, name, name_bytes);
+    declaration->initial[declaration->spec.n_variables] = initial;
+    declaration->spec.variables[declaration->spec.n_variables] = variable;
+    return (int)declaration->spec.n_variables++;
+}
+
+int declaration_check_variable(const struct declaration *declaration, int variable,
+                               struct error *error)
+{
+    if (variable < 0 || (size_t)variable >= declaration->spec.n_variables)
+        return error_set(error, "there is no variable %d; use a number that lw_declare returned",
+                         variable);
+    return LW_OK;
+}
+
+/* ---- Groups */
+
+static int check_amount(const char *name, double amount, struct error *error)
+{
+    if (!isfinite(amount) || amount < 0)
+        return error_set(error, "the %s is %g, and must be finite and not negative", name, amount);
+    return LW_OK;
+}
+
+static int check_group(const struct declaration *declaration, int group, struct error *error)
+{
+    if (group < 0 || (size_t)group >= declaration->optimizer.n_weight_decays)
+        return error_set(error, "there is no group %d; use 0, or a number from lw_add_group",
+                         group);
+    return LW_OK;
+}
+
+static bool append(double **array, size_t count, double value)
+{
+    double *longer = realloc(*array, (count + 1) * sizeof value);
+    if (longer) {
+        longer[count] = value;
+        *array = longer;
+    }
+    return longer != NULL;
+}
+
+int declaration_add_group(struct declaration *declaration, double rate, double weight_decay,
+                          struct error *error)
+{
+    Pb__Optimizer *optimizer = &declaration->optimizer;
+    if (rate == LW_DEFAULT)
+        rate = optimizer->kind == JOB_RMSPROP ? 0.01 : 0.001;
+    if (weight_decay == LW_DEFAULT)
+        weight_decay = optimizer->kind == JOB_ADAMW ? 0.01 : 0;
+    if (check_amount("learning rate", rate, error) < 0 ||
+        check_amount("weight decay", weight_decay, error) < 0)
+        return LW_EINVAL;
+    if (optimizer->n_weight_decays == MAX_GROUPS)
+        return error_set(error, "a job has at most %d groups", MAX_GROUPS);
+    if (!append(&declaration->rates, optimizer->n_weight_decays, rate) ||
+        !append(&optimizer->weight_decays, optimizer->n_weight_decays, weight_decay))
+        return out_of_memory(error);
+    return (int)optimizer->n_weight_decays++;
+}
+
+int declaration_set_rate(struct declaration *declaration, int group, double rate,
+                         struct error *error)
+{
+    if (check_group(declaration, group, error) < 0 ||
+        check_amount("learning rate", rate, error) < 0)
+        return LW_EINVAL;
+    declaration->rates[group] = rate;
+    return LW_OK;
+}
+
+int declaration_set_group(struct declaration *declaration, int variable, int group,
+                          struct error *error)
+{
+    if (declaration_check_variable(declaration, variable, error) < 0 ||
+        check_group(declaration, group, error) < 0)
+        return LW_EINVAL;
+    declaration->spec.variables[variable]->group = (uint32_t)group;
+    return LW_OK;
+}
+
+int declaration_check(const struct declaration *declaration, struct error *error)
+{
+    if (job_check(&declaration->spec, error) < 0)
+        return LW_EINVAL;
+    if (pb__job__get_packed_size(&declaration->spec) + 64 > MAX_JOB_BYTES)
+        return error_set(error,
+                         "the variables' names and shapes take over 64 MiB; shorten the names");
+    return LW_OK;
+}

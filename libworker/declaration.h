@@ -1,0 +1,47 @@
+/* What a worker is told before it joins: its options, groups and variables, checked and turned into
+ * the description of a job. Functions return LW_E* codes. */
+#ifndef LW_DECLARATION_H
+#define LW_DECLARATION_H
+
+#include "libworker/libworker.h"
+#include "proto/address.h"
+#include "proto/bounds.h"
+#include "proto/handshake.h"
+#include "proto/job.h"
+
+struct declaration {
+    lw_options options;        /* without its strings */
+    struct address *addresses; /* NULL: embed a shard */
+    uint32_t address_count;
+    bool has_secret;
+    struct secret secret;
+
+    Pb__Job spec;
+    Pb__Optimizer optimizer;
+    char data[MAX_NAME_BYTES + 2];
+    double *rates;         /* by group */
+    const float **initial; /* by variable */
+    size_t variable_room;
+};
+
+/* The declaration starts as zeros, stays in place, and needs freeing whatever the result. */
+int declaration_init(struct declaration *declaration, const lw_options *options,
+                     struct error *error);
+void declaration_free(struct declaration *declaration);
+
+int declaration_add_variable(struct declaration *declaration, const char *name, int kind, int rank,
+                             const int64_t *shape, const float *initial, struct error *error);
+int declaration_add_group(struct declaration *declaration, double rate, double weight_decay,
+                          struct error *error);
+int declaration_set_rate(struct declaration *declaration, int group, double rate,
+                         struct error *error);
+int declaration_set_group(struct declaration *declaration, int variable, int group,
+                          struct error *error);
+
+int declaration_check_variable(const struct declaration *declaration, int variable,
+                               struct error *error);
+
+/* Before joining. */
+int declaration_check(const struct declaration *declaration, struct error *error);
+
+#endif
