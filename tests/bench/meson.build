@@ -1,2 +1,3 @@
 workload_lib = static_library('workload', 'workload.c', dependencies: base_dep)
 executable('floor', 'floor.c', link_with: workload_lib, dependencies: [optimizer_dep, proto_dep])
+executable('bench_worker', 'worker.c', link_with: workload_lib, dependencies: [base_dep, libworker_dep])

@@ -1,0 +1,35 @@
+"""The benchmark still runs, and its check of the final values can fail. No speed is asserted."""
+
+import re
+import sys
+
+import pytest
+
+from bench.models import Model, emulated_resnet50
+from harness import program
+
+
+@pytest.mark.usefixtures("network")
+def test_the_exchange_runs_beside_the_floor(processes):
+    contenders = ["psd-tcp", "psd-bf16", "psd-shared", "floor-tcp", "floor-shared"]
+    table = processes.run(
+        *(sys.executable, "-m", "bench", "--models", "resnet20", "--rounds", 1, "--steps", 5),
+        *("--only", ",".join(contenders)),
+    ).stdout
+    for row in [*contenders, "psd-tcp: speed over floor-tcp"]:
+        assert re.search(rf"^\| {row} +\| \d", table, re.MULTILINE), table
+
+
+def test_wrong_final_values_fail_the_benchmark(processes, tmp_path):
+    model = Model.uniform(1, 10).write(tmp_path / "model.txt")
+    lone = processes.run(
+        program("tests/bench/bench_worker"), "--model", model, "--rank", 1, expect=1
+    )
+    assert "element 0 of variable 0 is -0.3125, and should be -0.15625" in lone.stderr
+
+
+def test_emulated_compute_follows_the_multiplications_of_resnet50():
+    times_ns = emulated_resnet50(300).times_ns
+    assert sum(map(sum, times_ns.values())) == pytest.approx(300e6, abs=200)
+    # torchvision gives 4.089 G for the whole; the first layer has 64 x 3 x 7 x 7 x 112 x 112.
+    assert times_ns["conv1.weight"][0] == pytest.approx(100e6 * 118013952 / 4.089e9, rel=1e-3)
