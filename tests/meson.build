@@ -12,3 +12,6 @@ if is_variable('data_dep')
   # Only compiled here, so that it cannot rot; tests/fuzz/data.sh links and runs it.
   static_library('fuzz_data', 'fuzz/fuzz_data.c', dependencies: data_dep)
 endif
+if is_variable('worker_dep')
+  subdir('trainer/worker')
+endif

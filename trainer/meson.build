@@ -29,3 +29,38 @@ engine_lib = static_library(
   dependencies: base_dep,
 )
 engine_dep = declare_dependency(link_with: [engine_lib, cpu_lib], dependencies: base_dep)
+
+subdir('report')
+subdir('update')
+
+# Of the parameter server, the trainer sees only the public header and library.
+worker_needs = [cuda_loader_dep, data_dep, engine_dep, libworker_dep, report_dep]
+worker_lib = static_library(
+  'trainer',
+  update_sources,
+  files(
+    'crew.c',
+    'describe.c',
+    'devices.c',
+    'evaluate.c',
+    'feed.c',
+    'options.c',
+    'recipe.c',
+    'schedule.c',
+    'stop.c',
+    'task.c',
+    'team.c',
+    'train.c',
+    'weights.c',
+    'worker.c',
+  ),
+  dependencies: worker_needs,
+)
+worker_dep = declare_dependency(link_with: worker_lib, dependencies: worker_needs)
+executable(
+  'worker',
+  'main.c',
+  dependencies: worker_dep,
+  install: true,
+  install_rpath: '$ORIGIN/../' + get_option('libdir'),
+)

@@ -1,0 +1,159 @@
+"""Several devices in one worker, by every update method: on CPU replicas, and on the deferred
+devices of tests/trainer/worker/deferred_worker.c, which take the copying path of a GPU."""
+
+import re
+
+import pytest
+
+from harness import Processes, program
+from harness.training import (
+    assert_same_bits,
+    assert_same_training,
+    small_fashion,
+    start_job,
+    start_worker,
+)
+
+DEFERRED = "tests/trainer/worker/deferred_worker"
+SERVER = "--variable-update parameter_server"
+DISTRIBUTED = "--variable-update distributed_replicated"
+REPLICATED = "--variable-update replicated"
+
+
+@pytest.fixture(scope="module")
+def lenet(tmp_path_factory):
+    """Flags, and a check against one device with a batch of 32. The last step has 11 images, so it
+    leaves one of four devices short and two idle."""
+    folder = tmp_path_factory.mktemp("lenet")
+    flags = ("--model", "lenet", "--data", small_fashion(folder, train=171), "--epochs", 1)
+    flags += ("--precision", "fp32", "--lr", 0.02, "--lr-schedule", "constant")
+    with Processes(folder) as processes:
+        initial = start_worker(processes, *flags, "--cpus", 1, "--lr", 0).values
+        one = start_worker(processes, *flags, "--cpus", 1, "--batch-size", 32)
+        values, results = one.values, one.results
+
+    def check(run):
+        assert_same_training(run.values, values, initial)
+        assert run.results["test_loss"] == pytest.approx(results["test_loss"], rel=1e-4)
+        assert (run.results["steps"], run.results["test_images"]) == (6, 101)
+
+    return flags, check
+
+
+def start_deferred(processes, *flags, **env):
+    return start_worker(processes, *flags, worker=program(DEFERRED), env=env)
+
+
+@pytest.mark.parametrize("method", [SERVER, DISTRIBUTED, REPLICATED])
+def test_four_cpu_replicas_match_one_device(processes, lenet, method):
+    flags, check = lenet
+    check(start_worker(processes, *flags, "--cpus", 4, "--batch-size", 8, *method.split()))
+
+
+@pytest.mark.parametrize("peers", ["1", "0"])
+@pytest.mark.parametrize(
+    "method",
+    [
+        f"{SERVER} --local-parameter-device cpu",
+        f"{SERVER} --local-parameter-device gpu",
+        f"{SERVER} --local-parameter-device gpu --ps",
+        f"{DISTRIBUTED} --ps",
+        REPLICATED,
+    ],
+)
+def test_four_copying_devices_match_one_device(processes, lenet, method, peers):
+    flags, check = lenet
+    servers = [processes.shards(2).servers] if method.endswith("--ps") else []
+    words = (*flags, "--gpus", 4, "--batch-size", 8, *method.split(), *servers)
+    run = start_deferred(processes, *words, DEFERRED_PEERS=peers)
+    check(run)
+    assert "in steps: 0 bytes copied unpinned" in run.process.stderr
+
+
+@pytest.mark.parametrize("replicas", [(2, 2), (3, 1)], ids=str)
+@pytest.mark.parametrize(("worker", "flag"), [("worker", "--cpus"), (DEFERRED, "--gpus")])
+def test_two_workers_with_replicas_match_one_device(processes, lenet, replicas, worker, flag):
+    flags, check = lenet
+    own = [(flag, count) for count in replicas]
+    servers = processes.shards(2).servers
+    for run in start_job(
+        processes, servers, (*flags, "--batch-size", 8), *own, worker=program(worker)
+    ):
+        check(run)
+        assert run.results["global_batch_size"] == 32
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "--optimizer sgd",
+        "--optimizer nesterov --weight-decay 0.1 --weight-decay-on weights",
+        "--optimizer rmsprop --momentum 0.5 --lr 1e-4",
+        "--optimizer adam --weight-decay 0.1",
+        "--optimizer adamw --weight-decay 1 --train-only conv2,fc2",
+    ],
+)
+def test_the_optimizer_on_a_device_matches_that_of_the_shards(processes, tmp_path, recipe):
+    """With batch norm, so that averaged variables take part."""
+    flags = ("--data", small_fashion(tmp_path), "--steps", 4, "--batch-size", 16, *recipe.split())
+    flags += ("--precision", "fp32")
+    initial = start_worker(processes, *flags, "--cpus", 1, "--lr", 0, "--steps", 1).values
+    shards = start_worker(processes, *flags, "--cpus", 1)
+    device = start_deferred(processes, *flags, "--gpus", 1)
+    copying = start_deferred(processes, *flags, "--gpus", 1, "--local-parameter-device", "cpu")
+    assert_same_bits(copying.values, shards.values)
+    assert "values stay on the device" in device.process.wait().stdout
+
+    moved = {name for name, value in shards.values.items() if (value != initial[name]).any()}
+    frozen = {name: value for name, value in initial.items() if name not in moved}
+    assert bool(frozen) == ("--train-only" in recipe)
+    assert_same_bits({name: device.values[name] for name in frozen}, frozen)
+    assert_same_training(
+        *({name: values[name] for name in moved} for values in (device.values, shards.values)),
+        initial,
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "peers", "chosen"),
+    [
+        ("", "1", "replicated, no shard"),
+        ("", "0", "parameter_server, an embedded shard"),
+        ("--ps", "1", "distributed_replicated, 1 shard"),
+        ("--gpu-ids 2,2 --ps", "0", "parameter_server, 1 shard"),
+    ],
+)
+def test_the_default_method_fits_and_no_step_waits_for_a_stream(processes, flags, peers, chosen):
+    servers = [processes.shards(1).servers] if flags else []
+    words = ("--model", "cnn", "--batch-size", 2, "--steps", 4, *flags.split(), *servers)
+    worker = start_deferred(processes, *words, DEFERRED_PEERS=peers).process.wait()
+    assert re.search(rf"^Variable update: {chosen}", worker.stdout, re.M)
+    access = "peer access to 0, 1, 3" if peers == "1" else "no peer access"
+    assert re.search(rf"^GPU 2: +deferred CPU 2, 4.0 GiB, {access}$", worker.stdout, re.M)
+    assert "in steps: 0 bytes copied unpinned, 0 waits for a whole stream" in worker.stderr
+
+
+@pytest.mark.parametrize(("worker", "flag"), [("worker", "--cpus"), (DEFERRED, "--gpus")])
+def test_async_without_shards_makes_each_device_a_worker(processes, tmp_path, worker, flag):
+    flags = ("--data", small_fashion(tmp_path, train=1600), "--epochs", 1, "--batch-size", 16)
+    run = start_worker(processes, *flags, "--mode", "async", flag, 3, worker=program(worker))
+    results = run.results
+    assert (results["steps"], results["workers"], results["test_images"]) == (100, 3, 101)
+    assert results["top1"] > 0.5
+
+
+def test_too_few_gpus_are_an_error(processes):
+    run = start_deferred(processes, "--gpus", 5)
+    assert "there is no GPU 4: this host shows 4" in run.process.wait(expect=1).stderr
+
+
+def test_too_little_memory_names_a_batch_size_that_fits(processes):
+    flags = ("--model", "cnn", "--gpus", 1, "--steps", 1, "--batch-size")
+    memory = {"DEFERRED_MEMORY": str(24 << 20)}
+    refused = start_deferred(processes, *flags, 512, **memory).process.wait(expect=1)
+    fits = re.search(r"needs .*MiB.*--batch-size (\d+) fits", refused.stderr)
+    assert 1 < int(fits[1]) < 512
+    start_deferred(processes, *flags, fits[1], **memory).process.wait()
+
+    tiny = start_deferred(processes, *flags, 1, DEFERRED_MEMORY="100000").process.wait(expect=1)
+    assert "whatever the batch size" in tiny.stderr

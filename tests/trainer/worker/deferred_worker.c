@@ -1,0 +1,449 @@
+/* `worker` on four devices that compute on the CPU but keep a GPU's rules, so that tests run the
+ * copying path that a GPU takes. This is not CUDA, and says nothing about the CUDA back end.
+ *
+ * Each device has memory of its own, which starts as NaNs. Queued work runs as late as the events
+ * allow, except that now and then a stream runs as early as they allow; a missing wait therefore
+ * changes the result. Work on memory that a device cannot reach aborts.
+ *
+ *     DEFERRED_PEERS=0       no device reaches another
+ *     DEFERRED_MEMORY=BYTES  of each device
+ *
+ * At exit it prints what a GPU would have been slowed by between the first and last backward pass.
+ */
+#include "trainer/worker.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define DEVICES 4
+#define MAX_STREAMS 256
+#define MAX_REGIONS 1024
+#define EAGER_ONE_IN 8
+
+struct deferred_device {
+    struct device base;
+    struct device *cpu;
+    size_t used_bytes;
+};
+
+struct mark {
+    struct queue *queue;
+    uint64_t position;
+};
+
+struct work {
+    struct work *next;
+    void (*run)(struct queue *queue, struct work *work);
+    union {
+        struct mark awaited;
+        struct {
+            void *to;
+            const void *from;
+            size_t bytes;
+        } copy;
+        struct weighted_sum sum;
+        struct rule_pass pass;
+        struct {
+            struct prepared_op *prepared;
+            struct op_buffers buffers;
+        } op;
+    };
+};
+
+struct queue {
+    struct deferred_device *device;
+    struct stream *cpu;
+    struct work *first, *last;
+    uint64_t queued, done;
+};
+
+struct region {
+    char *start;
+    size_t bytes;
+    struct deferred_device *owner; /* NULL: pinned memory of the host */
+};
+
+struct hindrances {
+    size_t unpinned_bytes;
+    unsigned stream_finishes;
+};
+
+static struct backend deferred;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct queue queues[MAX_STREAMS];
+static size_t queue_count;
+static struct region regions[MAX_REGIONS];
+static uint64_t random_state;
+static bool training;
+static struct hindrances so_far, in_steps;
+
+static void require(bool condition, const char *rule)
+{
+    if (!condition) {
+        fprintf(stderr, "deferred device: %s\n", rule);
+        abort();
+    }
+}
+
+static size_t setting(const char *name, size_t usual)
+{
+    const char *text = getenv(name);
+    return text ? strtoull(text, NULL, 10) : usual;
+}
+
+static struct region *find_region(const void *memory, size_t bytes)
+{
+    const char *start = memory;
+    for (struct region *region = regions; region < regions + MAX_REGIONS; region++) {
+        if (region->start && start >= region->start &&
+            start + bytes <= region->start + region->bytes)
+            return region;
+    }
+    return NULL;
+}
+
+static void add_region(struct region region)
+{
+    pthread_mutex_lock(&lock);
+    size_t i = 0;
+    while (regions[i].start)
+        require(++i < MAX_REGIONS, "too many regions");
+    regions[i] = region;
+    pthread_mutex_unlock(&lock);
+}
+
+static bool reach(struct device *device, struct device *peer)
+{
+    return device == peer || setting("DEFERRED_PEERS", 1);
+}
+
+static void require_near(struct stream *stream, const void *memory, size_t bytes, bool or_peer)
+{
+    struct device *device = &((struct queue *)stream)->device->base;
+    pthread_mutex_lock(&lock);
+    const struct region *region = find_region(memory, bytes);
+    struct device *owner = region && region->owner ? &region->owner->base : NULL;
+    pthread_mutex_unlock(&lock);
+    require(!memory || owner == device || (owner && or_peer && reach(device, owner)),
+            "work on memory that it cannot reach");
+}
+
+/* Under the lock. */
+static void run_until(struct mark mark)
+{
+    struct queue *queue = mark.queue;
+    while (queue && queue->done < mark.position) {
+        struct work *work = queue->first;
+        work->run(queue, work);
+        queue->first = work->next;
+        queue->done++;
+        free(work);
+    }
+}
+
+static void enqueue(struct stream *stream, struct work work)
+{
+    struct queue *queue = (struct queue *)stream;
+    struct work *kept = malloc(sizeof *kept);
+    require(kept, "out of memory");
+    *kept = work;
+    pthread_mutex_lock(&lock);
+    *(queue->first ? &queue->last->next : &queue->first) = kept;
+    queue->last = kept;
+    queue->queued++;
+    if (random_next(&random_state) % EAGER_ONE_IN == 0)
+        run_until((struct mark){queue, queue->queued});
+    pthread_mutex_unlock(&lock);
+}
+
+/* As cudaFree() does, it waits for everything first. */
+static struct region remove_region(void *memory)
+{
+    pthread_mutex_lock(&lock);
+    for (size_t i = 0; i < queue_count; i++)
+        run_until((struct mark){&queues[i], queues[i].queued});
+    struct region *found = find_region(memory, 0);
+    for (size_t i = 0; i < MAX_REGIONS; i++)
+        found = regions[i].start == memory ? &regions[i] : found;
+    require(found && found->start == memory, "release of unknown memory");
+    struct region region = *found;
+    found->start = NULL;
+    pthread_mutex_unlock(&lock);
+    return region;
+}
+
+static int count_devices(UNUSED struct error *error)
+{
+    return DEVICES;
+}
+
+static struct device *open_device(const struct device_options *options, struct error *error)
+{
+    struct device_options single = *options;
+    single.index = 0;
+    single.threads = 1;
+    struct deferred_device *device = calloc(1, sizeof *device);
+    require(device, "out of memory");
+    device->cpu = backend_cpu()->open(&single, error);
+    require(device->cpu, error->text);
+    device->base = *device->cpu;
+    device->base.backend = &deferred;
+    device->base.host_memory = false;
+    device->base.memory_bytes = setting("DEFERRED_MEMORY", (size_t)4 << 30);
+    snprintf(device->base.name, sizeof device->base.name, "deferred CPU %d", options->index);
+    return &device->base;
+}
+
+static void close_device(struct device *base)
+{
+    struct deferred_device *device = (struct deferred_device *)base;
+    require(device->used_bytes == 0, "closed with memory in use");
+    backend_cpu()->close(device->cpu);
+    free(device);
+}
+
+static size_t available_bytes(struct device *device)
+{
+    return device->memory_bytes - ((struct deferred_device *)device)->used_bytes;
+}
+
+static void *allocate(struct device *base, size_t bytes, struct error *error)
+{
+    struct deferred_device *device = (struct deferred_device *)base;
+    if (bytes > available_bytes(base)) {
+        error_format(error, "%zu bytes do not fit", bytes);
+        return NULL;
+    }
+    char *memory = aligned_alloc(256, round_up(bytes + 1, 256));
+    require(memory, "out of memory");
+    memset(memory, 0xFF, bytes);
+    device->used_bytes += bytes;
+    add_region((struct region){memory, bytes, device});
+    return memory;
+}
+
+static void free_memory(struct device *device, void *memory)
+{
+    if (memory)
+        ((struct deferred_device *)device)->used_bytes -= remove_region(memory).bytes;
+    free(memory);
+}
+
+static int pin(UNUSED struct device *device, void *memory, size_t bytes, UNUSED struct error *error)
+{
+    require((uintptr_t)memory % 4096 == 0, "pin of a part of a page");
+    add_region((struct region){memory, bytes, NULL});
+    return 0;
+}
+
+static void unpin(UNUSED struct device *device, void *memory)
+{
+    if (memory)
+        remove_region(memory);
+}
+
+static struct stream *stream_create(struct device *device, struct error *error)
+{
+    pthread_mutex_lock(&lock);
+    require(queue_count < MAX_STREAMS, "too many streams");
+    struct queue *queue = &queues[queue_count++];
+    queue->device = (struct deferred_device *)device;
+    queue->cpu = backend_cpu()->stream_create(queue->device->cpu, error);
+    pthread_mutex_unlock(&lock);
+    return (struct stream *)queue;
+}
+
+static int stream_finish(struct stream *stream, struct error *error)
+{
+    struct queue *queue = (struct queue *)stream;
+    pthread_mutex_lock(&lock);
+    so_far.stream_finishes += training;
+    run_until((struct mark){queue, queue->queued});
+    pthread_mutex_unlock(&lock);
+    return backend_cpu()->stream_finish(queue->cpu, error);
+}
+
+static void stream_destroy(struct stream *stream)
+{
+    struct error ignored;
+    if (!stream)
+        return;
+    stream_finish(stream, &ignored);
+    backend_cpu()->stream_destroy(((struct queue *)stream)->cpu);
+}
+
+static struct event *event_create(UNUSED struct device *device, UNUSED struct error *error)
+{
+    struct mark *mark = calloc(1, sizeof *mark);
+    return (struct event *)mark;
+}
+
+static void event_destroy(struct event *event)
+{
+    free(event);
+}
+
+static void event_record(struct event *event, struct stream *stream)
+{
+    struct queue *queue = (struct queue *)stream;
+    pthread_mutex_lock(&lock);
+    *(struct mark *)event = (struct mark){queue, queue->queued};
+    pthread_mutex_unlock(&lock);
+}
+
+static void run_wait(UNUSED struct queue *queue, struct work *work)
+{
+    run_until(work->awaited);
+}
+
+static void stream_wait(struct stream *stream, struct event *event)
+{
+    enqueue(stream, (struct work){.run = run_wait, .awaited = *(struct mark *)event});
+}
+
+static int event_finish(struct event *event, UNUSED struct error *error)
+{
+    pthread_mutex_lock(&lock);
+    run_until(*(struct mark *)event);
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+static bool event_done(struct event *event)
+{
+    return event_finish(event, NULL) == 0;
+}
+
+static void run_copy(UNUSED struct queue *queue, struct work *work)
+{
+    if (work->copy.from)
+        memcpy(work->copy.to, work->copy.from, work->copy.bytes);
+    else
+        memset(work->copy.to, 0, work->copy.bytes);
+}
+
+static void copy(struct stream *stream, void *to, const void *from, size_t bytes)
+{
+    pthread_mutex_lock(&lock);
+    if (training && (!find_region(to, bytes) || !find_region(from, bytes)))
+        so_far.unpinned_bytes += bytes;
+    pthread_mutex_unlock(&lock);
+    enqueue(stream, (struct work){.run = run_copy, .copy = {to, from, bytes}});
+}
+
+static void zero(struct stream *stream, void *memory, size_t bytes)
+{
+    require_near(stream, memory, bytes, false);
+    enqueue(stream, (struct work){.run = run_copy, .copy = {memory, NULL, bytes}});
+}
+
+static void run_sum(struct queue *queue, struct work *work)
+{
+    backend_cpu()->sum(queue->cpu, &work->sum);
+}
+
+static void sum(struct stream *stream, const struct weighted_sum *terms)
+{
+    require_near(stream, terms->to, terms->count * sizeof(float), false);
+    for (int i = 0; i < terms->terms; i++)
+        require_near(stream, terms->from[i], terms->count * sizeof(float), true);
+    enqueue(stream, (struct work){.run = run_sum, .sum = *terms});
+}
+
+static void run_optimize(struct queue *queue, struct work *work)
+{
+    backend_cpu()->optimize(queue->cpu, &work->pass);
+}
+
+static void optimize(struct stream *stream, const struct rule_pass *pass)
+{
+    const float *arrays[] = {pass->value, pass->gradient, pass->first, pass->second};
+    for (size_t i = 0; i < COUNT_OF(arrays); i++)
+        require_near(stream, arrays[i], pass->count * sizeof(float), false);
+    enqueue(stream, (struct work){.run = run_optimize, .pass = *pass});
+}
+
+static struct prepared_op *prepare(struct device *device, const struct op *op,
+                                   struct op_needs *needs, struct error *error)
+{
+    return backend_cpu()->prepare(((struct deferred_device *)device)->cpu, op, needs, error);
+}
+
+static void enqueue_op(struct stream *stream, struct work work)
+{
+    const struct op_buffers *buffers = &work.op.buffers;
+    const void *arrays[] = {buffers->x, buffers->weight, buffers->labels, buffers->d_weight};
+    for (size_t i = 0; i < COUNT_OF(arrays); i++)
+        require_near(stream, arrays[i], 1, false);
+    enqueue(stream, work);
+}
+
+static void run_forward(struct queue *queue, struct work *work)
+{
+    backend_cpu()->forward(queue->cpu, work->op.prepared, &work->op.buffers);
+}
+
+static void forward(struct stream *stream, struct prepared_op *prepared,
+                    const struct op_buffers *buffers)
+{
+    enqueue_op(stream, (struct work){.run = run_forward, .op = {prepared, *buffers}});
+}
+
+static void run_backward(struct queue *queue, struct work *work)
+{
+    backend_cpu()->backward(queue->cpu, work->op.prepared, &work->op.buffers);
+}
+
+static void backward(struct stream *stream, struct prepared_op *prepared,
+                     const struct op_buffers *buffers)
+{
+    pthread_mutex_lock(&lock);
+    training = true;
+    in_steps = so_far;
+    pthread_mutex_unlock(&lock);
+    enqueue_op(stream, (struct work){.run = run_backward, .op = {prepared, *buffers}});
+}
+
+static const struct backend *deferred_devices(UNUSED struct error *error)
+{
+    deferred = (struct backend){
+        .version = PSD_VERSION,
+        .name = "deferred",
+        .count_devices = count_devices,
+        .open = open_device,
+        .close = close_device,
+        .reach = reach,
+        .available_bytes = available_bytes,
+        .allocate = allocate,
+        .free = free_memory,
+        .pin = pin,
+        .unpin = unpin,
+        .stream_create = stream_create,
+        .stream_destroy = stream_destroy,
+        .stream_finish = stream_finish,
+        .event_create = event_create,
+        .event_destroy = event_destroy,
+        .event_record = event_record,
+        .stream_wait = stream_wait,
+        .event_done = event_done,
+        .event_finish = event_finish,
+        .copy = copy,
+        .zero = zero,
+        .sum = sum,
+        .optimize = optimize,
+        .prepare = prepare,
+        .release = backend_cpu()->release,
+        .forward = forward,
+        .backward = backward,
+    };
+    return &deferred;
+}
+
+int main(int argc, char **argv)
+{
+    int status = worker_main(argc, argv, deferred_devices);
+    fprintf(stderr, "in steps: %zu bytes copied unpinned, %u waits for a whole stream\n",
+            in_steps.unpinned_bytes, in_steps.stream_finishes);
+    return status;
+}

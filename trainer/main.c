@@ -1,0 +1,6 @@
+#include "trainer/worker.h"
+
+int main(int argc, char **argv)
+{
+    return worker_main(argc, argv, backend_cuda);
+}

@@ -1,0 +1,17 @@
+/* An event file for TensorBoard, holding curves. */
+#ifndef TRAINER_REPORT_EVENTS_H
+#define TRAINER_REPORT_EVENTS_H
+
+#include "proto/base/error.h"
+
+struct events;
+
+/* Makes the folder if need be, and in it a file that no other process writes. */
+struct events *events_open(const char *folder, struct error *error);
+void events_close(struct events *events); /* accepts NULL */
+
+/* Adds a point to the curve `tag`, and flushes it. */
+int events_add(struct events *events, int64_t step, const char *tag, double value,
+               struct error *error);
+
+#endif

@@ -1,0 +1,179 @@
+#include "trainer/report/report.h"
+
+#include "proto/base/atomic_file.h"
+#include "trainer/report/console.h"
+#include "trainer/report/events.h"
+#include "trainer/report/speed.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define STEPS_PER_LINE 10
+#define JSON_VERSION 1
+
+struct report {
+    const struct log *log;
+    struct events *events;
+    json_t *json;
+    struct speed speed;
+};
+
+struct report *report_open(const char *logdir, const struct log *log, struct error *error)
+{
+    struct report *report = calloc(1, sizeof *report);
+    if (!report) {
+        error_format(error, "out of memory");
+        return NULL;
+    }
+    report->log = log;
+    report->json = json_pack("{si ss}", "format", JSON_VERSION, "version", PSD_VERSION);
+    report->events = logdir ? events_open(logdir, error) : NULL;
+    if (logdir && !report->events) {
+        error_prepend(error, "--logdir");
+        report_close(report);
+        return NULL;
+    }
+    return report;
+}
+
+void report_close(struct report *report)
+{
+    if (!report)
+        return;
+    events_close(report->events);
+    json_decref(report->json);
+    free(report);
+}
+
+void report_settings(struct report *report, json_t *settings)
+{
+    json_object_update_new(report->json, settings);
+}
+
+json_t *report_text(const char *text)
+{
+    if (!text)
+        return json_null();
+    json_t *string = json_string(text);
+    char *plain = string ? NULL : strdup(text);
+    for (char *c = plain; c && *c; c++)
+        *c = (char)((unsigned char)*c < 0x80 ? *c : '?');
+    string = plain ? json_string(plain) : string;
+    free(plain);
+    return string;
+}
+
+/* JSON has no NaN. */
+static json_t *real(double value)
+{
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+void report_heading(const char *name, const char *format, ...)
+{
+    char value[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(value, sizeof value, format, arguments);
+    va_end(arguments);
+    console_print("%s:%*s %s", name, (int)(sizeof "Variable update" - 1 - strlen(name)), "", value);
+}
+
+static void plot(struct report *report, int64_t step, const char *tag, double value)
+{
+    struct error error;
+    if (report->events && events_add(report->events, step, tag, value, &error) < 0) {
+        log_warning(report->log, "%s; training goes on without TensorBoard events", error.text);
+        events_close(report->events);
+        report->events = NULL;
+    }
+}
+
+void report_step(struct report *report, const struct step_report *step)
+{
+    speed_add(&report->speed, step->images, step->seconds);
+    int64_t number = report->speed.steps;
+    if (number == 1)
+        console_print("Step\tImg/sec\ttotal_loss");
+    else if (number % STEPS_PER_LINE != 0)
+        return;
+    struct speed_figures figures = speed_figures(&report->speed);
+    console_print("%" PRId64 "\timages/sec: %.1f +/- %.1f (jitter = %.1f)\t%.3f", number,
+                  figures.images_per_sec, figures.uncertainty, figures.jitter, step->loss);
+    plot(report, step->step, "train/loss", step->loss);
+    plot(report, step->step, "train/learning_rate", step->learning_rate);
+    plot(report, step->step, "train/images_per_sec", (double)step->images / step->seconds);
+}
+
+static void print_count(const char *what, int64_t count)
+{
+    if (count > 0)
+        console_print("%s: %" PRId64, what, count);
+}
+
+void report_total(struct report *report, const struct total_report *total)
+{
+    const struct speed *speed = &report->speed;
+    double seconds = total->timed_seconds > 0 ? total->timed_seconds : INFINITY;
+    double rate = (double)total->timed_images / seconds;
+    double input_share = total->input_wait_seconds / seconds;
+    double server_share = total->server_wait_seconds / seconds;
+    if (speed->steps > 0) {
+        console_print("total images/sec: %.2f", rate);
+        console_print("  That is the whole job, %d worker%s: %" PRId64 " images in %.2f s. Every "
+                      "worker prints it, so do not add them up.",
+                      total->workers, plural((uint64_t)total->workers), total->timed_images,
+                      seconds);
+        if (total->roster_changed)
+            console_print("  Workers came or went during the timed steps.");
+        console_print("time of a step: %.1f ms", 1e3 * speed->seconds / (double)speed->steps);
+        console_print("time waiting: %.1f%% for input, %.1f%% for servers and other workers",
+                      100 * input_share, 100 * server_share);
+    }
+    print_count("steps with a gradient that came too late", total->late_steps);
+    print_count("steps with a gradient that was not finite", total->rejected_steps);
+    print_count("broken images skipped", total->broken_images);
+    report_settings(
+        report,
+        json_pack(
+            "{sb sI sI sf sf sf so sf sf si sb sI sI sI}", "finished", total->finished, "steps",
+            (json_int_t)total->steps, "timed_steps", (json_int_t)speed->steps, "seconds",
+            total->timed_seconds, "images_per_sec", rate, "worker_images_per_sec",
+            speed_figures(speed).images_per_sec, "loss", real(total->loss), "input_wait",
+            input_share, "server_wait", server_share, "workers", total->workers, "workers_changed",
+            total->roster_changed, "late_steps", (json_int_t)total->late_steps, "rejected_steps",
+            (json_int_t)total->rejected_steps, "broken_images", (json_int_t)total->broken_images));
+}
+
+void report_test(struct report *report, const struct test_report *test, bool final)
+{
+    if (final) {
+        console_print("test loss: %.4f on %" PRId64 " images", test->loss, test->images);
+        console_print("top-5: %.1f%%", 100 * test->top5);
+        console_print("top-1: %.1f%%", 100 * test->top1);
+        report_settings(report, json_pack("{so so so sI}", "top1", real(test->top1), "top5",
+                                          real(test->top5), "test_loss", real(test->loss),
+                                          "test_images", (json_int_t)test->images));
+    } else {
+        console_print("epoch %.2f (step %" PRId64 "): top-1 %.1f%%, top-5 %.1f%%, test loss %.4f",
+                      test->epoch, test->step, 100 * test->top1, 100 * test->top5, test->loss);
+    }
+    plot(report, test->step, "test/top1", test->top1);
+    plot(report, test->step, "test/top5", test->top5);
+    plot(report, test->step, "test/loss", test->loss);
+}
+
+int report_write_json(const struct report *report, const char *path, struct error *error)
+{
+    char *text = json_dumps(report->json, JSON_INDENT(2) | JSON_REAL_PRECISION(12));
+    if (!text)
+        return error_set(error, "out of memory for %s", path);
+    size_t length = strlen(text);
+    text[length] = '\n';
+    int result = atomic_file_save(path, text, length + 1, error);
+    free(text);
+    return result;
+}

@@ -1,0 +1,54 @@
+/* One run of `worker`, from its parts being ready to its last line of results. */
+#ifndef TRAINER_RUN_H
+#define TRAINER_RUN_H
+
+#include "trainer/report/report.h"
+#include "trainer/team.h"
+
+#include <pthread.h>
+
+/* The timed part of training: from the first timed token to the latest. */
+struct stopwatch {
+    uint64_t start_ns; /* 0 until then */
+    int64_t start_position;
+    lw_stats start, latest; /* of the first team */
+    int64_t start_input_wait_ns;
+    int64_t images; /* trained on by this worker since its last step was reported */
+};
+
+struct run {
+    const struct options *options;
+    const struct log *log;
+    struct task task;
+    struct devices devices;
+    struct report *report;
+    struct crew *crew; /* a member for each team */
+    struct team teams[UPDATE_MAX_DEVICES];
+
+    pthread_mutex_t lock; /* while teams train: guards `report` and all that follows */
+    bool described;
+    lw_token token; /* the latest */
+    double loss;    /* of the latest step */
+    struct stopwatch stopwatch;
+};
+
+/* describe.c: prints the header and notes the settings, once the first token has told the size of
+ * the job. Later calls do nothing. */
+void run_describe(struct run *run);
+
+/* train.c: trains, saves and evaluates, or leaves early on request. */
+int run_train(struct run *run, struct error *error);
+
+/* evaluate.c: --eval. */
+int run_evaluate_only(struct run *run, struct error *error);
+
+/* evaluate.c: scores and reports the values of the current step, or the final ones. The first needs
+ * only the calling team; the second uses all. */
+int run_evaluate_midway(struct run *run, struct team *team, const lw_token *token,
+                        struct error *error);
+int run_evaluate_final(struct run *run, struct error *error);
+
+/* worker.c: writes --save, if it was given. */
+int run_save(struct run *run, struct team *team, struct error *error);
+
+#endif

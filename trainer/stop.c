@@ -1,0 +1,38 @@
+#include "trainer/stop.h"
+
+#include "proto/base/util.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+
+#define PATIENCE_NS 10000000000
+
+static _Atomic uint64_t requested_ns;
+
+void stop_request(void)
+{
+    uint64_t never = 0;
+    atomic_compare_exchange_strong(&requested_ns, &never, monotonic_ns());
+}
+
+static void on_signal(UNUSED int number)
+{
+    stop_request();
+}
+
+void stop_on_signals(void)
+{
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART | SA_RESETHAND};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+}
+
+bool stop_requested(void)
+{
+    return requested_ns != 0;
+}
+
+bool stop_overdue(void)
+{
+    return stop_requested() && monotonic_ns() - requested_ns > PATIENCE_NS;
+}

@@ -1,0 +1,286 @@
+/* The training loop. All that a step does follows from its token, so it needs no care when workers
+ * come and go or the job is rolled back. */
+#include "trainer/crew.h"
+#include "trainer/report/console.h"
+#include "trainer/run.h"
+#include "trainer/stop.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+/* One wild batch is no reason to end a job: the shards refuse its gradient. */
+#define MAX_NON_FINITE_STEPS 10
+
+/* One team's way through the job. */
+struct loop {
+    struct run *run;
+    struct team *team;
+    bool leads; /* the first team keeps the time, saves and evaluates */
+    lw_token token;
+    int64_t steps;
+    struct progress progress;
+    double previous_epoch;
+    uint64_t step_start_ns;
+    int non_finite_steps;
+};
+
+static double seconds_since(uint64_t start_ns)
+{
+    return (double)(monotonic_ns() - start_ns) / 1e9;
+}
+
+static void note_token(struct loop *loop)
+{
+    struct run *run = loop->run;
+    const lw_token *token = &loop->token;
+    pthread_mutex_lock(&run->lock);
+    if (run->described && token->world != run->token.world && run->options->servers)
+        log_info(run->log, "step %" PRId64 " has %d worker%s and a global batch of %" PRId64,
+                 token->step, token->world, plural((uint64_t)token->world), token->step_samples);
+    run->token = *token;
+    run_describe(run);
+    pthread_mutex_unlock(&run->lock);
+}
+
+/* The timed part begins as it ends, with the values in place and the devices idle. */
+static int keep_time(struct loop *loop, struct error *error)
+{
+    struct run *run = loop->run;
+    struct stopwatch *stopwatch = &run->stopwatch;
+    if (!loop->leads || loop->token.step < run->task.recipe.untimed_steps)
+        return 0;
+    stopwatch->latest = update_stats(loop->team->update);
+    if (stopwatch->start_ns)
+        return 0;
+    loop->step_start_ns = monotonic_ns();
+    if (update_fetch(loop->team->update, NULL, error) < 0)
+        return -1;
+    pthread_mutex_lock(&run->lock);
+    stopwatch->start_ns = monotonic_ns();
+    stopwatch->start_position = loop->token.position;
+    stopwatch->start = stopwatch->latest = update_stats(loop->team->update);
+    stopwatch->start_input_wait_ns = team_input_wait_ns(loop->team);
+    pthread_mutex_unlock(&run->lock);
+    return 0;
+}
+
+static bool crossed(const struct loop *loop, double every_epochs)
+{
+    /* The tolerance makes 0.3 epochs three times 0.1. */
+    return every_epochs > 0 && floor(loop->progress.epoch / every_epochs + 1e-9) >
+                                   floor(loop->previous_epoch / every_epochs + 1e-9);
+}
+
+/* Before a step, on the values that it starts from. This stays out of the step's own time. */
+static int do_chores(struct loop *loop, struct error *error)
+{
+    struct run *run = loop->run;
+    if (!loop->leads || loop->steps == 0)
+        return 0;
+    uint64_t start_ns = monotonic_ns();
+    if (crossed(loop, run->options->save_every_epochs) && run_save(run, loop->team, error) < 0 &&
+        !stop_requested())
+        log_warning(run->log, "%s; training goes on", error->text);
+    bool first_in_job = loop->token.rank == 0 || !run->options->servers;
+    if (first_in_job && run->task.test_count > 0 &&
+        crossed(loop, run->options->eval_every_epochs) &&
+        run_evaluate_midway(run, loop->team, &loop->token, error) < 0 && !stop_requested())
+        return -1;
+    loop->step_start_ns += monotonic_ns() - start_ns;
+    return 0;
+}
+
+static void show_progress(const struct loop *loop, double loss)
+{
+    const struct run *run = loop->run;
+    struct progress progress = loop->progress;
+    double done = fmin(progress.epoch + progress.step_epochs, progress.job_epochs);
+    double timed =
+        done - (double)run->stopwatch.start_position / (double)run->task.recipe.epoch_samples;
+    double seconds_left = -1;
+    if (run->stopwatch.start_ns && timed > 0)
+        seconds_left =
+            seconds_since(run->stopwatch.start_ns) / timed * (progress.job_epochs - done);
+    char label[96];
+    snprintf(label, sizeof label, "step %" PRId64 ", epoch %.2f, loss %.3f", loop->token.step + 1,
+             done, loss);
+    console_progress(label, done / progress.job_epochs, seconds_left);
+}
+
+static void note_step(struct loop *loop, double loss, double rate)
+{
+    struct run *run = loop->run;
+    uint64_t now_ns = monotonic_ns();
+    pthread_mutex_lock(&run->lock);
+    run->loss = loss;
+    if (run->stopwatch.start_ns)
+        run->stopwatch.images += loop->token.samples;
+    if (loop->leads && run->stopwatch.start_ns) {
+        struct step_report step = {
+            .step = loop->token.step + 1,
+            .images = run->stopwatch.images,
+            .seconds = (double)(now_ns - loop->step_start_ns) / 1e9,
+            .loss = loss,
+            .learning_rate = rate,
+        };
+        report_step(run->report, &step);
+        run->stopwatch.images = 0;
+    }
+    if (loop->leads)
+        show_progress(loop, loss);
+    pthread_mutex_unlock(&run->lock);
+    loop->step_start_ns = now_ns;
+}
+
+static int diverged(const struct loop *loop, int64_t step, struct error *error)
+{
+    return error_set(error,
+                     "the loss has not been finite for %d step%s, up to step %" PRId64
+                     ", so training has diverged; lower --lr or raise --lr-warmup-epochs%s",
+                     loop->non_finite_steps, plural((uint64_t)loop->non_finite_steps), step,
+                     loop->run->options->servers ? ", and add --restart" : "");
+}
+
+static int take_step(struct loop *loop, struct error *error)
+{
+    struct run *run = loop->run;
+    struct team *team = loop->team;
+    const lw_token *token = &loop->token;
+    int64_t batch = run->options->mode == LW_ASYNC ? (int64_t)team->size * team->batch_size
+                                                   : token->step_samples;
+    loop->previous_epoch = loop->progress.epoch;
+    loop->progress = recipe_progress(&run->task.recipe, token, batch);
+    note_token(loop);
+    if (keep_time(loop, error) < 0 || do_chores(loop, error) < 0)
+        return -1;
+
+    double rate = recipe_rate(&run->task.recipe, token, batch);
+    update_set_learning_rate(team->update, rate);
+    struct score score;
+    if (team_train(team, token, &score, error) < 0)
+        return -1;
+    loop->steps++;
+    double loss = score.loss / (double)score.samples;
+    note_step(loop, loss, rate);
+    if (score.samples > 0)
+        loop->non_finite_steps = isfinite(loss) ? 0 : loop->non_finite_steps + 1;
+    return loop->non_finite_steps < MAX_NON_FINITE_STEPS ? 0 : diverged(loop, token->step, error);
+}
+
+/* Gives LW_DONE, or LW_OK with a token unused if the worker is to leave. */
+static int take_steps(struct loop *loop, struct error *error)
+{
+    for (;;) {
+        int64_t last_step = loop->token.step;
+        int result = update_next_step(loop->team->update, &loop->token, error);
+        if (result == LW_DONE && loop->non_finite_steps > 0)
+            return diverged(loop, last_step, error);
+        if (result != LW_OK || stop_requested())
+            return result;
+        if (take_step(loop, error) < 0)
+            return -1;
+    }
+}
+
+struct outcome {
+    struct run *run;
+    bool finished; /* the first team's, as is the rest */
+    bool has_values;
+    int64_t position;
+    uint64_t end_ns;
+};
+
+static int train_team(void *context, int index, struct error *error)
+{
+    struct outcome *outcome = context;
+    struct run *run = outcome->run;
+    struct loop loop = {.run = run, .team = &run->teams[index], .leads = index == 0};
+    int result = take_steps(&loop, error);
+    if (result == LW_DONE && update_fetch(loop.team->update, NULL, error) < 0)
+        result = -1;
+    if (result < 0 && !stop_requested()) {
+        stop_request();
+        return -1;
+    }
+    if (loop.leads) {
+        outcome->finished = result == LW_DONE;
+        outcome->has_values = result >= 0;
+        outcome->position = loop.token.position;
+        outcome->end_ns = monotonic_ns();
+    }
+    return 0;
+}
+
+static void report_outcome(struct run *run, const struct outcome *outcome, int64_t steps)
+{
+    const struct stopwatch *stopwatch = &run->stopwatch;
+    lw_stats stats = update_stats(run->teams[0].update);
+    struct total_report total = {
+        .finished = outcome->finished,
+        .steps = steps,
+        .loss = run->loss,
+        .workers = run->token.world,
+        .roster_changed = stopwatch->latest.roster_changes != stopwatch->start.roster_changes,
+        .late_steps = stats.late_steps,
+        .rejected_steps = stats.rejected_steps,
+        .broken_images = dataset_broken(run->task.dataset),
+    };
+    if (stopwatch->start_ns) {
+        int64_t end = outcome->finished ? stats.job_samples : outcome->position;
+        int64_t input_ns = team_input_wait_ns(&run->teams[0]) - stopwatch->start_input_wait_ns;
+        total.timed_images = end > stopwatch->start_position ? end - stopwatch->start_position : 0;
+        total.timed_seconds = (double)(outcome->end_ns - stopwatch->start_ns) / 1e9;
+        total.input_wait_seconds = (double)input_ns / 1e9;
+        total.server_wait_seconds = (double)(stats.wait_ns - stopwatch->start.wait_ns) / 1e9;
+    } else if (outcome->finished) {
+        log_info(run->log, "the job is done, and this worker had none of its timed steps");
+    }
+    run_describe(run);
+    report_total(run->report, &total);
+}
+
+/* The shards keep an unfinished job, but one that lives in this process has only --save. */
+static int leave_early(struct run *run, const struct outcome *outcome, struct error *error)
+{
+    int64_t steps = run->described ? run->token.step + 1 : 0;
+    report_outcome(run, outcome, steps);
+    if (run->options->servers) {
+        log_info(run->log, "leaving on request; the shards keep the job");
+        return 0;
+    }
+    log_info(run->log, "stopping on request after %" PRId64 " steps", steps);
+    return outcome->has_values ? run_save(run, &run->teams[0], error) : 0;
+}
+
+int run_train(struct run *run, struct error *error)
+{
+    struct outcome outcome = {.run = run};
+    run->loss = NAN;
+    int result = crew_run(run->crew, train_team, &outcome, error);
+    console_end_progress();
+    if (result < 0)
+        return -1;
+    if (!outcome.finished)
+        return leave_early(run, &outcome, error);
+
+    struct update *update = run->teams[0].update;
+    report_outcome(run, &outcome, update_stats(update).job_steps);
+    if (!update_is_current(update)) {
+        if (run->options->save)
+            return error_set(error,
+                             "the job ended while this worker was away, so it has no final values "
+                             "for --save; use another worker's file, or psctl export");
+        log_warning(run->log, "the job ended while this worker was away, so it does not evaluate");
+        return 0;
+    }
+    /* Saving comes first: if it fails, the shards still hold the values. */
+    if (run_save(run, &run->teams[0], error) < 0)
+        return -1;
+    for (int i = run->devices.teams - 1; i >= 0; i--) {
+        if (update_finish(run->teams[i].update, error) < 0)
+            return stop_requested() ? 0 : -1;
+    }
+    if (run->task.test_count > 0 && run_evaluate_final(run, error) < 0 && !stop_requested())
+        return -1;
+    return 0;
+}

@@ -1,0 +1,25 @@
+/* distributed_replicated: each device sums, pushes and pulls one slice of every range, and the
+ * devices share the slices. Each byte crosses between host and devices once in each direction. */
+#include "trainer/update/method.h"
+
+static void deliver(struct update *update, struct place range)
+{
+    for (int i = 0; i < update->count; i++)
+        collective_upload(update, i, range_slice(range, i, update->count));
+    for (int i = 0; i < update->count; i++)
+        collective_share(update, i, range_slice(range, i, update->count), CARGO_DELIVERED_VALUES);
+}
+
+static void collect(struct update *update, struct place range)
+{
+    for (int i = 0; i < update->count; i++) {
+        struct place slice = range_slice(range, i, update->count);
+        collective_reduce(update, i, slice);
+        collective_download(update, i, slice, update->arena_gradients);
+    }
+}
+
+const struct update_method distributed_replicated_method = {
+    .deliver = deliver,
+    .collect = collect,
+};

@@ -1,0 +1,11 @@
+update_sources = files(
+  'collective.c',
+  'courier.c',
+  'distributed_replicated.c',
+  'parameter_server.c',
+  'placement.c',
+  'replicated.c',
+  'resident.c',
+  'shards.c',
+  'update.c',
+)

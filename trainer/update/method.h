@@ -1,0 +1,128 @@
+/* What an update method is, and the parts that methods are made of.
+ *
+ * A method only queues work, for all devices at once: values travel on each device's `inbound`
+ * stream and gradients on its `outbound` one. update.c orders those streams against the compute
+ * streams, and calls each function from one thread at a time. */
+#ifndef TRAINER_UPDATE_METHOD_H
+#define TRAINER_UPDATE_METHOD_H
+
+#include "trainer/update/placement.h"
+#include "trainer/update/update.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+struct update_method {
+    /* Shards only: brings a range from the arena of values to every device. */
+    void (*deliver)(struct update *update, struct place range);
+
+    /* A range's gradients are whole on every device. With shards: brings their mean to the arena of
+     * gradients. Resident: updates the values on every device. */
+    void (*collect)(struct update *update, struct place range);
+
+    bool reads_arenas;     /* a device on the host's memory needs no values of its own */
+    bool state_everywhere; /* resident: every device runs the optimizer, not only the first */
+};
+
+extern const struct update_method parameter_server_method, distributed_replicated_method,
+    replicated_method;
+
+/* Where the job's values and tokens live: shards.c or resident.c. */
+struct home {
+    int (*prepare)(struct update *update, struct error *error);
+    int (*join)(struct update *update, float *const *initial, const struct update *host,
+                struct error *error);
+    int (*next_step)(struct update *update, lw_token *token, struct error *error);
+    int (*deliver)(struct update *update, struct bucket bucket, struct error *error);
+    void (*collected)(struct update *update, struct bucket bucket);
+    int (*fetch)(struct update *update, float *const *values, struct error *error);
+    void (*close)(struct update *update);
+};
+
+extern const struct home shards_home, resident_home;
+
+/* Events are indexed by variable, since only the instance knows the buckets. */
+struct marks {
+    struct event *delivered; /* on `inbound`: the bucket that ends with this variable is in place */
+    struct event *computed;  /* on the compute stream: the bucket that starts here has gradients */
+    struct event *landed;    /* on `outbound`: those gradients are on the host */
+};
+
+struct replica {
+    struct device *device;
+    struct stream *inbound, *outbound;
+    struct event *handover; /* for replica_follow() */
+    struct marks *marks;
+    float *values, *gradients; /* in the device's memory; either may be an arena itself */
+    float *scratch;            /* for the gradients of peers that it cannot reach */
+    bool reaches[UPDATE_MAX_DEVICES];
+    int samples;
+
+    float *own_values, *own_gradients; /* what it allocated, if anything */
+    float *state[2];                   /* resident: the optimizer's */
+    float *landing;                    /* sum_on_host: its gradients in the host's memory */
+};
+
+struct update {
+    struct update_options options;
+    const struct backend *backend;
+    const struct update_method *method;
+    const struct home *home;
+    struct placement placement;
+    int count;
+    struct replica replicas[UPDATE_MAX_DEVICES];
+
+    lw_token token;
+    double learning_rate;
+    int samples;   /* of all devices; known from the step's first collect() */
+    unsigned turn; /* counts this step's ranges, to spread them over the devices */
+
+    pthread_mutex_t deliver_lock;
+    atomic_int delivered_end; /* the variables that this step has delivered */
+    atomic_int *arrivals;     /* by a bucket's first variable: the devices that have computed it */
+
+    /* With shards. */
+    lw_worker *worker;
+    float *arena_values, *arena_gradients;
+    struct shards *shards;
+
+    /* Resident. */
+    int64_t steps, position, updates;
+};
+
+/* update.c: gives each device buffers of placement.count zeros, unless it works in the arenas. */
+int update_allocate(struct update *update, struct error *error);
+float *replica_zeros(struct replica *replica, size_t count, struct error *error);
+
+/* collective.c */
+
+/* The floats of scratch that a device needs for each peer. */
+#define COLLECTIVE_SCRATCH_COUNT ((size_t)1 << 20)
+
+/* `stream` waits for what `leading`, a stream of `leader`, holds now. */
+void replica_follow(struct stream *stream, struct replica *leader, struct stream *leading);
+
+/* Leaves the mean gradient of a range with `owner`. Devices are added in order, so the bits do not
+ * depend on who owns it. */
+void collective_reduce(struct update *update, int owner, struct place range);
+
+enum cargo {
+    CARGO_DELIVERED_VALUES, /* on the inbound streams */
+    CARGO_UPDATED_VALUES,   /* on the outbound streams */
+    CARGO_GRADIENTS,        /* on the outbound streams */
+};
+
+/* Copies the owner's range to the other devices. */
+void collective_share(struct update *update, int owner, struct place range, enum cargo cargo);
+
+/* Between one device and the host. Nothing moves where the device works in that very memory. */
+void collective_upload(struct update *update, int device, struct place range);
+void collective_download(struct update *update, int device, struct place range, float *host);
+
+/* resident.c: queues the optimizer for a range on a device that holds its mean gradient. */
+void resident_apply(struct update *update, int device, struct place range);
+
+/* shards.c */
+int shards_finish(struct update *update, struct error *error);
+
+#endif

@@ -1,0 +1,123 @@
+#include "trainer/worker.h"
+
+#include "trainer/crew.h"
+#include "trainer/report/console.h"
+#include "trainer/run.h"
+#include "trainer/stop.h"
+#include "trainer/weights.h"
+
+#include <stdlib.h>
+#include <sys/stat.h>
+
+static int list_models(struct error *error)
+{
+    console_print("%-20s %11s %8s %12s %13s", "model", "input", "classes", "parameters",
+                  "GFLOP/image");
+    for (const struct model *model = models; model->name; model++) {
+        struct graph_options usual = model_usual_options(model);
+        struct graph *graph = model_build(model, &usual, error);
+        if (!graph)
+            return -1;
+        char input[40];
+        snprintf(input, sizeof input, "%dx%dx%d", usual.height, usual.width, usual.channels);
+        console_print("%-20s %11s %8d %12zu %13.3f", model->name, input, usual.classes,
+                      graph_parameter_count(graph), graph_flops(graph, false) / 1e9);
+        graph_destroy(graph);
+    }
+    return 0;
+}
+
+/* A path that cannot be written should not cost a whole run. */
+static int check_output(const char *flag, const char *path, struct error *error)
+{
+    struct stat status;
+    if (!path || (stat(path, &status) == 0 && S_ISFIFO(status.st_mode)))
+        return 0;
+    struct atomic_file *file = atomic_file_open(path, error);
+    if (!file)
+        return error_wrap(error, "%s", flag);
+    atomic_file_discard(file);
+    return 0;
+}
+
+int run_save(struct run *run, struct team *team, struct error *error)
+{
+    const struct task *task = &run->task;
+    if (!run->options->save)
+        return 0;
+    float **values = weights_allocate(task->graph, error);
+    int result = values ? update_fetch(team->update, values, error) : -1;
+    if (result == 0)
+        result = weights_save(run->options->save, task->graph, task->model->name, values, error);
+    free((void *)values);
+    return result;
+}
+
+static int open_team(void *context, int index, struct error *error)
+{
+    struct run *run = context;
+    return team_open(&run->teams[index], &run->task, &run->devices, index, error);
+}
+
+static int prepare(struct run *run, gpu_source gpus, struct error *error)
+{
+    const struct options *options = run->options;
+    if (check_output("--save", options->save, error) < 0 ||
+        check_output("--json", options->json, error) < 0 ||
+        devices_open(&run->devices, options, gpus, run->log, error) < 0 ||
+        task_open(&run->task, options, run->log, error) < 0)
+        return -1;
+    run->report = report_open(options->logdir, run->log, error);
+    run->crew = run->report ? crew_create(run->devices.teams, error) : NULL;
+    return run->crew ? crew_run(run->crew, open_team, run, error) : -1;
+}
+
+static int join_and_work(struct run *run, struct error *error)
+{
+    for (int i = 0; i < run->devices.teams; i++) {
+        if (stop_requested() || team_join(&run->teams[i], i ? &run->teams[0] : NULL, error) < 0) {
+            if (!stop_requested())
+                return -1;
+            log_info(run->log, "stopping on request, before the first step");
+            return 0;
+        }
+    }
+    free((void *)run->task.initial);
+    run->task.initial = NULL;
+    int result =
+        run->options->evaluate_only ? run_evaluate_only(run, error) : run_train(run, error);
+    if (result == 0 && run->options->json)
+        result = report_write_json(run->report, run->options->json, error);
+    return result;
+}
+
+static void close_run(struct run *run)
+{
+    /* The first team owns the shard that the others may share. */
+    for (int i = run->devices.teams - 1; i >= 0; i--)
+        team_close(&run->teams[i]);
+    crew_destroy(run->crew);
+    report_close(run->report);
+    task_close(&run->task);
+    devices_close(&run->devices);
+}
+
+int worker_main(int argc, char **argv, gpu_source gpus)
+{
+    struct options options;
+    options_parse(&options, argc, argv);
+    struct log log = {console_log, "worker", options.log_level};
+    struct run run = {.options = &options, .log = &log, .lock = PTHREAD_MUTEX_INITIALIZER};
+    struct error error;
+    int result;
+    if (options.list_models) {
+        result = list_models(&error);
+    } else {
+        stop_on_signals();
+        result = prepare(&run, gpus, &error) < 0 ? -1 : join_and_work(&run, &error);
+    }
+    if (result < 0)
+        log_error(&log, "%s", error.text);
+    close_run(&run);
+    return result < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+}
