@@ -73,7 +73,8 @@ struct backend {
     const char *version; /* PSD_VERSION: a module of another build is refused */
     const char *name;    /* "cpu", "cuda" or "emulated" */
 
-    /* How many values device_options.index has, or -1 with the reason why there is none. */
+    /* How many values device_options.index has (on the host: any number), or -1 with the reason
+     * why there is none. */
     int (*count_devices)(struct error *error);
     struct device *(*open)(const struct device_options *options, struct error *error);
     void (*close)(struct device *device); /* after all that was made from it is freed */

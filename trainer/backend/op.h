@@ -49,6 +49,7 @@ enum op_kind {
     /* y = relu?(normalise(x) * weight + bias + residual?).
      * Training: by the batch's statistics, and it writes, with the unbiased variance,
      *     new_mean = mean + momentum * (batch's - mean), and new_variance likewise.
+     * With only one value in each channel, new_variance is `variance`.
      * Backward reads x, weight, bias, and y if `relu`. dx is never dy, but d_residual may be.
      * Not training: by `mean` and `variance`, and y may be x. */
     OP_BATCH_NORM,

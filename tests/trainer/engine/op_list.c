@@ -130,6 +130,7 @@ static size_t list_channelwise(struct op_case *cases)
     *next++ = with_traits("norm, add, ReLU", norm(small), fused);
     *next++ = with_traits("norm, add, ReLU, in place", norm(large), fused | IN_PLACE);
     *next++ = with_traits("norm of a dense layer", norm(flat), HAS_RELU);
+    *next++ = with_traits("norm of one value", norm((struct shape){1, 1, 1, 16}), NO_DX | FROZEN);
     *next++ = with_traits("norm, frozen", norm(small), HAS_RELU | FROZEN);
     *next++ = with_traits("norm, no dx", norm(small), fused | NO_DX);
     *next++ =
@@ -188,12 +189,16 @@ static size_t list_others(struct op_case *cases)
     struct op smooth = trained(OP_LOSS, (struct shape){4, 1, 1, 1000});
     smooth.smoothing = 0.1F;
     struct op dense = resized(trained(OP_DENSE, (struct shape){5, 1, 1, 136}), 1, 1, 10);
+    struct op wide = resized(trained(OP_DENSE, (struct shape){3, 1, 1, 528}), 1, 1, 299);
+    struct op tall = resized(trained(OP_DENSE, (struct shape){261, 1, 1, 32}), 1, 1, 10);
 
     struct op_case *next = cases;
     *next++ = with_traits("input", input, NO_DX);
     *next++ = with_traits("dense", dense, 0);
-    *next++ = with_traits("dense, frozen", resized(dense, 1, 1, 64), FROZEN);
-    *next++ = with_traits("dense, no dx", resized(dense, 1, 1, 5), NO_DX);
+    *next++ = with_traits("dense, wide", wide, 0);
+    *next++ = with_traits("dense, large batch", tall, 0);
+    *next++ = with_traits("dense, frozen", resized(wide, 1, 1, 64), FROZEN);
+    *next++ = with_traits("dense, no dx", resized(wide, 1, 1, 5), NO_DX);
     *next++ = with_traits("part of a concatenation", part, 0);
     *next++ = with_traits("shortcut", shortcut, 0);
     *next++ = with_traits("flatten", resized(trained(OP_FLATTEN, in), 1, 1, 7 * 6 * 16), 0);

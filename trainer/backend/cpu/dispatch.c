@@ -14,13 +14,13 @@ static const struct {
     enum op_kind kind;
     bool fast_path;
 } kernels[] = {
-    {&sample_kernel, OP_INPUT, false},         {&winograd_conv_kernel, OP_CONV, true},
-    {&patch_conv_kernel, OP_CONV, true},       {&onednn_conv_kernel, OP_CONV, false},
-    {&dense_kernel, OP_DENSE, false},          {&affine_kernel, OP_AFFINE, false},
-    {&norm_kernel, OP_BATCH_NORM, false},      {&pool_kernel, OP_MAX_POOL, false},
-    {&pool_kernel, OP_AVERAGE_POOL, false},    {&sample_kernel, OP_PLACE, false},
-    {&float_sample_kernel, OP_FLATTEN, false}, {&sample_kernel, OP_DROPOUT, false},
-    {&float_sample_kernel, OP_LOSS, false},
+    {&sample_kernel, OP_INPUT, false},   {&winograd_conv_kernel, OP_CONV, true},
+    {&patch_conv_kernel, OP_CONV, true}, {&onednn_conv_kernel, OP_CONV, false},
+    {&dense_kernel, OP_DENSE, true},     {&onednn_dense_kernel, OP_DENSE, false},
+    {&affine_kernel, OP_AFFINE, false},  {&norm_kernel, OP_BATCH_NORM, false},
+    {&pool_kernel, OP_MAX_POOL, false},  {&pool_kernel, OP_AVERAGE_POOL, false},
+    {&sample_kernel, OP_PLACE, false},   {&float_sample_kernel, OP_FLATTEN, false},
+    {&sample_kernel, OP_DROPOUT, false}, {&float_sample_kernel, OP_LOSS, false},
 };
 
 struct choice {

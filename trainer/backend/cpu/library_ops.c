@@ -1,4 +1,4 @@
-/* The kernels that leave their arithmetic to oneDNN: dense layers, and any convolution. */
+/* The kernels that leave their arithmetic to oneDNN: any dense layer and any convolution. */
 #include "trainer/backend/cpu/kernel.h"
 #include "trainer/backend/cpu/onednn.h"
 
@@ -27,7 +27,7 @@ static int dense_backward(const struct job *job)
                            op->in.c, op->in.n, job->error);
 }
 
-const struct kernel dense_kernel = {
+const struct kernel onednn_dense_kernel = {
     .float_only = true,
     .forward = dense_forward,
     .backward = dense_backward,

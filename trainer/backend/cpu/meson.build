@@ -20,6 +20,7 @@ cpu_lib = static_library(
   files(
     '../host.c',
     'cpu.c',
+    'dense.c',
     'dispatch.c',
     'library_ops.c',
     'norm.c',

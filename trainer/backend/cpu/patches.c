@@ -8,7 +8,7 @@
 
 #define BLOCK_PIXELS 96
 #define GRADIENT_PIXELS 128
-#define GRADIENT_SIDE 256
+#define GRADIENT_SIDE 512
 #define SHORT_RUN 64      /* up to here, a loop copies faster than a call */
 #define CROWDED_WIDTH 512 /* from here, rows of a tensor evict each other from the cache */
 #define SLACK 16          /* floats that a copy may write past its end */
@@ -346,10 +346,11 @@ static bool patch_prepare(struct cpu_op *self)
 {
     const struct op *op = &self->op;
     const struct simd *simd = simd_best();
-    /* oneDNN's own kernels are tuned for AVX-512. */
-    if (!simd || simd->lanes != 8 || op->out.c % PANEL != 0)
-        return false;
     size_t length = patch_length(op);
+    /* oneDNN's kernels are tuned for AVX-512, and need not copy the tiny patches of a first layer.
+     */
+    if (!simd || simd->lanes != 8 || op->out.c % PANEL != 0 || (op->in.c < PANEL && length < 64))
+        return false;
     size_t outputs = (size_t)op->out.c;
     size_t weights = round_up(length, PANEL) * outputs;
     self->forward = (struct space){weights, BLOCK_PIXELS * spread_stride(length) + SLACK};

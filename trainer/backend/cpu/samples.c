@@ -3,12 +3,6 @@
 
 #include <string.h>
 
-static int for_each_sample(const struct job *job, job_task *task, const bool *backward)
-{
-    job_run(job, (size_t)job->op->in.n, task, backward);
-    return 0;
-}
-
 static bool is_backward(const struct job *job)
 {
     return *(const bool *)job->context;
@@ -155,12 +149,14 @@ static job_task *task_of(enum op_kind kind)
 
 static int sample_forward(const struct job *job)
 {
-    return for_each_sample(job, task_of(job->op->kind), &(bool){false});
+    job_run(job, (size_t)job->op->in.n, task_of(job->op->kind), &(bool){false});
+    return 0;
 }
 
 static int sample_backward(const struct job *job)
 {
-    return for_each_sample(job, task_of(job->op->kind), &(bool){true});
+    job_run(job, (size_t)job->op->in.n, task_of(job->op->kind), &(bool){true});
+    return 0;
 }
 
 const struct kernel sample_kernel = {

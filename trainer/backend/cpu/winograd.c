@@ -8,6 +8,7 @@
 
 #define TAPS 9
 #define GRADIENT_SIDE 128
+#define GRADIENT_TILES 32
 
 /* A convolution from one tensor to another. That of dy to dx has the filter turned about. */
 struct direction {
@@ -86,7 +87,7 @@ static size_t planes_floats(size_t rows, size_t width)
 /* As many tiles as fit the L2 cache, but enough to be worth a pass over large filters. */
 static size_t most_tiles(size_t channels)
 {
-    return channels <= 32 ? 24 : channels <= 128 ? 24 : 48;
+    return channels <= 128 ? 24 : channels <= 256 ? 48 : 96;
 }
 
 static struct direction direction_of(const struct cpu_op *self, bool turned)
@@ -203,12 +204,6 @@ static struct split gradient_split(const struct cpu_op *self)
                           GRADIENT_SIDE);
 }
 
-static size_t gradient_tiles(const struct split *split)
-{
-    size_t channels = split->block_rows + split->block_columns;
-    return channels <= 32 ? 48 : channels <= 128 ? 32 : 64;
-}
-
 static void store_gradient(const struct job *job, const struct split_task *task, struct planes sums,
                            float *spare)
 {
@@ -233,7 +228,7 @@ static void sum_gradient(const struct job *job, size_t index, float *scratch)
     const struct op *op = job->op;
     struct direction direction = direction_of(job->self, false);
     struct split_task task = split_task(job, index);
-    size_t block = even_size(task.items.count, gradient_tiles(job->context), 1, 1);
+    size_t block = even_size(task.items.count, GRADIENT_TILES, 1, 1);
     struct planes in = planes_at(scratch, block, task.columns.count);
     struct planes out = planes_at(in.data + TILE_POINTS * in.plane, block, task.rows.count);
     struct planes sums =
@@ -299,7 +294,7 @@ static bool winograd_prepare(struct cpu_op *self)
     self->forward = direction_space(self, false);
     self->backward = direction_space(self, true);
     struct split split = gradient_split(self);
-    size_t block = gradient_tiles(&split);
+    size_t block = GRADIENT_TILES;
     size_t floats = planes_floats(block, split.block_rows) +
                     planes_floats(block, split.block_columns) +
                     planes_floats(split.block_rows, split.block_columns) + TAPS * GRADIENT_SIDE;
