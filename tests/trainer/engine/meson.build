@@ -6,7 +6,7 @@ op_cases_lib = static_library(
 )
 op_cases_dep = declare_dependency(link_with: op_cases_lib, dependencies: engine_dep)
 
-foreach name : ['cpu']
+foreach name : ['cpu', 'graph', 'models']
   program = executable('test_' + name, 'test_@0@.c'.format(name), dependencies: [op_cases_dep, cmocka_dep])
   test(name, program, suite: 'trainer', timeout: 300)
 endforeach

@@ -1,0 +1,378 @@
+/* What an instance promises to those who run it. tests/parity checks its arithmetic. */
+#include "tests/trainer/engine/rig.h"
+#include "tests/unit/testing.h"
+#include "trainer/graph/blocks.h"
+#include "trainer/graph/layers.h"
+
+static struct error error;
+
+/* Every kind of layer and of fork, in a network small enough to run often. */
+static int build_sampler(struct graph *graph, int x, int with_norms)
+{
+    x = layer_conv_bias(graph, x, "stem", 16, same(3, 3), RELU);
+    if (with_norms) {
+        int y =
+            layer_conv(graph, layer_unit(graph, x, "a", 32, square(3, 2, 1)), "b", 32, same(3, 3));
+        x = layer_norm_add_relu(graph, y, "c", layer_subsample(graph, x, 2, 32));
+    }
+    int parts[] = {
+        layer_max_pool(graph, x, same(3, 3)),
+        layer_conv_bias(graph, x, "d", 16, same(1, 3), RELU),
+        layer_average_pool(graph, layer_dropout(graph, x, 0.3F), same(3, 3), false),
+    };
+    x = layer_project_add(graph, layer_concat(graph, parts, 3), "e", 0.5F, x, RELU);
+    x = layer_dense(graph, layer_adaptive_pool(graph, x, 2), "f", 24, RELU);
+    return layer_dense(graph, layer_dropout(graph, x, 0.5F), "g", layer_classes(graph), LINEAR);
+}
+
+static struct graph *sampler(bool with_norms)
+{
+    struct graph_options images = {.height = 16, .width = 14, .channels = 3, .classes = 7};
+    bool too_small = false;
+    struct graph *graph = graph_build(build_sampler, with_norms, &images, &too_small, &error);
+    assert_non_null(graph);
+    return graph;
+}
+
+static struct device *cpu(const struct backend *table)
+{
+    struct device_options options = {.precision = PRECISION_FP32, .threads = 2};
+    struct device *device = backend_cpu()->open(&options, &error);
+    assert_non_null(device);
+    device->backend = table;
+    return device;
+}
+
+static struct rig open_on(const struct backend *table, struct graph *graph, int batch_size,
+                          size_t bucket_bytes)
+{
+    struct rig rig;
+    struct instance_options options = {batch_size, true, 9, bucket_bytes};
+    assert_true(rig_open(&rig, graph, cpu(table), &options, &error) == 0);
+    return rig;
+}
+
+static struct score train(struct rig *rig, const struct hooks *hooks)
+{
+    struct score score = {0};
+    assert_int_equal(instance_train(rig->instance, &rig->batch, hooks, &error), 0);
+    assert_int_equal(instance_score(rig->instance, &score, &error), 0);
+    assert_int_equal(score.samples, rig->batch.samples);
+    assert_true(isfinite(score.loss));
+    return score;
+}
+
+static size_t bytes_of(const struct rig *rig, int variable)
+{
+    return graph_variable(rig->graph, variable)->count * sizeof(float);
+}
+
+static void assert_same_gradients(const struct rig *a, const struct rig *b, int first, int end)
+{
+    for (int i = first; i < end; i++) {
+        bool frozen = graph_variable(a->graph, i)->kind == VARIABLE_FROZEN;
+        assert_int_equal(isnan(a->gradients[i][0]) != 0, frozen);
+        if (!frozen)
+            assert_true(memcmp(a->gradients[i], b->gradients[i], bytes_of(a, i)) == 0);
+    }
+}
+
+struct watch {
+    struct rig *rig;
+    const struct rig *plain;
+    int next, calls, stop_at;
+};
+
+static int give_values(void *context, int first, int end)
+{
+    struct watch *watch = context;
+    assert_int_equal(first, watch->next);
+    for (; watch->next < end; watch->next++)
+        memcpy(watch->rig->values[watch->next], watch->plain->values[watch->next],
+               bytes_of(watch->rig, watch->next));
+    return ++watch->calls == watch->stop_at ? 7 : 0;
+}
+
+static int take_gradients(void *context, int first, int end)
+{
+    struct watch *watch = context;
+    assert_int_equal(end, watch->next);
+    assert_same_gradients(watch->rig, watch->plain, first, end);
+    for (int i = first; i < end; i++) {
+        memset(watch->rig->values[i], 0xFF, bytes_of(watch->rig, i));
+        memset(watch->rig->gradients[i], 0xFF, bytes_of(watch->rig, i));
+    }
+    watch->next = first;
+    return ++watch->calls == watch->stop_at ? 7 : 0;
+}
+
+/* Values are NaN outside the time between their two hooks. Returns the number of buckets. */
+static int train_watched(struct rig *rig, const struct rig *plain)
+{
+    for (int i = 0; i < graph_variable_count(rig->graph); i++)
+        memset(rig->values[i], 0xFF, bytes_of(rig, i));
+    struct watch watch = {.rig = rig, .plain = plain};
+    train(rig, &(struct hooks){give_values, take_gradients, &watch});
+    assert_int_equal(watch.next, 0);
+    return watch.calls / 2;
+}
+
+static void values_are_read_only_between_their_hooks(UNUSED void **state)
+{
+    struct rig plain = open_on(backend_cpu(), sampler(true), 4, 0);
+    train(&plain, NULL);
+    const size_t bucket_bytes[] = {0, 20000, SIZE_MAX};
+    const int buckets[] = {14, 4, 1};
+    for (size_t i = 0; i < COUNT_OF(buckets); i++) {
+        struct rig rig = open_on(backend_cpu(), sampler(true), 4, bucket_bytes[i]);
+        assert_int_equal(train_watched(&rig, &plain), buckets[i]);
+        rig_close(&rig);
+    }
+    rig_close(&plain);
+}
+
+static void a_hook_abandons_a_step_and_the_next_is_whole(UNUSED void **state)
+{
+    struct rig plain = open_on(backend_cpu(), sampler(true), 4, 0);
+    struct rig rig = open_on(backend_cpu(), sampler(true), 4, 0);
+    train(&plain, NULL);
+    for (int stop_at = 3; stop_at < 28; stop_at += 15) {
+        struct watch watch = {.rig = &rig, .plain = &plain, .stop_at = stop_at};
+        struct hooks hooks = {give_values, take_gradients, &watch};
+        assert_int_equal(instance_train(rig.instance, &rig.batch, &hooks, &error), 7);
+        assert_int_equal(watch.calls, stop_at);
+        train_watched(&rig, &plain);
+    }
+    rig_close(&rig);
+    rig_close(&plain);
+}
+
+static void freezing_changes_no_other_gradient(UNUSED void **state)
+{
+    struct rig plain = open_on(backend_cpu(), sampler(true), 4, 0);
+    train(&plain, NULL);
+    int count = graph_variable_count(plain.graph);
+    uint64_t random = 1;
+    for (int prefix = 0; prefix <= count; prefix++) {
+        struct graph *graph = sampler(true);
+        for (int i = 0; i < count; i++) {
+            if (i < prefix || random_next(&random) % 3 == 0)
+                graph_freeze(graph, i);
+        }
+        struct rig rig = open_on(backend_cpu(), graph, 4, 0);
+        train_watched(&rig, &plain);
+        if (prefix >= count - 2) {
+            assert_true(instance_bytes(rig.instance) < instance_bytes(plain.instance));
+            assert_true(graph_flops(graph, true) < 1.01 * graph_flops(graph, false));
+        }
+        rig_close(&rig);
+    }
+    rig_close(&plain);
+}
+
+/* More sizes than an instance keeps plans for, with evaluations between them. */
+static void a_short_batch_counts_as_if_it_were_full(UNUSED void **state)
+{
+    struct rig rig = open_on(backend_cpu(), sampler(true), 8, 0);
+    const int sizes[] = {3, 8, 1, 7, 2, 3, 8};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        struct rig exact = open_on(backend_cpu(), sampler(true), sizes[i], 0);
+        rig.batch.samples = sizes[i];
+        assert_int_equal(instance_evaluate(rig.instance, &rig.batch, NULL, &error), 0);
+        assert_near(train(&rig, NULL).loss, train(&exact, NULL).loss, 0);
+        assert_same_gradients(&rig, &exact, 0, graph_variable_count(rig.graph));
+        rig_close(&exact);
+    }
+    rig.batch.samples = 9;
+    assert_int_equal(instance_train(rig.instance, &rig.batch, NULL, &error), -1);
+    assert_contains(error.text, "1 to 8");
+    rig_close(&rig);
+}
+
+static void dropout_follows_the_place_in_the_stream(UNUSED void **state)
+{
+    struct rig rig = open_on(backend_cpu(), sampler(false), 4, 0);
+    rig.batch.first_sample = 100;
+    double whole = train(&rig, NULL).loss;
+    rig.batch.samples = 1;
+    double first = train(&rig, NULL).loss;
+    rig.batch = (struct device_batch){rig.pixels + 16 * 14 * 3, rig.labels + 1, 3, 101};
+    assert_near(first + train(&rig, NULL).loss, whole, 1e-5);
+    rig.batch.first_sample = 100;
+    assert_true(fabs(first + train(&rig, NULL).loss - whole) > 1e-3);
+    rig_close(&rig);
+}
+
+/* The CPU's table with recordings, which freeze their addresses as a GPU's do. */
+struct recording {
+    struct {
+        struct prepared_op *prepared;
+        struct op_buffers buffers;
+        bool backward;
+    } calls[128];
+    int count;
+};
+
+static struct recording *taping;
+static int recordings, refusals, replays;
+
+static void tape(struct stream *stream, struct prepared_op *prepared,
+                 const struct op_buffers *buffers, bool backward)
+{
+    if (!taping) {
+        (backward ? backend_cpu()->backward : backend_cpu()->forward)(stream, prepared, buffers);
+        return;
+    }
+    taping->calls[taping->count].prepared = prepared;
+    taping->calls[taping->count].buffers = *buffers;
+    taping->calls[taping->count++].backward = backward;
+}
+
+static void tape_forward(struct stream *stream, struct prepared_op *prepared,
+                         const struct op_buffers *buffers)
+{
+    tape(stream, prepared, buffers, false);
+}
+
+static void tape_backward(struct stream *stream, struct prepared_op *prepared,
+                          const struct op_buffers *buffers)
+{
+    tape(stream, prepared, buffers, true);
+}
+
+static bool record_begin(UNUSED struct stream *stream)
+{
+    taping = calloc(1, sizeof(*taping));
+    return taping;
+}
+
+static struct recording *record_end(UNUSED struct stream *stream)
+{
+    struct recording *recording = taping;
+    taping = NULL;
+    if (refusals++ % 3 == 0) {
+        free(recording);
+        return NULL;
+    }
+    recordings++;
+    return recording;
+}
+
+static void replay(struct stream *stream, struct recording *recording)
+{
+    replays++;
+    for (int i = 0; i < recording->count; i++)
+        tape(stream, recording->calls[i].prepared, &recording->calls[i].buffers,
+             recording->calls[i].backward);
+}
+
+static void recording_destroy(struct recording *recording)
+{
+    recordings--;
+    free(recording);
+}
+
+static void replays_follow_the_batch_and_the_bindings(UNUSED void **state)
+{
+    struct backend table = *backend_cpu();
+    table.forward = tape_forward;
+    table.backward = tape_backward;
+    table.record_begin = record_begin;
+    table.record_end = record_end;
+    table.replay = replay;
+    table.recording_destroy = recording_destroy;
+    struct rig plain = open_on(backend_cpu(), sampler(true), 8, 0);
+    struct rig rig = open_on(&table, sampler(true), 8, 20000);
+    for (int step = 0; step < 8; step++) {
+        int shift = step % 4;
+        rig.batch = plain.batch =
+            (struct device_batch){plain.pixels + shift * 64, plain.labels + shift, 4, step};
+        if (step == 4) {
+            float *moved = table.allocate(rig.device, bytes_of(&rig, 0), &error);
+            table.free(rig.device, rig.gradients[0]);
+            rig.gradients[0] = moved;
+            instance_bind(rig.instance, rig.values, rig.gradients);
+        }
+        train(&plain, NULL);
+        train_watched(&rig, &plain);
+    }
+    assert_true(replays >= 6 * 5);
+    rig_close(&rig);
+    rig_close(&plain);
+    assert_int_equal(recordings, 0);
+}
+
+static size_t little_memory(UNUSED struct device *device)
+{
+    return 40 << 20;
+}
+
+static void too_little_memory_names_a_batch_that_fits(UNUSED void **state)
+{
+    struct backend table = *backend_cpu();
+    table.available_bytes = little_memory;
+    struct device *device = cpu(&table);
+    const struct model *model = model_find("resnet20");
+    struct graph_options images = model_usual_options(model);
+    struct graph *graph = model_build(model, &images, &error);
+    struct instance_options options = {.batch_size = 100000, .training = true};
+    assert_null(instance_create(graph, device, &options, &error));
+    assert_contains(error.text, "has 40 MiB free: --batch-size ");
+    options.batch_size = (int)strtol(strstr(error.text, "--batch-size ") + 13, NULL, 10);
+    struct rig rig;
+    assert_int_equal(rig_open(&rig, graph, device, &options, &error), 0);
+    assert_in_range(instance_bytes(rig.instance), 30 << 20, 40 << 20);
+    rig_close(&rig);
+}
+
+static void the_emulated_device_takes_the_time_of_its_flops(UNUSED void **state)
+{
+    struct graph *graph = sampler(true);
+    struct device_options speeds = {.emulated_flops_per_s = 4 * graph_flops(graph, true) / 0.05,
+                                    .emulated_bytes_per_s = 1e10};
+    struct instance_options options = {.batch_size = 4, .training = true};
+    struct rig rig;
+    assert_true(
+        rig_open(&rig, graph, backend_emulated()->open(&speeds, &error), &options, &error) == 0);
+    uint64_t start_ns = monotonic_ns();
+    train(&rig, NULL);
+    assert_int_equal(backend_emulated()->stream_finish(instance_stream(rig.instance), &error), 0);
+    assert_true(monotonic_ns() - start_ns >= 49900000);
+    rig_close(&rig);
+}
+
+static void blocks_that_live_together_never_overlap(UNUSED void **state)
+{
+    struct block blocks[200];
+    uint64_t random = 1;
+    for (size_t i = 0; i < COUNT_OF(blocks); i++) {
+        int first = (int)(random_next(&random) % 100);
+        blocks[i] = (struct block){1 + random_next(&random) % 5000, first,
+                                   first + (int)(random_next(&random) % 20), 0};
+    }
+    size_t arena_bytes = 0;
+    assert_int_equal(blocks_place(blocks, COUNT_OF(blocks), &arena_bytes), 0);
+    assert_true(arena_bytes < 200 * 2500 / 4);
+    for (const struct block *a = blocks; a < blocks + COUNT_OF(blocks); a++) {
+        assert_true(a->offset % BLOCK_ALIGNMENT == 0 && a->offset + a->bytes <= arena_bytes);
+        for (const struct block *b = blocks; b < a; b++)
+            assert_true(a->last < b->first || b->last < a->first ||
+                        a->offset + a->bytes <= b->offset || b->offset + b->bytes <= a->offset);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(values_are_read_only_between_their_hooks),
+        cmocka_unit_test(a_hook_abandons_a_step_and_the_next_is_whole),
+        cmocka_unit_test(freezing_changes_no_other_gradient),
+        cmocka_unit_test(a_short_batch_counts_as_if_it_were_full),
+        cmocka_unit_test(dropout_follows_the_place_in_the_stream),
+        cmocka_unit_test(replays_follow_the_batch_and_the_bindings),
+        cmocka_unit_test(too_little_memory_names_a_batch_that_fits),
+        cmocka_unit_test(the_emulated_device_takes_the_time_of_its_flops),
+        cmocka_unit_test(blocks_that_live_together_never_overlap),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,101 @@
+/* The table of models. */
+#include "tests/unit/testing.h"
+#include "trainer/models/model.h"
+
+static struct error error;
+
+static struct graph *build(const char *name, int size)
+{
+    const struct model *model = model_find(name);
+    assert_non_null(model);
+    struct graph_options images = model_usual_options(model);
+    if (size)
+        images.height = images.width = size;
+    return model_build(model, &images, &error);
+}
+
+/* The counts are those of the models in PyTorch, without auxiliary heads. */
+static void sizes_are_pytorchs(UNUSED void **state)
+{
+    static const struct {
+        const char *name;
+        size_t parameters;
+    } sizes[] = {
+        {"cnn", 421738},
+        {"lenet", 1663370},
+        {"resnet20", 269722},
+        {"resnet32", 464154},
+        {"resnet56", 853018},
+        {"resnet110", 1727962},
+        {"vgg16-cifar", 15254602},
+        {"alexnet", 61100840},
+        {"vgg11", 132863336},
+        {"vgg16", 138357544},
+        {"vgg19", 143667240},
+        {"resnet18", 11689512},
+        {"resnet34", 21797672},
+        {"resnet50", 25557032},
+        {"resnet101", 44549160},
+        {"resnet152", 60192808},
+        {"googlenet", 6624904},
+        {"inception3", 23834568},
+        {"inception-resnet-v2", 55843464},
+    };
+    assert_null(models[COUNT_OF(sizes)].name);
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        struct graph *graph = build(sizes[i].name, 0);
+        assert_non_null(graph);
+        assert_int_equal(graph_parameter_count(graph), sizes[i].parameters);
+        int count = graph_variable_count(graph);
+        for (int v = 0; v < count; v++)
+            assert_int_equal(graph_variable(graph, v)->head, v >= count - 2);
+        graph_destroy(graph);
+    }
+}
+
+static void small_images_are_told_the_smallest_size(UNUSED void **state)
+{
+    assert_null(build("inception3", 28));
+    assert_contains(error.text, "inception3 needs images of at least 75x75, and these are 28x28");
+    assert_null(build("alexnet", 62));
+    assert_contains(error.text, "at least 63x63");
+    assert_null(build("cnn", 3));
+    assert_contains(error.text, "at least 4x4");
+    assert_null(build("cnn", 100000));
+    assert_contains(error.text, "too large");
+    struct graph *graph = build("resnet50", 1);
+    assert_non_null(graph);
+    graph_destroy(graph);
+}
+
+static void initial_values_follow_the_seed(UNUSED void **state)
+{
+    struct graph *graph = build("cnn", 0);
+    assert_non_null(graph);
+    float values[3][32 * 9];
+    graph_initialize(graph, 0, 5, values[0]);
+    graph_initialize(graph, 0, 5, values[1]);
+    graph_initialize(graph, 0, 6, values[2]);
+    assert_memory_equal(values[0], values[1], sizeof(values[0]));
+    assert_memory_not_equal(values[0], values[2], sizeof(values[0]));
+
+    const char *const names[] = {"bn1.weight", "bn1.bias", "bn1.running_mean", "bn1.running_var"};
+    for (int i = 0; i < 4; i++) {
+        assert_string_equal(graph_variable(graph, i + 1)->name, names[i]);
+        assert_int_equal(graph_variable(graph, i + 1)->kind,
+                         i < 2 ? VARIABLE_TRAINED : VARIABLE_AVERAGED);
+        graph_initialize(graph, i + 1, 5, values[0]);
+        assert_near(values[0][31], i == 0 || i == 3, 0);
+    }
+    graph_destroy(graph);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(sizes_are_pytorchs),
+        cmocka_unit_test(small_images_are_told_the_smallest_size),
+        cmocka_unit_test(initial_values_follow_the_seed),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
