@@ -7,6 +7,9 @@
 
 #define PROTOCOL_VERSION 1
 
+/* The Refusal with which a shard that exits in good order closes its connections. */
+#define EXIT_REASON "psd has exited"
+
 /* number, name, message, largest payload. The busiest come first. */
 #define MESSAGE_LIST(X)                                                                            \
     X(4, WORK, work, MAX_CHUNK_BYTES)                                                              \

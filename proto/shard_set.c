@@ -1,6 +1,20 @@
 #include "proto/shard_set.h"
 
 #include <stdio.h>
+#include <stdlib.h>
+
+bool shard_set_init(struct shard_set *set, uint32_t count)
+{
+    struct remote **lists = calloc(2 * (size_t)count, sizeof(struct remote *));
+    if (lists)
+        *set = (struct shard_set){.count = count, .listed = lists, .by_index = lists + count};
+    return lists != NULL;
+}
+
+void shard_set_free(struct shard_set *set)
+{
+    free(set->listed);
+}
 
 void remote_open(struct remote *remote, const char *name)
 {

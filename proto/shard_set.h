@@ -29,6 +29,10 @@ struct shard_set {
     uint64_t roster_version, order_serial, settled_serial; /* the newest that were carried */
 };
 
+/* The caller then fills `listed`. Returns false when out of memory. */
+bool shard_set_init(struct shard_set *set, uint32_t count);
+void shard_set_free(struct shard_set *set);
+
 /* Introduces this client as `name`. From a channel's `opened`. */
 void remote_open(struct remote *remote, const char *name);
 

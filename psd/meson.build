@@ -29,9 +29,16 @@ jemalloc_dep = dependency(
   'jemalloc',
   required: get_option('b_sanitize') == 'none' ? get_option('jemalloc') : false,
 )
-psd = executable(
+executable(
   'psd',
   files('disk.c', 'machine.c', 'main.c'),
   dependencies: [server_dep, checkpoint_dep] + (get_option('b_sanitize') == 'none' ? [jemalloc_dep] : []),
+  install: true,
+)
+
+executable(
+  'psctl',
+  files('psctl/commands.c', 'psctl/console.c', 'psctl/main.c', 'psctl/status.c'),
+  dependencies: [net_dep, checkpoint_dep, jansson_dep],
   install: true,
 )

@@ -410,12 +410,10 @@ static bool allocate(struct client *client)
     uint32_t count = client->layout->shard_count;
     client->controls = calloc(count, sizeof *client->controls);
     client->views = calloc(count, sizeof *client->views);
-    client->shards.listed = calloc(count, sizeof(struct remote *));
-    client->shards.by_index = calloc(count, sizeof(struct remote *));
     client->chunks = calloc(client->layout->chunk_count + 1, sizeof *client->chunks);
     client->variables = calloc(client->layout->variable_count, sizeof *client->variables);
-    return client->controls && client->views && client->shards.listed && client->shards.by_index &&
-           client->chunks && client->variables;
+    return client->controls && client->views && client->chunks && client->variables &&
+           shard_set_init(&client->shards, count);
 }
 
 static void release(struct client *client)
@@ -424,8 +422,7 @@ static void release(struct client *client)
         view_free(&client->views[i]);
     free(client->controls);
     free(client->views);
-    free(client->shards.listed);
-    free(client->shards.by_index);
+    shard_set_free(&client->shards);
     free(client->chunks);
     free(client->variables);
     free(client);
@@ -446,7 +443,6 @@ struct client *client_create(const struct client_config *config, uint64_t now_ms
         release(client);
         return NULL;
     }
-    client->shards.count = config->layout->shard_count;
     for (uint32_t i = 0; i < client->shards.count; i++) {
         client->controls[i].client = client;
         client->controls[i].remote.address = config->addresses[i];

@@ -12,7 +12,7 @@ static void leave_process(struct shard *shard, int status)
 {
     shard->exited = true;
     while (shard->sessions)
-        session_drop(shard->sessions, false, "psd has exited");
+        session_drop(shard->sessions, false, EXIT_REASON);
     shard->config.host->exit(shard->config.host, status);
 }
 
@@ -395,7 +395,7 @@ void shard_destroy(struct shard *shard)
     shard->exited = true;
     lifecycle_free(shard);
     while (shard->sessions)
-        session_drop(shard->sessions, false, "psd has exited");
+        session_drop(shard->sessions, false, EXIT_REASON);
     while (shard->saving) {
         struct snapshot *snapshot = shard->saving;
         shard->saving = snapshot->next_saving;

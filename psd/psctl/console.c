@@ -1,0 +1,201 @@
+#include "psd/psctl/console.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/piece.h"
+
+#define TICK_MS (MIN_TIMEOUT_MS / 4)
+#define GREETING_TIMEOUT_MS 5000
+#define MAX_REPORT_BYTES (16 * MIB)
+
+static void lose(void *owner, enum loss loss, const char *reason)
+{
+    struct terminal *terminal = owner;
+    terminal->exited = loss == LOSS_REFUSED && strcmp(reason, EXIT_REASON) == 0;
+    terminal->remote.channel = NULL;
+    terminal->expected = false;
+    error_format(&terminal->loss, "%s", reason);
+}
+
+static void introduce(void *owner)
+{
+    char name[80];
+    struct error whole;
+    net_process_name(name, sizeof name);
+    error_format(&whole, "psctl on %s", name);
+    remote_open(&((struct terminal *)owner)->remote, whole.text);
+}
+
+static int receive_answer(struct terminal *terminal, const struct frame *frame, struct error *error)
+{
+    struct console *console = terminal->console;
+    terminal->expected = false;
+    if (frame->type == MESSAGE_WELCOME) {
+        struct error wrong;
+        if (shard_set_welcome(&console->shards, &terminal->remote, frame->header, &wrong) < 0)
+            console->wrong_set = wrong;
+        return 0;
+    }
+    if (frame->type == MESSAGE_STATE) {
+        job_free(&terminal->job);
+        return job_unpack(&terminal->job, frame->payload, frame->payload_size, error);
+    }
+    if (frame->type != MESSAGE_REPORT)
+        return frame_unexpected(frame, error);
+    terminal->report = scratch_unpack(&terminal->scratch, &pb__shard_report__descriptor,
+                                      frame->payload, frame->payload_size, MAX_REPORT_BYTES);
+    return terminal->report ? 0 : error_set(error, "it sent a malformed report");
+}
+
+static int receive_fetched(struct terminal *terminal, const struct frame *frame,
+                           struct error *error)
+{
+    struct image *image = terminal->image;
+    if (!image || image->part.point.job)
+        return frame_unexpected(frame, error);
+    if (frame->type == MESSAGE_PIECE)
+        return piece_store(image, terminal->fetched_chunks++, frame, error);
+    const Pb__Fetched *fetched = frame->header;
+    image->part.point = point_from(fetched->point);
+    error_format(&terminal->fetch_failure, "%s", fetched->failure);
+    if (!*fetched->failure &&
+        (terminal->fetched_chunks != image->chunk_count || !image->part.point.job))
+        return error_set(error, "it sent only part of its values");
+    return 0;
+}
+
+static int receive(void *owner, const struct frame *frame, struct error *error)
+{
+    struct terminal *terminal = owner;
+    struct console *console = terminal->console;
+    if (frame->type == MESSAGE_HEARTBEAT) {
+        const Pb__Heartbeat *heartbeat = frame->header;
+        if (*heartbeat->awaited)
+            error_format(&console->awaited, "%s", heartbeat->awaited);
+        return 0;
+    }
+    if (frame->type == MESSAGE_PIECE || frame->type == MESSAGE_FETCHED)
+        return receive_fetched(terminal, frame, error);
+    if (shard_set_is_whole(&console->shards) && !console->wrong_set.text[0] &&
+        (frame->type == MESSAGE_END || shard_set_relay(&console->shards, &terminal->remote, frame)))
+        return 0;
+    return terminal->expected ? receive_answer(terminal, frame, error)
+                              : frame_unexpected(frame, error);
+}
+
+static void check_terminal(struct terminal *terminal, uint64_t ticks)
+{
+    struct remote *remote = &terminal->remote;
+    uint32_t limit_ms = GREETING_TIMEOUT_MS;
+    if (remote->welcomed)
+        limit_ms = (uint32_t)max_u64(limit_ms, remote->timeout_ms);
+    terminal->silent_ms = remote->channel->heard ? 0 : terminal->silent_ms + TICK_MS;
+    remote->channel->heard = false;
+    if (terminal->silent_ms >= limit_ms) {
+        struct error reason;
+        error_format(&reason, "no answer in %g s", limit_ms / 1000.0);
+        channel_lose(remote->channel, LOSS_BROKEN, reason.text);
+    } else if (remote->welcomed && ticks % (heartbeat_ms(remote->timeout_ms) / TICK_MS) == 0) {
+        channel_send(remote->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+    }
+}
+
+static void on_tick(uv_timer_t *timer)
+{
+    struct console *console = CONTAINER_OF(timer, struct console, tick);
+    console->ticks++;
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        if (console->terminals[i].remote.channel)
+            check_terminal(&console->terminals[i], console->ticks);
+    }
+    net_leave(&console->net);
+    uv_stop(timer->loop); /* or the loop would go on to block */
+}
+
+void console_wait(struct console *console, const char *what)
+{
+    uint64_t period = REMINDER_MS / TICK_MS, before = console->ticks / period;
+    net_leave(&console->net);
+    uv_run(&console->net.loop, UV_RUN_ONCE);
+    if (console->ticks / period == before || !what)
+        return;
+    log_info(console->log, "waiting for %s%s%s", what,
+             console->awaited.text[0] ? "; the job waits for " : "", console->awaited.text);
+    console->awaited.text[0] = '\0';
+}
+
+static void await_answers(struct console *console)
+{
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        const struct terminal *terminal = &console->terminals[i];
+        while (terminal->expected)
+            console_wait(console, terminal->remote.welcomed ? terminal->remote.address.text : NULL);
+    }
+}
+
+void console_tell(struct console *console, const ProtobufCMessage *message)
+{
+    shard_set_send(&console->shards, NULL, message);
+}
+
+void console_ask(struct console *console, const ProtobufCMessage *message)
+{
+    for (uint32_t i = 0; i < console->shards.count; i++)
+        console->terminals[i].expected = console->terminals[i].remote.channel != NULL;
+    console_tell(console, message);
+    await_answers(console);
+}
+
+int console_check(const struct console *console, struct error *error)
+{
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        const struct terminal *terminal = &console->terminals[i];
+        if (!terminal->remote.channel)
+            return error_set(error, "cannot reach %s: %s", terminal->remote.address.text,
+                             terminal->loss.text);
+    }
+    return 0;
+}
+
+int console_open(struct console *console, const struct address *addresses, uint32_t count,
+                 struct error *error)
+{
+    static const struct channel_handler handler = {
+        .opened = introduce, .receive = receive, .lost = lose};
+    if (net_init(&console->net, error) < 0)
+        return -1;
+    uv_timer_init(&console->net.loop, &console->tick);
+    uv_timer_start(&console->tick, on_tick, TICK_MS, TICK_MS);
+    console->terminals = calloc(count, sizeof *console->terminals);
+    if (!console->terminals || !shard_set_init(&console->shards, count))
+        return error_set(error, "out of memory");
+    for (uint32_t i = 0; i < count; i++) {
+        struct terminal *terminal = &console->terminals[i];
+        console->shards.listed[i] = &terminal->remote;
+        terminal->console = console;
+        terminal->expected = true;
+        terminal->remote.address = addresses[i];
+        terminal->remote.channel = net_dial(&console->net, &addresses[i], -1);
+        if (!terminal->remote.channel)
+            return error_set(error, "out of memory");
+        channel_start(terminal->remote.channel, SIDE_CLIENT, console->secret, &handler, terminal);
+    }
+    await_answers(console);
+    return console->wrong_set.text[0] ? error_set(error, "%s", console->wrong_set.text) : 0;
+}
+
+void console_close(struct console *console)
+{
+    if (!console->tick.loop)
+        return;
+    net_stop(&console->net);
+    net_free(&console->net);
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        scratch_free(&console->terminals[i].scratch);
+        job_free(&console->terminals[i].job);
+        image_destroy(console->terminals[i].image);
+    }
+    shard_set_free(&console->shards);
+    free(console->terminals);
+}

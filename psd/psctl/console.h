@@ -1,0 +1,62 @@
+/* psctl's connections to the shards, driven by blocking waits. */
+#ifndef PSD_PSCTL_CONSOLE_H
+#define PSD_PSCTL_CONSOLE_H
+
+#include "proto/base/log.h"
+#include "proto/image.h"
+#include "proto/net/net.h"
+#include "proto/shard_set.h"
+
+struct terminal {
+    struct remote remote;
+    struct console *console;
+    uint32_t silent_ms;
+    struct error loss; /* why it has no channel */
+    bool exited;       /* in good order */
+    bool expected;     /* an answer */
+
+    Pb__ShardReport *report; /* the newest */
+    struct scratch scratch;
+    struct job job; /* from a State */
+
+    struct image *image; /* being fetched */
+    uint32_t fetched_chunks;
+    struct error fetch_failure;
+};
+
+struct console {
+    const struct log *log;
+    const struct secret *secret;
+    struct net net;
+    uv_timer_t tick;
+    uint64_t ticks;
+    struct terminal *terminals; /* as listed */
+    struct shard_set shards;
+    struct error wrong_set; /* empty unless the shards do not belong together */
+    struct error awaited;   /* what a shard says that it waits for */
+};
+
+/* Returns once each shard has answered or failed. Fails if those that answered are no set. Call
+ * console_close() whatever the result. */
+int console_open(struct console *console, const struct address *addresses, uint32_t count,
+                 struct error *error);
+void console_close(struct console *console);
+
+/* Fails, naming it, if a shard cannot be reached. */
+int console_check(const struct console *console, struct error *error);
+
+/* To every shard that can be reached. */
+void console_tell(struct console *console, const ProtobufCMessage *message);
+
+/* The same, and waits for the answers or losses. */
+void console_ask(struct console *console, const ProtobufCMessage *message);
+
+/* Waits for one event. Every few seconds the log says `what` it waits for, and why. */
+void console_wait(struct console *console, const char *what);
+
+static inline struct terminal *console_shard(const struct console *console, uint32_t index)
+{
+    return CONTAINER_OF(console->shards.by_index[index], struct terminal, remote);
+}
+
+#endif

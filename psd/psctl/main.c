@@ -1,0 +1,145 @@
+/* psctl: looks at a running job, and checkpoints, exports or stops it. */
+#include <errno.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/base/flags.h"
+#include "psd/checkpoint/checkpoint.h"
+#include "psd/psctl/commands.h"
+
+enum verb {
+    VERB_STATUS,
+    VERB_EXPORT,
+    VERB_CHECKPOINT,
+    VERB_STOP,
+};
+
+struct request {
+    enum verb verb;
+    const char *file, *secret_file;
+    struct address *addresses;
+    uint32_t address_count;
+    bool json;
+    struct words folders;
+    struct log log;
+};
+
+static void read_words(const struct command *command, struct request *request)
+{
+    static const char *const verbs[] = {"status", "export", "checkpoint", "stop", NULL};
+    const struct words *words = command->words;
+    struct error error;
+    if (words->count == 0)
+        flags_fail(command, "name a command: status, export, checkpoint or stop");
+    int verb = flags_choose("command", words->items[0], verbs, &error);
+    if (verb < 0)
+        flags_fail(command, "%s", error.text);
+    request->verb = (enum verb)verb;
+    size_t expected = verb == VERB_EXPORT ? 2 : 1;
+    if (words->count < expected)
+        flags_fail(command, "export needs the name of the file to write");
+    if (words->count > expected)
+        flags_fail(command, "%s does not take '%s'", verbs[verb], words->items[expected]);
+    request->file = verb == VERB_EXPORT ? words->items[1] : NULL;
+}
+
+static void parse_request(struct request *request, int argc, char **argv)
+{
+    static struct words words;
+    const char *servers = NULL;
+    const struct flag flags[] = {
+        {"ps", "LIST", "all shards of the job, in any order", .string = &servers},
+        {"json", NULL, "status: print one JSON object", .boolean = &request->json},
+        {"from", "DIR...", "export: read these checkpoint folders instead of a running job",
+         .list = &request->folders},
+        {"secret-file", "FILE", "the file that psd was given", .string = &request->secret_file},
+        {0},
+    };
+    struct command command = {
+        .name = "psctl",
+        .usage = "COMMAND --ps LIST [FLAGS]",
+        .summary =
+            "Commands:\n"
+            "  status       the step, each worker's rate and lag, and who is being waited for\n"
+            "  export FILE  write the values of one step to a safetensors file\n"
+            "  checkpoint   write a checkpoint now, and wait until every shard has it\n"
+            "  stop         end the job after this step, and then the shards",
+        .examples = "psctl status --ps host0:50000,host1:50000\n"
+                    "psctl export model.safetensors --ps host0:50000,host1:50000\n"
+                    "psctl export model.safetensors --from checkpoints0 checkpoints1\n",
+        .flags = flags,
+        .words = &words,
+    };
+    flags_parse_or_exit(&command, argc, argv);
+    read_words(&command, request);
+    request->log = (struct log){log_to_stderr, "psctl", command.log_level};
+    if (request->json && request->verb != VERB_STATUS)
+        flags_fail(&command, "--json belongs to status");
+    if (request->folders.count > 0 && (request->verb != VERB_EXPORT || servers))
+        flags_fail(&command, "--from belongs to export, and takes the place of --ps");
+    if (request->folders.count > 0)
+        return;
+    if (!servers)
+        flags_fail(&command, "name the shards with --ps, such as --ps host0:50000,host1:50000");
+    struct error error;
+    request->addresses = address_parse_list(servers, &request->address_count, &error);
+    if (!request->addresses)
+        flags_fail(&command, "--ps: %s", error.text);
+}
+
+static int export_folders(const struct request *request, struct error *error)
+{
+    struct point point;
+    if (checkpoint_export_folders(request->file, request->folders.items, request->folders.count,
+                                  &request->log, &point, error) < 0)
+        return -1;
+    print_exported(point, request->file);
+    return 0;
+}
+
+static int run_command(const struct request *request, struct console *console, struct error *error)
+{
+    switch (request->verb) {
+    case VERB_STATUS:
+        return command_status(console, request->json, error);
+    case VERB_EXPORT:
+        return command_export(console, request->file, error);
+    case VERB_CHECKPOINT:
+        return command_checkpoint(console, error);
+    default:
+        return command_stop(console, error);
+    }
+}
+
+static int talk_to_shards(const struct request *request, struct error *error)
+{
+    struct secret secret;
+    if (request->secret_file && secret_read(&secret, request->secret_file, error) < 0)
+        return -1;
+    struct console console = {.log = &request->log,
+                              .secret = request->secret_file ? &secret : NULL};
+    int result = console_open(&console, request->addresses, request->address_count, error);
+    if (result == 0)
+        result = run_command(request, &console, error);
+    console_close(&console);
+    return result;
+}
+
+int main(int argc, char **argv)
+{
+    static struct request request;
+    parse_request(&request, argc, argv);
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    struct error error;
+    int result =
+        request.addresses ? talk_to_shards(&request, &error) : export_folders(&request, &error);
+    free(request.addresses);
+    if (fflush(stdout) != 0 && errno != EPIPE && result == 0)
+        result = error_set(&error, "cannot write the result: %s", strerror(errno));
+    if (result < 0)
+        log_error(&request.log, "%s", error.text);
+    return result < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+}

@@ -1,0 +1,276 @@
+/* psctl status. The shards' reports are merged into one JSON object, and the text is made from it.
+ */
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "psd/psctl/commands.h"
+
+/* A peer's text may be any bytes, and must neither break JSON nor steer a terminal. */
+static json_t *text_of(const char *bytes)
+{
+    struct error copy;
+    error_format(&copy, "%s", bytes);
+    json_t *valid = json_string(copy.text);
+    for (char *c = copy.text; *c; c++) {
+        if ((unsigned char)*c < ' ' || *c == 0x7F || (!valid && (unsigned char)*c > 0x7F))
+            *c = '?';
+    }
+    json_decref(valid);
+    return json_string(copy.text);
+}
+
+static json_t *text_or_null(const char *bytes)
+{
+    return *bytes ? text_of(bytes) : json_null();
+}
+
+static json_t *number_or_null(uint64_t number, bool known)
+{
+    return known ? json_integer((json_int_t)number) : json_null();
+}
+
+static json_int_t integer_at(const json_t *object, const char *key)
+{
+    return json_integer_value(json_object_get(object, key));
+}
+
+static const char *string_at(const json_t *object, const char *key)
+{
+    return json_string_value(json_object_get(object, key));
+}
+
+static double real_at(const json_t *object, const char *key)
+{
+    return json_number_value(json_object_get(object, key));
+}
+
+static void raise_integer(json_t *object, const char *key, uint64_t value)
+{
+    json_object_set_new(
+        object, key, json_integer((json_int_t)max_u64((uint64_t)integer_at(object, key), value)));
+}
+
+static void raise_real(json_t *object, const char *key, double value)
+{
+    if (value > real_at(object, key) || !json_object_get(object, key))
+        json_object_set_new(object, key, json_real(value));
+}
+
+/* ---- Merging */
+
+static json_t *find_worker(json_t *workers, const Pb__WorkerReport *report)
+{
+    size_t at = 0;
+    while (at < json_array_size(workers) &&
+           integer_at(json_array_get(workers, at), "id") < report->id)
+        at++;
+    json_t *worker = json_array_get(workers, at);
+    if (worker && integer_at(worker, "id") == report->id)
+        return worker;
+    worker = json_pack("{s:I, s:o, s:o, s:b, s:b}", "id", (json_int_t)report->id, "host",
+                       text_of(report->name), "address", text_of(report->address), "observer",
+                       report->observer, "awaited", false);
+    json_array_insert_new(workers, at, worker);
+    return worker;
+}
+
+/* Each shard sees its own chunks, so the worst that any has seen is the truth. */
+static void merge_workers(json_t *status, const Pb__ShardReport *shard)
+{
+    for (size_t i = 0; i < shard->n_workers; i++) {
+        const Pb__WorkerReport *report = shard->workers[i];
+        json_t *worker = find_worker(json_object_get(status, "workers"), report);
+        if (report->awaited)
+            json_object_set_new(worker, "awaited", json_true());
+        raise_real(worker, "awaited_seconds", (double)report->awaited_ms / 1000);
+        raise_real(worker, "silent_seconds", (double)report->silent_ms / 1000);
+        raise_real(worker, "samples_per_second", report->samples_per_second);
+        raise_integer(worker, "lag_steps", report->lag);
+        raise_integer(worker, "late_steps", report->late);
+        raise_integer(worker, "non_finite_steps", report->rejected);
+        raise_integer(worker, "shared_memory_shards",
+                      (uint64_t)integer_at(worker, "shared_memory_shards") + report->mapped);
+    }
+    raise_integer(status, "late_steps", shard->late);
+    raise_integer(status, "non_finite_steps", shard->rejected);
+    raise_integer(status, "evictions", shard->evictions);
+    raise_integer(status, "workers_missing", shard->quorum_missing);
+}
+
+static const char *phase_name(const struct terminal *terminal)
+{
+    static const char *const names[] = {"idle", "loading", "running", "ended"};
+    if (!terminal->report)
+        return "unreachable";
+    return (size_t)terminal->report->phase < COUNT_OF(names) ? names[terminal->report->phase]
+                                                             : "unknown";
+}
+
+static json_t *describe_shard(const struct terminal *terminal)
+{
+    const Pb__ShardReport *report = terminal->report;
+    struct point checkpoint = point_from(report ? report->checkpoint : NULL);
+    return json_pack(
+        "{s:o, s:o, s:s, s:o, s:o, s:o, s:o}", "address", text_of(terminal->remote.address.text),
+        "shard", number_or_null(terminal->remote.index, terminal->remote.welcomed), "state",
+        phase_name(terminal), "step",
+        number_or_null(report ? point_from(report->point).step : 0, report != NULL), "value_bytes",
+        number_or_null(report ? report->value_bytes : 0, report != NULL), "checkpoint_step",
+        number_or_null(checkpoint.step, checkpoint.job != 0), "error",
+        text_or_null(report ? report->checkpoint_failure : terminal->loss.text));
+}
+
+static const char *job_state(const struct console *console, const Pb__ShardReport *lead,
+                             const json_t *status)
+{
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        const Pb__ShardReport *report = console->terminals[i].report;
+        if (!report)
+            return "shard unreachable";
+        if (lead->phase == PB__PHASE__ENDED)
+            return "ended";
+        if (report->phase != lead->phase || report->phase == PB__PHASE__LOADING)
+            return point_from(lead->point).step > 0 ? "recovering" : "starting";
+    }
+    if (lead->phase == PB__PHASE__EMPTY)
+        return "no job";
+    bool manned = json_array_size(json_object_get(status, "workers")) > 0;
+    return manned && !integer_at(status, "workers_missing") ? "running" : "waiting for workers";
+}
+
+/* The lowest shard that holds a job speaks for it. */
+static const Pb__ShardReport *find_lead(const struct console *console)
+{
+    static const Pb__ShardReport nothing = PB__SHARD_REPORT__INIT;
+    const struct terminal *lead = NULL;
+    for (const struct terminal *t = console->terminals;
+         t < console->terminals + console->shards.count; t++) {
+        if (t->report && t->report->phase != PB__PHASE__EMPTY &&
+            (!lead || t->remote.index < lead->remote.index))
+            lead = t;
+    }
+    return lead ? lead->report : &nothing;
+}
+
+static json_t *merge(const struct console *console)
+{
+    const Pb__ShardReport *lead = find_lead(console);
+    struct point point = point_from(lead->point), checkpoint = point_from(lead->checkpoint);
+    json_t *status = json_pack(
+        "{s:n, s:I, s:o, s:I, s:o, s:o, s:I, s:s?, s:I, s:I, s:o, s:[], s:[]}", "state", "step",
+        (json_int_t)point.step, "steps", number_or_null(lead->steps, lead->steps > 0), "samples",
+        (json_int_t)point.position, "total_samples",
+        number_or_null(lead->total_samples, lead->total_samples > 0), "job",
+        point.job ? json_sprintf("%016" PRIx64, point.job) : json_null(), "generation",
+        (json_int_t)point.generation, "mode",
+        !point.job    ? NULL
+        : lead->async ? "async"
+                      : "sync",
+        "variables", (json_int_t)lead->variables, "parameters", (json_int_t)lead->parameters,
+        "checkpoint_step", number_or_null(checkpoint.step, checkpoint.job != 0), "workers",
+        "shards");
+    merge_workers(status, &(Pb__ShardReport)PB__SHARD_REPORT__INIT);
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        const struct terminal *terminal = &console->terminals[i];
+        json_array_append_new(json_object_get(status, "shards"), describe_shard(terminal));
+        if (terminal->report)
+            merge_workers(status, terminal->report);
+    }
+    json_object_set_new(status, "state", json_string(job_state(console, lead, status)));
+    return status;
+}
+
+/* ---- Text */
+
+static void print_job(const json_t *status)
+{
+    printf("State: %s", string_at(status, "state"));
+    if (integer_at(status, "workers_missing"))
+        printf(" (%lld more)", integer_at(status, "workers_missing"));
+    putchar('\n');
+    if (!string_at(status, "job"))
+        return;
+    printf("Job: %s, generation %lld, %s, %lld parameters in %lld variables\n",
+           string_at(status, "job"), integer_at(status, "generation"), string_at(status, "mode"),
+           integer_at(status, "parameters"), integer_at(status, "variables"));
+    printf("Step: %lld", integer_at(status, "step"));
+    if (integer_at(status, "steps"))
+        printf(" of %lld", integer_at(status, "steps"));
+    printf("\nSamples: %lld", integer_at(status, "samples"));
+    if (integer_at(status, "total_samples"))
+        printf(" of %lld", integer_at(status, "total_samples"));
+    if (json_is_null(json_object_get(status, "checkpoint_step")))
+        printf("\nLast checkpoint: none\n");
+    else
+        printf("\nLast checkpoint: step %lld\n", integer_at(status, "checkpoint_step"));
+    printf("Dropped gradients: %lld late, %lld not finite\nEvictions: %lld\n",
+           integer_at(status, "late_steps"), integer_at(status, "non_finite_steps"),
+           integer_at(status, "evictions"));
+}
+
+static void print_worker(const json_t *worker)
+{
+    printf("%6lld  %-28s %10.1f %5lld %6lld %11lld", integer_at(worker, "id"),
+           string_at(worker, "host"), real_at(worker, "samples_per_second"),
+           integer_at(worker, "lag_steps"), integer_at(worker, "late_steps"),
+           integer_at(worker, "non_finite_steps"));
+    if (json_is_true(json_object_get(worker, "observer")))
+        printf("  observer");
+    if (real_at(worker, "awaited_seconds") >= 1)
+        printf("  awaited for %.0f s", real_at(worker, "awaited_seconds"));
+    if (real_at(worker, "silent_seconds") >= 2)
+        printf("  silent for %.0f s", real_at(worker, "silent_seconds"));
+    putchar('\n');
+}
+
+static void print_shard(const json_t *shard)
+{
+    if (json_is_null(json_object_get(shard, "shard")))
+        printf("%6s", "?");
+    else
+        printf("%6lld", integer_at(shard, "shard"));
+    printf("  %-28s %-11s %10.1f", string_at(shard, "address"), string_at(shard, "state"),
+           real_at(shard, "value_bytes") / MIB);
+    if (string_at(shard, "error"))
+        printf("  %s", string_at(shard, "error"));
+    putchar('\n');
+}
+
+static void print_text(const json_t *status)
+{
+    const json_t *workers = json_object_get(status, "workers"),
+                 *shards = json_object_get(status, "shards");
+    print_job(status);
+    if (json_array_size(workers) > 0)
+        printf("\n%6s  %-28s %10s %5s %6s %11s\n", "worker", "host", "samples/s", "lag", "late",
+               "not finite");
+    for (size_t i = 0; i < json_array_size(workers); i++)
+        print_worker(json_array_get(workers, i));
+    printf("\n%6s  %-28s %-11s %10s\n", "shard", "address", "state", "MiB");
+    for (size_t i = 0; i < json_array_size(shards); i++)
+        print_shard(json_array_get(shards, i));
+}
+
+int command_status(struct console *console, bool json, struct error *error)
+{
+    console_ask(console, &((Pb__Status)PB__STATUS__INIT).base);
+    bool any = false;
+    for (uint32_t i = 0; i < console->shards.count; i++)
+        any |= console->terminals[i].report != NULL;
+    if (!any)
+        return console_check(console, error);
+    json_t *status = merge(console);
+    if (!status)
+        return error_set(error, "out of memory");
+    if (json) {
+        json_dumpf(status, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
+        putchar('\n');
+    } else {
+        print_text(status);
+    }
+    json_decref(status);
+    return console_check(console, error);
+}
