@@ -105,7 +105,7 @@ def main() -> None:
         f"Linux {os.uname().release}. Medians of {chosen.rounds} round(s), with their range.\n"
     )
     for name in CASES if "all" in cases else cases:
-        print(f"### {name}\n\n{CASES[name].__doc__}", flush=True)
+        print(f"### {name}\n\n{CASES[name].__doc__}\n", flush=True)
         with Network() as network:
             CASES[name](
                 Session(

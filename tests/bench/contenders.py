@@ -164,12 +164,13 @@ def tensorflow(job: Job) -> Result:
 
 
 def iperf3_mbit(near: Host, far: Host) -> float:
-    """What one stream carries in one direction, after its first second."""
+    """What one stream delivers in one direction, in its best half second after the first."""
     with scratch() as processes:
         server = processes.start("iperf3", "-s", "-1", "-B", far.address, "--forceflush", host=far)
         server.wait_for("listening")
-        client = processes.run("iperf3", "-c", far.address, "-O", 1, "-t", 2, "-J", host=near)
-        return float(json.loads(client.stdout)["end"]["sum_received"]["bits_per_second"]) / 1e6
+        client = processes.run("iperf3", "-c", far.address, "-RJ", "-t3", "-i0.5", host=near)
+        intervals = json.loads(client.stdout)["intervals"][1:6]
+        return max(float(each["sum"]["bits_per_second"]) for each in intervals) / 1e6
 
 
 def _common_flags(processes: Processes, job: Job, rank: int) -> tuple[object, ...]:

@@ -4,6 +4,6 @@
 source "$(dirname "$0")/../common.sh"
 
 deploy/setup.sh test
-configure "$build"
+[[ -x $build/tests/bench/floor ]] || configure "$build"
 ninja -C "$build" --quiet psd/psd tests/bench/bench_worker tests/bench/floor >&2
 PYTHONPATH=tests exec "$venv/bin/python" -m bench "$@"

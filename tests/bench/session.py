@@ -68,7 +68,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         return
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    print()
     for line in lines:
         print("|", " | ".join(map(str.ljust, line, widths)), "|")
     print(flush=True)
