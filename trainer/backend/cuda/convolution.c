@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#define TIMED_RUNS 3
+#define TIMED_RUNS 2
 #define PROBE_BYTES ((size_t)1 << 16)
 
 /* A byte that, repeated, is about 0.75 in both types. */
@@ -127,17 +127,36 @@ static int try_plan(const struct trial *trial, const struct plan *plan, struct e
     return 0;
 }
 
-/* The untimed run keeps the GPU busy while the others are queued, so launches count for little. */
+/* Queues TIMED_RUNS runs, as one launch if there is a recording of them. */
+static int queue_runs(const struct trial *trial, const struct plan *plan,
+                      struct recording *recording, struct error *error)
+{
+    if (!recording)
+        return execute(trial->stream, plan, &trial->buffers, TIMED_RUNS, error);
+    recording_replay(trial->stream, recording);
+    return gpu_report(trial->stream->gpu, error);
+}
+
+/* A small convolution takes less time than its launch, so it is timed as it will run: in a graph.
+ * The untimed runs keep the GPU busy while the timed ones are queued. */
 static int time_plan(const struct trial *trial, const struct plan *plan, float *milliseconds,
                      struct error *error)
 {
     const char *what = "timing a convolution";
     cudaStream_t stream = trial->stream->cuda;
-    if (execute(trial->stream, plan, &trial->buffers, 1, error) < 0 ||
-        check_cuda(cudaEventRecord(trial->start, stream), what, error) < 0 ||
-        execute(trial->stream, plan, &trial->buffers, TIMED_RUNS, error) < 0 ||
-        check_cuda(cudaEventRecord(trial->stop, stream), what, error) < 0 ||
-        check_cuda(cudaEventSynchronize(trial->stop), what, error) < 0)
+    struct recording *recording = NULL;
+    if (record_begin(trial->stream)) {
+        if (queue_runs(trial, plan, NULL, error) < 0)
+            stream_fail(trial->stream, error);
+        recording = record_end(trial->stream);
+    }
+    bool failed = queue_runs(trial, plan, recording, error) < 0 ||
+                  check_cuda(cudaEventRecord(trial->start, stream), what, error) < 0 ||
+                  queue_runs(trial, plan, recording, error) < 0 ||
+                  check_cuda(cudaEventRecord(trial->stop, stream), what, error) < 0 ||
+                  check_cuda(cudaEventSynchronize(trial->stop), what, error) < 0;
+    recording_destroy(recording);
+    if (failed)
         return -1;
     return check_cuda(cudaEventElapsedTime(milliseconds, trial->start, trial->stop), what, error);
 }
@@ -174,11 +193,15 @@ static int choose(struct gpu *gpu, struct convolution *convolution, struct error
     if (gpu_select(gpu, error) < 0 || plan_find(&planner, &convolution->problem, set, error) < 0)
         return -1;
 
-    /* With no room for a trial, cuDNN's favourite stands. The caller learns from the sizes that
-     * the batch is too large, and can say so better than a failure here would. */
+    /* With no room for a trial, cuDNN's favourite stands, unless it would have to prove that it
+     * adds. The caller can say better than we whether the batch is too large. */
     struct trial trial = {.stream = gpu->trials, .problem = &convolution->problem};
     bool timed = !gpu->deterministic && !gpu->traits.plain && set->count > 1;
-    int best = trial_open(&trial, set) ? best_plan(&trial, set, timed, error) : 0;
+    int best = 0;
+    if (trial_open(&trial, set))
+        best = best_plan(&trial, set, timed, error);
+    else if (convolution->problem.accumulate)
+        best = error_set(error, "there is no memory for a trial");
     trial_close(&trial);
     if (best < 0)
         return plan_blame(&convolution->problem, error);

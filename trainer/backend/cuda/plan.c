@@ -168,7 +168,7 @@ static bool read_notes(cudnnBackendDescriptor_t config, uint64_t *bits)
 
 static uint64_t forbidden_notes(const struct planner *planner, const struct conv_problem *problem)
 {
-    uint64_t notes = NOTE(DOWN_CONVERT_INPUTS);
+    uint64_t notes = NOTE(DOWN_CONVERT_INPUTS) | NOTE(REDUCED_PRECISION_REDUCTION);
     if (planner->deterministic)
         notes |= NOTE(NONDETERMINISTIC);
     if (!problem->bf16 && !planner->tf32)

@@ -10,10 +10,11 @@
 
 #define TILE_MAX_ACROSS 16
 #define ROWS_AT_ONCE 2
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): the first argument is a name to declare */
+/* NOLINTBEGIN(bugprone-macro-parentheses): the first argument is a name to declare */
 #define EACH_ROW(r)                                                                                \
     UNROLLED                                                                                       \
     for (int r = 0; r < ROWS_AT_ONCE; r++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* The tensor is `rows` pixels of `groups` groups. A block is `across` x `down` threads, and the
  * launch `columns` x `bands` blocks. A thread keeps to one group, and strides down the rows. */

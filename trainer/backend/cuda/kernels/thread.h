@@ -38,10 +38,11 @@ struct format {
     int lanes;
 };
 
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): the first argument is a name to declare */
+/* NOLINTBEGIN(bugprone-macro-parentheses): the first argument is a name to declare */
 #define EACH_LANE(i, format)                                                                       \
     UNROLLED                                                                                       \
     for (int i = 0; i < (format).lanes; i++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* The thread's number in a launch of one thread for each item. */
 KERNEL_CODE uint32_t thread_item(struct thread t)
