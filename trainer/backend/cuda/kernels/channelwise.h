@@ -211,7 +211,7 @@ KERNEL_CODE void norm_terms_body(const struct norm_terms_args *a, struct thread 
         mean = load_element(a->x, c, f) + offset;
         variance = total.second / rows - offset * offset;
         variance = variance < 0 ? 0 : variance;
-        float unbiased = rows > 1 ? variance * rows / (rows - 1) : variance;
+        float unbiased = rows > 1 ? variance * rows / (rows - 1) : old_variance;
         a->new_mean[c] = old_mean + a->momentum * (mean - old_mean);
         a->new_variance[c] = old_variance + a->momentum * (unbiased - old_variance);
     }
