@@ -52,7 +52,7 @@ static void parse_request(struct request *request, int argc, char **argv)
     const struct flag flags[] = {
         {"ps", "LIST", "all shards of the job, in any order", .string = &servers},
         {"json", NULL, "status: print one JSON object", .boolean = &request->json},
-        {"from", "DIR...", "export: read these checkpoint folders instead of a running job",
+        {"from", "DIR", "export: read these checkpoint folders instead of a running job",
          .list = &request->folders},
         {"secret-file", "FILE", "the file that psd was given", .string = &request->secret_file},
         {0},

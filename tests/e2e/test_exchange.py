@@ -7,18 +7,10 @@ import pytest
 
 import libworker
 from harness import in_threads
+from harness.counting import join
 
 # Full chunks, a remainder, variables that share a frame, a scalar and an empty one.
 SHAPES = [(3, 5), (4200, 1031), (), (0,), (7,), (64, 64), (33,)]
-PLAIN = libworker.SGD(lr=1)
-
-
-def join(servers, shapes=SHAPES, optimizer=PLAIN, **options):
-    worker = libworker.Worker(servers, optimizer=optimizer, timeout=100, **options)
-    for index, shape in enumerate(shapes):
-        worker.declare(f"v{index}", shape=shape)
-    worker.join()
-    return worker
 
 
 def pattern(shape):
@@ -53,7 +45,7 @@ def test_sync_steps_see_every_gradient_once(processes, shards, threads, transpor
     steps = 5
 
     def train(transport):
-        with join(servers, workers=3, steps=steps, transport=transport, wire=wire) as worker:
+        with join(servers, SHAPES, workers=3, steps=steps, transport=transport, wire=wire) as worker:
             assert worker.stats.shared_shards == (shards if transport == "auto" else 0)
             expected = 0
             for token in worker.tokens():
@@ -72,7 +64,7 @@ def test_async_applies_every_gradient_once(processes, transport):
     steps = 24
 
     def train():
-        with join(servers, mode="async", workers=3, steps=steps, transport=transport) as worker:
+        with join(servers, SHAPES, mode="async", workers=3, steps=steps, transport=transport) as worker:
             tokens = []
             for token in worker.tokens():
                 push_patterns(worker, token.step + 1)
@@ -126,7 +118,7 @@ def test_a_variable_without_a_gradient_keeps_its_value_and_state(processes):
 
     def train():
         optimizer = libworker.SGD(lr=1, momentum=0.5)
-        with join(servers, [(1,), (1,)], optimizer, workers=2, steps=4) as worker:
+        with join(servers, [(1,), (1,)], optimizer=optimizer, workers=2, steps=4) as worker:
             for token in worker.tokens():
                 if token.rank == 0 or token.step % 2 == 0:
                     worker.push(0, one)
@@ -226,7 +218,7 @@ def test_the_embedded_shard_serves_its_owner_and_guests():
 
 def test_an_observer_follows_without_being_waited_for(processes):
     servers = processes.shards(2).servers
-    with join(servers, steps=3, wire="bf16") as worker, join(servers, observer=True) as observer:
+    with join(servers, SHAPES, steps=3, wire="bf16") as worker, join(servers, SHAPES, observer=True) as observer:
         for token in worker.tokens():
             assert token.world == 1
             push_patterns(worker, 1)

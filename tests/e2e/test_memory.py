@@ -1,0 +1,70 @@
+"""Memory and descriptors level off, however long a job runs and however often workers reconnect."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from harness import in_threads, read_shapes, wait_until
+from harness.counting import count, join, values
+
+SLACK_BYTES = 1 << 20
+
+
+def own_memory_bytes():
+    return 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0])
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("transport", ["tcp", "auto"])
+def test_memory_is_flat_over_thousands_of_steps(processes, mode, transport):
+    shards = processes.shards(2)
+    options = {"workers": 2, "mode": mode, "transport": transport}
+    with join(shards.servers, **options) as first, join(shards.servers, **options) as second:
+
+        def sizes_after(steps):
+            for _ in range(steps):
+                count(first, 1), count(second, 1)
+            return [own_memory_bytes()] + [shard.memory_bytes("RssAnon") for shard in shards]
+
+        for before, after in zip(sizes_after(200), sizes_after(2000), strict=True):
+            assert after - before < SLACK_BYTES
+
+
+def test_a_shard_holds_little_beyond_values_and_accumulator(processes):
+    shards = processes.shards(2)
+    shapes = [shape for _, shape in read_shapes("resnet50")]
+
+    def train():
+        with join(shards.servers, shapes, workers=2, transport="tcp") as worker:
+            for _ in range(4):
+                worker.next_step()
+                for variable in range(len(shapes)):
+                    worker.push(variable, worker.gradient(variable))
+            return worker.arena_bytes
+
+    model_bytes, _ = in_threads(train, train)
+    for shard in shards:
+        assert shard.memory_bytes("VmHWM") < 1.25 * model_bytes + (32 + 4 << 20)
+
+
+def test_a_thousand_reconnections_leave_nothing_behind(processes):
+    (shard,) = shards = processes.shards(1, "--log-level", "info")
+
+    def reconnect(times):
+        for visit in range(times):
+            worker = join(shards.servers, transport=("tcp", "auto")[visit % 2])
+            count(worker, 1)
+            worker.close()
+
+    def descriptors():
+        return shard.descriptors(), len(os.listdir("/proc/self/fd"))
+
+    idle = descriptors()
+    reconnect(100)
+    before = shard.memory_bytes("RssAnon")
+    reconnect(900)
+    wait_until(lambda: descriptors() <= (idle[0], idle[1] + 2), "descriptors to close")
+    assert shard.memory_bytes("RssAnon") - before < 2 * SLACK_BYTES
+    with join(shards.servers) as worker:
+        assert values(worker) == {-1000}
