@@ -327,7 +327,11 @@ static void tell_old_end(struct client *client)
 static void make_plan(struct client *client)
 {
     struct plan *plan = &client->plan;
+    if (!plan->suspects_list)
+        client->suspicion_ms = client->now_ms;
     struct planner planner = {
+        .out_of_patience = client->now_ms - client->suspicion_ms >
+                           2 * (uint64_t)client_shard(client, 0)->remote.timeout_ms,
         .spec = client->config.spec,
         .mine = client->joined ? client->point : (struct point){0},
         .has_values = client->joined,

@@ -333,13 +333,33 @@ static bool await_disks(struct survey *survey)
     return false;
 }
 
-static bool has_live_workers(const struct survey *survey)
+static const struct view *find_live_workers(const struct survey *survey)
 {
     for (uint32_t i = 0; i < survey->count; i++) {
         if (survey->views[i].workers > 0)
-            return true;
+            return &survey->views[i];
     }
-    return false;
+    return NULL;
+}
+
+/* Workers leave all shards when they lose one. If they stay, their job is sound and this worker's
+ * list is wrong, so only a worker that has been part of the job may recover it over their heads. */
+static bool spare_live_workers(struct survey *survey)
+{
+    const struct view *live = find_live_workers(survey), *odd = survey->views;
+    if (!live || survey->running || survey->planner->has_values)
+        return false;
+    while (odd->phase == PB__PHASE__READY && odd->stamp == live->stamp)
+        odd++;
+    survey->plan->suspects_list = true;
+    if (survey->planner->out_of_patience)
+        return REFUSE(survey,
+                      "the shard at %s is foreign: the job on %s runs without it. Check the list",
+                      odd->address, live->address);
+    return WAIT(survey,
+                "the workers of %s to notice that %s is not part of their job; if they run on, "
+                "check the list",
+                live->address, odd->address);
 }
 
 static bool plan_for_held_job(struct survey *survey)
@@ -351,7 +371,7 @@ static bool plan_for_held_job(struct survey *survey)
         return REFUSE(survey,
                       "the shards now hold another job than the one this worker was part of");
     /* A shard that is reading its checkpoint has no job to compare yet. */
-    if (refuse_foreigners(survey, job) ||
+    if (refuse_foreigners(survey, job) || spare_live_workers(survey) ||
         (survey->holder->job_size > 0 && compare_with_held(survey, &same_terms)))
         return true;
     if (survey->running && same_terms)
@@ -384,7 +404,7 @@ void plan_make(struct plan *plan, const struct planner *planner, struct view *vi
         return;
     if (planner->observer && !survey.running) {
         (void)WAIT(&survey, "a job to run on the shards");
-    } else if (planner->restart && !has_live_workers(&survey)) {
+    } else if (planner->restart && !find_live_workers(&survey)) {
         plan->discard = true;
         if (!await_disks(&survey))
             reset_all(&survey, PB__SOURCE__SEED, (struct point){.job = planner->fresh_job});

@@ -36,7 +36,8 @@ struct planner {
     bool has_values;   /* of that job */
     bool contributed;  /* to that job */
     bool restart, observer;
-    uint64_t fresh_job; /* the id for a new one */
+    bool out_of_patience; /* its plans have suspected the list for longer than a timeout */
+    uint64_t fresh_job;   /* the id for a new one */
 };
 
 struct plan {
@@ -52,7 +53,7 @@ struct plan {
     Pb__Job spec; /* the planner's, with the terms that the job is to have */
     struct point restored;
     uint32_t foreign_parts; /* not 0: the lead reads that checkpoint's files, and deals them anew */
-    bool discard, state_lost;
+    bool discard, state_lost, suspects_list;
     struct error reason;
 };
 

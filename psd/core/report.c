@@ -184,6 +184,9 @@ void report_status(struct session *asker)
     struct shard *shard = asker->shard;
     report_watch(shard, 0);
     Pb__Point point = point_message(lifecycle_point(shard));
+    if (shard->phase == PB__PHASE__READY && shard->config.index == 0 && shard->queue.rostered > 0 &&
+        !shard->live->job.spec->async)
+        point.step--; /* the one that is under way */
     Pb__Point checkpoint = point_message(shard->catalog.whole);
     Pb__ShardReport report = PB__SHARD_REPORT__INIT;
     report.phase = shard->phase;

@@ -127,7 +127,7 @@ def test_a_damaged_checkpoint_is_named_and_skipped(processes, tmp_path, damage):
     shards = processes.shards(2, *FOLDERS)
     train_to(shards, 3)
     train_to(shards, 6)
-    (newest,) = (tmp_path / "c1").glob("step-*6.gen*")
+    (newest,) = (tmp_path / "c1").glob("step-*6.shard*")
     content = bytearray(newest.read_bytes())
     content[len(content) // 2] ^= 4
     newest.write_bytes(content[:-9] if damage == "cut" else content)

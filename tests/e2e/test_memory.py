@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import in_threads, read_shapes, wait_until
+from harness import SHAPES, in_threads, read_shapes, wait_until
 from harness.counting import count, join, values
 
 SLACK_BYTES = 1 << 20
@@ -33,7 +33,7 @@ def test_memory_is_flat_over_thousands_of_steps(processes, mode, transport):
 
 def test_a_shard_holds_little_beyond_values_and_accumulator(processes):
     shards = processes.shards(2)
-    shapes = [shape for _, shape in read_shapes("resnet50")]
+    shapes = list(read_shapes(SHAPES / "resnet50.txt").values())
 
     def train():
         with join(shards.servers, shapes, workers=2, transport="tcp") as worker:

@@ -83,11 +83,11 @@ def test_missing_doubled_and_foreign_shards_are_named(processes):
 
 
 def test_a_running_job_is_safe_from_a_list_with_an_idle_strangers_shard(processes):
-    ours, idle = processes.shards(2), processes.shards(2)
+    ours, idle = processes.shards(2, "--timeout", 1.5), processes.shards(2, "--timeout", 1.5)
     with join(ours.servers) as worker:
         for mixed in ([ours.addresses[0], idle.addresses[1]], [idle.addresses[0], ours.addresses[1]]):
-            with pytest.raises((libworker.RefusedError, TimeoutError)):
-                join(",".join(mixed), timeout=1)
+            with pytest.raises(libworker.RefusedError, match="is foreign: the job on"):
+                join(",".join(mixed))
         assert_unharmed(worker, 0)
 
 
