@@ -115,8 +115,9 @@ static void print_header(const struct run *run)
         report_heading("Mode", "evaluation%s",
                        run->task.test_split == DATA_TEST ? "" : " of all images, with no test set");
     else if (recipe->steps)
-        report_heading("Mode", "%s training, %" PRId64 " steps (%" PRId64 " untimed)",
-                       mode_names[run->options->mode], recipe->steps, recipe->untimed_steps);
+        report_heading("Mode", "%s training, %" PRId64 " step%s (%" PRId64 " untimed)",
+                       mode_names[run->options->mode], recipe->steps,
+                       plural((uint64_t)recipe->steps), recipe->untimed_steps);
     else
         report_heading("Mode", "%s training, %g epochs, augmentation %s",
                        mode_names[run->options->mode],

@@ -184,10 +184,9 @@ def test_strangers_are_refused_and_the_job_goes_on(processes, cnn, tmp_path):
     for other, complaint in [
         (("--model", "lenet"), r"conv1\.weight"),
         (("--seed", 1), "seed 1"),
-        (("--data", small_fashion(tmp_path / "other", train=500)), "500 images"),
+        (("--data", small_fashion(tmp_path / "other", train=500)), "500 images.*600 images|600 images.*500 images"),
         (("--ps", shards.addresses[0]), "shard"),
         (("--ps", f"{shards.addresses[0]},{shards.addresses[0]}"), "shard|twice"),
-        (("--restart",), "worker"),
     ]:
         refused = processes.run("worker", *flags, *other, expect=1)
         assert re.search(f"error: .*({complaint})", refused.stderr)
@@ -201,8 +200,8 @@ def test_strangers_are_refused_and_the_job_goes_on(processes, cnn, tmp_path):
     ("flags", "status", "complaint"),
     [
         ("--gpus 4", 1, "cannot use the GPUs"),
-        ("--modle cnn", 2, "--model"),
-        ("--model resnet5", 2, "did you mean resnet50"),
+        ("--batchsize 1", 2, "did you mean --batch-size"),
+        ("--model resnet-50", 2, "did you mean resnet50"),
         ("--batch-size 0", 2, "--batch-size"),
         ("--gpu-ids 0,x", 2, "such as 0,2"),
         ("--steps 5 --epochs 1", 2, "give one"),

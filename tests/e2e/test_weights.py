@@ -84,8 +84,8 @@ def test_weight_decay_spares_biases_and_norms_on_request(processes, trained):
 
 def test_a_head_of_another_size_names_the_flag_that_then_works(processes, trained, tmp_path):
     before = trained[1]
-    data = class_folders(tmp_path / "three", (1, 7, 8), train=8, test=2)
-    flags = ("--cpus", 1, "--data", data, "--image-size", 14, "--init-from", before.file)
+    data = small_fashion(tmp_path, classes=3)
+    flags = ("--cpus", 1, "--data", data, "--init-from", before.file)
     flags += ("--steps", 2, "--batch-size", 8)
     old = before.values
     refused = processes.run("worker", *flags, expect=1).stderr
@@ -110,6 +110,22 @@ def test_files_that_do_not_fit_are_explained(processes, trained, tmp_path):
         save_file(changed, tmp_path / "file")
         worker = processes.run("worker", *flags, "--eval", "--init-from", "file", expect=status)
         assert re.search(complaint, worker.stderr)
+
+
+def test_broken_images_are_counted_and_a_lone_folder_is_evaluated(processes, tmp_path):
+    data = class_folders(tmp_path / "data", (1, 8), train=4, test=3)
+    for path in ("train/class 1/0.png", "val/class 8/5.png"):
+        (data / path).write_bytes((data / path).read_bytes()[:60])
+    # With a batch of 1, a broken image leaves a device, or a whole step, with nothing.
+    for replicas, method in ((1, "parameter_server"), (1, "replicated"), (2, "parameter_server")):
+        flags = ("--data", data, "--model", "cnn", "--image-size", 14, "--batch-size", 1)
+        run = start_worker(processes, *flags, "--cpus", replicas, "--variable-update", method)
+        assert (run.results["broken_images"], run.results["test_images"]) == (2, 5)
+        assert run.results["steps"] == 24 // replicas
+        assert "class 1/0.png" in run.process.stderr
+        assert all(np.isfinite(value).all() for value in run.values.values())
+    lone = start_worker(processes, "--eval", "--init-from", run.file, "--data", data / "val")
+    assert lone.results["test_loss"] == pytest.approx(run.results["test_loss"], rel=1e-3)
 
 
 def test_the_list_of_models(processes):
@@ -154,7 +170,8 @@ def test_pytorch_loads_a_saved_model_and_agrees(processes, tmp_path):
     def loss(part, smoothing):
         images, labels = (torch.tensor(array[part]) for array in fashion())
         logits = model((images[:, None, ::2, ::2] / 255 - mean) / std)
-        return torch.nn.functional.cross_entropy(logits, labels.long(), label_smoothing=smoothing)
+        criterion = torch.nn.CrossEntropyLoss(label_smoothing=smoothing)
+        return criterion(logits, labels.long()).item()
 
     with torch.no_grad():
         model.eval()
@@ -170,8 +187,8 @@ def test_a_pretrained_resnet18_is_fine_tuned_through_shards(processes, tmp_path)
     data = class_folders(tmp_path / "data", (1, 5, 8, 9), train=32, test=15)
     flags = ("--cpus", 1, "--model", "resnet18", "--data", data, "--image-size", 64)
     flags += ("--init-from", file, "--init-exclude", "fc", "--train-only", "layer4.1,fc")
-    flags += ("--epochs", 3, "--batch-size", 8, "--augment", "flip", "--optimizer", "adam")
-    flags += ("--lr", 0.002, "--eval-every", 0)
+    flags += ("--epochs", 5, "--batch-size", 8, "--augment", "flip", "--optimizer", "adam")
+    flags += ("--lr", 0.004, "--eval-every", 0)
     runs = start_job(processes, processes.shards(2).servers, flags, (), ())
     assert runs[0].results["top1"] == runs[1].results["top1"] > 0.8
     with safe_open(file, "np") as original:

@@ -32,14 +32,14 @@ def fashion() -> tuple[Pixels, Pixels]:
     return images, read("t10k-labels-idx1-ubyte.gz", 8)
 
 
-def small_fashion(folder: Path, train: int = 600, test: int = 101, every: int = 2) -> Path:
-    """Writes some of Fashion-MNIST as IDX files, keeping one row and column in `every`."""
+def small_fashion(folder: Path, train: int = 600, test: int = 101, classes: int = 10) -> Path:
+    """Writes some of Fashion-MNIST as IDX files, at 14 x 14 pixels."""
     folder.mkdir(parents=True, exist_ok=True)
     images, labels = fashion()
     for split, part in (("train", slice(train)), ("t10k", slice(len(labels) - test, None))):
         for name, array in (
-            ("images-idx3", images[part, ::every, ::every]),
-            ("labels-idx1", labels[part]),
+            ("images-idx3", images[part, ::2, ::2]),
+            ("labels-idx1", labels[part] % classes),
         ):
             header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
             (folder / f"{split}-{name}-ubyte").write_bytes(header + array.tobytes())

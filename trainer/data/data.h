@@ -56,8 +56,9 @@ struct dataset;
  * the data set. Returns NULL on failure. */
 struct dataset *dataset_open(const char *path, const struct log *log, struct error *error);
 
-/* Random colour images of whatever size a loader asks for, with no test set. `train_count` only
- * gives an epoch its length. A batch costs nothing: it points into a pool that never changes. */
+/* Random images, grey or colour, of any size a loader asks for, with no test set. `train_count`
+ * only gives an epoch its length. A batch costs nothing: it points into a pool that never changes.
+ */
 struct dataset *dataset_synthetic(int classes, int64_t train_count, struct error *error);
 
 const struct data_info *dataset_info(const struct dataset *dataset);
