@@ -58,7 +58,8 @@ install_packages() {
     "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >&2
 }
 
-# install_python ENVIRONMENT REQUIREMENTS, where each line of that file is NAME==VERSION.
+# install_python ENVIRONMENT REQUIREMENTS, where each line of that file is NAME==VERSION,
+# and may end with: ; platform_machine == "NAME"
 install_python() {
     local python=$1/bin/python system=/usr/bin/python3 missing
     [[ -x $system ]] || system=python3
@@ -67,11 +68,14 @@ install_python() {
         "$system" -m venv --clear "$1"
     fi
     missing=$("$python" -I - "$2" <<'END'
-import sys
+import os, sys
 from importlib.metadata import distributions
 
 held = {f"{d.name}=={d.version}".lower().replace("_", "-") for d in distributions()}
-print(*(pin for pin in open(sys.argv[1]).read().split() if pin not in held))
+for line in open(sys.argv[1]):
+    pin, _, marker = (part.strip() for part in line.partition("#")[0].partition(";"))
+    if pin and pin not in held and (not marker or f'"{os.uname().machine}"' in marker):
+        print(pin, end=" ")
 END
     )
     [[ -n $missing ]] || return 0
