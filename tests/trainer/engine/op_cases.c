@@ -215,10 +215,8 @@ static int check_case(struct bench *bench)
     return status;
 }
 
-static int run_all(struct bench *bench, FILE *report)
+static int run_all(struct bench *bench, const struct op_case *cases, size_t count, FILE *report)
 {
-    struct op_case cases[MAX_OP_CASES];
-    size_t count = op_list(cases);
     int failures = 0;
     for (size_t i = 0; i <= count; i++) {
         bench->what = i < count ? &cases[i] : NULL;
@@ -236,7 +234,8 @@ static int run_all(struct bench *bench, FILE *report)
     return failures;
 }
 
-int op_cases_run(const struct backend *backend, const struct device_options *options, FILE *report)
+int op_cases_run_these(const struct backend *backend, const struct device_options *options,
+                       const struct op_case *cases, size_t count, FILE *report)
 {
     struct device_options plain = {.precision = PRECISION_FP32, .plain = true, .threads = 1};
     struct bench bench = {.options = options};
@@ -244,11 +243,17 @@ int op_cases_run(const struct backend *backend, const struct device_options *opt
     bench.device = bench.reference ? backend->open(options, &bench.error) : NULL;
     int failures = 1;
     if (bench.device) {
-        failures = run_all(&bench, report);
+        failures = run_all(&bench, cases, count, report);
         backend->close(bench.device);
     } else {
         fprintf(report, "FAILED to open a device: %s\n", bench.error.text);
     }
     backend_cpu()->close(bench.reference);
     return failures;
+}
+
+int op_cases_run(const struct backend *backend, const struct device_options *options, FILE *report)
+{
+    struct op_case cases[MAX_OP_CASES];
+    return op_cases_run_these(backend, options, cases, op_list(cases), report);
 }

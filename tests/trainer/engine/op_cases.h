@@ -12,4 +12,9 @@
  * replayed from a recording where there can be one, must give the same bits. */
 int op_cases_run(const struct backend *backend, const struct device_options *options, FILE *report);
 
+/* The same for other cases: see op_trial.h. */
+struct op_case;
+int op_cases_run_these(const struct backend *backend, const struct device_options *options,
+                       const struct op_case *cases, size_t count, FILE *report);
+
 #endif

@@ -4,6 +4,8 @@
 
 #include "trainer/graph/layers.h"
 
+#include <stdio.h>
+
 static struct op trained(enum op_kind kind, struct shape in)
 {
     return (struct op){.kind = kind, .in = in, .out = in, .training = true, .needs_dx = true};
@@ -100,6 +102,31 @@ static size_t list_convolutions(struct op_case *cases)
         cases[i] = with_traits(list[i].name, op, list[i].traits);
     }
     return COUNT_OF(list);
+}
+
+static int pick(uint64_t *state, int low, int high)
+{
+    return low + (int)(random_next(state) % (uint64_t)(high - low + 1));
+}
+
+struct op_case op_random_conv(uint64_t *state, char *name, size_t name_bytes)
+{
+    const struct window windows[] = {
+        same(3, 3),      same(3, 3), square(3, 1, 0), same(1, 1),      square(1, 2, 0),
+        square(3, 2, 1), same(1, 7), same(3, 1),      square(5, 3, 2),
+    };
+    struct window window = windows[pick(state, 0, COUNT_OF(windows) - 1)];
+    struct shape in = {0};
+    in.n = pick(state, 1, 4);
+    in.h = pick(state, window.h - 2 * window.pad_h, 13);
+    in.w = pick(state, window.w - 2 * window.pad_w, 13);
+    in.c = pick(state, 0, 4) == 0 ? pick(state, 1, 40) : 16 * pick(state, 1, 9);
+    struct op op = windowed(OP_CONV, in, window);
+    op.out.c = 16 * pick(state, 1, 9);
+    op.filter_channels = in.c;
+    snprintf(name, name_bytes, "conv %dx%d by %d, %dx%dx%dx%d to %d", window.h, window.w,
+             window.stride, in.n, in.h, in.w, in.c, op.out.c);
+    return with_traits(name, op, pick(state, 0, 1) * ACCUMULATES);
 }
 
 static struct op norm(struct shape in)

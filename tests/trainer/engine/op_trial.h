@@ -17,6 +17,9 @@ struct op_case {
 /* Returns how many it wrote. */
 size_t op_list(struct op_case *cases);
 
+/* A convolution of a random shape, which it describes in `name`. */
+struct op_case op_random_conv(uint64_t *state, char *name, size_t name_bytes);
+
 /* Everything that goes in or comes out, as floats on the host. */
 enum array {
     ARRAY_X,
