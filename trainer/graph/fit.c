@@ -30,11 +30,13 @@ struct plan *plan_create_within(const struct graph *graph, struct device *device
     if (plan || needed_bytes == 0)
         return plan;
 
-    /* Memory grows about as the batch does. The margin leaves room for the batch's own pixels. */
+    /* Memory grows about as the batch does. The margin leaves room for the batch's own pixels.
+     * A size that the back end refuses for another reason is halved. */
     char advice[64] = "not even one image fits, so use a smaller model";
     size_t bytes = needed_bytes;
-    for (int size = batch_size; size > 1 && bytes > 0 && !plan;) {
-        size = (int)max_u64(1, (uint64_t)(0.9 * size * (double)room_bytes / (double)bytes));
+    for (int size = batch_size; size > 1 && !plan;) {
+        double factor = bytes > 0 ? 0.9 * (double)room_bytes / (double)bytes : 0.5;
+        size = (int)max_u64(1, (uint64_t)(size * factor));
         plan = try_size(graph, device, size, training, room_bytes, &bytes, error);
         if (plan)
             (void)snprintf(advice, sizeof(advice), "--batch-size %d fits", size);

@@ -203,6 +203,40 @@ static void dropout_follows_the_place_in_the_stream(UNUSED void **state)
     rig_close(&rig);
 }
 
+static double relative_error(const float *actual, const float *expected, size_t count)
+{
+    double errors = 0;
+    double squares = 0;
+    for (size_t i = 0; i < count; i++) {
+        errors += (actual[i] - expected[i]) * (actual[i] - expected[i]);
+        squares += expected[i] * expected[i];
+    }
+    return sqrt(errors / squares);
+}
+
+static void bf16_is_close_to_fp32(UNUSED void **state)
+{
+    struct device_options narrow = {.precision = PRECISION_BF16, .exact = true, .threads = 2};
+    struct instance_options options = {.batch_size = 8, .training = true, .seed = 9};
+    struct rig rigs[2] = {open_on(backend_cpu(), sampler(true), 8, 0)};
+    assert_true(rig_open(&rigs[1], sampler(true), backend_cpu()->open(&narrow, &error), &options,
+                         &error) == 0);
+    float logits[2][8 * 7];
+    for (int i = 0; i < 2; i++) {
+        assert_int_equal(instance_evaluate(rigs[i].instance, &rigs[i].batch, NULL, &error), 0);
+        assert_int_equal(instance_logits(rigs[i].instance, logits[i], &error), 0);
+        train(&rigs[i], NULL);
+    }
+    double logit_error = relative_error(logits[1], logits[0], COUNT_OF(logits[0]));
+    assert_true(logit_error > 1e-4 && logit_error < 2e-2);
+    for (int i = 0; i < graph_variable_count(rigs[0].graph); i++)
+        assert_near(relative_error(rigs[1].gradients[i], rigs[0].gradients[i],
+                                   graph_variable(rigs[0].graph, i)->count),
+                    0, 0.3);
+    rig_close(&rigs[0]);
+    rig_close(&rigs[1]);
+}
+
 /* The CPU's table with recordings, which freeze their addresses as a GPU's do. */
 struct recording {
     struct {
@@ -307,6 +341,13 @@ static size_t little_memory(UNUSED struct device *device)
     return 40 << 20;
 }
 
+static struct prepared_op *prepare_few(struct device *device, const struct op *op,
+                                       struct op_needs *needs, struct error *refusal)
+{
+    error_format(refusal, "too many");
+    return op->in.n > 6 ? NULL : backend_cpu()->prepare(device, op, needs, refusal);
+}
+
 static void too_little_memory_names_a_batch_that_fits(UNUSED void **state)
 {
     struct backend table = *backend_cpu();
@@ -322,6 +363,11 @@ static void too_little_memory_names_a_batch_that_fits(UNUSED void **state)
     struct rig rig;
     assert_int_equal(rig_open(&rig, graph, device, &options, &error), 0);
     assert_in_range(instance_bytes(rig.instance), 30 << 20, 40 << 20);
+
+    table.prepare = prepare_few;
+    options.batch_size = 100000;
+    assert_null(instance_create(graph, device, &options, &error));
+    assert_contains(error.text, "--batch-size 6 fits");
     rig_close(&rig);
 }
 
@@ -369,6 +415,7 @@ int main(void)
         cmocka_unit_test(freezing_changes_no_other_gradient),
         cmocka_unit_test(a_short_batch_counts_as_if_it_were_full),
         cmocka_unit_test(dropout_follows_the_place_in_the_stream),
+        cmocka_unit_test(bf16_is_close_to_fp32),
         cmocka_unit_test(replays_follow_the_batch_and_the_bindings),
         cmocka_unit_test(too_little_memory_names_a_batch_that_fits),
         cmocka_unit_test(the_emulated_device_takes_the_time_of_its_flops),
