@@ -12,7 +12,8 @@ onednn_lib = cc.find_library(
   header_args: onednn_args,
   required: get_option('trainer'),
 )
-if not onednn_lib.found()
+openmp_dep = dependency('openmp', required: get_option('trainer'))
+if not onednn_lib.found() or not openmp_dep.found()
   subdir_done()
 endif
 onednn_dep = declare_dependency(compile_args: onednn_args, dependencies: onednn_lib)

@@ -1,5 +1,3 @@
-openmp_dep = dependency('openmp')
-
 # Products are rounded before they are added, so that every copy of a loop gives the same bits.
 cpu_args = ['-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math']
 
