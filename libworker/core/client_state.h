@@ -201,6 +201,9 @@ void links_pull_unpushed(struct client *client);
 /* steps.c */
 void steps_note_late(struct client *client, uint64_t step);
 
+/* The job has come this far, and the values at hand may have all of that in them. */
+void steps_note_reach(struct client *client, uint64_t step, uint64_t position);
+
 /* waits.c */
 void waits_remind(struct client *client);
 

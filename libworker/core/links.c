@@ -165,6 +165,8 @@ static int check_values(const struct link *link, const struct frame *frame, stru
     const Pb__Values *values = frame->header;
     if (frame->type != MESSAGE_VALUES || !link->linked)
         return frame_unexpected(frame, error);
+    if ((values->horizon | values->position) >= MAX_COUNTER)
+        return error_set(error, "it sent values of a step that does not exist");
     if (values->n_versions != values->n_chunks ||
         !all_below(values->chunks, values->n_chunks, link->chunk_count) ||
         !all_below(values->late, values->n_late, link->chunk_count) ||
@@ -190,6 +192,7 @@ static void *route_values(void *owner, const struct frame *frame, struct error *
     const Pb__Values *values = frame->header;
     if (check_values(link, frame, error) < 0)
         return NULL;
+    steps_note_reach(link->client, values->horizon, values->position);
     const struct chunk *first = chunk_of(link, values->chunks[0]);
     if (values->n_chunks == 1 && !is_narrow(link, values, first))
         return link->client->config.values + first->offset;
@@ -261,6 +264,7 @@ static int receive_link(void *owner, const struct frame *frame, struct error *er
     const Pb__Values *values = frame->header;
     if (frame->payload == link->received)
         unpack_values(link, values);
+    steps_note_reach(link->client, values->horizon, values->position);
     note_drops(link, values);
     for (size_t i = 0; i < values->n_chunks; i++)
         arrive(link->client, link->chunks[values->chunks[i]], values->versions[i]);

@@ -53,6 +53,18 @@ static void ask(struct client *client)
         member->asked = member->ask_due = client->config.host->needs_poll = true;
 }
 
+static void raise_point(struct point *point, uint64_t step, uint64_t position)
+{
+    point->step = max_u64(point->step, step);
+    point->position = max_u64(point->position, position);
+}
+
+void steps_note_reach(struct client *client, uint64_t step, uint64_t position)
+{
+    raise_point(&client->point, step, position);
+    raise_point(&client->plan.point, step, position); /* which becomes its point once it runs */
+}
+
 /* From now on the shards may hear of this step, so its token cannot be handed back. */
 static void use_token(struct client *client)
 {
@@ -60,8 +72,7 @@ static void use_token(struct client *client)
     struct stage *stage = client_stage(client);
     stage->horizon = member->used = client->token.step + 1;
     stage->position = member->used_position = client->token.end_position;
-    client->point.step = max_u64(client->point.step, stage->horizon);
-    client->point.position = max_u64(client->point.position, stage->position);
+    steps_note_reach(client, stage->horizon, stage->position);
     client->contributed = true;
 }
 

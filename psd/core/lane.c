@@ -171,6 +171,8 @@ static void send_values(void *owner)
     values.late = late;
     values.rejected = rejected;
     values.exact = peer->exact;
+    values.horizon = lane->horizon;
+    values.position = lane->position;
     channel_send_gather(peer->channel, &values.base, &peer->gather);
 }
 
