@@ -4,9 +4,11 @@
 
 #include "proto/bounds.h"
 
+#ifndef MIN_CHUNK_BYTES /* the simulation has a finer grain */
 #define MIN_CHUNK_BYTES (16 * KIB)
 #define MIN_FRAME_BYTES (256 * KIB)
 #define LARGEST_PAGE_BYTES (64 * KIB)
+#endif
 
 /* A small model still has some 64 chunks, so that it spreads evenly. */
 static uint32_t choose_chunk_elements(uint64_t parameters)

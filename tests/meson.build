@@ -1,6 +1,7 @@
 cmocka_dep = dependency('cmocka')
 
 subdir('bench')
+subdir('sim')
 subdir('fuzz')
 subdir('unit')
 if is_variable('engine_dep')

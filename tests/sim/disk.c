@@ -1,0 +1,231 @@
+/* Checkpoint folders. As in psd, a file appears whole or not at all, and damage is found either by
+ * the scan at the start or by reading it. */
+#include "tests/sim/model.h"
+
+struct file {
+    struct file *next;
+    struct image *image;
+    uint32_t folder;
+    uint64_t written_us;
+    enum {
+        SOUND,
+        FLIPPED,
+        CUT,
+        GONE,
+    } health;
+    const struct epoch *epoch;
+    const struct version *versions[SIM_CHUNKS];
+};
+
+struct task {
+    struct task *next;
+    enum task_kind {
+        SAVE,
+        LOAD,
+        REMOVE,
+        SET_ASIDE,
+    } kind;
+    struct part part;
+    const struct image *image;
+    struct file *file;
+};
+
+/* When there are fewer shards than before, their operator gathers the files. */
+static bool is_in_folder(const struct file *file, const struct server *server)
+{
+    return file->health != GONE &&
+           (world.shared_folder || file->folder % world.shard_count == server->index);
+}
+
+static struct file *find(const struct server *server, struct part part)
+{
+    for (struct file *file = world.files; file; file = file->next) {
+        if (is_in_folder(file, server) && part_equal(file->image->part, part))
+            return file;
+    }
+    return NULL;
+}
+
+static struct image *copy_image(const struct image *from)
+{
+    struct error error;
+    struct image *to =
+        image_create(from->part, from->job.bytes, from->job.size, UINT64_MAX, 0, &error);
+    if (!to)
+        sim_fail("%s", error.text);
+    for (uint32_t i = 0; i < from->chunk_count; i++)
+        image_copy_chunk(to, from, &from->layout.chunks[from->numbers[i]]);
+    return to;
+}
+
+static struct point newest(uint64_t job, uint64_t before_us, unsigned worst_health)
+{
+    struct point best = {0};
+    for (const struct file *file = world.files; file; file = file->next) {
+        struct part part = file->image->part;
+        if ((job && part.point.job != job) || (best.job && !point_before(best, part.point)))
+            continue;
+        uint32_t found = 0;
+        for (const struct file *other = world.files; other; other = other->next) {
+            if (point_equal(other->image->part.point, part.point) &&
+                other->image->part.count == part.count && other->health <= worst_health &&
+                other->written_us < before_us)
+                found |= 1U << other->image->part.index;
+        }
+        if (found == (1U << part.count) - 1)
+            best = part.point;
+    }
+    return best;
+}
+
+struct point disk_newest(uint64_t job, uint64_t before_us)
+{
+    return newest(job, before_us, SOUND);
+}
+
+const struct version *disk_version(struct point point, uint32_t chunk)
+{
+    const struct file *first = NULL;
+    const struct version *version = NULL;
+    for (const struct file *file = world.files; file; file = file->next) {
+        if (file->health == GONE || !point_equal(file->image->part.point, point))
+            continue;
+        first = first ? first : file;
+        require(file->epoch == first->epoch, "the checkpoint of step %" PRIu64 " mixes two runs",
+                point.step);
+        require(file->image->part.point.position <= point.position,
+                "the job resumes at sample %" PRIu64 ", and a file of its checkpoint is further",
+                point.position);
+        version = version ? version : file->versions[chunk];
+    }
+    for (const struct file *file = world.files; file && !version; file = file->next) {
+        if (point_equal(file->image->part.point, point))
+            version = file->versions[chunk]; /* deleted since it was read */
+    }
+    return version;
+}
+
+/* ---- Tasks */
+
+static void write_file(struct server *server, const struct task *task)
+{
+    struct file *replaced = find(server, task->part), *file = task->file;
+    if (replaced)
+        replaced->health = GONE;
+    file->image = copy_image(task->image);
+    for (uint32_t i = 0; i < file->image->chunk_count; i++)
+        model_check_stored(file->image, i, file->versions[file->image->numbers[i]]);
+    file->folder = server->index;
+    file->written_us = world.now_us;
+    file->next = world.files;
+    world.files = file;
+}
+
+static void remove_file(struct file *file)
+{
+    uint64_t job = file->image->part.point.job;
+    struct point before = newest(job, UINT64_MAX, CUT);
+    file->health = GONE;
+    require(point_equal(before, newest(job, UINT64_MAX, CUT)),
+            "a shard deletes a file of the newest whole checkpoint, of step %" PRIu64, before.step);
+}
+
+static void on_task(struct timer *timer)
+{
+    struct server *server = CONTAINER_OF(timer, struct server, disk.timer);
+    struct task *task = server->disk.first;
+    struct file *file = find(server, task->part);
+    server->disk.first = task->next;
+    if (task->next)
+        timer_arm(timer, below(world.disk_us));
+    if (task->kind == SAVE && world.full_until_us[server->index] > world.now_us) {
+        shard_saved(server->shard, task->image, "the disk is full");
+    } else if (task->kind == SAVE) {
+        write_file(server, task);
+        shard_saved(server->shard, task->image, NULL);
+    } else if (task->kind == LOAD && file && file->health == SOUND) {
+        shard_loaded(server->shard, copy_image(file->image), NULL);
+    } else if (task->kind == LOAD) {
+        shard_loaded(server->shard, NULL, file ? "a file is damaged" : "a file is gone");
+    } else if (task->kind == REMOVE && file) {
+        remove_file(file);
+    } else if (file) {
+        file->health = GONE;
+    }
+    wire_settle(&server->process);
+}
+
+static void submit(struct shard_disk *requests, struct task wanted)
+{
+    struct disk *disk = CONTAINER_OF(requests, struct disk, requests);
+    struct task *task = sim_alloc(sizeof *task);
+    *task = wanted;
+    if (!disk->first)
+        timer_arm(&disk->timer, below(world.disk_us));
+    *(disk->first ? &disk->last->next : &disk->first) = task;
+    disk->last = task;
+}
+
+static void save(struct shard_disk *requests, const struct image *image)
+{
+    struct server *server = CONTAINER_OF(requests, struct server, disk.requests);
+    struct file *file = sim_alloc(sizeof *file);
+    model_watch(server);
+    file->epoch = server->epoch;
+    for (uint32_t i = 0; i < image->chunk_count; i++)
+        file->versions[image->numbers[i]] = model_snapshot(server->epoch, image, i);
+    submit(requests,
+           (struct task){.kind = SAVE, .part = image->part, .image = image, .file = file});
+}
+
+static void load(struct shard_disk *requests, struct part part)
+{
+    submit(requests, (struct task){.kind = LOAD, .part = part});
+}
+
+static void remove_part(struct shard_disk *requests, struct part part)
+{
+    submit(requests, (struct task){.kind = REMOVE, .part = part});
+}
+
+static void set_aside(struct shard_disk *requests, struct part part)
+{
+    submit(requests, (struct task){.kind = SET_ASIDE, .part = part});
+}
+
+void disk_open(struct server *server)
+{
+    server->disk.requests = (struct shard_disk){save, load, remove_part, set_aside};
+    server->disk.timer = (struct timer){.fire = on_task, .owner = &server->process};
+    for (struct file *file = world.files; file; file = file->next) {
+        const struct image *image = file->image;
+        file->folder %= world.shard_count;
+        if (is_in_folder(file, server) && file->health != CUT)
+            shard_found(server->shard, image->part, image->job.bytes, image->job.size);
+    }
+}
+
+void disk_crash(struct server *server)
+{
+    const struct task *task = server->disk.first;
+    if (task && task->kind == SAVE && one_in(2))
+        write_file(server, task);
+}
+
+void disk_damage_one(void)
+{
+    for (struct file *file = world.files; file; file = file->next) {
+        if (file->health == SOUND && one_in(2)) {
+            trace("FAULT: file %u of step %" PRIu64 " is damaged", file->image->part.index,
+                  file->image->part.point.step);
+            file->health = one_in(2) ? FLIPPED : CUT;
+            return;
+        }
+    }
+}
+
+void disk_free(void)
+{
+    for (const struct file *file = world.files; file; file = file->next)
+        image_destroy(file->image);
+}

@@ -1,0 +1,177 @@
+/* What goes wrong. Each seed allows a few kinds, and strikes after random numbers of events, often
+ * again while the last fault is being recovered from. */
+#include "tests/sim/sim.h"
+
+/* Around the timeout, or far to either side of it. */
+static uint64_t choose_duration_us(void)
+{
+    uint64_t duration_us = below(world.timeout_ms * MS * one_of(1, 1, 10, 30, 60) / 20);
+    world.calm_us = max_u64(world.calm_us, world.now_us + duration_us);
+    return duration_us;
+}
+
+static void harm(const char *what, const struct process *process)
+{
+    trace("FAULT: %s %s", process ? process->name : "everything", what);
+    world.harmed = true;
+    sim_cases[CASE_FAULT]++;
+}
+
+static void freeze(struct process *process)
+{
+    harm("freezes", process);
+    process->thaw_us = max_u64(process->thaw_us, world.now_us + choose_duration_us());
+}
+
+/* ---- Each gets a random worker and shard. The first few do no harm. */
+
+static void join(struct trainer *trainer UNUSED, struct server *server UNUSED)
+{
+    struct habits habits = scenario_habits();
+    habits.observer = one_in(4);
+    scenario_hire(habits, 0);
+}
+
+static void dismiss(struct trainer *trainer, struct server *server UNUSED)
+{
+    trace("%s is dismissed", trainer_process(trainer)->name);
+    trainer_dismiss(trainer);
+}
+
+static void kill_worker(struct trainer *trainer, struct server *server UNUSED)
+{
+    harm("is killed", trainer_process(trainer));
+    trainer_kill(trainer, one_in(4));
+    if (one_in(2))
+        scenario_hire(scenario_habits(), choose_duration_us());
+}
+
+static void freeze_worker(struct trainer *trainer, struct server *server UNUSED)
+{
+    freeze(trainer_process(trainer));
+}
+
+static void cut_off(struct trainer *trainer, struct server *server)
+{
+    bool from_all = one_in(3);
+    uint64_t duration_us = choose_duration_us();
+    harm(from_all ? "is cut off" : "is cut off from one shard", trainer_process(trainer));
+    for (uint32_t i = 0; i < world.shard_count; i++) {
+        if (from_all || i == server->index)
+            trainer_cut(trainer, i, duration_us);
+    }
+}
+
+static void break_connection(struct trainer *trainer, struct server *server UNUSED)
+{
+    harm("loses a connection", trainer_process(trainer));
+    wire_reset_one(trainer_process(trainer));
+}
+
+static void kill_shard(struct trainer *trainer UNUSED, struct server *server)
+{
+    harm("is killed", &server->process);
+    server_kill(server, one_in(4), choose_duration_us());
+}
+
+static void freeze_shard(struct trainer *trainer UNUSED, struct server *server)
+{
+    freeze(&server->process);
+}
+
+static void terminate_shard(struct trainer *trainer UNUSED, struct server *server)
+{
+    harm("gets SIGTERM", &server->process);
+    if (server->process.thaw_us <= world.now_us)
+        server_terminate(server);
+}
+
+static void kill_workers(void)
+{
+    while (world.trainer_count > 0)
+        trainer_kill(world.trainers[0], false);
+    uint64_t down_us = choose_duration_us();
+    for (uint64_t i = between(1, min_u64(world.crew, 4)); i > 0; i--)
+        scenario_hire(scenario_habits(), down_us + below(20 * MS));
+}
+
+static void kill_all(struct trainer *trainer UNUSED, struct server *server UNUSED)
+{
+    harm("is killed", NULL);
+    kill_workers();
+    for (uint32_t i = 0; i < world.shard_count; i++) {
+        if (world.servers[i])
+            server_kill(world.servers[i], false, choose_duration_us());
+    }
+    if (one_in(2))
+        scenario_set_shards(one_of(1, 2, 3, 5));
+}
+
+/* As a batch system ends a job. */
+static void terminate_all(struct trainer *trainer UNUSED, struct server *server UNUSED)
+{
+    for (uint32_t i = 0; i < world.trainer_count; i++)
+        dismiss(world.trainers[i], NULL);
+    for (uint32_t i = 0; i < world.shard_count; i++) {
+        if (world.servers[i])
+            terminate_shard(NULL, world.servers[i]);
+    }
+}
+
+static void fill_disk(struct trainer *trainer UNUSED, struct server *server)
+{
+    harm("has a full disk", &server->process);
+    world.full_until_us[server->index] = world.now_us + choose_duration_us();
+}
+
+static void damage_file(struct trainer *trainer, struct server *server)
+{
+    disk_damage_one();
+    (one_in(2) ? kill_shard : kill_all)(trainer, server);
+}
+
+static void restart(struct trainer *trainer UNUSED, struct server *server UNUSED)
+{
+    harm("is to be restarted", NULL);
+    if (one_in(2))
+        kill_workers();
+    struct habits habits = scenario_habits();
+    habits.restart = true;
+    scenario_hire(habits, below(20 * MS));
+}
+
+static void (*const faults[])(struct trainer *trainer, struct server *server) = {
+    join,        dismiss,      kill_worker,     freeze_worker, cut_off,       break_connection,
+    kill_shard,  freeze_shard, terminate_shard, kill_all,      terminate_all, fill_disk,
+    damage_file, restart,
+};
+#define HARMLESS_KINDS 3U /* a bit each */
+
+void faults_choose(void)
+{
+    uint32_t all = (1U << COUNT_OF(faults)) - 1;
+    do
+        world.fault_kinds = (uint32_t)(below(all + 1) & (one_in(2) ? below(all + 1) : all));
+    while (world.fault_kinds == 0);
+    world.fault_kinds = one_in(5) ? HARMLESS_KINDS : world.fault_kinds;
+    world.faults_left = one_of(0, 1, 2, 3, 4, 6, 8, 12);
+    world.fault_gap = one_of(30, 60, 150) * world.crew * world.shard_count;
+    world.events_to_fault = (uint32_t)below(2 * (uint64_t)world.fault_gap);
+}
+
+void faults_consider(void)
+{
+    if (world.faults_left == 0 || world.events_to_fault-- > 0)
+        return;
+    world.events_to_fault = (uint32_t)below(one_in(3) ? world.fault_gap / 8 : world.fault_gap);
+    struct server *server = world.servers[below(world.shard_count)];
+    if (!server || world.trainer_count == 0)
+        return;
+    uint64_t kind = 0;
+    do
+        kind = below(COUNT_OF(faults));
+    while (!(world.fault_kinds >> kind & 1));
+    world.faults_left--;
+    world.calm_us = max_u64(world.calm_us, world.now_us);
+    faults[kind](world.trainers[below(world.trainer_count)], server);
+}

@@ -1,0 +1,16 @@
+# The real cores in a simulated world. Its layout has a finer grain than the product's, so that a
+# model of a hundred numbers has full chunks, remainders and shared frames.
+sim_lib = static_library(
+  'sim',
+  files('clock.c', 'disk.c', 'faults.c', 'model.c', 'scenario.c', 'servers.c', 'trainers.c', 'updates.c', 'wire.c'),
+  files('../../libworker/arena.c', '../../proto/layout.c'),
+  c_args: ['-DMIN_CHUNK_BYTES=128', '-DMIN_FRAME_BYTES=128', '-DLARGEST_PAGE_BYTES=sysconf(_SC_PAGESIZE)', '-include', 'unistd.h'],
+  dependencies: [core_dep, client_dep],
+)
+sim_dep = declare_dependency(
+  link_whole: sim_lib,
+  link_args: '-Wl,--wrap=kernels_best',
+  dependencies: [core_dep, client_dep, math_dep],
+)
+sim = executable('sim', 'main.c', dependencies: sim_dep)
+test('sim', sim, args: ['1', '1500'], suite: 'core', timeout: 300)

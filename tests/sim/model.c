@@ -1,0 +1,297 @@
+/* The versions of each chunk: where a generation's first comes from, and who sees which. */
+#include "tests/sim/model.h"
+
+#include "proto/base/bf16.h"
+#include "psd/core/shard_state.h"
+
+static struct epoch *epochs;
+static struct version *all_versions[SIM_CHUNKS];
+
+void model_start(void)
+{
+    epochs = NULL;
+    memset(all_versions, 0, sizeof all_versions);
+    updates_start();
+}
+
+void model_stop(void)
+{
+    updates_stop();
+}
+
+struct epoch *model_epoch(uint64_t stamp)
+{
+    struct epoch *epoch = epochs;
+    while (epoch && epoch->stamp != stamp)
+        epoch = epoch->next;
+    if (!epoch) {
+        epoch = sim_alloc(sizeof *epoch);
+        epoch->stamp = stamp;
+        epoch->next = epochs;
+        epochs = epoch;
+    }
+    return epoch;
+}
+
+unsigned model_job_count(void)
+{
+    uint64_t job = 0;
+    for (const struct epoch *epoch = epochs; epoch; epoch = epoch->next) {
+        if (job && epoch->start.job && epoch->start.job != job)
+            return 2;
+        job = job ? job : epoch->start.job;
+    }
+    return job != 0;
+}
+
+float model_initial(uint32_t origin, uint64_t offset)
+{
+    uint64_t state = (uint64_t)origin << 32 | offset;
+    return 1 + (float)(random_next(&state) >> 44) / (1 << 16);
+}
+
+struct version *version_add(struct epoch *epoch, uint32_t chunk, const struct version *parent)
+{
+    struct version *version = sim_alloc(sizeof *version);
+    if (parent) {
+        memcpy(version->arrays, parent->arrays, sizeof version->arrays);
+        version->updates = parent->updates;
+        version->origin = parent->origin;
+    }
+    version->parent = parent;
+    version->epoch = epoch;
+    version->older = all_versions[chunk];
+    all_versions[chunk] = epoch->chunks[chunk].newest = version;
+    return version;
+}
+
+bool samples_add(uint64_t *set, const lw_token *token)
+{
+    bool fresh = true;
+    for (int64_t i = token->first_sample;
+         i < token->first_sample + token->samples && i < SIM_SAMPLES; i++) {
+        fresh &= !(set[i / 64] >> i % 64 & 1);
+        set[i / 64] |= (uint64_t)1 << i % 64;
+    }
+    return fresh;
+}
+
+/* ---- Comparing bits */
+
+static bool same_bits(float a, float b)
+{
+    return memcmp(&(float[]){a}, &(float[]){b}, sizeof a) == 0; // NOLINT: the bits are meant
+}
+
+static float as_sent(float value, uint32_t chunk)
+{
+    bool narrow = world.spec.bf16 && chunk_narrows(&world.layout->chunks[chunk]);
+    return narrow ? bf16_to_float(bf16_from_float(value)) : value;
+}
+
+static bool holds(const struct version *version, uint32_t chunk, const float *values, bool exact)
+{
+    for (uint32_t i = 0; i < world.layout->chunks[chunk].count; i++) {
+        float value = version->arrays[0][i];
+        if (!same_bits(values[i], exact ? value : as_sent(value, chunk)))
+            return false;
+    }
+    return true;
+}
+
+static bool is_stored(const struct image *image, uint32_t index, const struct version *version)
+{
+    const struct chunk *chunk = &image->layout.chunks[image->numbers[index]];
+    for (unsigned i = 0; version && i < image->array_count; i++) {
+        if (memcmp(image->arrays[i] + chunk->shard_offset, version->arrays[i],
+                   chunk->count * sizeof(float)) != 0)
+            return false;
+    }
+    return version && image->updates[index] == version->updates;
+}
+
+void model_check_stored(const struct image *image, uint32_t index, const struct version *version)
+{
+    require(is_stored(image, index, version),
+            "chunk %u of shard %u is not what step %" PRIu64 " starts from", image->numbers[index],
+            image->part.index, image->part.point.step);
+}
+
+/* ---- The start of a generation */
+
+static uint32_t initial_origin(uint32_t chunk, const float *values)
+{
+    const struct chunk *where = &world.layout->chunks[chunk];
+    for (uint32_t origin = 1; origin <= world.started; origin++) {
+        uint32_t i = 0;
+        while (i < where->count && values[i] == model_initial(origin, where->offset + i))
+            i++;
+        if (i == where->count)
+            return origin;
+    }
+    return 0;
+}
+
+/* A worker may have lost its shard within a frame. Its chunk is then one version up to some
+ * element, and another after it. Returns the older. */
+static const struct version *find_seed(uint64_t job, uint32_t chunk, const float *values)
+{
+    uint32_t count = world.layout->chunks[chunk].count, found = 0;
+    const struct version *source = NULL;
+    for (const struct version *version = all_versions[chunk]; version; version = version->older) {
+        uint32_t same = 0;
+        for (uint32_t i = 0; i < count && version->epoch->start.job == job; i++)
+            same |= (uint32_t)(same_bits(values[i], version->arrays[0][i]) ||
+                               same_bits(values[i], as_sent(version->arrays[0][i], chunk)))
+                    << i;
+        if (same == UINT32_MAX >> (32 - count))
+            source = version;
+        found |= same;
+    }
+    require((uint32_t)__builtin_popcount(found) + 1 >= count,
+            "chunk %u is seeded with values that the job never had", chunk);
+    return source;
+}
+
+static struct version *first_version(const struct server *server, struct epoch *epoch,
+                                     uint32_t index)
+{
+    const struct shard *shard = server->shard;
+    uint32_t chunk = shard->live->numbers[index];
+    const struct chunk *where = &world.layout->chunks[chunk];
+    const float *values = shard->live->arrays[0] + where->shard_offset;
+    if (shard->job.restored.job)
+        return version_add(epoch, chunk, disk_version(shard->job.restored, chunk));
+    if (server->epoch)
+        return version_add(epoch, chunk, server->epoch->chunks[chunk].newest);
+    const struct version *parent = NULL;
+    uint32_t origin = initial_origin(chunk, values);
+    if (!origin || epoch->start.step > 0)
+        parent = find_seed(epoch->start.job, chunk, values);
+    struct version *version = version_add(epoch, chunk, parent);
+    memset(version->arrays, 0, sizeof version->arrays);
+    memcpy(version->arrays[0], values, where->count * sizeof *values);
+    version->updates = 0;
+    version->origin = origin ? origin : version->origin;
+    return version;
+}
+
+static void begin_history(const struct server *server, struct epoch *epoch, uint32_t index)
+{
+    uint32_t chunk = server->shard->live->numbers[index];
+    struct version *version = first_version(server, epoch, index);
+    version->number = version->seen_until = epoch->start.step;
+    model_check_stored(server->shard->live, index, version);
+    epoch->origin = epoch->origin ? epoch->origin : version->origin;
+    require(!version->origin || version->origin == epoch->origin,
+            "the job mixes the initial values of workers %u and %u", version->origin,
+            epoch->origin);
+    uint64_t *counted = epoch->chunks[chunk].counted = sim_alloc(SIM_SAMPLES / 8);
+    for (const struct version *past = version; past; past = past->parent) {
+        for (const struct gradient *part = past->gradients; part; part = part->next)
+            samples_add(counted, &part->turn->token);
+    }
+}
+
+void model_watch(struct server *server)
+{
+    const struct shard *shard = server->shard;
+    if (world.unchecked || (server->epoch && server->epoch->stamp == shard->job.stamp))
+        return;
+    if (!shard_runs(shard)) {
+        require(!server->epoch || world.checkpoints ||
+                    shard->job.start.job != server->epoch->start.job || shard->job.start.step == 0,
+                "shard %u drops its values, and has no checkpoint", server->index);
+        server->epoch = NULL;
+        return;
+    }
+    struct epoch *epoch = model_epoch(shard->job.stamp);
+    epoch->start = shard->job.start;
+    for (uint32_t i = 0; i < shard->live->chunk_count; i++)
+        begin_history(server, epoch, i);
+    server->epoch = epoch;
+}
+
+/* ---- Reading */
+
+/* From now on no earlier step may change the chunk. */
+static const struct version *version_at(struct epoch *epoch, uint32_t chunk, uint64_t step)
+{
+    struct version *newest = epoch->chunks[chunk].newest;
+    if (newest && newest->number <= step)
+        newest->seen_until = max_u64(newest->seen_until, step);
+    const struct version *version = newest;
+    while (version && version->epoch == epoch && version->number > step)
+        version = version->parent;
+    return version && version->epoch == epoch ? version : NULL;
+}
+
+static const struct version *find_version(const struct epoch *epoch, uint32_t chunk,
+                                          const float *values, bool exact)
+{
+    const struct version *version = epoch->chunks[chunk].newest;
+    while (version && version->epoch == epoch && !holds(version, chunk, values, exact))
+        version = version->parent;
+    return version && version->epoch == epoch ? version : NULL;
+}
+
+const struct version *model_read(const struct turn *turn, uint32_t chunk, const float *values,
+                                 bool late)
+{
+    if (world.unchecked)
+        return NULL;
+    const struct version *version =
+        world.spec.async || late ? find_version(turn->epoch, chunk, values, turn->worker == 0)
+                                 : version_at(turn->epoch, chunk, (uint64_t)turn->token.step);
+    require(version && holds(version, chunk, values, turn->worker == 0),
+            "worker %u sees wrong or torn values of chunk %u in step %" PRId64, turn->worker, chunk,
+            turn->token.step);
+    return version;
+}
+
+const struct version *model_read_final(struct epoch *epoch, uint32_t chunk, const float *values,
+                                       uint64_t step)
+{
+    if (world.unchecked)
+        return NULL;
+    /* In async mode, a gradient of a worker that was given up may still be on its way. */
+    const struct version *version = world.spec.async && world.harmed
+                                        ? find_version(epoch, chunk, values, true)
+                                        : version_at(epoch, chunk, UINT64_MAX);
+    require(version && holds(version, chunk, values, true) &&
+                (world.spec.async || version->number <= step),
+            "a worker's final values of chunk %u are wrong", chunk);
+    return version;
+}
+
+const struct version *model_snapshot(struct epoch *epoch, const struct image *image, uint32_t index)
+{
+    uint32_t chunk = image->numbers[index];
+    if (world.unchecked)
+        return NULL;
+    const struct version *version = epoch->chunks[chunk].newest;
+    if (!world.spec.async)
+        version = version_at(epoch, chunk, image->part.point.step);
+    while (world.spec.async && version && !is_stored(image, index, version))
+        version = version->parent;
+    model_check_stored(image, index, version);
+    return version;
+}
+
+/* ---- The data stream */
+
+void model_use(struct turn *turn)
+{
+    require(turn->used || samples_add(turn->epoch->used, &turn->token) || world.harmed,
+            "samples from %" PRId64 " are trained on twice", turn->token.first_sample);
+    turn->used = true;
+}
+
+void model_check_end(const struct epoch *epoch, uint64_t position)
+{
+    /* A job that is counted in steps may have none left for a slice that was handed back. */
+    if (world.harmed || world.spec.aggregate || (!world.spec.total_samples && world.left_early))
+        return;
+    for (uint64_t i = epoch->start.position; i < min_u64(position, SIM_SAMPLES); i++)
+        require(epoch->used[i / 64] >> i % 64 & 1, "sample %" PRIu64 " is lost without a fault", i);
+}

@@ -1,0 +1,114 @@
+/* The plain model: for each chunk, the list of versions that it has had.
+ *
+ * Every gradient of every chunk spells its own serial number. The model stands between the lanes
+ * and the optimizer's kernels, and so reads off which gradients each update is made of. It checks
+ * them against what the workers pushed, computes the update from its own records, and compares the
+ * bits with the shard's, with every worker's and with every checkpoint's. */
+#ifndef PSD_TESTS_SIM_MODEL_H
+#define PSD_TESTS_SIM_MODEL_H
+
+#include "tests/sim/sim.h"
+
+/* One worker's step. */
+struct turn {
+    struct epoch *epoch;
+    uint32_t worker;
+    lw_token token;
+    uint32_t weight;
+    double rate;
+    uint32_t pushed, counted; /* chunks */
+    bool used;
+};
+
+/* Its gradient of one chunk. */
+struct gradient {
+    struct turn *turn;
+    const struct version *basis;
+    const struct version *result; /* NULL until it counts */
+    struct gradient *next;        /* in the same sum */
+    uint32_t serial, chunk;
+    bool finite;
+};
+
+struct version {
+    const struct version *parent;
+    struct version *older; /* of this chunk, in any epoch */
+    const struct epoch *epoch;
+    uint64_t number;     /* sync: the first step that starts from it */
+    uint64_t seen_until; /* sync: the last that is known to */
+    uint64_t updates;
+    uint32_t origin; /* the worker whose initial values it descends from */
+    uint32_t gradient_count;
+    const struct gradient *gradients;
+    float arrays[IMAGE_MAX_ARRAYS][SIM_CHUNK_ELEMENTS];
+};
+
+void model_start(void);
+
+/* The end of a seed, with its last checks. */
+void model_stop(void);
+
+/* Notices when the shard has begun a generation, and checks what that starts from. */
+void model_watch(struct server *server);
+
+/* The generation with that stamp. */
+struct epoch *model_epoch(uint64_t stamp);
+
+/* 0, 1, or 2 for more. */
+unsigned model_job_count(void);
+
+float model_initial(uint32_t origin, uint64_t offset);
+
+/* Checks what a worker sees of a chunk in a step, and returns that version. With `late`, any
+ * version from the step's on will do. */
+const struct version *model_read(const struct turn *turn, uint32_t chunk, const float *values,
+                                 bool late);
+
+/* The same after the job's last step. */
+const struct version *model_read_final(struct epoch *epoch, uint32_t chunk, const float *values,
+                                       uint64_t step);
+
+/* Writes the gradient to `to`. */
+struct gradient *model_push(struct turn *turn, uint32_t chunk, const struct version *basis,
+                            float *to);
+
+/* Its worker has stayed, and has now seen `seen`, which may be NULL. */
+void model_check_counted(const struct gradient *gradient, const struct version *seen);
+
+/* The worker has done its step, even if it pushed nothing. */
+void model_use(struct turn *turn);
+
+/* The job ended at this place in the data stream. */
+void model_check_end(const struct epoch *epoch, uint64_t position);
+
+/* The version that a checkpoint must hold of the image's chunk at `index`. */
+const struct version *model_snapshot(struct epoch *epoch, const struct image *image,
+                                     uint32_t index);
+void model_check_stored(const struct image *image, uint32_t index, const struct version *version);
+
+/* ---- Between model.c and updates.c */
+
+struct epoch {
+    struct epoch *next;
+    uint64_t stamp;
+    struct point start;
+    uint32_t origin;
+    uint64_t used[SIM_SAMPLES / 64];
+    struct history {
+        struct version *newest;
+        uint64_t *counted; /* the samples that are in it */
+        const void *sum_at;
+        struct gradient *sum; /* what lies there, last first */
+    } chunks[SIM_CHUNKS];
+};
+
+/* A copy of `parent`, or zeros, as the chunk's newest version. */
+struct version *version_add(struct epoch *epoch, uint32_t chunk, const struct version *parent);
+
+/* Adds a token's slice to a set, and returns whether all of it was new. */
+bool samples_add(uint64_t *set, const lw_token *token);
+
+void updates_start(void);
+void updates_stop(void);
+
+#endif

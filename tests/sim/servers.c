@@ -1,0 +1,109 @@
+/* The shell of a shard. Its lanes run in turns, between the shard's own events. */
+#include <stdio.h>
+
+#include "psd/core/shard_state.h"
+#include "tests/sim/model.h"
+
+static void on_lane(struct shard_host *host UNUSED, uint32_t lane UNUSED, void (*call)(void *),
+                    void *argument)
+{
+    call(argument);
+}
+
+static struct channel *move(struct shard_host *host UNUSED, uint32_t lane UNUSED,
+                            struct channel *channel)
+{
+    return wire_move(channel);
+}
+
+static void wake(struct shard_host *host)
+{
+    timer_arm(&CONTAINER_OF(host, struct server, host)->poll, below(world.latency_us));
+}
+
+static void leave(struct shard_host *host, int status)
+{
+    struct server *server = CONTAINER_OF(host, struct server, host);
+    trace("%s exits with %d", server->process.name, status);
+    require(world.harmed || (status == 0 ? world.ended : world.left_early),
+            "%s exits for no reason, with %d", server->process.name, status);
+    timer_arm(&server->exit, 0);
+}
+
+static void on_exit_timer(struct timer *timer)
+{
+    server_kill(CONTAINER_OF(timer, struct server, exit), false, between(MS, 1000 * MS));
+}
+
+static void on_poll(struct timer *timer)
+{
+    shard_poll(CONTAINER_OF(timer, struct server, poll)->shard);
+    wire_settle(timer->owner);
+}
+
+static void on_tick(struct timer *timer)
+{
+    struct shard *shard = CONTAINER_OF(timer, struct server, tick)->shard;
+    shard_tick(shard, world.now_us / MS);
+    timer_arm(timer, shard_tick_ms(shard) * MS);
+    wire_settle(timer->owner);
+}
+
+static void on_settled(struct process *process)
+{
+    struct server *server = CONTAINER_OF(process, struct server, process);
+    world.ended |= server->shard->ended[0].job != 0;
+    model_watch(server);
+}
+
+void server_start(uint32_t index)
+{
+    struct server *server = world.servers[index] = sim_alloc(sizeof *server);
+    struct process *process = &server->process;
+    process_init(process, "shard", index);
+    process->settled = on_settled;
+    server->index = index;
+    server->host = (struct shard_host){on_lane, move, wake, leave};
+    server->tick = (struct timer){.fire = on_tick, .owner = process};
+    server->poll = (struct timer){.fire = on_poll, .owner = process};
+    server->exit = (struct timer){.fire = on_exit_timer, .owner = process};
+    snprintf(server->local_address, sizeof server->local_address, "@shard%u", index);
+    struct shard_config config = {
+        .index = index,
+        .count = world.shard_count,
+        .lane_count = one_of(1, 1, 1, 2, 2, 3),
+        .timeout_ms = world.timeout_ms,
+        .max_connections = 4096,
+        .max_bytes = 16 * MIB,
+        .exit_when_done = world.exit_when_done,
+        .checkpoint_steps = world.checkpoint_steps,
+        .checkpoint_ms = world.checkpoint_ms,
+        .instance = below(UINT64_MAX),
+        .local_address = server->local_address,
+        .log = &process->log,
+        .host = &server->host,
+        .disk = world.checkpoints ? &server->disk.requests : NULL,
+    };
+    trace("%s starts with %u lanes", process->name, config.lane_count);
+    server->shard = shard_create(&config, world.now_us / MS);
+    if (!server->shard)
+        sim_fail("out of memory");
+    disk_open(server);
+    timer_arm(&server->tick, shard_tick_ms(server->shard) * MS);
+}
+
+void server_kill(struct server *server, bool silently, uint64_t down_us)
+{
+    wire_sever(&server->process, silently);
+    disk_crash(server);
+    shard_destroy(server->shard);
+    wire_free(&server->process);
+    world.servers[server->index] = NULL;
+    timer_arm(&world.revivals[server->index], down_us);
+}
+
+void server_terminate(struct server *server)
+{
+    shard_terminate(server->shard);
+    wire_settle(&server->process);
+}

@@ -1,0 +1,260 @@
+/* A seeded simulation of a whole job: the real shard and client cores, in shells that are made of
+ * nothing but a heap of timers. docs/testing.md says what it does and checks.
+ *
+ *   clock.c     timers, chance, logs and the memory of one seed
+ *   wire.c      byte streams between channels
+ *   servers.c   the shell of a shard
+ *   disk.c      checkpoint folders
+ *   trainers.c  the shell of a client, and a training loop
+ *   model.c     what every chunk must hold (model.h)
+ *   updates.c   gradients, and the check of each update
+ *   faults.c    what goes wrong
+ *   scenario.c  the job, and an operator who sees it to its end */
+#ifndef PSD_TESTS_SIM_H
+#define PSD_TESTS_SIM_H
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "libworker/arena.h"
+#include "libworker/core/client.h"
+#include "psd/core/shard.h"
+
+#define MS ((uint64_t)1000) /* the clock counts microseconds */
+#define SIM_SHARDS 8
+#define SIM_TRAINERS 320 /* at a time */
+#define SIM_VARIABLES 6
+#define SIM_CHUNKS 24
+#define SIM_CHUNK_ELEMENTS 32 /* meson.build gives the layout this grain */
+#define SIM_SAMPLES 16384
+
+/* ---- clock.c */
+
+struct process {
+    char name[24];
+    bool dead;
+    uint64_t thaw_us, logged_us;
+    struct log log;
+    struct end *ends, *first_due, *last_due;
+    void (*settled)(struct process *process); /* after its channels have been served */
+};
+
+/* It fires when its owner is not frozen, and never once that is dead. */
+struct timer {
+    void (*fire)(struct timer *timer);
+    struct process *owner;   /* may be NULL */
+    uint64_t due_us, serial; /* 0 unless armed */
+};
+
+void clock_start(uint64_t seed);
+void clock_stop(void);
+
+/* Fires the next timer. */
+void clock_advance(void);
+
+/* A timer that is armed already keeps the earlier time. */
+void timer_arm(struct timer *timer, uint64_t delay_us);
+
+void process_init(struct process *process, const char *kind, unsigned number);
+
+/* Zeroed, and freed when the seed ends. */
+void *sim_alloc(size_t size);
+
+uint64_t below(uint64_t limit);
+#define one_in(n) ((n) > 0 && below(n) == 0)
+#define between(low, high) ((low) + below((high) - (low) + 1))
+#define one_of(...)                                                                                \
+    ((const unsigned[]){__VA_ARGS__}[below(COUNT_OF(((const unsigned[]){__VA_ARGS__})))])
+
+void sim_trace(const char *format, ...) PRINTF_LIKE(1, 2);
+_Noreturn void sim_fail(const char *format, ...) PRINTF_LIKE(1, 2);
+#define trace(...) (sim_verbosity > 0 ? sim_trace(__VA_ARGS__) : (void)0)
+#define require(condition, ...) ((condition) || world.unchecked ? (void)0 : sim_fail(__VA_ARGS__))
+
+/* 1: faults, tokens and logs. 2: frames and updates too. */
+extern unsigned sim_verbosity;
+
+/* What the seeds have reached, so that a simulation that misses a case cannot pass. A case with a
+ * phrase is counted from the logs. */
+#define CASE_LIST(X)                                                                               \
+    X(UPDATE, "updates of a chunk", NULL)                                                          \
+    X(FAULT, "faults", NULL)                                                                       \
+    X(HALF_PUSH, "steps that counted on only some chunks", NULL)                                   \
+    X(RELAY, "evictions relayed between shards", "another shard lost it")                          \
+    X(TIMEOUT, "workers evicted for silence", "is evicted: it was silent")                         \
+    X(ROLLBACK, "rollbacks", "rolls back to")                                                      \
+    X(RESUME, "jobs resumed by a fresh worker", "resuming the job")                                \
+    X(REDEAL, "checkpoints dealt over other shards", NULL)                                         \
+    X(SEEDING, "shards seeded by a worker", "seeds this shard's values")                           \
+    X(RATES, "mismatched learning rates", "has learning rate")                                     \
+    X(SPILL, "slow readers whose values were copied", NULL)                                        \
+    X(RENEWAL, "arenas renewed while a shard had them", NULL)                                      \
+    X(LATE, "gradients dropped for backup workers", NULL)                                          \
+    X(INFINITE, "gradients that were not finite", "and is dropped")                                \
+    X(FULL_DISK, "checkpoints that met a full disk", "older ones stay: the disk is full")          \
+    X(DAMAGE, "damaged checkpoints skipped", "skipping this checkpoint")                           \
+    X(RESTART, "jobs discarded by --restart", "the old job is discarded")                          \
+    X(MISSED_END, "workers told of an end that they missed", "while this worker was away")         \
+    X(REMINDER, "long waits explained", " s): ")
+
+enum sim_case {
+#define X(name, text, phrase) CASE_##name,
+    CASE_LIST(X)
+#undef X
+    CASE_COUNT
+};
+
+extern uint64_t sim_cases[CASE_COUNT];
+
+/* ---- wire.c */
+
+struct server;
+struct trainer;
+struct mapping;
+
+/* A channel, in its process. */
+struct end {
+    struct channel channel;
+    struct process *process;
+    struct socket *socket; /* NULL once another end has it */
+    struct end *next, *next_due;
+    bool due, postponed;
+};
+
+/* `server` may be NULL, for a refusal. `cut_until_us` and `mapping` may be NULL. */
+struct channel *wire_dial(struct process *from, struct server *server, const uint64_t *cut_until_us,
+                          struct mapping *mapping);
+struct channel *wire_move(struct channel *channel);
+
+/* Serves the process's due channels, as its event loop would after any event. */
+void wire_settle(struct process *process);
+
+/* Breaks one of the process's connections. */
+void wire_reset_one(struct process *process);
+
+/* Ends its connections, and sends nothing more. `silently` is a power cut: no peer is told. */
+void wire_sever(struct process *process, bool silently);
+void wire_free(struct process *process);
+
+/* The pages that shards see of a worker's arenas. */
+struct mapping *mapping_create(const struct arenas *arenas);
+
+/* Returns whether anybody still has it. */
+bool mapping_release(struct mapping *mapping);
+
+/* ---- servers.c and disk.c */
+
+struct disk {
+    struct shard_disk requests;
+    struct task *first, *last;
+    struct timer timer;
+};
+
+struct server {
+    struct process process;
+    struct shard_host host;
+    struct shard *shard;
+    uint32_t index;
+    struct disk disk;
+    struct timer tick, poll, exit;
+    char local_address[16];
+    struct epoch *epoch; /* the model's view of its generation, while it has values */
+};
+
+void server_start(uint32_t index);
+
+/* It starts again after `down_us`. */
+void server_kill(struct server *server, bool silently, uint64_t down_us);
+void server_terminate(struct server *server);
+
+void disk_open(struct server *server);
+void disk_crash(struct server *server);
+void disk_damage_one(void);
+void disk_free(void);
+
+/* Of the job, or of any if that is 0: the newest whose files are all sound, and were written before
+ * `before_us`. Zeros if there is none. */
+struct point disk_newest(uint64_t job, uint64_t before_us);
+
+/* What the model expects a chunk of that checkpoint to hold. */
+const struct version *disk_version(struct point point, uint32_t chunk);
+
+/* ---- trainers.c */
+
+struct habits {
+    uint32_t quorum;
+    uint32_t quota; /* it finishes after this many steps, unless 0 */
+    bool restart, observer;
+};
+
+struct trainer *trainer_start(struct habits habits);
+void trainer_kill(struct trainer *trainer, bool silently);
+
+/* lw_abort() */
+void trainer_dismiss(struct trainer *trainer);
+
+void trainer_cut(struct trainer *trainer, uint32_t shard, uint64_t duration_us);
+struct process *trainer_process(struct trainer *trainer);
+struct client *trainer_client(struct trainer *trainer);
+
+/* Fails if it has long waited in silence. */
+void trainer_check_wait(struct trainer *trainer);
+
+/* ---- faults.c */
+
+void faults_choose(void);
+
+/* After every event. */
+void faults_consider(void);
+
+/* ---- scenario.c */
+
+struct world {
+    uint64_t seed, now_us, random;
+    bool unchecked; /* a fuzzer speaks for a member of the job, so no guarantee holds */
+
+    /* The job and its cluster. */
+    Pb__Job spec;
+    const struct layout *layout; /* over the present number of shards */
+    uint32_t shard_count, crew;
+    uint32_t timeout_ms, checkpoint_steps, checkpoint_ms;
+    bool checkpoints, shared_folder, exit_when_done;
+    uint32_t latency_us, compute_us, disk_us, buffer_bytes;
+    uint32_t split_odds, mapped_odds, abstain_odds, infinite_odds, own_rate_odds; /* 0: never */
+
+    struct server *servers[SIM_SHARDS]; /* NULL while down */
+    struct timer revivals[SIM_SHARDS];
+    uint64_t full_until_us[SIM_SHARDS];
+    struct trainer *trainers[SIM_TRAINERS];
+    uint32_t trainer_count, started;
+    struct file *files;
+
+    uint32_t fault_kinds, faults_left, fault_gap, events_to_fault;
+    uint64_t calm_us; /* when the last fault is over */
+    bool harmed;      /* by more than joins and polite leaves */
+    bool ended;       /* the job has, for all that its user knows */
+    bool left_early;  /* a worker has */
+    bool needs_restart;
+    bool over;
+};
+
+extern struct world world;
+
+/* `small` keeps to a few workers and steps, and has no faults. */
+void scenario_begin(uint64_t seed, bool small);
+
+/* One event. Returns false when the seed is over. */
+bool scenario_advance(void);
+void scenario_end(void);
+
+void scenario_set_shards(uint32_t count);
+
+/* Starts a worker after a while. */
+void scenario_hire(struct habits habits, uint64_t delay_us);
+struct habits scenario_habits(void);
+
+/* A call has failed. That is right only if nothing else could be done. */
+void scenario_judge_refusal(const struct client *client, int code, const char *reason);
+
+#endif

@@ -1,0 +1,456 @@
+/* The shell of a client, and a training loop that checks all it is given. The loop sleeps until the
+ * client says that it has progressed, so a missed wake-up is a hang. */
+#include <stdio.h>
+
+#include "libworker/core/client_state.h"
+#include "tests/sim/model.h"
+
+/* What a worker leaves in a gradient's buffer while that is its own. */
+#define SCRIBBLE 0.5F
+
+struct trainer {
+    struct process process;
+    struct client_host host;
+    struct client *client;
+    struct timer poll, loop;
+    struct habits habits;
+    uint32_t number, slowness;
+    Pb__Job spec;
+    struct arenas arenas;
+    struct mapping *mapping;
+    uint64_t cut_until_us[SIM_SHARDS];
+    double rate;
+    bool own_rate;
+
+    enum {
+        JOINING,
+        STEPPING,
+        PULLING,
+        PUSHING,
+        ENDING,
+        FINISHING,
+        ABORTING,
+    } doing;
+    uint32_t cursor, steps;
+    uint64_t waiting_since_us; /* 0 unless it waits */
+    uint64_t claimed_us, checked_stamp;
+    struct turn *turn;
+    bool held[SIM_VARIABLES]; /* the buffers are the loop's */
+    float *seen;              /* and the values were these */
+    const struct version *bases[SIM_CHUNKS];
+    const struct gradient *pending[SIM_CHUNKS];
+};
+
+struct process *trainer_process(struct trainer *trainer)
+{
+    return &trainer->process;
+}
+
+struct client *trainer_client(struct trainer *trainer)
+{
+    return trainer->client;
+}
+
+/* ---- The shell */
+
+static struct channel *dial(struct client_host *host, const struct address *address, bool share)
+{
+    struct trainer *trainer = CONTAINER_OF(host, struct trainer, host);
+    bool known = strncmp(address->host, "shard", 5) == 0 && address->host[5];
+    uint32_t index = (uint32_t)(address->host[5] - '0') % SIM_SHARDS;
+    bool reachable = known && (!share || one_in(world.mapped_odds));
+    if (share && reachable && !trainer->mapping)
+        trainer->mapping = mapping_create(&trainer->arenas);
+    return wire_dial(&trainer->process, reachable ? world.servers[index] : NULL,
+                     &trainer->cut_until_us[index], share ? trainer->mapping : NULL);
+}
+
+static int renew_arenas(struct client_host *host, struct error *error)
+{
+    struct trainer *trainer = CONTAINER_OF(host, struct trainer, host);
+    sim_cases[CASE_RENEWAL] += mapping_release(trainer->mapping);
+    trainer->mapping = NULL;
+    return arenas_renew(&trainer->arenas, error);
+}
+
+static void check_plan(const struct trainer *trainer)
+{
+    const struct plan *plan = &trainer->client->plan;
+    struct point newest = disk_newest(plan->point.job, trainer->claimed_us);
+    bool keeps_all = true;
+    for (uint32_t i = 0; i < world.shard_count; i++)
+        keeps_all &= trainer->client->views[i].source == PB__SOURCE__KEEP;
+    require(!newest.job || keeps_all ||
+                (plan->restored.job && !point_before(plan->restored, newest)),
+            "%s passes over the checkpoint of step %" PRIu64, trainer->process.name, newest.step);
+    require(trainer->habits.restart || plan->restored.job || plan->state_lost || keeps_all ||
+                !disk_newest(0, trainer->claimed_us).job,
+            "%s starts afresh beside a checkpoint", trainer->process.name);
+    sim_cases[CASE_REDEAL] += plan->foreign_parts > 0;
+}
+
+static void on_settled(struct process *process)
+{
+    struct trainer *trainer = CONTAINER_OF(process, struct trainer, process);
+    const struct client *client = trainer->client;
+    if (client->phase <= PHASE_CLAIMING || client->phase == PHASE_PAUSED)
+        trainer->claimed_us = world.now_us;
+    uint64_t now_ms = world.now_us / MS, due_ms = client_poll(trainer->client, now_ms);
+    if (due_ms != UINT64_MAX)
+        timer_arm(&trainer->poll, max_u64(due_ms, now_ms + 1) * MS - world.now_us);
+    if (trainer->host.progressed && trainer->waiting_since_us)
+        timer_arm(&trainer->loop, below(world.latency_us));
+    trainer->host.progressed = false;
+    if (client->phase == PHASE_RESETTING && client->member.stamp != trainer->checked_stamp) {
+        trainer->checked_stamp = client->member.stamp;
+        check_plan(trainer);
+    }
+}
+
+static void on_poll(struct timer *timer)
+{
+    wire_settle(timer->owner);
+}
+
+/* ---- Buffers */
+
+static bool is_member(const struct trainer *trainer, const struct turn *turn)
+{
+    const struct membership *member = &trainer->client->member;
+    return turn->worker && turn->worker == member->worker && turn->epoch->stamp == member->stamp;
+}
+
+static void take_buffers(struct trainer *trainer, uint32_t variable)
+{
+    const struct extent *extent = &world.layout->variables[variable];
+    memcpy(trainer->seen + extent->offset, trainer->arenas.values + extent->offset,
+           extent->count * sizeof(float));
+    for (uint64_t i = 0; i < extent->count; i++)
+        trainer->arenas.gradients[extent->offset + i] = SCRIBBLE;
+    trainer->held[variable] = true;
+}
+
+static void give_buffers(struct trainer *trainer, uint32_t variable)
+{
+    const struct extent *extent = &world.layout->variables[variable];
+    require(!trainer->held[variable] ||
+                memcmp(trainer->seen + extent->offset, trainer->arenas.values + extent->offset,
+                       extent->count * sizeof(float)) == 0,
+            "variable %u of %s changes while the training loop has it", variable,
+            trainer->process.name);
+    trainer->held[variable] = false;
+}
+
+static void read_variable(struct trainer *trainer, uint32_t variable, bool final)
+{
+    const struct extent *extent = &world.layout->variables[variable];
+    const struct turn *turn = trainer->turn;
+    bool stale = client_is_stale(trainer->client), member = is_member(trainer, turn);
+    require(!stale || world.harmed || world.spec.aggregate, "%s is left behind without a fault",
+            trainer->process.name);
+    require(!stale || !member || world.spec.aggregate,
+            "step %" PRId64 " closed without %s, which is on its roster", turn->token.step,
+            trainer->process.name);
+    for (uint32_t i = extent->first_chunk; i < extent->first_chunk + extent->chunk_count; i++) {
+        const float *values = trainer->arenas.values + world.layout->chunks[i].offset;
+        const struct gradient *pending = trainer->pending[i];
+        trainer->pending[i] = NULL;
+        if (stale && (final || !member))
+            continue;
+        trainer->bases[i] =
+            final ? model_read_final(turn->epoch, i, values, (uint64_t)turn->token.step)
+            : trainer->habits.observer
+                ? model_read(&(struct turn){.epoch = turn->epoch}, i, values, true)
+                : model_read(turn, i, values, stale);
+        if (pending && pending->turn->epoch == turn->epoch && pending->turn->worker == turn->worker)
+            model_check_counted(pending, trainer->bases[i]);
+    }
+    take_buffers(trainer, variable);
+}
+
+/* ---- The training loop. Each function makes one call, and returns its result. */
+
+static void check_staleness(const struct trainer *trainer)
+{
+    for (uint32_t i = 0; world.spec.max_staleness && !world.harmed && i < world.trainer_count;
+         i++) {
+        const struct trainer *other = world.trainers[i];
+        bool together = other->habits.quorum == world.crew && trainer->habits.quorum == world.crew;
+        require(!together || other->doing != PULLING || other->client->stats.roster_changes > 0 ||
+                    other->turn->epoch != trainer->turn->epoch || world.started > world.crew ||
+                    trainer->steps < other->steps + world.spec.max_staleness,
+                "%s is too far ahead of %s", trainer->process.name, other->process.name);
+    }
+}
+
+static int next_step(struct trainer *trainer, struct error *error)
+{
+    lw_token token = LW_TOKEN_INIT;
+    for (uint32_t i = 0; i < trainer->spec.n_variables; i++)
+        give_buffers(trainer, i);
+    uint64_t stage = trainer->client->stage;
+    int result = client_next_step(trainer->client, &token, error);
+    if (trainer->client->stage != stage && trainer->turn && is_member(trainer, trainer->turn))
+        model_use(trainer->turn);
+    if (result != LW_OK && result != LW_DONE)
+        return result;
+    const struct turn *before = trainer->turn;
+    struct turn *turn = trainer->turn = sim_alloc(sizeof *turn);
+    *turn = (struct turn){.epoch = model_epoch(trainer->client->member.stamp),
+                          .worker = trainer->client->member.worker,
+                          .token = token,
+                          .weight = (uint32_t)token.samples};
+    trainer->cursor = 0;
+    trainer->doing = result == LW_DONE ? ENDING : PULLING;
+    trace("%s (worker %u) %s %" PRId64 ", rank %d of %d, samples %" PRId64 "+%" PRId64,
+          trainer->process.name, turn->worker, result == LW_DONE ? "is done at" : "has step",
+          token.step, token.rank, token.world, token.first_sample, token.samples);
+    require(world.harmed || token.joins == 1, "%s joins again without a fault",
+            trainer->process.name);
+    if (result == LW_DONE) {
+        world.ended = true;
+        if (!trainer->habits.observer)
+            model_check_end(turn->epoch, (uint64_t)token.position);
+    }
+    if (result == LW_DONE || trainer->habits.observer)
+        return LW_OK;
+    require(token.samples > 0 && token.rank < token.world &&
+                (!trainer->spec.steps || (uint64_t)token.step < trainer->spec.steps) &&
+                (!trainer->spec.total_samples ||
+                 (uint64_t)(token.first_sample + token.samples) <= trainer->spec.total_samples),
+            "%s has a token beyond the job", trainer->process.name);
+    require(world.spec.async || !before || !is_member(trainer, before) ||
+                (world.spec.aggregate || world.spec.total_samples
+                     ? token.step > before->token.step
+                     : token.step == before->token.step + 1),
+            "%s skips or repeats a step", trainer->process.name);
+    trainer->steps++;
+    check_staleness(trainer);
+    turn->rate = trainer->rate = 1.0 / (double)(64 << (trainer->own_rate ? 3 : token.step % 3));
+    if (one_in(8)) {
+        turn->weight = (uint32_t)between(1, 7);
+        return client_set_samples(trainer->client, turn->weight, error);
+    }
+    return LW_OK;
+}
+
+static int pull(struct trainer *trainer, struct error *error)
+{
+    bool final = trainer->doing == ENDING;
+    if (trainer->cursor == trainer->spec.n_variables) {
+        trainer->doing = final ? FINISHING : trainer->habits.observer ? STEPPING : PUSHING;
+        return LW_OK;
+    }
+    bool skips = !final && !trainer->waiting_since_us && one_in(world.abstain_odds);
+    int result = skips ? LW_OK : client_pull(trainer->client, trainer->cursor, error);
+    if (result == LW_OK && !skips)
+        read_variable(trainer, trainer->cursor, final);
+    trainer->cursor += result == LW_OK;
+    return result;
+}
+
+static void end_turn(struct trainer *trainer)
+{
+    bool finishes = trainer->habits.quota && trainer->steps >= trainer->habits.quota;
+    trainer->doing = finishes ? FINISHING : STEPPING;
+    for (uint32_t i = 0; i < trainer->spec.n_variables; i++)
+        give_buffers(trainer, i);
+}
+
+static int push(struct trainer *trainer, struct error *error)
+{
+    if (trainer->cursor == 0) {
+        end_turn(trainer);
+        return LW_OK;
+    }
+    uint32_t variable = trainer->cursor - 1;
+    bool skips = trainer->spec.variables[variable]->kind == VARIABLE_FROZEN ||
+                 (!trainer->waiting_since_us && one_in(world.abstain_odds));
+    int result = skips ? LW_OK : client_begin_push(trainer->client, variable, error);
+    trainer->cursor -= result == LW_OK;
+    if (result != LW_OK || skips)
+        return result;
+    if (!trainer->held[variable])
+        read_variable(trainer, variable, false);
+    give_buffers(trainer, variable);
+    const struct extent *extent = &world.layout->variables[variable];
+    bool counts = !client_is_stale(trainer->client);
+    for (uint32_t i = extent->first_chunk; counts && i < extent->first_chunk + extent->chunk_count;
+         i++)
+        trainer->pending[i] =
+            model_push(trainer->turn, i, trainer->bases[i],
+                       trainer->arenas.gradients + world.layout->chunks[i].offset);
+    if (counts)
+        model_use(trainer->turn);
+    client_end_push(trainer->client, variable);
+    return LW_OK;
+}
+
+static int leave(struct trainer *trainer, struct error *error)
+{
+    world.left_early |= !trainer->client->done;
+    int result = client_leave(trainer->client, trainer->doing == FINISHING, error);
+    if (result != LW_OK)
+        return result;
+    for (uint32_t i = 0; i < SIM_CHUNKS && trainer->doing == FINISHING && !world.harmed; i++) {
+        if (trainer->pending[i])
+            model_check_counted(trainer->pending[i], NULL);
+    }
+    return LW_DONE;
+}
+
+static int make_call(struct trainer *trainer, struct error *error)
+{
+    switch (trainer->doing) {
+    case JOINING: {
+        int result = client_join(trainer->client, error);
+        trainer->doing = result == LW_OK ? STEPPING : JOINING;
+        return result;
+    }
+    case STEPPING:
+        return next_step(trainer, error);
+    case PULLING:
+    case ENDING:
+        return pull(trainer, error);
+    case PUSHING:
+        return push(trainer, error);
+    default:
+        return leave(trainer, error);
+    }
+}
+
+static void on_loop(struct timer *timer)
+{
+    struct trainer *trainer = CONTAINER_OF(timer, struct trainer, loop);
+    struct error error;
+    int result = LW_OK;
+    do {
+        result = make_call(trainer, &error);
+        if (result != CLIENT_WAIT)
+            trainer->waiting_since_us = 0;
+    } while (result == LW_OK && !one_in(3));
+    if (result < 0)
+        scenario_judge_refusal(trainer->client, result, error.text);
+    if (result < 0 || result == LW_DONE) {
+        trace("%s exits: %s", trainer->process.name, result < 0 ? error.text : "done");
+        trainer_kill(trainer, false);
+        return;
+    }
+    if (trainer->host.needs_poll)
+        timer_arm(&trainer->poll, below(world.latency_us));
+    if (result == LW_OK)
+        timer_arm(timer, below((uint64_t)world.compute_us * trainer->slowness));
+    else if (!trainer->waiting_since_us)
+        trainer->waiting_since_us = world.now_us;
+}
+
+void trainer_check_wait(struct trainer *trainer)
+{
+    const struct process *process = &trainer->process;
+    uint64_t since_us =
+        max_u64(trainer->waiting_since_us, max_u64(process->logged_us, process->thaw_us));
+    require(!trainer->waiting_since_us || world.now_us < since_us + (REMINDER_MS + 2500) * MS,
+            "%s waits in silence", process->name);
+}
+
+/* ---- Coming and going */
+
+static const float **make_initial(uint32_t number)
+{
+    const float **initial = sim_alloc(SIM_VARIABLES * sizeof *initial);
+    for (uint32_t i = 0; i < world.layout->variable_count; i++) {
+        const struct extent *extent = &world.layout->variables[i];
+        float *values = sim_alloc(extent->count * sizeof *values);
+        for (uint64_t k = 0; k < extent->count; k++)
+            values[k] = model_initial(number, extent->offset + k);
+        initial[i] = values;
+    }
+    return initial;
+}
+
+/* In an order of its own. */
+static struct address *list_shards(void)
+{
+    struct address *list = sim_alloc(world.shard_count * sizeof *list);
+    uint64_t first = below(world.shard_count);
+    for (uint32_t i = 0; i < world.shard_count; i++) {
+        struct error error;
+        char text[] = "shard0:1";
+        text[5] = (char)('0' + (first + i) % world.shard_count);
+        address_parse(&list[i], text, &error);
+    }
+    return list;
+}
+
+struct trainer *trainer_start(struct habits habits)
+{
+    struct trainer *trainer = world.trainers[world.trainer_count++] = sim_alloc(sizeof *trainer);
+    struct process *process = &trainer->process;
+    trainer->number = ++world.started;
+    process_init(process, "trainer", trainer->number);
+    process->settled = on_settled;
+    trainer->host = (struct client_host){.dial = dial, .renew_arenas = renew_arenas};
+    trainer->poll = (struct timer){.fire = on_poll, .owner = process};
+    trainer->loop = (struct timer){.fire = on_loop, .owner = process};
+    trainer->habits = habits;
+    trainer->slowness = one_of(1, 1, 1, 2, 8);
+    trainer->own_rate = one_in(world.own_rate_odds);
+    trainer->spec = world.spec;
+    trainer->seen = sim_alloc(SIM_CHUNKS * SIM_CHUNK_ELEMENTS * sizeof(float));
+    bool shares = world.mapped_odds && !one_in(4);
+    struct error error;
+    if (arenas_create(&trainer->arenas, world.layout->arena_bytes, shares, &error) < 0)
+        sim_fail("%s", error.text);
+    struct client_config config = {
+        .spec = &trainer->spec,
+        .layout = world.layout,
+        .addresses = list_shards(),
+        .values = trainer->arenas.values,
+        .gradients = trainer->arenas.gradients,
+        .initial = make_initial(trainer->number),
+        .rates = &trainer->rate,
+        .name = process->name,
+        .samples = between(1, 4),
+        .quorum = habits.quorum,
+        .restart = habits.restart,
+        .observer = habits.observer,
+        .tcp_only = trainer->arenas.fd < 0,
+        .seed = below(UINT64_MAX),
+        .log = &process->log,
+        .host = &trainer->host,
+    };
+    trace("%s starts: quorum %u, quota %u%s%s", process->name, habits.quorum, habits.quota,
+          habits.restart ? ", --restart" : "", habits.observer ? ", observer" : "");
+    trainer->client = client_create(&config, world.now_us / MS);
+    if (!trainer->client)
+        sim_fail("out of memory");
+    timer_arm(&trainer->loop, 0);
+    return trainer;
+}
+
+void trainer_kill(struct trainer *trainer, bool silently)
+{
+    for (uint32_t i = 0; i < trainer->spec.n_variables; i++)
+        give_buffers(trainer, i);
+    wire_sever(&trainer->process, silently);
+    client_destroy(trainer->client);
+    wire_free(&trainer->process);
+    mapping_release(trainer->mapping);
+    arenas_free(&trainer->arenas);
+    uint32_t at = 0;
+    while (world.trainers[at] != trainer)
+        at++;
+    world.trainers[at] = world.trainers[--world.trainer_count];
+}
+
+void trainer_dismiss(struct trainer *trainer)
+{
+    trainer->doing = ABORTING;
+    timer_arm(&trainer->loop, 0);
+}
+
+void trainer_cut(struct trainer *trainer, uint32_t shard, uint64_t duration_us)
+{
+    trainer->cut_until_us[shard] =
+        max_u64(trainer->cut_until_us[shard], world.now_us + duration_us);
+}

@@ -1,0 +1,267 @@
+/* Gradients that name themselves, and the kernels that check each update against the model. */
+#include <math.h>
+
+#include "proto/base/bf16.h"
+#include "psd/core/shard_state.h"
+#include "psd/optimizer/optimizer.h"
+#include "tests/sim/model.h"
+
+#define SERIAL_DIGITS 3 /* each an element; every chunk has as many */
+
+/* The linker sends the lanes' calls of kernels_best() to the second. */
+const struct kernels *__real_kernels_best(void); // NOLINT(bugprone-reserved-identifier)
+const struct kernels *__wrap_kernels_best(void); // NOLINT(bugprone-reserved-identifier)
+
+static const struct kernels *real;
+static struct gradient **gradients;
+static uint32_t gradient_count, gradient_room;
+
+/* Whole numbers that bf16 holds, and whose weighted sums float holds, so no order rounds them. */
+static float element(uint32_t serial, uint32_t i)
+{
+    uint32_t byte = i < SERIAL_DIGITS ? serial >> 8 * i : (serial + i) * 0x9E3779B1 >> 24;
+    return (float)(byte & 255) - 128;
+}
+
+void updates_start(void)
+{
+    real = __real_kernels_best();
+    gradient_count = 0;
+}
+
+void updates_stop(void)
+{
+    const struct turn *last = NULL;
+    for (uint32_t i = 0; i < gradient_count && !world.spec.aggregate; i++) {
+        const struct turn *turn = gradients[i]->turn;
+        sim_cases[CASE_HALF_PUSH] +=
+            turn != last && turn->counted > 0 && turn->counted < turn->pushed;
+        last = turn->counted < turn->pushed ? turn : last;
+    }
+}
+
+struct gradient *model_push(struct turn *turn, uint32_t chunk, const struct version *basis,
+                            float *to)
+{
+    if (gradient_count == gradient_room) {
+        gradient_room = 2 * gradient_room + 1024;
+        struct gradient **larger = realloc(gradients, gradient_room * sizeof *gradients);
+        if (!larger)
+            sim_fail("out of memory");
+        gradients = larger;
+    }
+    struct gradient *gradient = sim_alloc(sizeof *gradient);
+    *gradient = (struct gradient){.turn = turn,
+                                  .basis = basis,
+                                  .serial = gradient_count,
+                                  .chunk = chunk,
+                                  .finite = !one_in(world.infinite_odds)};
+    gradients[gradient_count++] = gradient;
+    uint32_t count = world.layout->chunks[chunk].count;
+    for (uint32_t i = 0; i < count; i++)
+        to[i] = element(gradient->serial, i);
+    if (!gradient->finite)
+        to[below(count)] = one_in(2) ? NAN : -INFINITY;
+    turn->pushed += gradient->finite;
+    return gradient;
+}
+
+void model_check_counted(const struct gradient *gradient, const struct version *seen)
+{
+    const struct turn *turn = gradient->turn;
+    if (world.unchecked || !gradient->finite)
+        return;
+    if (gradient->result) {
+        require(!seen || seen->updates >= gradient->result->updates,
+                "worker %u sees chunk %u without its own gradient", turn->worker, gradient->chunk);
+        return;
+    }
+    const struct version *version = turn->epoch->chunks[gradient->chunk].newest;
+    while (version && version->number > (uint64_t)turn->token.step + 1)
+        version = version->parent;
+    require(world.spec.aggregate && version && version->number == (uint64_t)turn->token.step + 1 &&
+                version->gradient_count == world.spec.aggregate,
+            "worker %u's gradient of chunk %u in step %" PRId64 " does not count", turn->worker,
+            gradient->chunk, turn->token.step);
+    sim_cases[CASE_LATE]++;
+}
+
+/* ---- Reading a sum */
+
+static float term_at(struct term term, uint32_t i)
+{
+    return term.bf16 ? bf16_to_float(((const uint16_t *)term.data)[i])
+                     : ((const float *)term.data)[i];
+}
+
+static struct gradient *decode(struct term term, size_t count)
+{
+    uint32_t serial = 0;
+    for (uint32_t i = 0; i < SERIAL_DIGITS; i++)
+        serial |= (fabsf(term_at(term, i)) <= 128 ? (uint32_t)(term_at(term, i) + 128) : 255)
+                  << 8 * i;
+    bool whole =
+        serial < gradient_count && world.layout->chunks[gradients[serial]->chunk].count == count;
+    for (uint32_t i = 0; whole && i < count; i++)
+        whole = term_at(term, i) == element(serial, i);
+    if (!whole)
+        sim_fail("a shard adds something that is no whole, finite gradient");
+    return gradients[serial];
+}
+
+static struct gradient *join(struct gradient *sum, struct gradient *gradient)
+{
+    for (const struct gradient *part = sum; part; part = part->next)
+        require(part->turn != gradient->turn, "worker %u counts twice in step %" PRId64,
+                part->turn->worker, part->turn->token.step);
+    require(!gradient->result, "a gradient of worker %u in step %" PRId64 " counts twice",
+            gradient->turn->worker, gradient->turn->token.step);
+    gradient->next = sum;
+    return gradient;
+}
+
+static struct gradient *read_term(const struct history *history, struct term term, size_t count)
+{
+    if (!term.data)
+        return NULL;
+    return term.data == history->sum_at ? history->sum : join(NULL, decode(term, count));
+}
+
+static void spy_add(float *sum, struct term earlier, struct term last, size_t count)
+{
+    if (!world.unchecked) {
+        struct gradient *gradient = decode(last, count);
+        struct history *history = &gradient->turn->epoch->chunks[gradient->chunk];
+        require(earlier.data || !history->sum, "a sum of chunk %u is lost", gradient->chunk);
+        history->sum = join(read_term(history, earlier, count), gradient);
+        history->sum_at = sum;
+    }
+    real->add(sum, earlier, last, count);
+}
+
+/* ---- Updating */
+
+static void check_gradient(const struct gradient *gradient, const struct epoch *epoch,
+                           uint32_t chunk, uint64_t step)
+{
+    const struct turn *turn = gradient->turn;
+    const struct history *history = &epoch->chunks[chunk];
+    require(turn->epoch == epoch && gradient->chunk == chunk && (uint64_t)turn->token.step == step,
+            "step %" PRIu64 " of chunk %u has a gradient of another step, chunk or generation",
+            step, chunk);
+    require(world.spec.async || gradient->basis == history->newest,
+            "worker %u's gradient of chunk %u in step %" PRIu64 " is of another version",
+            turn->worker, chunk, step);
+    require(samples_add(history->counted, &turn->token),
+            "samples from %" PRId64 " count twice in chunk %u", turn->token.first_sample, chunk);
+    /* The first two terms commute. */
+    const struct gradient *before = gradient->next;
+    require(!world.spec.deterministic || world.harmed || !before || !before->next ||
+                (before->turn->token.rank < turn->token.rank &&
+                 before->next->turn->token.rank < turn->token.rank),
+            "step %" PRIu64 " of chunk %u is not added in the order of ranks", step, chunk);
+}
+
+/* The mean by samples, at the rate of the longest-serving contributor. */
+static void compute(struct version *version, const struct chunk *chunk)
+{
+    const Pb__Optimizer *spec = world.spec.optimizer;
+    struct optimizer optimizer = {.kind = OPTIMIZER_ASSIGN};
+    if (chunk->kind == VARIABLE_TRAINED)
+        optimizer = (struct optimizer){(enum optimizer_kind)spec->kind,
+                                       spec->nesterov,
+                                       spec->momentum,
+                                       spec->alpha,
+                                       spec->beta1,
+                                       spec->beta2,
+                                       spec->epsilon};
+    float sum[SIM_CHUNK_ELEMENTS] = {0}, total_weight = 0;
+    const struct turn *oldest = version->gradients->turn;
+    for (const struct gradient *part = version->gradients; part; part = part->next) {
+        float weight = version->gradient_count > 1 ? (float)part->turn->weight : 1;
+        for (uint32_t i = 0; i < chunk->count; i++)
+            sum[i] += weight * element(part->serial, i);
+        total_weight += weight;
+        oldest = part->turn->worker < oldest->worker ? part->turn : oldest;
+    }
+    real->apply(&(struct update){
+        .optimizer = &optimizer,
+        .learning_rate = oldest->rate,
+        .weight_decay = chunk->kind == VARIABLE_TRAINED ? spec->weight_decays[0] : 0,
+        .number = ++version->updates,
+        .last = {sum, 1, false},
+        .total_weight = total_weight,
+        .value = version->arrays[0],
+        .state = {version->arrays[1], version->arrays[2]},
+        .count = chunk->count,
+    });
+}
+
+static const struct version *advance(struct epoch *epoch, uint32_t chunk, struct gradient *sum)
+{
+    const struct version *old = epoch->chunks[chunk].newest;
+    uint64_t step = (uint64_t)sum->turn->token.step;
+    require(world.spec.async ? old->seen_until != UINT64_MAX : step >= old->seen_until,
+            "step %" PRIu64 " changes chunk %u, which is past it", step, chunk);
+    uint32_t count = 0;
+    for (const struct gradient *part = sum; part; part = part->next, count++)
+        check_gradient(part, epoch, chunk, step);
+    uint32_t most = world.spec.async ? 1 : world.spec.aggregate;
+    require(!most || count <= most, "an update of chunk %u has %u gradients", chunk, count);
+    struct version *version = version_add(epoch, chunk, old);
+    version->number = version->seen_until = world.spec.async ? old->number : step + 1;
+    version->gradients = sum;
+    version->gradient_count = count;
+    for (struct gradient *part = sum; part; part = part->next) {
+        part->result = version;
+        part->turn->counted++;
+    }
+    compute(version, &world.layout->chunks[chunk]);
+    if (sim_verbosity > 1)
+        trace("chunk %u gets %u gradients of step %" PRIu64, chunk, count, step);
+    sim_cases[CASE_UPDATE]++;
+    return version;
+}
+
+static const struct server *find_owner(const float *value, uint32_t *index)
+{
+    for (uint32_t i = 0; i < world.shard_count; i++) {
+        const struct image *live = world.servers[i] ? world.servers[i]->shard->live : NULL;
+        for (*index = 0; live && *index < live->chunk_count; ++*index) {
+            if (live->arrays[0] + live->layout.chunks[live->numbers[*index]].shard_offset == value)
+                return world.servers[i];
+        }
+    }
+    sim_fail("a shard updates something that is no chunk");
+}
+
+static bool spy_apply(const struct update *update)
+{
+    if (world.unchecked)
+        return real->apply(update);
+    uint32_t index = 0;
+    const struct server *server = find_owner(update->value, &index);
+    const struct image *live = server->shard->live;
+    struct history *history = &server->epoch->chunks[live->numbers[index]];
+    require(!history->sum || update->earlier.data == history->sum_at ||
+                update->last.data == history->sum_at,
+            "a sum of chunk %u is lost", live->numbers[index]);
+    struct gradient *sum = update->earlier.data
+                               ? join(read_term(history, update->earlier, update->count),
+                                      decode(update->last, update->count))
+                               : read_term(history, update->last, update->count);
+    history->sum_at = history->sum = NULL;
+    const struct version *version = advance(server->epoch, live->numbers[index], sum);
+    bool finite = real->apply(update);
+    model_check_stored(live, index, version);
+    return finite;
+}
+
+const struct kernels *__wrap_kernels_best(void)
+{
+    static struct kernels spies;
+    spies = *real;
+    spies.add = spy_add;
+    spies.apply = spy_apply;
+    return &spies;
+}
