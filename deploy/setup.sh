@@ -4,10 +4,11 @@ set -euo pipefail
 
 usage() {
     cat <<'END'
-Usage: deploy/setup.sh [build|demo|test|lint|bench]
+Usage: deploy/setup.sh [build|demo|gpu|test|lint|bench]
 
   build   a compiler and the libraries, from Debian's packages (the default)
   demo    build, and Fashion-MNIST
+  gpu     demo, and what deploy/gpu-check builds its tests with
   test    demo, and a Python environment with pytest and PyTorch (about 6 GB)
   lint    test, and the linters
   bench   test, and a Python environment with TensorFlow (about 2 GB)
@@ -26,7 +27,8 @@ build=(
     libdnnl-dev zlib1g-dev libjpeg-dev libpng-dev
 )
 demo=("${build[@]}" dataset-fashion-mnist)
-test=("${demo[@]}" libcmocka-dev iproute2 iperf3 python3-venv)
+gpu=("${demo[@]}" libcmocka-dev)
+test=("${gpu[@]}" iproute2 iperf3 python3-venv)
 lint=("${test[@]}" clang-format clang-tidy libomp-dev shellcheck git)
 
 say() {
@@ -88,6 +90,7 @@ purpose=${1:-build}
 case $purpose in
 build) install_packages "${build[@]}" ;;
 demo) install_packages "${demo[@]}" ;;
+gpu) install_packages "${gpu[@]}" ;;
 test | bench) install_packages "${test[@]}" ;;
 lint) install_packages "${lint[@]}" ;;
 -h | --help)
@@ -100,7 +103,7 @@ lint) install_packages "${lint[@]}" ;;
     ;;
 esac
 
-if [[ $purpose != build && $purpose != demo ]]; then
+if [[ $purpose != build && $purpose != demo && $purpose != gpu ]]; then
     install_python "$cache/venv" "$root/tests/requirements.txt"
 fi
 if [[ $purpose == bench ]]; then
