@@ -7,6 +7,9 @@
 
 #define PATIENCE_NS 10000000000
 
+/* timeout(1) and launchers that pass signals on deliver one request twice. */
+#define ECHO_NS 1000000000
+
 static _Atomic uint64_t requested_ns;
 
 void stop_request(void)
@@ -15,14 +18,18 @@ void stop_request(void)
     atomic_compare_exchange_strong(&requested_ns, &never, monotonic_ns());
 }
 
-static void on_signal(UNUSED int number)
+static void on_signal(int number)
 {
+    if (requested_ns && monotonic_ns() - requested_ns > ECHO_NS) {
+        sigaction(number, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
+        raise(number);
+    }
     stop_request();
 }
 
 void stop_on_signals(void)
 {
-    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART | SA_RESETHAND};
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
 }

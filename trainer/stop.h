@@ -1,4 +1,4 @@
-/* SIGINT and SIGTERM ask the worker to leave after the step that it is in. A second one kills it.
+/* SIGINT and SIGTERM ask the worker to leave after the step that it is in. Another, a second or more later, kills it.
  */
 #ifndef TRAINER_STOP_H
 #define TRAINER_STOP_H

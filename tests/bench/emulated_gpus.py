@@ -18,6 +18,7 @@ from harness import Host, Network, Processes, program
 
 WORKER = "tests/trainer/worker/emulated_worker"
 UNTIMED_STEPS = 3
+PARAMETERS = 25_557_032
 TARGET = 0.95
 
 # Hosts, devices on each, the batch of a device, and the published efficiency.
@@ -31,13 +32,19 @@ def images_per_sec(hosts: Sequence[Host], flags: Sequence[object]) -> float:
         if len(hosts) > 1:
             shards = processes.shards(len(hosts), "--threads", 1, hosts=hosts)
             flags = (*flags, "--ps", shards.servers, "--workers", len(hosts))
+        sent_before = hosts[0].sent_bytes()
         workers = [
             processes.start(program(WORKER), *flags, "--json", f"{index}.json", host=host)
             for index, host in enumerate(hosts)
         ]
         for worker in workers:
             worker.wait()
-        return float(json.loads(Path(folder, "0.json").read_text())["images_per_sec"])
+        results = json.loads(Path(folder, "0.json").read_text())
+        # Half of the gradients and half of the values leave a host in each step, in bf16 at least.
+        sent_bytes = hosts[0].sent_bytes() - sent_before
+        if len(hosts) > 1 and sent_bytes < results["steps"] * 2 * PARAMETERS:
+            raise RuntimeError(f"only {sent_bytes} bytes crossed the link")
+        return float(results["images_per_sec"])
 
 
 def main() -> int:

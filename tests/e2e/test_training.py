@@ -125,14 +125,31 @@ def test_workers_may_start_before_their_shards(processes, cnn):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=str)
 def test_a_worker_goes_and_the_other_finishes(processes, cnn, number):
-    stays, goes = start_job(processes, processes.shards(2).servers, (*cnn, "--steps", 300), (), ())
+    slow = ("--batch-size", 512)  # so that the job cannot end before the signal
+    stays, goes = start_job(processes, processes.shards(2).servers, (*cnn, "--steps", 60), (), slow)
     goes.process.wait_for(STEP_LINE)
     goes.process.send(number)
-    assert (stays.results["steps"], stays.results["finished"]) == (300, True)
+    assert (stays.results["steps"], stays.results["finished"]) == (60, True)
     assert "Workers came or went" in stays.process.stdout
     if number != signal.SIGKILL:
         assert goes.results["finished"] is False
         assert not goes.file.exists()
+
+
+def test_a_backup_worker_that_is_in_mid_step_at_the_end_gets_the_final_values(processes, cnn):
+    flags = (*cnn, "--steps", 100, "--aggregate", 1)
+    fast, slow = start_job(processes, processes.shards(2).servers, flags, (), ("--batch-size", 512))
+    assert_same_bits(slow.values, fast.values)
+    assert slow.results["steps"] == 100
+    assert slow.results["late_steps"] > 0
+
+
+def test_memory_stays_flat(processes, cnn):
+    worker = processes.start("worker", *cnn, *ENDLESS, "--batch-size", 1, "--threads", 1)
+    worker.wait_for(r"^200\timages")
+    before = worker.memory_bytes()
+    worker.wait_for(r"^2200\timages")
+    assert worker.memory_bytes() - before < 256 << 10
 
 
 def test_a_signal_ends_a_wait_for_shards(processes, cnn):
@@ -145,13 +162,15 @@ def test_a_signal_ends_a_wait_for_shards(processes, cnn):
 def test_a_signal_saves_a_job_that_has_no_shards_to_keep_it(processes, cnn, flags):
     run = start_worker(processes, *cnn, *ENDLESS, *flags)
     run.process.wait_for(STEP_LINE, count=2)
-    run.process.stop()
+    run.process.send(signal.SIGTERM)
+    run.process.stop()  # timeout(1) also sends it twice
     assert run.results["steps"] >= 10
     assert run.values["bn1.running_mean"].any()
 
 
 def test_a_resumed_job_has_the_bits_of_one_that_ran_through(processes, cnn):
     flags = (*cnn, "--steps", 200, "--deterministic", "--optimizer", "adam", "--augment", "crop")
+    flags += ("--batch-size", 48)
     through = start_worker(processes, *flags)
 
     checkpoints = ("--checkpoint-dir", "c{shard}", "--checkpoint-steps", 7)

@@ -48,8 +48,8 @@ def test_evaluation_counts_each_image_once(processes, trained, replicas, batch):
 
 
 def test_an_observer_follows_a_job_to_its_final_values(processes, trained):
-    flags = (*trained[0], "--ps", processes.shards(2).servers)
-    job = start_worker(processes, *flags, "--steps", 150, "--optimizer", "adam", "--eval-every", 0)
+    flags = (*trained[0], "--ps", processes.shards(2, "--timeout", 600).servers)
+    job = start_worker(processes, *flags, "--steps", 400, "--optimizer", "adam", "--eval-every", 0)
     job.process.wait_for(r"^1\timages")
     job.process.freeze()
     observer = start_worker(processes, *flags, "--eval")
