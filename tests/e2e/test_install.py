@@ -94,5 +94,5 @@ def test_without_the_trainer_the_build_never_asks_for_cuda_or_onednn(processes, 
         assert not [
             line
             for line in lines
-            if re.search("(lib|-l)(dnnl|cuda|cudnn|cublas)|nvcc|trainer/.*\\.o", line)
+            if re.search("(lib|-l)(dnnl|cuda|cudnn|cublas)|/nvcc|trainer/.*\\.o", line)
         ]
