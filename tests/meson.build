@@ -1,5 +1,7 @@
 cmocka_dep = dependency('cmocka')
 
+fuzzing = '-fsanitize=fuzzer-no-link' in get_option('c_args')
+
 subdir('bench')
 subdir('sim')
 subdir('fuzz')

@@ -113,7 +113,7 @@ static void write_file(struct server *server, const struct task *task)
     if (replaced)
         replaced->health = GONE;
     file->image = copy_image(task->image);
-    for (uint32_t i = 0; i < file->image->chunk_count; i++)
+    for (uint32_t i = 0; i < file->image->chunk_count && !world.unchecked; i++)
         model_check_stored(file->image, i, file->versions[file->image->numbers[i]]);
     file->folder = server->index;
     file->written_us = world.now_us;
@@ -172,7 +172,7 @@ static void save(struct shard_disk *requests, const struct image *image)
     struct file *file = sim_alloc(sizeof *file);
     model_watch(server);
     file->epoch = server->epoch;
-    for (uint32_t i = 0; i < image->chunk_count; i++)
+    for (uint32_t i = 0; i < image->chunk_count && !world.unchecked; i++)
         file->versions[image->numbers[i]] = model_snapshot(server->epoch, image, i);
     submit(requests,
            (struct task){.kind = SAVE, .part = image->part, .image = image, .file = file});
@@ -222,6 +222,12 @@ void disk_damage_one(void)
             return;
         }
     }
+}
+
+void disk_lose_folder(const struct server *server)
+{
+    for (struct file *file = world.files; file; file = file->next)
+        file->health = is_in_folder(file, server) ? GONE : file->health;
 }
 
 void disk_free(void)

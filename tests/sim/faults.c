@@ -1,5 +1,7 @@
 /* What goes wrong. Each seed allows a few kinds, and strikes after random numbers of events, often
  * again while the last fault is being recovered from. */
+#include "libworker/core/client_state.h"
+#include "psd/core/shard_state.h"
 #include "tests/sim/sim.h"
 
 /* Around the timeout, or far to either side of it. */
@@ -14,6 +16,7 @@ static void harm(const char *what, const struct process *process)
 {
     trace("FAULT: %s %s", process ? process->name : "everything", what);
     world.harmed = true;
+    world.owed_step = 0;
     sim_cases[CASE_FAULT]++;
 }
 
@@ -36,6 +39,17 @@ static void dismiss(struct trainer *trainer, struct server *server UNUSED)
 {
     trace("%s is dismissed", trainer_process(trainer)->name);
     trainer_dismiss(trainer);
+}
+
+static void ask_for_values(struct trainer *trainer UNUSED, struct server *server UNUSED)
+{
+    console_start(world.checkpoints && one_in(2) ? CONSOLE_CHECKPOINT : CONSOLE_EXPORT);
+}
+
+static void stop(struct trainer *trainer UNUSED, struct server *server UNUSED)
+{
+    harm("is to stop", NULL);
+    console_start(CONSOLE_STOP);
 }
 
 static void kill_worker(struct trainer *trainer, struct server *server UNUSED)
@@ -79,11 +93,29 @@ static void freeze_shard(struct trainer *trainer UNUSED, struct server *server)
     freeze(&server->process);
 }
 
-static void terminate_shard(struct trainer *trainer UNUSED, struct server *server)
+static void send_sigterm(struct server *server)
 {
     harm("gets SIGTERM", &server->process);
     if (server->process.thaw_us <= world.now_us)
         server_terminate(server);
+}
+
+/* The steps that every worker has done, if a SIGTERM now must not cost them. */
+static uint64_t step_to_keep(void)
+{
+    const struct shard *first = world.servers[0] ? world.servers[0]->shard : NULL;
+    if (world.harmed || world.ended || !world.checkpoints || !first || !shard_has_queue(first) ||
+        first->queue.rostered == 0)
+        return 0;
+    uint64_t under_way = world.spec.async ? 2 * (uint64_t)world.started : 2;
+    return first->queue.next_step - min_u64(first->queue.next_step, under_way);
+}
+
+static void terminate_shard(struct trainer *trainer UNUSED, struct server *server)
+{
+    uint64_t owed_step = step_to_keep();
+    send_sigterm(server);
+    world.owed_step = owed_step;
 }
 
 static void kill_workers(void)
@@ -110,12 +142,14 @@ static void kill_all(struct trainer *trainer UNUSED, struct server *server UNUSE
 /* As a batch system ends a job. */
 static void terminate_all(struct trainer *trainer UNUSED, struct server *server UNUSED)
 {
+    uint64_t owed_step = step_to_keep();
     for (uint32_t i = 0; i < world.trainer_count; i++)
         dismiss(world.trainers[i], NULL);
     for (uint32_t i = 0; i < world.shard_count; i++) {
         if (world.servers[i])
-            terminate_shard(NULL, world.servers[i]);
+            send_sigterm(world.servers[i]);
     }
+    world.owed_step = owed_step;
 }
 
 static void fill_disk(struct trainer *trainer UNUSED, struct server *server)
@@ -130,6 +164,13 @@ static void damage_file(struct trainer *trainer, struct server *server)
     (one_in(2) ? kill_shard : kill_all)(trainer, server);
 }
 
+static void lose_disk(struct trainer *trainer, struct server *server)
+{
+    kill_shard(trainer, server);
+    trace("FAULT: and loses its folder");
+    disk_lose_folder(server);
+}
+
 static void restart(struct trainer *trainer UNUSED, struct server *server UNUSED)
 {
     harm("is to be restarted", NULL);
@@ -141,11 +182,11 @@ static void restart(struct trainer *trainer UNUSED, struct server *server UNUSED
 }
 
 static void (*const faults[])(struct trainer *trainer, struct server *server) = {
-    join,        dismiss,      kill_worker,     freeze_worker, cut_off,       break_connection,
-    kill_shard,  freeze_shard, terminate_shard, kill_all,      terminate_all, fill_disk,
-    damage_file, restart,
+    join,          dismiss,       ask_for_values,   stop,        lose_disk,    kill_worker,
+    freeze_worker, cut_off,       break_connection, kill_shard,  freeze_shard, terminate_shard,
+    kill_all,      terminate_all, fill_disk,        damage_file, restart,
 };
-#define HARMLESS_KINDS 3U /* a bit each */
+#define HARMLESS_KINDS 7U /* a bit each */
 
 void faults_choose(void)
 {
@@ -156,12 +197,25 @@ void faults_choose(void)
     world.fault_kinds = one_in(5) ? HARMLESS_KINDS : world.fault_kinds;
     world.faults_left = one_of(0, 1, 2, 3, 4, 6, 8, 12);
     world.fault_gap = one_of(30, 60, 150) * world.crew * world.shard_count;
+    world.relapse_odds = one_of(0, 10, 40) * world.shard_count;
     world.events_to_fault = (uint32_t)below(2 * (uint64_t)world.fault_gap);
+}
+
+static bool is_recovering(void)
+{
+    for (uint32_t i = 0; world.harmed && i < world.trainer_count; i++) {
+        const struct client *client = trainer_client(world.trainers[i]);
+        if (client->phase >= PHASE_FETCHING && client->phase < PHASE_RUNNING &&
+            client->plan.verdict == PLAN_RESET)
+            return true;
+    }
+    return false;
 }
 
 void faults_consider(void)
 {
-    if (world.faults_left == 0 || world.events_to_fault-- > 0)
+    if (world.faults_left == 0 ||
+        (world.events_to_fault-- > 0 && !(one_in(world.relapse_odds) && is_recovering())))
         return;
     world.events_to_fault = (uint32_t)below(one_in(3) ? world.fault_gap / 8 : world.fault_gap);
     struct server *server = world.servers[below(world.shard_count)];

@@ -33,6 +33,14 @@ struct epoch *model_epoch(uint64_t stamp)
     return epoch;
 }
 
+struct epoch *model_epoch_of(struct point point)
+{
+    struct epoch *epoch = epochs;
+    while (epoch && (epoch->start.job != point.job || epoch->start.generation != point.generation))
+        epoch = epoch->next;
+    return point.job ? epoch : NULL;
+}
+
 unsigned model_job_count(void)
 {
     uint64_t job = 0;
@@ -264,11 +272,17 @@ const struct version *model_read_final(struct epoch *epoch, uint32_t chunk, cons
     return version;
 }
 
+void model_check_exported(struct epoch *epoch, uint32_t chunk, const float *values, uint64_t step)
+{
+    const struct version *version = world.spec.async ? find_version(epoch, chunk, values, true)
+                                                     : version_at(epoch, chunk, step);
+    require(version && holds(version, chunk, values, true),
+            "the export of chunk %u is not of step %" PRIu64, chunk, step);
+}
+
 const struct version *model_snapshot(struct epoch *epoch, const struct image *image, uint32_t index)
 {
     uint32_t chunk = image->numbers[index];
-    if (world.unchecked)
-        return NULL;
     const struct version *version = epoch->chunks[chunk].newest;
     if (!world.spec.async)
         version = version_at(epoch, chunk, image->part.point.step);
@@ -282,7 +296,8 @@ const struct version *model_snapshot(struct epoch *epoch, const struct image *im
 
 void model_use(struct turn *turn)
 {
-    require(turn->used || samples_add(turn->epoch->used, &turn->token) || world.harmed,
+    require(world.unchecked || turn->used || samples_add(turn->epoch->used, &turn->token) ||
+                world.harmed,
             "samples from %" PRId64 " are trained on twice", turn->token.first_sample);
     turn->used = true;
 }
@@ -290,7 +305,8 @@ void model_use(struct turn *turn)
 void model_check_end(const struct epoch *epoch, uint64_t position)
 {
     /* A job that is counted in steps may have none left for a slice that was handed back. */
-    if (world.harmed || world.spec.aggregate || (!world.spec.total_samples && world.left_early))
+    if (world.unchecked || world.harmed || world.spec.aggregate ||
+        (!world.spec.total_samples && world.left_early))
         return;
     for (uint64_t i = epoch->start.position; i < min_u64(position, SIM_SAMPLES); i++)
         require(epoch->used[i / 64] >> i % 64 & 1, "sample %" PRIu64 " is lost without a fault", i);

@@ -54,6 +54,9 @@ void model_watch(struct server *server);
 /* The generation with that stamp. */
 struct epoch *model_epoch(uint64_t stamp);
 
+/* NULL if there is none. After faults, two may have the same number. */
+struct epoch *model_epoch_of(struct point point);
+
 /* 0, 1, or 2 for more. */
 unsigned model_job_count(void);
 
@@ -67,6 +70,8 @@ const struct version *model_read(const struct turn *turn, uint32_t chunk, const 
 /* The same after the job's last step. */
 const struct version *model_read_final(struct epoch *epoch, uint32_t chunk, const float *values,
                                        uint64_t step);
+
+void model_check_exported(struct epoch *epoch, uint32_t chunk, const float *values, uint64_t step);
 
 /* Writes the gradient to `to`. */
 struct gradient *model_push(struct turn *turn, uint32_t chunk, const struct version *basis,

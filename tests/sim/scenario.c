@@ -275,6 +275,7 @@ bool scenario_advance(void)
 
 void scenario_end(void)
 {
+    console_kill();
     while (world.trainer_count > 0)
         trainer_kill(world.trainers[0], false);
     for (uint32_t i = 0; i < SIM_SHARDS; i++) {

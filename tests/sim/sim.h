@@ -6,6 +6,7 @@
  *   servers.c   the shell of a shard
  *   disk.c      checkpoint folders
  *   trainers.c  the shell of a client, and a training loop
+ *   consoles.c  psctl
  *   model.c     what every chunk must hold (model.h)
  *   updates.c   gradients, and the check of each update
  *   faults.c    what goes wrong
@@ -37,7 +38,7 @@ struct process {
     uint64_t thaw_us, logged_us;
     struct log log;
     struct end *ends, *first_due, *last_due;
-    void (*settled)(struct process *process); /* after its channels have been served */
+    void (*settled)(struct process *process); /* after its channels have been served; may be NULL */
 };
 
 /* It fires when its owner is not frozen, and never once that is dead. */
@@ -95,6 +96,8 @@ extern unsigned sim_verbosity;
     X(FULL_DISK, "checkpoints that met a full disk", "older ones stay: the disk is full")          \
     X(DAMAGE, "damaged checkpoints skipped", "skipping this checkpoint")                           \
     X(RESTART, "jobs discarded by --restart", "the old job is discarded")                          \
+    X(EXPORT, "chunks exported from a running job", NULL)                                          \
+    X(STOP, "requests to stop", "asks to stop")                                                    \
     X(MISSED_END, "workers told of an end that they missed", "while this worker was away")         \
     X(REMINDER, "long waits explained", " s): ")
 
@@ -129,6 +132,11 @@ struct channel *wire_move(struct channel *channel);
 
 /* Serves the process's due channels, as its event loop would after any event. */
 void wire_settle(struct process *process);
+
+/* For fuzzers: delivers a whole frame, unless the channel is within another; and changes a byte of
+ * what it is to read next. */
+void wire_inject(struct end *end, const uint8_t *bytes, size_t size);
+void wire_damage(struct end *end, size_t at, uint8_t byte);
 
 /* Breaks one of the process's connections. */
 void wire_reset_one(struct process *process);
@@ -171,6 +179,7 @@ void server_terminate(struct server *server);
 void disk_open(struct server *server);
 void disk_crash(struct server *server);
 void disk_damage_one(void);
+void disk_lose_folder(const struct server *server);
 void disk_free(void);
 
 /* Of the job, or of any if that is 0: the newest whose files are all sound, and were written before
@@ -200,6 +209,18 @@ struct client *trainer_client(struct trainer *trainer);
 
 /* Fails if it has long waited in silence. */
 void trainer_check_wait(struct trainer *trainer);
+
+/* ---- consoles.c */
+
+enum console_command {
+    CONSOLE_CHECKPOINT,
+    CONSOLE_EXPORT,
+    CONSOLE_STOP,
+};
+
+/* One runs at a time. */
+void console_start(enum console_command command);
+void console_kill(void);
 
 /* ---- faults.c */
 
@@ -231,10 +252,12 @@ struct world {
     struct file *files;
 
     uint32_t fault_kinds, faults_left, fault_gap, events_to_fault;
-    uint64_t calm_us; /* when the last fault is over */
-    bool harmed;      /* by more than joins and polite leaves */
-    bool ended;       /* the job has, for all that its user knows */
-    bool left_early;  /* a worker has */
+    uint32_t relapse_odds; /* of a fault at each event of a recovery */
+    uint64_t calm_us;      /* when the last fault is over */
+    bool harmed;           /* by more than joins and polite leaves */
+    bool ended;            /* the job has, for all that its user knows */
+    bool left_early;       /* a worker has */
+    uint64_t owed_step;    /* after a SIGTERM and no other fault, a checkpoint has at least this */
     bool needs_restart;
     bool over;
 };

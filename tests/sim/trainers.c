@@ -86,6 +86,8 @@ static void check_plan(const struct trainer *trainer)
     require(trainer->habits.restart || plan->restored.job || plan->state_lost || keeps_all ||
                 !disk_newest(0, trainer->claimed_us).job,
             "%s starts afresh beside a checkpoint", trainer->process.name);
+    require(plan->point.step >= world.owed_step && (plan->restored.job || !world.owed_step),
+            "SIGTERM left no checkpoint of step %" PRIu64 " or later", world.owed_step);
     sim_cases[CASE_REDEAL] += plan->foreign_parts > 0;
 }
 

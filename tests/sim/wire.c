@@ -158,7 +158,8 @@ void wire_settle(struct process *process)
             else
                 serve(end);
         }
-        process->settled(process);
+        if (process->settled)
+            process->settled(process);
     } while (process->first_due);
 }
 
@@ -184,7 +185,7 @@ static void read_once(struct socket *socket)
         size = between(1, size);
     if (size > 0) {
         if (sim_verbosity > 1 && size > 3 && memcmp(socket->inbox, "psd", 3) == 0 &&
-            socket->inbox[3] != MESSAGE_HEARTBEAT)
+            socket->inbox[3] != MESSAGE_HEARTBEAT && message_kind_of_type(socket->inbox[3]))
             trace("%s reads %s from %s", socket->timer.owner->name,
                   message_kind_of_type(socket->inbox[3])->descriptor->short_name, channel->peer);
         memcpy(input.iov_base, socket->inbox, size);
@@ -252,6 +253,26 @@ struct channel *wire_move(struct channel *channel)
     end->channel.shared = channel->shared;
     end->channel.shared_size = channel->shared_size;
     return &end->channel;
+}
+
+void wire_inject(struct end *end, const uint8_t *bytes, size_t size)
+{
+    struct channel *channel = &end->channel;
+    if (channel->frame.header || channel->in.start < channel->in.end)
+        return;
+    struct iovec input = channel_input(channel);
+    if (size == 0 || size > input.iov_len)
+        return;
+    memcpy(input.iov_base, bytes, size);
+    channel_received(channel, size);
+    make_due(channel);
+    wire_settle(end->process);
+}
+
+void wire_damage(struct end *end, size_t at, uint8_t byte)
+{
+    if (end->socket && end->socket->size > 0)
+        end->socket->inbox[at % end->socket->size] = byte;
 }
 
 void wire_reset_one(struct process *process)

@@ -1,0 +1,197 @@
+#include "tests/fuzz/forgery.h"
+
+#include <math.h>
+
+#include "psd/core/shard_state.h"
+
+#define LAST_EVENTS 150
+#define MAX_PAYLOAD_BYTES 1024
+
+uint8_t input_take(struct input *input)
+{
+    if (input->size == 0)
+        return 0;
+    input->size--;
+    return *input->bytes++;
+}
+
+void forgery_begin(struct input *input)
+{
+    scenario_begin(input_take(input), true);
+}
+
+static bool run_events(unsigned count)
+{
+    while (count-- > 0 && !world.over)
+        scenario_advance();
+    return !world.over;
+}
+
+bool forgery_wait(struct input *input)
+{
+    return input->size > 0 && run_events(input_take(input));
+}
+
+void forgery_end(void)
+{
+    run_events(world.unchecked ? LAST_EVENTS : UINT32_MAX);
+    scenario_end();
+}
+
+/* ---- Headers */
+
+/* What an honest peer would put in a field of that name. */
+static uint64_t true_number(const char *name)
+{
+    const struct shard *shard = world.servers[0] ? world.servers[0]->shard : NULL;
+    if (!shard)
+        return 1;
+    if (strcmp(name, "job") == 0)
+        return shard->job.start.job;
+    if (strcmp(name, "stamp") == 0)
+        return shard->job.stamp;
+    if (strcmp(name, "generation") == 0)
+        return shard->job.start.generation;
+    if (strcmp(name, "timeout_ms") == 0)
+        return world.timeout_ms;
+    return strstr(name, "position") ? shard->queue.position : shard->queue.next_step;
+}
+
+static uint64_t make_number(struct input *input, const char *name, bool insider)
+{
+    static const uint64_t edges[] = {MAX_FRAME_CHUNKS, MAX_WORKERS + 1, MAX_SAMPLES,    UINT32_MAX,
+                                     MAX_COUNTER - 2,  MAX_COUNTER - 1, UINT64_MAX - 1, UINT64_MAX};
+    uint8_t byte = input_take(input);
+    if (byte >= 224)
+        return edges[byte % COUNT_OF(edges)];
+    if (byte >= 96 && insider)
+        return true_number(name) + (byte >= 208) - (byte >= 192 && byte < 208);
+    return byte < 80 ? byte % 4 : byte % 32;
+}
+
+static ProtobufCMessage *make_message(struct input *input, const ProtobufCMessageDescriptor *type,
+                                      bool insider);
+
+// NOLINTNEXTLINE(misc-no-recursion): the schema has no cycle
+static void make_value(struct input *input, const ProtobufCFieldDescriptor *field, void *to,
+                       bool insider)
+{
+    static const double reals[] = {0, 0.5, 1, 1e38, 1e300, -1, INFINITY, NAN};
+    static const char *const texts[] = {"", "", "shard0:1", "@shard0", "%s%n\n\xff"};
+    switch (field->type) {
+    case PROTOBUF_C_TYPE_UINT64:
+        *(uint64_t *)to = make_number(input, field->name, insider);
+        break;
+    case PROTOBUF_C_TYPE_BOOL:
+        *(protobuf_c_boolean *)to = input_take(input) & 1;
+        break;
+    case PROTOBUF_C_TYPE_DOUBLE:
+        *(double *)to = reals[input_take(input) % COUNT_OF(reals)];
+        break;
+    case PROTOBUF_C_TYPE_STRING:
+        *(const char **)to = texts[input_take(input) % COUNT_OF(texts)];
+        break;
+    case PROTOBUF_C_TYPE_MESSAGE:
+        if (field->label == PROTOBUF_C_LABEL_REPEATED || input_take(input) % 8 != 7)
+            *(ProtobufCMessage **)to = make_message(input, field->descriptor, insider);
+        break;
+    case PROTOBUF_C_TYPE_BYTES:
+        break;
+    default:
+        *(uint32_t *)to = (uint32_t)make_number(input, field->name, insider);
+    }
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
+static ProtobufCMessage *make_message(struct input *input, const ProtobufCMessageDescriptor *type,
+                                      bool insider)
+{
+    char *message = sim_alloc(type->sizeof_message);
+    protobuf_c_message_init(type, message);
+    for (unsigned i = 0; i < type->n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &type->fields[i];
+        if (field->label != PROTOBUF_C_LABEL_REPEATED) {
+            make_value(input, field, message + field->offset, insider);
+            continue;
+        }
+        size_t count = input_take(input) % 4, size = field->type == PROTOBUF_C_TYPE_UINT32 ? 4 : 8;
+        char *items = sim_alloc(count * size);
+        for (size_t k = 0; k < count; k++)
+            make_value(input, field, items + k * size, insider);
+        memcpy(message + field->quantifier_offset, &count, sizeof count);
+        memcpy(message + field->offset, &items, sizeof items);
+    }
+    return (ProtobufCMessage *)message;
+}
+
+/* ---- Payloads */
+
+/* The job that runs, or a relative of it. */
+static size_t pack_job(struct input *input, uint8_t *to)
+{
+    uint8_t changes = input_take(input);
+    Pb__Job job = world.spec;
+    Pb__Variable first = *job.variables[0], *variables[SIM_VARIABLES];
+    uint64_t size = changes & 1 ? make_number(input, "", false) : *first.shape;
+    memcpy(variables, job.variables, job.n_variables * sizeof *variables);
+    first.shape = &size;
+    first.kind += changes >> 1 & 1;
+    variables[0] = &first;
+    job.variables = variables;
+    job.async ^= changes >> 2 & 1;
+    job.bf16 ^= changes >> 3 & 1;
+    job.steps = changes & 16 ? make_number(input, "", false) : job.steps;
+    job.aggregate = changes & 32 ? (uint32_t)make_number(input, "", false) : job.aggregate;
+    job.max_staleness += changes >> 6 & 1;
+    size_t packed = pb__job__pack(&job, to);
+    if (changes & 128)
+        to[input_take(input) % packed] = input_take(input);
+    return packed;
+}
+
+static size_t make_payload(struct input *input, enum message_type type, uint8_t *to, bool insider)
+{
+    uint8_t kind = input_take(input);
+    if (kind % 4 == 0 || (message_kind_of_type(type)->max_payload_bytes == 0 && kind != 255))
+        return 0;
+    if ((type == MESSAGE_RESET || type == MESSAGE_STATE) && insider)
+        return pack_job(input, to);
+    const struct chunk *chunk = &world.layout->chunks[kind / 4 % world.layout->chunk_count];
+    size_t size = kind % 4 == 3 ? input_take(input) : chunk_wire_bytes(chunk, kind % 4 == 2);
+    memset(to, input_take(input), size);
+    return size;
+}
+
+void forgery_send(struct input *input, struct channel *channel, bool insider)
+{
+    const struct message_kind *kind = message_kind_of_type(input_take(input) % 48);
+    if (!kind || (kind->type == MESSAGE_STOP && !insider))
+        return;
+    uint8_t payload[MAX_PAYLOAD_BYTES];
+    const ProtobufCMessage *header = make_message(input, kind->descriptor, insider);
+    channel_send_copy(channel, header, payload, make_payload(input, kind->type, payload, insider));
+}
+
+static void ignore_change(struct channel *channel UNUSED)
+{
+}
+
+void forgery_strike(struct input *input, struct process *process)
+{
+    struct end *end = process->ends;
+    uint8_t choice = input_take(input);
+    for (unsigned i = choice % 16; i > 0 && end; i--)
+        end = end->next ? end->next : process->ends;
+    if (!end)
+        return;
+    world.unchecked = true;
+    if (choice >= 192) {
+        size_t at = input_take(input);
+        wire_damage(end, at, input_take(input));
+        return;
+    }
+    struct channel press = {.changed = ignore_change};
+    forgery_send(input, &press, true);
+    wire_inject(end, press.out.bytes, press.out.end);
+    channel_free(&press);
+}

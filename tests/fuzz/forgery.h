@@ -1,0 +1,34 @@
+/* Frames that a fuzzer makes up, for a job that runs in the simulation. Its input is a seed and a
+ * list of moves. A header's fields are filled from the schema, mostly with small numbers and with
+ * the job's own, so that a frame gets past the first checks. */
+#ifndef PSD_TESTS_FORGERY_H
+#define PSD_TESTS_FORGERY_H
+
+#include "tests/sim/sim.h"
+
+struct input {
+    const uint8_t *bytes;
+    size_t size;
+};
+
+/* 0 once it is used up. */
+uint8_t input_take(struct input *input);
+
+/* Begins the seed that the input names. */
+void forgery_begin(struct input *input);
+
+/* Lets as many events pass as the input says. Returns whether it has another move. */
+bool forgery_wait(struct input *input);
+
+/* An `insider` knows the job's id and stamp, and may say what only a worker or an operator may. */
+void forgery_send(struct input *input, struct channel *channel, bool insider);
+
+/* Makes a frame appear on one of the process's connections, or damages one that is on its way. */
+void forgery_strike(struct input *input, struct process *process);
+
+/* A job that is checked runs to its end. Any other only goes on for a while. */
+void forgery_end(void);
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
+
+#endif

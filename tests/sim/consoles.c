@@ -1,0 +1,159 @@
+/* psctl's part in the protocol: it asks for a checkpoint, an export or a stop, and carries the news
+ * meanwhile, in a race with the workers. */
+#include "proto/piece.h"
+#include "proto/shard_set.h"
+#include "tests/sim/model.h"
+
+struct terminal {
+    struct remote remote;
+    struct console *console;
+    struct image *image;
+    uint32_t fetched_chunks;
+};
+
+struct console {
+    struct process process;
+    struct timer tick;
+    enum console_command command;
+    struct shard_set shards;
+    struct terminal terminals[SIM_SHARDS];
+    uint32_t reports, fetches;
+    bool done;
+};
+
+static struct console *running;
+
+static void on_opened(void *owner)
+{
+    remote_open(&((struct terminal *)owner)->remote, "psctl");
+}
+
+static void on_lost(void *owner, enum loss loss, const char *reason)
+{
+    struct terminal *terminal = owner;
+    require(loss != LOSS_NONSENSE, "psctl takes a shard's frame for nonsense: %s", reason);
+    terminal->remote.channel = NULL;
+    terminal->console->done = true;
+}
+
+static void begin(struct console *console)
+{
+    if (console->command == CONSOLE_STOP)
+        shard_set_send(&console->shards, NULL, &((Pb__Stop)PB__STOP__INIT).base);
+    if (console->command == CONSOLE_EXPORT)
+        shard_set_send(&console->shards, NULL, &((Pb__Fetch)PB__FETCH__INIT).base);
+    shard_set_send(&console->shards, NULL, &((Pb__Status)PB__STATUS__INIT).base);
+}
+
+static void receive_report(struct console *console)
+{
+    if (++console->reports < console->shards.count || console->command == CONSOLE_STOP)
+        return;
+    Pb__Want want = PB__WANT__INIT;
+    want.persist = console->command == CONSOLE_CHECKPOINT;
+    shard_set_send(&console->shards, NULL, &want.base);
+}
+
+static int receive_piece(struct terminal *terminal, const struct frame *frame, struct error *error)
+{
+    if (!terminal->image) {
+        uint8_t job[1024];
+        struct part part = {.index = terminal->remote.index, .count = terminal->remote.count};
+        terminal->image =
+            image_create(part, job, pb__job__pack(&world.spec, job), UINT64_MAX, 0, error);
+    }
+    if (!terminal->image)
+        return -1;
+    return piece_store(terminal->image, terminal->fetched_chunks++, frame, error);
+}
+
+static void receive_fetched(struct terminal *terminal, const Pb__Fetched *fetched)
+{
+    struct console *console = terminal->console;
+    const struct image *image = terminal->image;
+    console->done |= *fetched->failure || ++console->fetches == console->shards.count;
+    struct point point = point_from(fetched->point);
+    struct epoch *epoch = world.harmed ? NULL : model_epoch_of(point);
+    for (uint32_t i = 0; epoch && image && i < image->chunk_count; i++) {
+        const struct chunk *chunk = &image->layout.chunks[image->numbers[i]];
+        model_check_exported(epoch, image->numbers[i], image->arrays[0] + chunk->shard_offset,
+                             point.step);
+        sim_cases[CASE_EXPORT]++;
+    }
+}
+
+static int on_frame(void *owner, const struct frame *frame, struct error *error)
+{
+    struct terminal *terminal = owner;
+    struct console *console = terminal->console;
+    if (frame->type == MESSAGE_WELCOME) {
+        console->done |=
+            shard_set_welcome(&console->shards, &terminal->remote, frame->header, error) < 0;
+        if (!console->done && shard_set_is_whole(&console->shards))
+            begin(console);
+    } else if (frame->type == MESSAGE_REPORT) {
+        receive_report(console);
+    } else if (frame->type == MESSAGE_PIECE) {
+        return receive_piece(terminal, frame, error);
+    } else if (frame->type == MESSAGE_FETCHED) {
+        receive_fetched(terminal, frame->header);
+    } else if (frame->type != MESSAGE_HEARTBEAT && frame->type != MESSAGE_END &&
+               !shard_set_relay(&console->shards, &terminal->remote, frame)) {
+        return frame_unexpected(frame, error);
+    }
+    console->done |= console->command == CONSOLE_CHECKPOINT && console->shards.settled_serial &&
+                     console->shards.by_index[0]->saved.persist;
+    return 0;
+}
+
+void console_kill(void)
+{
+    if (!running)
+        return;
+    wire_sever(&running->process, false);
+    wire_free(&running->process);
+    for (uint32_t i = 0; i < running->shards.count; i++)
+        image_destroy(running->terminals[i].image);
+    shard_set_free(&running->shards);
+    running = NULL;
+}
+
+static void on_tick(struct timer *timer)
+{
+    struct console *console = CONTAINER_OF(timer, struct console, tick);
+    /* Its user gives up, perhaps in the middle of carrying an order. */
+    if (console->done || one_in(8)) {
+        console_kill();
+        return;
+    }
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        if (console->terminals[i].remote.welcomed)
+            channel_send(console->terminals[i].remote.channel,
+                         &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+    }
+    timer_arm(timer, below(world.timeout_ms * MS / 4));
+    wire_settle(timer->owner);
+}
+
+void console_start(enum console_command command)
+{
+    static const struct channel_handler handler = {
+        .opened = on_opened, .receive = on_frame, .lost = on_lost};
+    console_kill();
+    struct console *console = running = sim_alloc(sizeof *console);
+    process_init(&console->process, "psctl", command);
+    trace("%s starts", console->process.name);
+    console->command = command;
+    console->tick = (struct timer){.fire = on_tick, .owner = &console->process};
+    if (!shard_set_init(&console->shards, world.shard_count))
+        sim_fail("out of memory");
+    for (uint32_t i = 0; i < world.shard_count; i++) {
+        struct terminal *terminal = &console->terminals[i];
+        terminal->console = console;
+        console->shards.listed[i] = &terminal->remote;
+        terminal->remote.channel = wire_dial(&console->process, world.servers[i], NULL, NULL);
+        channel_start(terminal->remote.channel, SIDE_CLIENT, NULL, &handler, terminal);
+    }
+    timer_arm(&console->tick, below(100 * (uint64_t)world.latency_us));
+    wire_settle(&console->process);
+}
