@@ -188,7 +188,8 @@ static void reset(struct client *client)
 static void begin_seeding(struct client *client)
 {
     for (uint32_t i = 0; i < client->shards.count; i++) {
-        if (client->views[i].phase != PB__PHASE__READY && client->views[i].job_size == 0) {
+        if (client->views[i].phase != PB__PHASE__READY && client->plan.restored.job &&
+            !client->plan.foreign_parts) {
             query(client); /* it could not read its checkpoint, and no longer lists it */
             return;
         }
