@@ -260,8 +260,21 @@ static bool reset_all(struct survey *survey, Pb__Source source, struct point poi
     return decide(survey, PLAN_RESET, point);
 }
 
+/* Shards that wrote a checkpoint unasked may have heard of different samples in the same step. */
+static uint64_t furthest_position(const struct survey *survey, struct point point)
+{
+    for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
+        for (const struct part *part = view->parts; part < view->parts + view->part_count; part++) {
+            if (point_equal(part->point, point))
+                point.position = max_u64(point.position, part->point.position);
+        }
+    }
+    return point.position;
+}
+
 static bool roll_back(struct survey *survey, struct part part)
 {
+    part.point.position = furthest_position(survey, part.point);
     bool local = part.count == survey->count;
     for (part.index = 0; local && part.index < part.count; part.index++)
         local = view_has(&survey->views[part.index], part);
