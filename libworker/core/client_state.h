@@ -128,6 +128,7 @@ struct client {
     struct membership member;
 
     struct point point; /* its job, and the furthest that it has been */
+    bool has_values;    /* of that job */
     bool joined, contributed, restarted;
     bool ended; /* a shard said so */
     struct point last;

@@ -91,8 +91,10 @@ static int receive_attached(struct control *control, const Pb__Attached *attache
     if (control->remote.index > 0)
         return 0;
     client->member.worker = attached->worker;
-    if (client->point.job != client->plan.point.job)
+    if (client->point.job != client->plan.point.job) {
         client->point = client->plan.point;
+        client->has_values = false;
+    }
     client->point.generation = client->plan.point.generation;
     for (uint32_t i = 1; i < client->shards.count; i++)
         attach(client_shard(client, i));
@@ -119,7 +121,7 @@ static void start_running(struct client *client)
     if (client->joined)
         log_info(client->log, "back in the job at step %" PRIu64 ", as worker %u",
                  client->plan.point.step, client->member.worker);
-    client->joined = true;
+    client->joined = client->has_values = true;
     client->point = client->plan.point;
     client->stats.joins++;
     client->stats.job_steps = (int64_t)client->point.step;
@@ -334,8 +336,8 @@ static void make_plan(struct client *client)
         .out_of_patience = client->now_ms - client->suspicion_ms >
                            2 * (uint64_t)client_shard(client, 0)->remote.timeout_ms,
         .spec = client->config.spec,
-        .mine = client->joined ? client->point : (struct point){0},
-        .has_values = client->joined,
+        .mine = client->has_values ? client->point : (struct point){0},
+        .joined = client->joined,
         .contributed = client->contributed,
         .restart = client->config.restart && !client->restarted && !client->joined,
         .observer = client->config.observer,

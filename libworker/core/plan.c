@@ -116,7 +116,7 @@ static bool settle_ends(struct survey *survey)
             return decide(survey, PLAN_END, *end);
     }
     const struct point *end = find_end(survey, survey->planner->mine);
-    if (end && survey->planner->has_values)
+    if (end)
         return decide(survey, PLAN_DONE, *end);
     for (uint32_t i = 0; i < survey->count; i++) {
         if (survey->views[i].phase == PB__PHASE__ENDED)
@@ -208,7 +208,7 @@ static bool compare_with_held(struct survey *survey, bool *same_terms)
                                            job_compare_method(ours, held.spec, &difference) < 0;
     *same_terms = planner->observer;
     if (!differs && !planner->observer) {
-        inherit_terms(ours, held.spec, planner->has_values, live);
+        inherit_terms(ours, held.spec, planner->joined, live);
         *same_terms = job_compare_terms(ours, held.spec, &difference) == 0;
         differs = live && !*same_terms;
     }
@@ -288,7 +288,7 @@ static bool roll_back(struct survey *survey, struct part part)
 static bool go_on(struct survey *survey, uint64_t job)
 {
     const struct planner *planner = survey->planner;
-    bool can_seed = planner->has_values && planner->mine.job == job;
+    bool can_seed = planner->mine.job == job;
     struct point point = can_seed ? planner->mine : (struct point){.job = job};
     uint64_t shard_step = 0;
     for (uint32_t i = 0; i < survey->count; i++) {
@@ -319,17 +319,27 @@ static bool go_on(struct survey *survey, uint64_t job)
     return true;
 }
 
+/* Other initial values make another job, or a worker that returns would mix its own with them. */
+static bool start_afresh(struct survey *survey)
+{
+    if (survey->planner->joined)
+        return REFUSE(survey,
+                      "the shards lost their job while this worker was fetching its values; "
+                      "start this worker again");
+    return reset_all(survey, PB__SOURCE__SEED, (struct point){.job = survey->planner->fresh_job});
+}
+
 static bool recover(struct survey *survey, uint64_t job)
 {
     const struct view *view = NULL;
     const struct part *part = newest_part(survey, job, true, &view);
     if (part)
         return roll_back(survey, *part);
-    if (survey->planner->has_values || (survey->holder && survey->holder->point.step > 0))
+    if (survey->planner->mine.job == job || (survey->holder && survey->holder->point.step > 0))
         return go_on(survey, job);
     part = newest_part(survey, job, false, &view);
     if (!part)
-        return reset_all(survey, PB__SOURCE__SEED, (struct point){.job = job});
+        return start_afresh(survey);
     return REFUSE(
         survey,
         "no checkpoint is whole: that of step %" PRIu64 " lacks a sound file of shard %u/%u. "
@@ -360,7 +370,7 @@ static const struct view *find_live_workers(const struct survey *survey)
 static bool spare_live_workers(struct survey *survey)
 {
     const struct view *live = find_live_workers(survey), *odd = survey->views;
-    if (!live || survey->running || survey->planner->has_values)
+    if (!live || survey->running || survey->planner->mine.job == live->point.job)
         return false;
     while (odd->phase == PB__PHASE__READY && odd->stamp == live->stamp)
         odd++;
@@ -397,9 +407,9 @@ static bool plan_for_empty_shards(struct survey *survey)
     const struct planner *planner = survey->planner;
     const struct view *view = NULL;
     const struct part *part = newest_part(survey, 0, false, &view);
-    uint64_t job = planner->has_values ? planner->mine.job
-                   : part              ? part->point.job
-                                       : planner->fresh_job;
+    uint64_t job = planner->mine.job ? planner->mine.job
+                   : part            ? part->point.job
+                                     : planner->fresh_job;
     return await_disks(survey) || refuse_foreigners(survey, job) ||
            (part && view->phase == PB__PHASE__EMPTY && compare_with_stored(survey, view)) ||
            recover(survey, job);
@@ -420,7 +430,7 @@ void plan_make(struct plan *plan, const struct planner *planner, struct view *vi
     } else if (planner->restart && !find_live_workers(&survey)) {
         plan->discard = true;
         if (!await_disks(&survey))
-            reset_all(&survey, PB__SOURCE__SEED, (struct point){.job = planner->fresh_job});
+            start_afresh(&survey);
     } else if (survey.holder) {
         plan_for_held_job(&survey);
     } else {

@@ -32,9 +32,9 @@ bool view_has(const struct view *view, struct part part);
 
 struct planner {
     const Pb__Job *spec;
-    struct point mine; /* the job that this worker was part of, and where; else zeros */
-    bool has_values;   /* of that job */
-    bool contributed;  /* to that job */
+    struct point mine; /* the job whose values this worker has, and how far; else zeros */
+    bool contributed;  /* to that job, beyond a first step that may never have arrived */
+    bool joined;       /* any job, and so its initial values are gone */
     bool restart, observer;
     bool out_of_patience; /* its plans have suspected the list for longer than a timeout */
     uint64_t fresh_job;   /* the id for a new one */

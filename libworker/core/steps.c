@@ -70,10 +70,10 @@ static void use_token(struct client *client)
 {
     struct membership *member = &client->member;
     struct stage *stage = client_stage(client);
+    client->contributed |= member->used > 0 && member->used != client->token.step + 1;
     stage->horizon = member->used = client->token.step + 1;
     stage->position = member->used_position = client->token.end_position;
     steps_note_reach(client, stage->horizon, stage->position);
-    client->contributed = true;
 }
 
 /* A step ends only when all its values have come, pulled or not. That keeps every worker within a
