@@ -156,6 +156,17 @@ static void open_step(struct queue *queue)
     }
 }
 
+/* Whether somebody may yet hand back a slice, which one more step would then train on. */
+static bool has_open_tickets(const struct queue *queue)
+{
+    for (uint32_t i = 0; i < queue->member_count && !queue->over && !queue->spec->aggregate; i++) {
+        const struct member *member = queue->members[i];
+        if (is_rostered(member) && (!member->asking || member->next_step < queue->next_step))
+            return true;
+    }
+    return false;
+}
+
 /* Returns whether others may now be answered. */
 static bool serve_sync(struct queue *queue, struct member *member, uint64_t now_ms)
 {
@@ -164,6 +175,8 @@ static bool serve_sync(struct queue *queue, struct member *member, uint64_t now_
         /* A newcomer has not seen the values of the newest step, so it cannot open another. */
         bool may_open = is_rostered(member) || queue->rostered == 0 || queue->over;
         if (!may_open || queue_missing(queue, now_ms) > 0)
+            return false;
+        if (is_exhausted(queue) && has_open_tickets(queue))
             return false;
         if (is_exhausted(queue)) {
             tell_last(queue, member);
