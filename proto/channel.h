@@ -119,6 +119,12 @@ void channel_send_gather(struct channel *channel, const ProtobufCMessage *header
 /* Copies what is unsent of the lent memory, so that it may change. */
 void channel_spill(struct channel *channel);
 
+/* What is queued and unsent, lent memory aside. */
+static inline size_t channel_backlog_bytes(const struct channel *channel)
+{
+    return channel->out.end - channel->out.start;
+}
+
 /* Asks for a call of `drained`. */
 static inline void channel_wake(struct channel *channel)
 {

@@ -190,6 +190,8 @@ static bool can_reset(const struct session *session, const Pb__Reset *reset, con
     struct error difference;
     if (session->seen_changes != shard->changes || shard_is_busy(shard) || shard->termination.begun)
         return false;
+    if (shard->worker_count > 0 && (reset->discard || reset->point->job != shard->job.start.job))
+        return false;
     if (reset->source == PB__SOURCE__KEEP)
         return shard->phase == PB__PHASE__READY && shard->job.start.job == reset->point->job &&
                job_compare_model(job->spec, shard->live->job.spec, &difference) == 0;
@@ -200,11 +202,18 @@ static bool can_reset(const struct session *session, const Pb__Reset *reset, con
 /* Values, optimizer state and accumulator; a bf16 copy; and a snapshot if there is a folder. */
 static int check_memory(const struct shard *shard, const Pb__Job *spec, struct error *error)
 {
+    double arrays = (1.0 + job_slots(spec)) * (shard->config.disk ? 2 : 1) + !spec->async +
+                    (spec->bf16 ? 0.5 : 0);
+    /* The layout of a job that is far too large would itself be large. */
+    double even_bytes = 0;
+    for (size_t i = 0; i < spec->n_variables; i++)
+        even_bytes += (double)variable_elements(spec->variables[i]) * sizeof(float);
+    even_bytes /= shard->config.count;
+    if ((even_bytes - MAX_CHUNK_BYTES) * arrays > (double)shard->config.max_bytes)
+        return image_check_size(even_bytes * arrays, shard->config.max_bytes, error);
     struct layout layout;
     if (layout_init(&layout, spec, shard->config.count, error) < 0)
         return -1;
-    double arrays = (1.0 + job_slots(spec)) * (shard->config.disk ? 2 : 1) + !spec->async +
-                    (spec->bf16 ? 0.5 : 0);
     double bytes = (double)layout.shares[shard->config.index].elements * sizeof(float) * arrays;
     layout_free(&layout);
     return image_check_size(bytes, shard->config.max_bytes, error);

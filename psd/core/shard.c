@@ -225,16 +225,28 @@ static int dispatch(struct session *session, const struct frame *frame, struct e
 
 static int receive(void *owner, const struct frame *frame, struct error *error)
 {
-    struct shard *shard = ((struct session *)owner)->shard;
-    int result = dispatch(owner, frame, error); /* may end the session */
+    struct session *session = owner;
+    struct shard *shard = session->shard;
+    /* Whoever asks without reading must not pile up answers. */
+    if (session->state == SESSION_OPEN && frame->type != MESSAGE_HEARTBEAT &&
+        channel_backlog_bytes(session->channel) > MAX_HEADER_BYTES)
+        return FRAME_LATER;
+    int result = dispatch(session, frame, error); /* may end the session */
     if (result == 0)
         settle(shard);
     return result;
 }
 
+static void on_drained(void *owner)
+{
+    struct session *session = owner;
+    channel_resume(session->channel);
+    snapshots_send_piece(session);
+}
+
 static const struct channel_handler session_handler = {
     .receive = receive,
-    .drained = snapshots_send_piece,
+    .drained = on_drained,
     .lost = lose_session,
 };
 

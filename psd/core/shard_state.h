@@ -192,7 +192,7 @@ void snapshots_loaded(struct session *fetcher, struct image *image, const char *
 void snapshots_cancel(struct shard *shard);
 void snapshots_send_order(struct session *session);
 void snapshots_send_saved(struct session *session);
-void snapshots_send_piece(void *session);
+void snapshots_send_piece(struct session *session);
 void snapshot_release(struct snapshot *snapshot);
 
 /* lanes.c */

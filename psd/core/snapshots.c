@@ -50,9 +50,8 @@ static void begin_fetch(struct session *session, struct snapshot *source, uint32
     channel_wake(session->channel);
 }
 
-void snapshots_send_piece(void *owner)
+void snapshots_send_piece(struct session *session)
 {
-    struct session *session = owner;
     struct fetch *fetch = &session->fetch;
     if (!fetch->source)
         return;

@@ -46,6 +46,7 @@ void workers_send_news(struct session *session)
     if (session->roster_sent < shard->queue.roster_version) {
         struct roster_room room;
         Pb__Roster roster = list_roster(&shard->queue, &room);
+        roster.stamp = shard->job.stamp;
         take_roster(shard, &roster);
         channel_send(session->channel, &roster.base);
         session->roster_sent = roster.version;
@@ -220,7 +221,7 @@ static int receive_news(struct session *session, const struct frame *frame, stru
     const Pb__Roster *roster = frame->header;
     if (roster->n_workers != roster->n_first_steps || shard->config.index == 0)
         return frame_unexpected(frame, error);
-    if (session_carries_news(session))
+    if (session_carries_news(session) && roster->stamp == shard->job.stamp)
         take_roster(shard, roster);
     return 0;
 }
