@@ -25,8 +25,9 @@ static void leave(struct shard_host *host, int status)
 {
     struct server *server = CONTAINER_OF(host, struct server, host);
     trace("%s exits with %d", server->process.name, status);
-    require(world.harmed || (status == 0 ? world.ended : world.left_early),
+    require(world.harmed || (status == 0 ? server->shard->ended[0].job != 0 : world.left_early),
             "%s exits for no reason, with %d", server->process.name, status);
+    world.harmed |= status != 0;
     timer_arm(&server->exit, 0);
 }
 
