@@ -30,7 +30,11 @@ static void begin_termination(struct shard *shard, int status)
     if (shard->termination.begun)
         return;
     shard->termination = (struct termination){
-        .begun = true, .status = status, .deadline_ms = shard->now_ms + TERMINATION_MS};
+        .begun = true,
+        .status = status,
+        .deadline_ms = shard->now_ms + TERMINATION_MS,
+        .old_serial = shard->job.order.serial,
+    };
     if (shard->config.disk && shard->phase == PB__PHASE__READY && shard->worker_count > 0)
         snapshots_want(shard, true);
 }

@@ -124,6 +124,7 @@ struct shard {
         bool begun, saved, tried_alone;
         int status;
         uint64_t deadline_ms;
+        uint64_t old_serial; /* of the newest order before it, whose checkpoint will not do */
     } termination;
 };
 

@@ -118,7 +118,9 @@ static void finish_order(struct shard *shard, struct order order, const char *fa
     struct generation *job = &shard->job;
     if (order.persist) {
         error_format(&shard->checkpoint_failure, "%s", failure);
-        shard->termination.saved = shard->termination.begun;
+        shard->termination.saved |=
+            shard->termination.begun &&
+            (order.serial > shard->termination.old_serial || order.serial == FINAL_SERIAL);
     }
     if (order.persist && *failure)
         log_error(shard->log, "the checkpoint of step %" PRIu64 " failed, and older ones stay: %s",
