@@ -15,11 +15,6 @@ uint8_t input_take(struct input *input)
     return *input->bytes++;
 }
 
-void forgery_begin(struct input *input)
-{
-    scenario_begin(input_take(input), true);
-}
-
 static bool run_events(unsigned count)
 {
     while (count-- > 0 && !world.over)
@@ -27,9 +22,16 @@ static bool run_events(unsigned count)
     return !world.over;
 }
 
+void forgery_begin(struct input *input)
+{
+    scenario_begin(input_take(input), true);
+    run_events(input_take(input));
+}
+
 bool forgery_wait(struct input *input)
 {
-    return input->size > 0 && run_events(input_take(input));
+    uint8_t byte = input_take(input);
+    return input->size > 0 && run_events(byte < 192 ? byte % 8 : 2 * (byte - 192));
 }
 
 void forgery_end(void)

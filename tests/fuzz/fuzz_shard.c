@@ -3,59 +3,37 @@
  * job must also end as if nothing had happened, with every check of the simulation. */
 #include "tests/fuzz/forgery.h"
 
-#define STRANGER_CONNECTIONS 4
-
-static struct process *stranger;
-static struct channel *channels[STRANGER_CONNECTIONS];
-
-static int ignore_frame(void *owner UNUSED, const struct frame *frame UNUSED,
-                        struct error *error UNUSED)
+static void speak(struct stranger *stranger, struct input *input, uint8_t move)
 {
-    return 0;
-}
-
-static void forget(void *owner, enum loss loss UNUSED, const char *reason UNUSED)
-{
-    *(struct channel **)owner = NULL;
-}
-
-/* It does not wait for answers, so its frames follow the handshake at once. */
-static void speak(struct input *input, uint8_t move)
-{
-    static const struct channel_handler handler = {.receive = ignore_frame, .lost = forget};
-    struct channel **channel = &channels[move % STRANGER_CONNECTIONS];
-    if (!*channel) {
-        *channel = wire_dial(stranger, world.servers[move % world.shard_count], NULL, NULL);
-        channel_start(*channel, SIDE_CLIENT, NULL, &handler, channel);
-        if (move & 28)
-            channel_send(*channel, &((Pb__Open)PB__OPEN__INIT).base);
-    }
-    world.unchecked |= move >= 96;
-    forgery_send(input, *channel, move >= 96);
-    wire_settle(stranger);
+    uint32_t slot = move % COUNT_OF(stranger->channels);
+    bool opens = !stranger->channels[slot] && (move & 28), insider = move >= 96;
+    struct channel *channel = stranger_channel(stranger, slot, move % world.shard_count);
+    if (opens)
+        channel_send(channel, &((Pb__Open)PB__OPEN__INIT).base);
+    world.unchecked |= insider;
+    forgery_send(input, channel, insider);
+    wire_settle(&stranger->process);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
 {
     struct input input = {bytes, size};
     forgery_begin(&input);
-    stranger = sim_alloc(sizeof *stranger);
-    process_init(stranger, "stranger", 1);
-    memset(channels, 0, sizeof channels);
+    struct stranger *stranger = stranger_start();
     while (forgery_wait(&input)) {
         uint8_t move = input_take(&input);
         struct server *server = world.servers[move % world.shard_count];
         if (move < 144) {
-            speak(&input, move);
+            speak(stranger, &input, move);
         } else if (server && move < 248) {
             forgery_strike(&input, &server->process);
         } else if (server) {
             world.harmed = true;
+            world.calm_us = world.now_us;
             server_terminate(server);
         }
     }
-    wire_sever(stranger, false);
-    wire_free(stranger);
+    stranger_stop(stranger);
     forgery_end();
     return 0;
 }

@@ -15,5 +15,5 @@ ninja -C "$out" -j "$(nproc)" --quiet "tests/fuzz/fuzz_$target"
 folders=("$out/corpus/$target")
 [[ ! -d tests/fuzz/seeds/$target ]] || folders+=("tests/fuzz/seeds/$target")
 mkdir -p "${folders[0]}"
-exec "$out/tests/fuzz/fuzz_$target" -max_total_time="${2:-60}" -timeout=120 \
+exec "$out/tests/fuzz/fuzz_$target" -max_total_time="${2:-60}" -timeout=120 -len_control=0 \
     -artifact_prefix="$out/" "${folders[@]}"

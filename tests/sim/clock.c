@@ -8,7 +8,7 @@
 
 struct world world;
 unsigned sim_verbosity;
-uint64_t sim_cases[CASE_COUNT];
+uint64_t sim_cases[CASE_COUNT], sim_allocations;
 
 /* An entry whose serial is no longer its timer's is void. */
 static struct entry {
@@ -24,13 +24,20 @@ static struct block {
     _Alignas(16) char bytes[];
 } * blocks;
 
+void *sim_resize(void *old, size_t size)
+{
+    void *memory = realloc(old, size);
+    if (!memory)
+        sim_fail("out of memory");
+    sim_allocations++;
+    return memory;
+}
+
 void *sim_alloc(size_t size)
 {
     size = round_up(size, 16);
     if (!blocks || blocks->used + size > BLOCK_BYTES) {
-        struct block *block = malloc(sizeof *block + max_u64(size, BLOCK_BYTES));
-        if (!block)
-            sim_fail("out of memory");
+        struct block *block = sim_resize(NULL, sizeof *block + max_u64(size, BLOCK_BYTES));
         *block = (struct block){.next = blocks};
         blocks = block;
     }
@@ -75,10 +82,7 @@ void timer_arm(struct timer *timer, uint64_t delay_us)
     timer->serial = entry.serial;
     if (heap_count == heap_room) {
         heap_room = 2 * heap_room + 256;
-        struct entry *larger = realloc(heap, heap_room * sizeof entry);
-        if (!larger)
-            sim_fail("out of memory");
-        heap = larger;
+        heap = sim_resize(heap, heap_room * sizeof entry);
     }
     size_t at = heap_count++;
     for (; at > 0 && is_earlier(entry, heap[(at - 1) / 2]); at = (at - 1) / 2)

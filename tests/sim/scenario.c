@@ -255,6 +255,7 @@ void scenario_begin(uint64_t seed, bool small)
     for (uint32_t i = 0; i < world.crew; i++) {
         struct habits habits = scenario_habits();
         habits.quorum = quorum;
+        habits.quota = small && i == 0 ? 0 : habits.quota;
         scenario_hire(habits, below(10 * (uint64_t)world.latency_us));
     }
     rounds = (struct timer){.fire = on_round};

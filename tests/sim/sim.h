@@ -7,6 +7,7 @@
  *   disk.c      checkpoint folders
  *   trainers.c  the shell of a client, and a training loop
  *   consoles.c  psctl
+ *   strangers.c connections that are no part of the job
  *   model.c     what every chunk must hold (model.h)
  *   updates.c   gradients, and the check of each update
  *   faults.c    what goes wrong
@@ -61,6 +62,10 @@ void process_init(struct process *process, const char *kind, unsigned number);
 
 /* Zeroed, and freed when the seed ends. */
 void *sim_alloc(size_t size);
+
+/* realloc() that cannot fail. It counts its calls, so that the cores' can be told from them. */
+void *sim_resize(void *old, size_t size);
+extern uint64_t sim_allocations;
 
 uint64_t below(uint64_t limit);
 #define one_in(n) ((n) > 0 && below(n) == 0)
@@ -222,6 +227,20 @@ enum console_command {
 void console_start(enum console_command command);
 void console_kill(void);
 
+/* ---- strangers.c */
+
+struct stranger {
+    struct process process;
+    struct channel *channels[4];
+    struct error loss; /* why the last was closed */
+};
+
+struct stranger *stranger_start(void);
+void stranger_stop(struct stranger *stranger);
+
+/* Dials the shard unless that slot has a channel. Frames may follow at once. */
+struct channel *stranger_channel(struct stranger *stranger, uint32_t slot, uint32_t shard);
+
 /* ---- faults.c */
 
 void faults_choose(void);
@@ -264,7 +283,8 @@ struct world {
 
 extern struct world world;
 
-/* `small` keeps to a few workers and steps, and has no faults. */
+/* `small` keeps to a few workers and steps, and has no faults. Its first worker stays to the end,
+ * and the job may be changed before the first event. */
 void scenario_begin(uint64_t seed, bool small);
 
 /* One event. Returns false when the seed is over. */

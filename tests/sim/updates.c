@@ -45,10 +45,7 @@ struct gradient *model_push(struct turn *turn, uint32_t chunk, const struct vers
 {
     if (gradient_count == gradient_room) {
         gradient_room = 2 * gradient_room + 1024;
-        struct gradient **larger = realloc(gradients, gradient_room * sizeof *gradients);
-        if (!larger)
-            sim_fail("out of memory");
-        gradients = larger;
+        gradients = sim_resize(gradients, gradient_room * sizeof *gradients);
     }
     struct gradient *gradient = sim_alloc(sizeof *gradient);
     *gradient = (struct gradient){.turn = turn,

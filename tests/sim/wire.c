@@ -62,9 +62,7 @@ static void make_due(struct channel *channel)
 
 static struct end *create_end(struct socket *socket)
 {
-    struct end *end = calloc(1, sizeof *end);
-    if (!end)
-        sim_fail("out of memory");
+    struct end *end = memset(sim_resize(NULL, sizeof *end), 0, sizeof *end);
     end->channel.changed = make_due;
     end->process = socket->timer.owner;
     end->socket = socket;

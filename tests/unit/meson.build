@@ -1,12 +1,21 @@
 # Unit tests of the base, the protocol and the cores.
+counted_allocations_dep = declare_dependency(
+  link_args: '-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=pages_alloc',
+)
 unit_tests = {
+  'address': [proto_dep],
   'bf16': [base_dep],
+  'channel': [proto_dep, sodium_dep],
   'checkpoint': [checkpoint_dep],
+  'cores': [sim_dep, counted_allocations_dep],
   'flags': [base_dep],
+  'job': [proto_dep],
+  'layout': [proto_dep],
   'optimizer': [optimizer_dep],
+  'queue': [core_dep],
   'safetensors': [base_dep],
 }
 foreach name, dependencies : unit_tests
   program = executable('test_' + name, 'test_@0@.c'.format(name), dependencies: dependencies + cmocka_dep)
-  test(name, program, suite: 'core', timeout: 300)
+  test(name, program, suite: 'core', timeout: 300, env: {'VGG16_SHAPES': meson.project_source_root() / 'tests/shapes/vgg16.txt'})
 endforeach
