@@ -78,7 +78,7 @@ void client_miss_end(struct client *client, struct point end)
 
 void client_start_over(struct client *client, const struct control *lost, const char *reason)
 {
-    if (client->done || client->phase == PHASE_LEAVING) {
+    if (client->done) {
         client_close(client);
         return;
     }
@@ -112,6 +112,8 @@ static void lose_control(void *owner, enum loss loss, const char *reason)
         if (!control->trouble.text[0] && !client->joined)
             log_info(client->log, "waiting for %s: %s", address, reason);
         hang_up(control);
+    } else if (client->phase == PHASE_LEAVING) {
+        hang_up(control); /* the others are still to hear how far this worker came */
     } else {
         client_start_over(client, control, reason);
     }
@@ -362,7 +364,8 @@ static bool has_left(const struct client *client)
         if (client->controls[i].expected)
             return false;
     }
-    return !client->member.end_told || client->shards.settled_serial == FINAL_SERIAL;
+    return !client->member.end_told || client->shards.settled_serial == FINAL_SERIAL ||
+           !shard_set_is_whole(&client->shards);
 }
 
 static uint64_t advance_leaving(struct client *client)
