@@ -72,6 +72,8 @@ static int take_pushes(struct peer *peer, const struct frame *frame, struct erro
         }
         if (i < peer->taken)
             continue;
+        if (!lane->spec->async && peer->first_step == NEVER)
+            return error_set(error, "it is not on the newest roster");
         if ((peer->flags[work->pushes[i]] & GRANTED) ||
             (!lane->spec->async && (work->step > slot->version || work->step < peer->first_step)))
             return error_set(error,
