@@ -177,6 +177,9 @@ static struct version *first_version(const struct server *server, struct epoch *
     if (!origin || epoch->start.step > 0)
         parent = find_seed(epoch->start.job, chunk, values);
     struct version *version = version_add(epoch, chunk, parent);
+    /* A shard may have written a value to the arena, and died before saying what is in it. */
+    if (world.mapped_odds && (world.spec.async || world.spec.aggregate))
+        version->parent = NULL;
     memset(version->arrays, 0, sizeof version->arrays);
     memcpy(version->arrays[0], values, where->count * sizeof *values);
     version->updates = 0;
@@ -207,8 +210,9 @@ void model_watch(struct server *server)
     if (world.unchecked || (server->epoch && server->epoch->stamp == shard->job.stamp))
         return;
     if (!shard_runs(shard)) {
-        require(!server->epoch || world.checkpoints ||
-                    shard->job.start.job != server->epoch->start.job || shard->job.start.step == 0,
+        struct point was = server->epoch ? server->epoch->start : (struct point){0};
+        bool outdated = was.generation > 1 && was.step + 1 < shard->job.start.step;
+        require(!was.job || was.job != shard->job.start.job || world.checkpoints || outdated,
                 "shard %u drops its values, and has no checkpoint", server->index);
         server->epoch = NULL;
         return;

@@ -77,14 +77,16 @@ static void check_plan(const struct trainer *trainer)
 {
     const struct plan *plan = &trainer->client->plan;
     struct point newest = disk_newest(plan->point.job, trainer->claimed_us);
-    bool keeps_all = true;
-    for (uint32_t i = 0; i < world.shard_count; i++)
+    bool keeps_all = true, tidying = false;
+    for (uint32_t i = 0; i < world.shard_count; i++) {
         keeps_all &= trainer->client->views[i].source == PB__SOURCE__KEEP;
+        tidying |= world.servers[i] && world.servers[i]->disk.first;
+    }
     require(!newest.job || keeps_all ||
                 (plan->restored.job && !point_before(plan->restored, newest)),
             "%s passes over the checkpoint of step %" PRIu64, trainer->process.name, newest.step);
     require(trainer->habits.restart || plan->restored.job || plan->state_lost || keeps_all ||
-                !disk_newest(0, trainer->claimed_us).job,
+                tidying || !disk_newest(0, trainer->claimed_us).job,
             "%s starts afresh beside a checkpoint", trainer->process.name);
     require(plan->point.step >= world.owed_step && (plan->restored.job || !world.owed_step),
             "SIGTERM left no checkpoint of step %" PRIu64 " or later", world.owed_step);
