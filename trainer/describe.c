@@ -18,7 +18,8 @@ static int64_t global_batch(const struct run *run)
 static double peak_rate(const struct run *run)
 {
     bool async = run->options->mode == LW_ASYNC;
-    return recipe_peak_rate(&run->task.recipe, async ? own_batch(run) : global_batch(run));
+    return recipe_peak_rate(&run->task.recipe, &run->token,
+                            async ? own_batch(run) : global_batch(run));
 }
 
 static const char *precision_name(const struct run *run)

@@ -11,6 +11,10 @@
 /* Augmentation slows a small model down, and only pays in a job of this many epochs. */
 #define SMALL_AUGMENT_EPOCHS 10
 
+/* An async gradient is about as many updates old as there are workers, and the highest rate that is
+ * stable falls in proportion. */
+#define FULL_RATE_ASYNC_WORKERS 2
+
 struct tradition {
     enum optimizer_choice optimizer;
     double sgd_rate; /* for `batch`, with momentum 0.9 */
@@ -124,20 +128,23 @@ void recipe_choose(struct recipe *recipe, const struct options *options, const s
                    const struct data_info *data)
 {
     const struct tradition *tradition = &traditions[model->recipe];
-    *recipe = (struct recipe){0};
+    *recipe = (struct recipe){.async = options->mode == LW_ASYNC};
     choose_length(recipe, options, tradition, data);
     choose_optimizer(recipe, options, tradition);
     choose_schedule(recipe, options, tradition, data);
     recipe->augment = choose_augment(recipe, options, model, data);
 }
 
-double recipe_peak_rate(const struct recipe *recipe, int64_t batch)
+double recipe_peak_rate(const struct recipe *recipe, const lw_token *token, int64_t batch)
 {
     if (!recipe->reference_batch)
         return recipe->optimizer.learning_rate;
     double scale = fmin((double)batch / recipe->reference_batch, recipe->max_scale);
-    return recipe->optimizer.learning_rate *
-           (recipe->optimizer.kind == LW_SGD ? scale : sqrt(scale));
+    if (recipe->optimizer.kind != LW_SGD)
+        scale = sqrt(scale);
+    if (recipe->async && token->world > FULL_RATE_ASYNC_WORKERS)
+        scale *= (double)FULL_RATE_ASYNC_WORKERS / token->world;
+    return recipe->optimizer.learning_rate * scale;
 }
 
 struct progress recipe_progress(const struct recipe *recipe, const lw_token *token, int64_t batch)
@@ -160,5 +167,5 @@ double recipe_rate(const struct recipe *recipe, const lw_token *token, int64_t b
     if (recipe->warmup_share > 0)
         schedule.warmup_epochs =
             fmin(schedule.warmup_epochs, recipe->warmup_share * progress.job_epochs);
-    return recipe_peak_rate(recipe, batch) * schedule_factor(&schedule, progress);
+    return recipe_peak_rate(recipe, token, batch) * schedule_factor(&schedule, progress);
 }

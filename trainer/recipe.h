@@ -17,6 +17,7 @@ struct recipe {
     lw_optimizer optimizer; /* its rate is the peak for `reference_batch` */
     int reference_batch;    /* 0: the rate was given, and is not scaled */
     double max_scale;
+    bool async;
     const char *schedule_name;
     struct schedule schedule;
     double warmup_share; /* warm-up takes at most this much of the job. 0: no such limit */
@@ -26,7 +27,7 @@ void recipe_choose(struct recipe *recipe, const struct options *options, const s
                    const struct data_info *data);
 
 /* `batch` is the samples behind one update: the global batch, or in async mode one worker's. */
-double recipe_peak_rate(const struct recipe *recipe, int64_t batch);
+double recipe_peak_rate(const struct recipe *recipe, const lw_token *token, int64_t batch);
 struct progress recipe_progress(const struct recipe *recipe, const lw_token *token, int64_t batch);
 double recipe_rate(const struct recipe *recipe, const lw_token *token, int64_t batch);
 

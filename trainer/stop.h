@@ -1,4 +1,5 @@
-/* SIGINT and SIGTERM ask the worker to leave after the step that it is in. Another, a second or more later, kills it.
+/* SIGINT and SIGTERM ask the worker to leave after the step that it is in. Another, a second or
+ * more later, kills it.
  */
 #ifndef TRAINER_STOP_H
 #define TRAINER_STOP_H

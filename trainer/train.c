@@ -249,7 +249,7 @@ static int leave_early(struct run *run, const struct outcome *outcome, struct er
         return 0;
     }
     log_info(run->log, "stopping on request after %" PRId64 " steps", steps);
-    return outcome->has_values ? run_save(run, &run->teams[0], error) : 0;
+    return outcome->has_values && steps > 0 ? run_save(run, &run->teams[0], error) : 0;
 }
 
 int run_train(struct run *run, struct error *error)

@@ -116,6 +116,8 @@ int worker_main(int argc, char **argv, gpu_source gpus)
         stop_on_signals();
         result = prepare(&run, gpus, &error) < 0 ? -1 : join_and_work(&run, &error);
     }
+    if (result == 0 && ferror(stdout))
+        result = error_set(&error, "some results could not be written to stdout");
     if (result < 0)
         log_error(&log, "%s", error.text);
     close_run(&run);

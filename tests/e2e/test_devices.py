@@ -133,12 +133,15 @@ def test_the_default_method_fits_and_no_step_waits_for_a_stream(processes, flags
     assert "in steps: 0 bytes copied unpinned, 0 waits for a whole stream" in worker.stderr
 
 
-@pytest.mark.parametrize(("worker", "flag"), [("worker", "--cpus"), (DEFERRED, "--gpus")])
-def test_async_without_shards_makes_each_device_a_worker(processes, tmp_path, worker, flag):
-    flags = ("--data", small_fashion(tmp_path, train=1600), "--epochs", 1, "--batch-size", 16)
-    run = start_worker(processes, *flags, "--mode", "async", flag, 3, worker=program(worker))
+@pytest.mark.parametrize(
+    ("worker", "flag", "count"), [("worker", "--cpus", 16), (DEFERRED, "--gpus", 3)]
+)
+def test_async_without_shards_makes_each_device_a_worker(processes, tmp_path, worker, flag, count):
+    """Sixteen also show that the default rate bears their staleness."""
+    flags = ("--data", small_fashion(tmp_path, train=8000), "--epochs", 1, "--batch-size", 32)
+    run = start_worker(processes, *flags, "--mode", "async", flag, count, worker=program(worker))
     results = run.results
-    assert (results["steps"], results["workers"], results["test_images"]) == (100, 3, 101)
+    assert (results["steps"], results["workers"], results["test_images"]) == (250, count, 101)
     assert results["top1"] > 0.5
 
 

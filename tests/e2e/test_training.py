@@ -203,7 +203,10 @@ def test_strangers_are_refused_and_the_job_goes_on(processes, cnn, tmp_path):
     for other, complaint in [
         (("--model", "lenet"), r"conv1\.weight"),
         (("--seed", 1), "seed 1"),
-        (("--data", small_fashion(tmp_path / "other", train=500)), "500 images.*600 images|600 images.*500 images"),
+        (
+            ("--data", small_fashion(tmp_path / "other", train=500)),
+            "500 images.*600 images|600 images.*500 images",
+        ),
         (("--ps", shards.addresses[0]), "shard"),
         (("--ps", f"{shards.addresses[0]},{shards.addresses[0]}"), "shard|twice"),
     ]:

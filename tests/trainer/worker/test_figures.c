@@ -101,6 +101,11 @@ static void published_recipes_are_the_defaults(UNUSED void **state)
     assert_int_equal(vgg.optimizer.kind, LW_ADAM);
     assert_near(rate_at(&vgg, 0, 128), 0.001, 1e-12);
 
+    char *async[] = {"worker", "--mode", "async", NULL};
+    struct recipe stale = recipe_for("resnet20", 50000, async);
+    assert_near(recipe_peak_rate(&stale, &(lw_token){.world = 2}, 128), 0.1, 1e-12);
+    assert_near(recipe_peak_rate(&stale, &(lw_token){.world = 8}, 128), 0.025, 1e-12);
+
     char *thirty[] = {"worker", "--epochs", "30", NULL};
     assert_int_equal(
         divide_up((uint64_t)recipe_for("resnet50", 1281167, thirty).total_samples, 256), 150137);
