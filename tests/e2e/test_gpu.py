@@ -47,7 +47,10 @@ def refusal(processes, worker, libraries):
 
 def test_no_driver_is_an_error_for_who_asks_for_a_gpu(processes):
     probe = "import ctypes; ctypes.CDLL('libcuda.so.1')"
-    if subprocess.run([sys.executable, "-c", probe], capture_output=True, check=False).returncode == 0:
+    if (
+        subprocess.run([sys.executable, "-c", probe], capture_output=True, check=False).returncode
+        == 0
+    ):
         pytest.skip("this host has an NVIDIA driver")
     wanted = "no NVIDIA driver is installed" if MODULE.exists() else "no CUDA back end"
     assert wanted in refusal(processes, "worker", "")

@@ -21,6 +21,11 @@ if cuda_found
   cuda_root = cuda_fs.parent(cuda_fs.parent(
     run_command('realpath', nvcc.full_path(), check: true).stdout().strip(),
   ))
+  # Conda's toolkit has its headers and libraries only under targets/.
+  cuda_target = cuda_root / 'targets' / host_machine.cpu_family() + '-linux'
+  if not cuda_fs.exists(cuda_root / 'include/cuda_runtime_api.h') and cuda_fs.is_dir(cuda_target)
+    cuda_root = cuda_target
+  endif
   cuda_library_dirs = []
   cuda_includes = []
   foreach root : [get_option('cudnn'), cuda_root]
