@@ -4,7 +4,8 @@
 
 #include "psd/core/shard_state.h"
 
-#define LAST_EVENTS 150
+#define MAX_EVENTS 500 /* of the moves, each of which counts as a few */
+#define LAST_EVENTS 100
 #define MAX_PAYLOAD_BYTES 1024
 
 uint8_t input_take(struct input *input)
@@ -31,7 +32,9 @@ void forgery_begin(struct input *input)
 bool forgery_wait(struct input *input)
 {
     uint8_t byte = input_take(input);
-    return input->size > 0 && run_events(byte < 192 ? byte % 8 : 2 * (byte - 192));
+    unsigned events = byte < 192 ? byte % 8 : 2 * (byte - 192);
+    input->events += events + 8;
+    return input->size > 0 && input->events < MAX_EVENTS && run_events(events);
 }
 
 void forgery_end(void)

@@ -9,6 +9,7 @@
 struct input {
     const uint8_t *bytes;
     size_t size;
+    unsigned events; /* that its moves have cost */
 };
 
 /* 0 once it is used up. */

@@ -4,7 +4,7 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
 {
-    struct input input = {bytes, size};
+    struct input input = {bytes, size, 0};
     forgery_begin(&input);
     world.unchecked = true;
     while (forgery_wait(&input)) {

@@ -17,7 +17,7 @@ static void speak(struct stranger *stranger, struct input *input, uint8_t move)
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
 {
-    struct input input = {bytes, size};
+    struct input input = {bytes, size, 0};
     forgery_begin(&input);
     struct stranger *stranger = stranger_start();
     while (forgery_wait(&input)) {

@@ -107,6 +107,14 @@ const struct version *disk_version(struct point point, uint32_t chunk)
 
 /* ---- Tasks */
 
+static uint32_t count_files(const struct file *like)
+{
+    uint32_t count = 0;
+    for (const struct file *file = world.files; file; file = file->next)
+        count += file->health != GONE && file->image->part.index == like->image->part.index;
+    return count;
+}
+
 static void write_file(struct server *server, const struct task *task)
 {
     struct file *replaced = find(server, task->part), *file = task->file;
@@ -119,10 +127,13 @@ static void write_file(struct server *server, const struct task *task)
     file->written_us = world.now_us;
     file->next = world.files;
     world.files = file;
+    /* Two are kept, and a few more when a worker leaves before its news has gone out. */
+    require(world.harmed || world.left_early || count_files(file) <= 7, "checkpoints pile up");
 }
 
 static void remove_file(struct file *file)
 {
+    require(world.harmed || count_files(file) > 2, "a shard keeps fewer than two checkpoints");
     uint64_t job = file->image->part.point.job;
     struct point before = newest(job, UINT64_MAX, CUT);
     file->health = GONE;
@@ -203,6 +214,12 @@ void disk_open(struct server *server)
         if (is_in_folder(file, server) && file->health != CUT)
             shard_found(server->shard, image->part, image->job.bytes, image->job.size);
     }
+}
+
+void disk_finish(struct server *server)
+{
+    while (server->disk.first)
+        on_task(&server->disk.timer);
 }
 
 void disk_crash(struct server *server)

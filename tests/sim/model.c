@@ -152,7 +152,7 @@ static const struct version *find_seed(uint64_t job, uint32_t chunk, const float
             same |= (uint32_t)(same_bits(values[i], version->arrays[0][i]) ||
                                same_bits(values[i], as_sent(version->arrays[0][i], chunk)))
                     << i;
-        if (same == UINT32_MAX >> (32 - count))
+        if ((uint32_t)__builtin_popcount(same) == count)
             source = version;
         found |= same;
     }

@@ -171,7 +171,8 @@ static void start_anew(void)
 static bool any_shard_is(Pb__Phase phase)
 {
     for (uint32_t i = 0; i < world.shard_count; i++) {
-        if (world.servers[i] && world.servers[i]->shard->phase == phase)
+        const struct shard *shard = world.servers[i] ? world.servers[i]->shard : NULL;
+        if (shard && shard->phase == phase)
             return true;
     }
     return false;

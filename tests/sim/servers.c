@@ -33,7 +33,9 @@ static void leave(struct shard_host *host, int status)
 
 static void on_exit_timer(struct timer *timer)
 {
-    server_kill(CONTAINER_OF(timer, struct server, exit), false, between(MS, 1000 * MS));
+    struct server *server = CONTAINER_OF(timer, struct server, exit);
+    disk_finish(server);
+    server_kill(server, false, between(MS, 1000 * MS));
 }
 
 static void on_poll(struct timer *timer)
@@ -46,6 +48,8 @@ static void on_tick(struct timer *timer)
 {
     struct shard *shard = CONTAINER_OF(timer, struct server, tick)->shard;
     shard_tick(shard, world.now_us / MS);
+    require(shard->sessions || shard->connection_count + shard->worker_count == 0,
+            "%s counts connections that are gone", timer->owner->name);
     timer_arm(timer, shard_tick_ms(shard) * MS);
     wire_settle(timer->owner);
 }

@@ -182,6 +182,7 @@ void server_kill(struct server *server, bool silently, uint64_t down_us);
 void server_terminate(struct server *server);
 
 void disk_open(struct server *server);
+void disk_finish(struct server *server);
 void disk_crash(struct server *server);
 void disk_damage_one(void);
 void disk_lose_folder(const struct server *server);

@@ -33,7 +33,7 @@ struct trainer {
     } doing;
     uint32_t cursor, steps;
     uint64_t waiting_since_us; /* 0 unless it waits */
-    uint64_t claimed_us, checked_stamp;
+    uint64_t connected_us, claimed_us, checked_stamp;
     struct turn *turn;
     bool held[SIM_VARIABLES]; /* the buffers are the loop's */
     float *seen;              /* and the values were these */
@@ -90,6 +90,11 @@ static void check_plan(const struct trainer *trainer)
             "%s starts afresh beside a checkpoint", trainer->process.name);
     require(plan->point.step >= world.owed_step && (plan->restored.job || !world.owed_step),
             "SIGTERM left no checkpoint of step %" PRIu64 " or later", world.owed_step);
+    uint64_t slack = world.spec.async ? 2 * (uint64_t)world.started : 2;
+    require(!plan->state_lost || plan->point.step <= trainer->client->point.step + slack ||
+                world.now_us > trainer->connected_us + 900 * MS,
+            "%s seeds a shard with old values, and gives no other worker the chance",
+            trainer->process.name);
     sim_cases[CASE_REDEAL] += plan->foreign_parts > 0;
 }
 
@@ -97,6 +102,8 @@ static void on_settled(struct process *process)
 {
     struct trainer *trainer = CONTAINER_OF(process, struct trainer, process);
     const struct client *client = trainer->client;
+    if (client->phase <= PHASE_CONNECTING)
+        trainer->connected_us = world.now_us;
     if (client->phase <= PHASE_CLAIMING || client->phase == PHASE_PAUSED)
         trainer->claimed_us = world.now_us;
     uint64_t now_ms = world.now_us / MS, due_ms = client_poll(trainer->client, now_ms);

@@ -31,12 +31,10 @@ void updates_start(void)
 
 void updates_stop(void)
 {
-    const struct turn *last = NULL;
     for (uint32_t i = 0; i < gradient_count && !world.spec.aggregate; i++) {
-        const struct turn *turn = gradients[i]->turn;
-        sim_cases[CASE_HALF_PUSH] +=
-            turn != last && turn->counted > 0 && turn->counted < turn->pushed;
-        last = turn->counted < turn->pushed ? turn : last;
+        struct turn *turn = gradients[i]->turn;
+        sim_cases[CASE_HALF_PUSH] += turn->counted > 0 && turn->counted < turn->pushed;
+        turn->counted = 0;
     }
 }
 

@@ -69,7 +69,7 @@ static struct end *create_end(struct socket *socket)
     end->next = end->process->ends;
     end->process->ends = socket->end = end;
     const struct process *other = socket->peer->timer.owner;
-    strcpy(stpcpy(end->channel.peer, other ? other->name : "nobody"), ":1");
+    snprintf(end->channel.peer, sizeof end->channel.peer, "%s:1", other ? other->name : "nobody");
     return end;
 }
 
@@ -301,6 +301,8 @@ void wire_sever(struct process *process, bool silently)
 
 void wire_free(struct process *process)
 {
-    while (process->ends)
-        destroy(process->ends);
+    for (struct end *end = process->ends, *next = NULL; end; end = next) {
+        next = end->next;
+        destroy(end);
+    }
 }
