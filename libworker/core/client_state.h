@@ -116,7 +116,7 @@ struct client {
     const struct log *log;
     const struct layout *layout;
     uint64_t random;
-    uint64_t now_ms, tick_ms, phase_ms, resume_ms, suspicion_ms;
+    uint64_t now_ms, tick_ms, phase_ms, connected_ms, resume_ms, suspicion_ms;
 
     enum phase phase;
     int failure; /* a final LW_E* code, with `error` */

@@ -53,6 +53,7 @@ void joining_begin(struct client *client)
             log_warning(client->log, "no checkpoint can be whole, since %s has no --checkpoint-dir",
                         (first->keeps_checkpoints ? other : first)->address.text);
     }
+    client->connected_ms = client->now_ms;
     claim(client);
 }
 
@@ -311,8 +312,10 @@ static int receive_fetched(struct control *control, const struct frame *frame, s
 
 static bool should_yield(struct client *client)
 {
-    if (!client->plan.state_lost || client->plan.point.step <= client->point.step + 2 ||
-        client->config.spec->async || client->now_ms >= client->wait.since_ms + COURTESY_MS)
+    uint64_t steps_under_way = client->config.spec->async ? 2 * (uint64_t)client->token.world : 2;
+    if (!client->plan.state_lost ||
+        client->plan.point.step <= client->point.step + steps_under_way ||
+        client->now_ms >= client->connected_ms + COURTESY_MS)
         return false;
     error_format(&client->plan.reason, "a worker with newer values to seed a shard");
     return true;
