@@ -1,6 +1,5 @@
 """Memory and descriptors level off, however long a job runs and however often workers reconnect."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,10 @@ SLACK_BYTES = 1 << 20
 
 def own_memory_bytes():
     return 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0])
+
+
+def own_descriptors():
+    return len(list(Path("/proc/self/fd").iterdir()))
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
@@ -49,7 +52,7 @@ def test_a_shard_holds_little_beyond_values_and_accumulator(processes):
 
 
 def test_a_thousand_reconnections_leave_nothing_behind(processes):
-    (shard,) = shards = processes.shards(1, "--log-level", "info")
+    (shard,) = shards = processes.shards(1)
 
     def reconnect(times):
         for visit in range(times):
@@ -57,14 +60,11 @@ def test_a_thousand_reconnections_leave_nothing_behind(processes):
             count(worker, 1)
             worker.close()
 
-    def descriptors():
-        return shard.descriptors(), len(os.listdir("/proc/self/fd"))
-
-    idle = descriptors()
     reconnect(100)
-    before = shard.memory_bytes("RssAnon")
+    size, theirs, ours = shard.memory_bytes("RssAnon"), shard.descriptors(), own_descriptors()
     reconnect(900)
-    wait_until(lambda: descriptors() <= (idle[0], idle[1] + 2), "descriptors to close")
-    assert shard.memory_bytes("RssAnon") - before < 2 * SLACK_BYTES
+    wait_until(lambda: shard.descriptors() <= theirs, "descriptors to close")
+    assert own_descriptors() <= ours
+    assert shard.memory_bytes("RssAnon") - size < 2 * SLACK_BYTES
     with join(shards.servers) as worker:
         assert values(worker) == {-1000}
