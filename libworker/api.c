@@ -203,8 +203,7 @@ static int start(lw_worker *worker)
     struct error *error = &worker->error;
     if (layout_init(&worker->layout, &declaration->spec,
                     (uint32_t)max_u64(declaration->address_count, 1), error) < 0 ||
-        arenas_create(&worker->arenas, worker->layout.arena_bytes, options->transport == LW_AUTO,
-                      error) < 0)
+        arenas_create(&worker->arenas, worker->layout.arena_bytes, true, error) < 0)
         return LW_ENOMEM;
     if (!declaration->addresses) {
         worker->embedded = embedded_start(&worker->log, secret, error);
@@ -225,7 +224,7 @@ static int start(lw_worker *worker)
         .quorum = (uint32_t)options->workers,
         .restart = options->restart != 0,
         .observer = options->observer != 0,
-        .tcp_only = worker->arenas.fd < 0,
+        .tcp_only = options->transport == LW_TCP || worker->arenas.fd < 0,
         .secret = secret,
         .log = &worker->log,
     };

@@ -4,10 +4,14 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 static int create_file(size_t size_bytes)
 {
+    struct rlimit limit; /* a file beyond it would cost the host program a SIGXFSZ */
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size_bytes > limit.rlim_cur)
+        return -1;
     int fd = memfd_create("libworker", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd >= 0 && (ftruncate(fd, (off_t)size_bytes) < 0 ||
                     fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)) {
@@ -36,6 +40,8 @@ int arenas_create(struct arenas *arenas, size_t size_bytes, bool shareable, stru
 
 int arenas_renew(struct arenas *arenas, struct error *error)
 {
+    if (arenas->fd < 0)
+        return 0;
     struct arenas fresh;
     size_t size = 2 * arenas->size_bytes;
     if (arenas_create(&fresh, arenas->size_bytes, true, error) < 0)
@@ -47,8 +53,7 @@ int arenas_renew(struct arenas *arenas, struct error *error)
         arenas_free(&fresh);
         return -1;
     }
-    if (arenas->fd >= 0)
-        close(arenas->fd);
+    close(arenas->fd);
     arenas->fd = fresh.fd;
     return 0;
 }

@@ -16,7 +16,8 @@ struct arenas {
 /* Falls back to private memory where there are no memfds. */
 int arenas_create(struct arenas *arenas, size_t size_bytes, bool shareable, struct error *error);
 
-/* Copies both to a new memfd and maps that in their place. Whoever mapped the old one keeps it. */
+/* Copies both to a new memfd and maps that in their place. Whoever has the old pages keeps them.
+ * Nobody has those of private arenas, so they stay. */
 int arenas_renew(struct arenas *arenas, struct error *error);
 
 /* `arenas` may be zeros. */

@@ -8,7 +8,13 @@ static struct driver *driver_of(struct client_host *host)
 static struct channel *dial(struct client_host *host, const struct address *address, bool share)
 {
     struct driver *driver = driver_of(host);
-    return net_dial(&driver->net, address, share ? driver->arenas->fd : -1);
+    const struct arenas *arenas = driver->arenas;
+    /* A gradient stays as it is until its chunk's value is back, or the arenas have been renewed.
+     */
+    if (arenas->fd >= 0)
+        driver->net.lendable = (struct mapped_file){
+            arenas->fd, arenas->size_bytes, (const uint8_t *)arenas->gradients, arenas->size_bytes};
+    return net_dial(&driver->net, address, share ? arenas->fd : -1);
 }
 
 static int renew_arenas(struct client_host *host, struct error *error)

@@ -58,6 +58,20 @@ static void queue_consume(struct byte_queue *queue, size_t size)
     }
 }
 
+static void spans_advance(struct spans *spans, size_t size)
+{
+    while (size > 0) {
+        size_t step = min_u64(size, spans->parts->iov_len);
+        spans->parts->iov_base = (uint8_t *)spans->parts->iov_base + step;
+        spans->parts->iov_len -= step;
+        size -= step;
+        if (spans->parts->iov_len == 0) {
+            spans->parts++;
+            spans->count--;
+        }
+    }
+}
+
 static void break_channel(struct channel *channel, const char *reason)
 {
     channel->broken = reason;
@@ -129,8 +143,8 @@ void channel_send_gather(struct channel *channel, const ProtobufCMessage *header
 {
     if (!queue_header(channel, header, gather->size, 0))
         return;
-    channel->lent = gather->parts;
-    channel->lent_count = gather->count;
+    channel->lent.parts = gather->parts;
+    channel->lent.count = gather->count;
     channel->lent_after = queue_size(&channel->out);
 }
 
@@ -147,17 +161,17 @@ void gather_add(struct gather *gather, const void *bytes, size_t size)
 /* Forgets the output, whose last frame can no longer be finished. */
 static void drop_output(struct channel *channel)
 {
-    channel->lent_count = 0;
+    channel->lent.count = 0;
     queue_consume(&channel->out, queue_size(&channel->out));
 }
 
 void channel_spill(struct channel *channel)
 {
     size_t size = 0;
-    for (unsigned i = 0; i < channel->lent_count; i++)
-        size += channel->lent[i].iov_len;
-    if (size == 0 ||
-        (uintptr_t)channel->lent->iov_base - (uintptr_t)channel->spill < channel->spill_capacity)
+    for (unsigned i = 0; i < channel->lent.count; i++)
+        size += channel->lent.parts[i].iov_len;
+    if (size == 0 || (uintptr_t)channel->lent.parts->iov_base - (uintptr_t)channel->spill <
+                         channel->spill_capacity)
         return;
     if (size > channel->spill_capacity) {
         free(channel->spill);
@@ -170,51 +184,42 @@ void channel_spill(struct channel *channel)
         return;
     }
     uint8_t *to = channel->spill;
-    for (unsigned i = 0; i < channel->lent_count; i++)
-        to = mempcpy(to, channel->lent[i].iov_base, channel->lent[i].iov_len);
-    channel->lent[0] = (struct iovec){channel->spill, size};
-    channel->lent_count = 1;
+    for (unsigned i = 0; i < channel->lent.count; i++)
+        to = mempcpy(to, channel->lent.parts[i].iov_base, channel->lent.parts[i].iov_len);
+    channel->lent.parts[0] = (struct iovec){channel->spill, size};
+    channel->lent.count = 1;
 }
 
 unsigned channel_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_OUTPUTS])
 {
     const struct byte_queue *out = &channel->out;
-    if (queue_size(out) == 0 && channel->lent_count == 0 && !channel->closed && !channel->broken &&
+    if (queue_size(out) == 0 && channel->lent.count == 0 && !channel->closed && !channel->broken &&
         channel->handshake.stage == HANDSHAKE_DONE && channel->handler->drained)
         channel->handler->drained(channel->owner);
-    size_t before = channel->lent_count ? channel->lent_after : queue_size(out);
+    size_t before = channel->lent.count ? channel->lent_after : queue_size(out);
     unsigned count = 0;
     if (before > 0)
         parts[count++] = (struct iovec){out->bytes + out->start, before};
-    for (unsigned i = 0; i < channel->lent_count; i++)
-        parts[count++] = channel->lent[i];
+    for (unsigned i = 0; i < channel->lent.count; i++)
+        parts[count++] = channel->lent.parts[i];
     return count;
 }
 
 void channel_sent(struct channel *channel, size_t size)
 {
-    size_t own = channel->lent_count ? min_u64(size, channel->lent_after) : size;
+    size_t own = channel->lent.count ? min_u64(size, channel->lent_after) : size;
     queue_consume(&channel->out, own);
-    if (channel->lent_count == 0)
+    if (channel->lent.count == 0)
         return;
     channel->lent_after -= own;
-    for (size -= own; size > 0;) {
-        size_t step = min_u64(size, channel->lent->iov_len);
-        channel->lent->iov_base = (uint8_t *)channel->lent->iov_base + step;
-        channel->lent->iov_len -= step;
-        size -= step;
-        if (channel->lent->iov_len == 0) {
-            channel->lent++;
-            channel->lent_count--;
-        }
-    }
+    spans_advance(&channel->lent, size - own);
 }
 
 /* ---- Closing */
 
 void channel_close(struct channel *channel)
 {
-    if (channel->lent_count > 0)
+    if (channel->lent.count > 0)
         drop_output(channel);
     channel->closed = true;
     channel->changed(channel);
@@ -256,7 +261,7 @@ void channel_free(struct channel *channel)
 
 static bool in_payload(const struct channel *channel)
 {
-    return channel->frame.header && channel->payload_received < channel->frame.payload_size;
+    return channel->unfilled.count > 0;
 }
 
 struct iovec channel_input(struct channel *channel)
@@ -264,8 +269,7 @@ struct iovec channel_input(struct channel *channel)
     if (channel->closed || channel->paused || !channel->handler)
         return (struct iovec){0};
     if (in_payload(channel))
-        return (struct iovec){channel->frame.payload + channel->payload_received,
-                              channel->frame.payload_size - channel->payload_received};
+        return channel->unfilled.parts[0];
     if (!queue_reserve(&channel->in, READ_AHEAD_BYTES)) {
         break_channel(channel, "out of memory");
         return (struct iovec){0};
@@ -273,11 +277,22 @@ struct iovec channel_input(struct channel *channel)
     return (struct iovec){channel->in.bytes + channel->in.end, READ_AHEAD_BYTES};
 }
 
+struct spans channel_scattered_input(const struct channel *channel)
+{
+    return !channel->closed && channel->unfilled.count > 1 ? channel->unfilled : (struct spans){0};
+}
+
+void *channel_scatter(struct channel *channel, struct gather *gather)
+{
+    channel->unfilled = (struct spans){gather->parts, gather->count};
+    return gather->parts[0].iov_base;
+}
+
 void channel_received(struct channel *channel, size_t size)
 {
     channel->heard = true;
     if (in_payload(channel))
-        channel->payload_received += size;
+        spans_advance(&channel->unfilled, size);
     else
         channel->in.end += size;
 }
@@ -338,10 +353,16 @@ static int route_payload(struct channel *channel, struct error *error)
         if (!frame->payload)
             return error_set(error, "out of memory for its frame");
     }
-    channel->payload_received = min_u64(queue_size(&channel->in), frame->payload_size);
-    if (channel->payload_received > 0)
-        memcpy(frame->payload, channel->in.bytes + channel->in.start, channel->payload_received);
-    queue_consume(&channel->in, channel->payload_received);
+    if (!in_payload(channel)) {
+        channel->whole_payload = (struct iovec){frame->payload, frame->payload_size};
+        channel->unfilled = (struct spans){&channel->whole_payload, 1};
+    }
+    while (in_payload(channel) && queue_size(&channel->in) > 0) {
+        size_t size = min_u64(queue_size(&channel->in), channel->unfilled.parts->iov_len);
+        memcpy(channel->unfilled.parts->iov_base, channel->in.bytes + channel->in.start, size);
+        spans_advance(&channel->unfilled, size);
+        queue_consume(&channel->in, size);
+    }
     return 0;
 }
 
@@ -369,7 +390,6 @@ static int begin_frame(struct channel *channel, struct error *error)
         return error_set(error, "it sent a malformed %s header", kind->descriptor->short_name);
     queue_consume(&channel->in, sizeof prefix + prefix.header_size);
     channel->frame = (struct frame){kind->type, header, NULL, prefix.payload_size};
-    channel->payload_received = 0;
     return prefix.payload_size > 0 ? route_payload(channel, error) : 0;
 }
 

@@ -54,11 +54,17 @@ struct channel_handler {
     void (*lost)(void *owner, enum loss loss, const char *reason);
 };
 
-/* Ranges of memory that are sent from where they lie. */
+/* Ranges of memory that are sent from, or received into, where they lie. */
 struct gather {
     struct iovec parts[MAX_FRAME_CHUNKS];
     unsigned count;
     size_t size;
+};
+
+/* What is left of a list of ranges. */
+struct spans {
+    struct iovec *parts;
+    unsigned count;
 };
 
 struct byte_queue {
@@ -84,13 +90,13 @@ struct channel {
 
     struct byte_queue in;
     struct scratch scratch;
-    struct frame frame; /* header is NULL between frames */
-    size_t payload_received;
+    struct frame frame;    /* header is NULL between frames */
+    struct spans unfilled; /* of its payload */
+    struct iovec whole_payload;
     uint8_t *own_payload;
 
     struct byte_queue out;
-    struct iovec *lent; /* the unsent rest of a gather */
-    unsigned lent_count;
+    struct spans lent; /* the unsent rest of a gather */
     size_t lent_after; /* this many bytes of `out` go before it */
     uint8_t *spill;
     size_t spill_capacity;
@@ -115,6 +121,10 @@ void channel_send_copy(struct channel *channel, const ProtobufCMessage *header, 
  * channel_spill() or the close. */
 void channel_send_gather(struct channel *channel, const ProtobufCMessage *header,
                          struct gather *gather);
+
+/* Only from `route`, which returns the result: the payload goes to these ranges, which are as long
+ * as it. The gather is lent until the frame is received. */
+void *channel_scatter(struct channel *channel, struct gather *gather);
 
 /* Copies what is unsent of the lent memory, so that it may change. */
 void channel_spill(struct channel *channel);
@@ -149,6 +159,10 @@ void gather_add(struct gather *gather, const void *bytes, size_t size);
 
 /* Where the next bytes go. Empty while the channel is not reading. */
 struct iovec channel_input(struct channel *channel);
+
+/* The same as several ranges, within a payload that is scattered. Otherwise none. */
+struct spans channel_scattered_input(const struct channel *channel);
+
 void channel_received(struct channel *channel, size_t size);
 
 /* Delivers one frame if there is one, and says whether to call again. */

@@ -30,8 +30,8 @@ static void hang_up(struct control *control)
     control->redial_ms = 0;
 }
 
-/* A shard that is frozen or slow may still hold grants, so the arenas move out of its reach before
- * the caller gets them back. */
+/* A shard that is frozen or slow may still hold grants, and a closed socket the pages of a
+ * gradient, so the arenas move out of their reach before the caller gets them back. */
 static void end_membership(struct client *client, bool grants_open)
 {
     for (uint32_t i = 0; i < client->shards.count; i++)
@@ -39,7 +39,7 @@ static void end_membership(struct client *client, bool grants_open)
     links_close(client);
     joining_free_parts(client);
     struct client_host *host = client->config.host;
-    if (client->member.shared && grants_open && host->renew_arenas(host, &client->error) < 0)
+    if (grants_open && host->renew_arenas(host, &client->error) < 0)
         client->failure = LW_ESYSTEM;
     client->member = (struct membership){0};
     for (uint32_t i = 0; i < client->layout->variable_count; i++)

@@ -64,8 +64,8 @@ struct link {
     struct bitset pushes[2]; /* by the stage's parity: the older step's go first */
     struct bitset pulls;
 
-    struct gather gather;
-    uint8_t *narrowed, *received; /* a frame each */
+    struct gather gather, scatter;
+    uint8_t *narrowed, *received; /* a frame of bf16 each */
 };
 
 struct chunk_state {
@@ -90,7 +90,6 @@ struct membership {
     uint32_t worker;
     struct link *links;
     uint32_t link_count;
-    bool shared; /* a shard has the arenas */
 
     struct image **parts; /* of a checkpoint that is dealt anew */
     uint32_t fetched_parts, fetched_chunks;

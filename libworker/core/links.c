@@ -185,18 +185,23 @@ static int check_values(const struct link *link, const struct frame *frame, stru
     return 0;
 }
 
-/* A chunk that has its frame to itself is received in place. */
+/* Values that need no widening are received in place. */
 static void *route_values(void *owner, const struct frame *frame, struct error *error)
 {
     struct link *link = owner;
+    const struct client *client = link->client;
     const Pb__Values *values = frame->header;
     if (check_values(link, frame, error) < 0)
         return NULL;
-    steps_note_reach(link->client, values->horizon, values->position);
-    const struct chunk *first = chunk_of(link, values->chunks[0]);
-    if (values->n_chunks == 1 && !is_narrow(link, values, first))
-        return link->client->config.values + first->offset;
-    return link->received;
+    if (client->config.spec->bf16 && !values->exact)
+        return link->received;
+    link->scatter.count = link->scatter.size = 0;
+    for (size_t i = 0; i < values->n_chunks; i++) {
+        const struct chunk *chunk = chunk_of(link, values->chunks[i]);
+        gather_add(&link->scatter, client->config.values + chunk->offset,
+                   chunk->count * sizeof(float));
+    }
+    return channel_scatter(link->channel, &link->scatter);
 }
 
 static void unpack_values(struct link *link, const Pb__Values *values)
@@ -256,7 +261,6 @@ static int receive_link(void *owner, const struct frame *frame, struct error *er
     if (frame->type == MESSAGE_LINKED && !link->linked) {
         link->linked = true;
         link->mapped = link->local && ((const Pb__Linked *)frame->header)->mapped;
-        link->client->member.shared |= link->mapped;
         return 0;
     }
     if (frame->payload_size == 0 && check_values(link, frame, error) < 0)
@@ -331,7 +335,7 @@ static bool prepare_link(struct client *client, struct control *control, uint32_
     *link = (struct link){
         .client = client, .control = control, .lane = lane, .local = !client->config.tcp_only};
     link->chunks = calloc(layout->shares[shard].chunk_count + 1, sizeof *link->chunks);
-    link->received = malloc(layout->frame_bytes);
+    link->received = malloc(client->config.spec->bf16 ? layout->frame_bytes : 1);
     link->narrowed = malloc(client->config.spec->bf16 ? layout->frame_bytes : 1);
     if (!link->chunks || !link->received || !link->narrowed)
         return false;

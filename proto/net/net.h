@@ -19,6 +19,15 @@ struct net {
     pthread_mutex_t *lock;
     void (*settled)(struct net *net);
 
+    /* Optional. Output that lies in this file is not copied: the kernel sends its very pages, so
+     * they must not change until the peer has read them, even after the channel has closed. */
+    struct mapped_file {
+        int fd;
+        size_t offset; /* of `base` in the file */
+        const uint8_t *base;
+        size_t size;
+    } lendable;
+
     uint64_t bytes_sent, bytes_received;
 
     uv_idle_t later;

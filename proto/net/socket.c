@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/sendfile.h>
 #include <unistd.h>
 
 /* After writing this much the loop looks for input again. */
@@ -18,6 +19,8 @@
 
 /* Little waits in the kernel, so that an urgent chunk can overtake. */
 #define UNSENT_BYTES (256 * KIB)
+
+#define SMALLEST_REFERENCE_BYTES (64 * KIB)
 
 _Static_assert(sizeof(uv_buf_t) == sizeof(struct iovec), "libuv promises this on Unix");
 
@@ -201,6 +204,22 @@ static void choose_buffer(uv_handle_t *handle, size_t suggested UNUSED, uv_buf_t
     *buffer = (uv_buf_t){input.iov_base, input.iov_len};
 }
 
+/* libuv reads into one range at a time, and a frame of small chunks has many. An error is left for
+ * its next read to find. */
+static void read_scattered(struct socket *socket)
+{
+    struct spans input = channel_scattered_input(&socket->channel);
+    if (input.count == 0)
+        return;
+    unlock(socket->net);
+    ssize_t size = readv(socket_fd(socket), input.parts, (int)input.count);
+    net_enter(socket->net);
+    if (size > 0) {
+        socket->net->bytes_received += (uint64_t)size;
+        channel_received(&socket->channel, (size_t)size);
+    }
+}
+
 static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer UNUSED)
 {
     struct socket *socket = ((struct stream *)stream)->socket;
@@ -212,6 +231,7 @@ static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer UN
     if (size > 0) {
         net->bytes_received += (uint64_t)size;
         channel_received(&socket->channel, (size_t)size);
+        read_scattered(socket);
     } else if (size != UV_ENOBUFS) {
         channel_lose(&socket->channel, LOSS_BROKEN,
                      size == UV_EOF ? "the connection was closed" : uv_strerror((int)size));
@@ -260,6 +280,41 @@ static void await_room(struct socket *socket)
     socket->mute = !socket->blocked;
 }
 
+static bool goes_by_reference(const struct socket *socket, struct iovec part)
+{
+    const struct mapped_file *file = &socket->net->lendable;
+    return part.iov_len >= SMALLEST_REFERENCE_BYTES &&
+           (uintptr_t)part.iov_base - (uintptr_t)file->base < file->size &&
+           socket->stream->handle.type == UV_TCP;
+}
+
+/* Writes the first range that goes by reference, or else all before it, and says how long that is.
+ * Returns the bytes written or a libuv error. */
+static ssize_t write_parts(struct socket *socket, struct iovec *parts, unsigned count, size_t *size)
+{
+    const struct mapped_file *file = &socket->net->lendable;
+    unsigned copied = 0;
+    for (*size = 0; copied < count && !goes_by_reference(socket, parts[copied]); copied++)
+        *size += parts[copied].iov_len;
+    if (copied == count)
+        return uv_try_write(&socket->stream->stream, (const uv_buf_t *)parts, count);
+    ssize_t written = 0;
+    if (copied > 0) {
+        written =
+            sendmsg(socket_fd(socket), &(struct msghdr){.msg_iov = parts, .msg_iovlen = copied},
+                    MSG_MORE | MSG_NOSIGNAL);
+    } else {
+        off_t offset = (off_t)file->offset + ((const uint8_t *)parts->iov_base - file->base);
+        *size = parts->iov_len;
+        written = sendfile(socket_fd(socket), file->fd, &offset, *size);
+    }
+    if (written >= 0 || errno == EAGAIN)
+        return written < 0 ? UV_EAGAIN : written;
+    socket->net->lendable.size =
+        0; /* whether the call or the connection is at fault, copying tells */
+    return UV_EAGAIN;
+}
+
 /* Returns whether there may be more to write at once. */
 static bool write_once(struct socket *socket)
 {
@@ -271,10 +326,8 @@ static bool write_once(struct socket *socket)
     if (count == 0)
         return false;
     size_t size = 0;
-    for (unsigned i = 0; i < count; i++)
-        size += parts[i].iov_len;
     unlock(net);
-    int written = uv_try_write(&socket->stream->stream, (const uv_buf_t *)parts, count);
+    ssize_t written = write_parts(socket, parts, count, &size);
     net_enter(net);
     if (written < 0 && written != UV_EAGAIN) {
         socket->mute = true;

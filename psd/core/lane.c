@@ -114,7 +114,7 @@ static int receive_work(void *owner, const struct frame *frame, struct error *er
     lane->any_paused |= result == FRAME_LATER;
     if (result != 0)
         return result;
-    peer->taken = 0;
+    peer_end_frame(peer);
     for (size_t i = 0; i < work->n_pulls; i++) {
         peer->flags[work->pulls[i]] |= GRANTED;
         slot_offer(lane, &lane->slots[work->pulls[i]], peer);
@@ -196,6 +196,7 @@ static void free_peer(struct peer *peer)
 static void remove_peer(struct lane *lane, struct peer *peer)
 {
     peer_end_sending(peer);
+    peer_end_frame(peer);
     slots_release(lane, peer);
     if (peer->block) {
         pool_give(&lane->pool, peer->block);

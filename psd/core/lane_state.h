@@ -24,6 +24,14 @@ struct step_tally {
     uint64_t count, next_step;
 };
 
+/* A receive buffer that the slots keep, because the first gradients of their steps lie in it. */
+struct loan {
+    void *block;
+    uint32_t users;
+};
+
+#define LOANS 8
+
 struct peer {
     struct lane *lane;
     struct channel *channel;
@@ -33,8 +41,9 @@ struct peer {
     bool exact;
     float *values; /* its arenas, if they are mapped */
     const float *gradients;
-    void *block;    /* receives its payloads; from the pool */
-    uint32_t taken; /* pushes of a frame that waits for its turn */
+    void *block;       /* receives its payloads; from the pool */
+    struct loan *loan; /* of that block, during a frame */
+    uint32_t taken;    /* pushes of a frame that waits for its turn */
 
     uint8_t *flags;      /* by slot */
     struct bitset ready; /* slots whose value can go to it */
@@ -54,9 +63,11 @@ struct slot {
     double weight_decay;
 
     /* A step's first gradient is not added to anything. It stays where it arrived, with its weight
-     * still to be applied: in a block that it fills, or unchecked in the arena of `holder`. */
+     * still to be applied: in a block that it fills, in a loan, or unchecked in the arena of
+     * `holder`. */
     struct term sum;
     float *store; /* the accumulator; a full chunk borrows it from the pool */
+    struct loan *loan;
     struct peer *holder;
     uint32_t count;
     double total_weight;
@@ -77,6 +88,7 @@ struct lane {
     struct slot *slots;
     uint32_t slot_count;
     struct pool pool;
+    struct loan loans[LOANS];
     float *stores; /* of the chunks that are not full */
     size_t stores_bytes;
 
@@ -118,6 +130,9 @@ void slot_offer(struct lane *lane, struct slot *slot, struct peer *peer);
 
 void slot_publish(const struct lane *lane, const struct slot *slot, struct peer *peer);
 void slot_copy(struct lane *lane, struct slot *slot);
+
+/* The peer is done with the frame in its block, and gets another block if slots keep that one. */
+void peer_end_frame(struct peer *peer);
 
 /* The peer's channel no longer reads any value. */
 void peer_end_sending(struct peer *peer);

@@ -7,6 +7,7 @@
 #include "proto/pages.h"
 #include "psd/core/lane_state.h"
 
+#define SMALLEST_LOANED_ELEMENTS 1024
 #define QUIET_STEPS 1000 /* between two warnings of a kind */
 
 _Static_assert((int)JOB_SGD == OPTIMIZER_SGD && (int)JOB_RMSPROP == OPTIMIZER_RMSPROP &&
@@ -43,7 +44,7 @@ static int create_stores(struct lane *lane)
             lane->stores_bytes += round_up(slot->chunk->count, LAYOUT_ALIGNMENT) * sizeof(float);
     }
     lane->stores = pages_alloc(lane->stores_bytes);
-    if (!lane->stores || !pool_reserve(&lane->pool, full))
+    if (!lane->stores || !pool_reserve(&lane->pool, lane->spec->async ? 0 : full + LOANS))
         return -1;
     float *next = lane->stores;
     for (struct slot *slot = lane->slots; slot < lane->slots + lane->slot_count; slot++) {
@@ -141,6 +142,38 @@ void slot_copy(struct lane *lane, struct slot *slot)
         lane->config.wake(lane->config.context);
 }
 
+/* ---- Loans */
+
+static void repay(struct lane *lane, struct loan **loan)
+{
+    if (*loan && --(*loan)->users == 0)
+        pool_give(&lane->pool, (*loan)->block);
+    *loan = NULL;
+}
+
+static bool borrow(struct lane *lane, struct slot *slot, struct peer *peer)
+{
+    for (struct loan *loan = lane->loans; !peer->loan && loan < lane->loans + LOANS; loan++) {
+        if (loan->users == 0) {
+            *loan = (struct loan){peer->block, 1};
+            peer->loan = loan;
+        }
+    }
+    slot->loan = peer->loan;
+    if (slot->loan)
+        slot->loan->users++;
+    return slot->loan != NULL;
+}
+
+void peer_end_frame(struct peer *peer)
+{
+    if (peer->loan) {
+        repay(peer->lane, &peer->loan);
+        peer->block = pool_take(&peer->lane->pool);
+    }
+    peer->taken = 0;
+}
+
 /* ---- Closing a step */
 
 static void apply(struct lane *lane, struct slot *slot, struct term earlier, struct term last)
@@ -182,6 +215,7 @@ static void empty(struct lane *lane, struct slot *slot)
         pool_give(&lane->pool, slot->store);
         slot->store = NULL;
     }
+    repay(lane, &slot->loan);
     slot->sum = (struct term){0};
     slot->holder = NULL;
     slot->count = 0;
@@ -292,6 +326,7 @@ static void accumulate(struct lane *lane, struct slot *slot, struct term earlier
     if (!slot->store)
         slot->store = pool_take(&lane->pool);
     lane->kernels->add(slot->store, earlier, last, slot->chunk->count);
+    repay(lane, &slot->loan);
     slot->sum = (struct term){slot->store, pending_weight, false};
     slot->holder = NULL;
 }
@@ -338,6 +373,7 @@ static void push_sync(struct lane *lane, struct slot *slot, struct peer *peer, s
     peer->flags[index_of(lane, slot)] |= ANSWERED;
     check_held(lane, slot);
     bool first = slot->count == 0;
+    bool stays = first && !peer->gradients && !gradient.bf16;
     bool holds =
         first && peer->gradients && lane->spec->aggregate != 1 && first_awaited(lane, slot);
     if (!holds && !check_finite(lane, slot, peer, slot->version, gradient))
@@ -348,10 +384,13 @@ static void push_sync(struct lane *lane, struct slot *slot, struct peer *peer, s
         slot->holder = peer;
     } else if (is_complete(lane, slot)) {
         close_step(lane, slot, gradient);
-    } else if (first && is_full(lane, slot) && gradient.data == peer->block && !gradient.bf16) {
+    } else if (stays && is_full(lane, slot)) {
         slot->sum = gradient;
         slot->store = peer->block;
         peer->block = pool_take(&lane->pool);
+    } else if (stays && slot->chunk->count >= SMALLEST_LOANED_ELEMENTS &&
+               borrow(lane, slot, peer)) {
+        slot->sum = gradient;
     } else {
         accumulate(lane, slot, slot->sum, gradient);
     }
