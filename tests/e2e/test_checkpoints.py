@@ -44,7 +44,9 @@ def test_the_two_newest_stay_and_the_end_writes_one(processes, tmp_path):
         for token in worker.tokens():
             if token.step and token.step % 5 == 0:
                 wait_until(
-                    lambda t=token: psctl.status(processes, shards.servers)["checkpoint_step"] == t.step,
+                    lambda t=token: (
+                        psctl.status(processes, shards.servers)["checkpoint_step"] == t.step
+                    ),
                     "the checkpoint",
                 )
             push_ones(worker)
@@ -53,7 +55,9 @@ def test_the_two_newest_stay_and_the_end_writes_one(processes, tmp_path):
     assert stored_steps(tmp_path / "c0") == stored_steps(tmp_path / "c1") == [15, 17]
     processes.run("psctl", "export", "model.safetensors", "--from", "c1", "c0")
     tensors = load_file(tmp_path / "model.safetensors")
-    assert {name: t.shape for name, t in tensors.items()} == {f"v{i}": s for i, s in enumerate(SHAPES)}
+    assert {name: t.shape for name, t in tensors.items()} == {
+        f"v{i}": s for i, s in enumerate(SHAPES)
+    }
     assert all((tensor == -17).all() for tensor in tensors.values())
 
 

@@ -45,7 +45,9 @@ def test_sync_steps_see_every_gradient_once(processes, shards, threads, transpor
     steps = 5
 
     def train(transport):
-        with join(servers, SHAPES, workers=3, steps=steps, transport=transport, wire=wire) as worker:
+        with join(
+            servers, SHAPES, workers=3, steps=steps, transport=transport, wire=wire
+        ) as worker:
             assert worker.stats.shared_shards == (shards if transport == "auto" else 0)
             expected = 0
             for token in worker.tokens():
@@ -64,7 +66,9 @@ def test_async_applies_every_gradient_once(processes, transport):
     steps = 24
 
     def train():
-        with join(servers, SHAPES, mode="async", workers=3, steps=steps, transport=transport) as worker:
+        with join(
+            servers, SHAPES, mode="async", workers=3, steps=steps, transport=transport
+        ) as worker:
             tokens = []
             for token in worker.tokens():
                 push_patterns(worker, token.step + 1)
@@ -218,7 +222,10 @@ def test_the_embedded_shard_serves_its_owner_and_guests():
 
 def test_an_observer_follows_without_being_waited_for(processes):
     servers = processes.shards(2).servers
-    with join(servers, SHAPES, steps=3, wire="bf16") as worker, join(servers, SHAPES, observer=True) as observer:
+    with (
+        join(servers, SHAPES, steps=3, wire="bf16") as worker,
+        join(servers, SHAPES, observer=True) as observer,
+    ):
         for token in worker.tokens():
             assert token.world == 1
             push_patterns(worker, 1)

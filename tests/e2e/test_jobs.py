@@ -84,7 +84,14 @@ def test_exit_when_done_tells_an_end_from_desertion(processes):
     for shard in shards:
         shard.wait(0)
     for index in range(2):
-        shards[index] = processes.start(*shards[index].command[:3], "--listen", shards.addresses[index], "--exit-when-done", "--timeout", 1.5)
+        shards[index] = processes.start(
+            *shards[index].command[:3],
+            "--listen",
+            shards.addresses[index],
+            "--exit-when-done",
+            "--timeout",
+            1.5,
+        )
     victim = counting.start(processes, shards.servers)
     victim.wait_for("step 2")
     victim.kill()
@@ -97,7 +104,9 @@ def test_exit_when_done_tells_an_end_from_desertion(processes):
 def test_a_live_worker_seeds_a_shard_that_comes_back_empty(processes, lost, transport):
     shards = processes.shards(2)
     optimizer = libworker.SGD(lr=1, momentum=1e-30)
-    with join(shards.servers, fill=100, samples=2, optimizer=optimizer, transport=transport) as worker:
+    with join(
+        shards.servers, fill=100, samples=2, optimizer=optimizer, transport=transport
+    ) as worker:
         count(worker, 5)
         worker.next_step()
         assert values(worker) == {95}

@@ -85,7 +85,10 @@ def test_missing_doubled_and_foreign_shards_are_named(processes):
 def test_a_running_job_is_safe_from_a_list_with_an_idle_strangers_shard(processes):
     ours, idle = processes.shards(2, "--timeout", 1.5), processes.shards(2, "--timeout", 1.5)
     with join(ours.servers) as worker:
-        for mixed in ([ours.addresses[0], idle.addresses[1]], [idle.addresses[0], ours.addresses[1]]):
+        for mixed in (
+            [ours.addresses[0], idle.addresses[1]],
+            [idle.addresses[0], ours.addresses[1]],
+        ):
             with pytest.raises(libworker.RefusedError, match="is foreign: the job on"):
                 join(",".join(mixed))
         assert_unharmed(worker, 0)
@@ -120,7 +123,10 @@ def test_nonsense_closes_only_its_own_connection(processes):
             (random.Random(1).randbytes(5000), "it does not speak psd's protocol"),
             (b"psd\x01" + struct.pack("<II", 1 << 31, 0), "a header of 2147483648 bytes"),
             (hello[:-1] + b"\x63", "psd speaks protocol 1 and its client 99"),
-            (hello + b"psd\x12" + struct.pack("<II", 0, 1 << 31), "Reset frame with 2147483648 bytes"),
+            (
+                hello + b"psd\x12" + struct.pack("<II", 0, 1 << 31),
+                "Reset frame with 2147483648 bytes",
+            ),
             (hello + b"psd\x04" + struct.pack("<II", 0, 0), "an unexpected Work frame"),
         ]:
             connection = connect(shards.servers)
@@ -141,7 +147,13 @@ def test_a_job_too_large_is_refused_before_it_is_allocated(processes):
 
 def test_running_out_of_descriptors_harms_no_job(processes):
     shard = processes.start(
-        "prlimit", "--nofile=64:64", program("psd"), "--listen", "127.0.0.1:0", "--checkpoint-dir", "c"
+        "prlimit",
+        "--nofile=64:64",
+        program("psd"),
+        "--listen",
+        "127.0.0.1:0",
+        "--checkpoint-dir",
+        "c",
     )
     address = shard.wait_for(r"listening on (\S+)")[1]
     with join(address) as worker:
@@ -160,7 +172,10 @@ def test_both_ends_must_hold_the_secret(processes, tmp_path):
     (tmp_path / "right").write_text("correct horse\n")
     (tmp_path / "windows").write_bytes(b"\xef\xbb\xbfcorrect horse\r\n")
     (tmp_path / "wrong").write_text("battery staple\n")
-    guarded, open_ = processes.shards(1, "--secret-file", "right").servers, processes.shards(1).servers
+    guarded, open_ = (
+        processes.shards(1, "--secret-file", "right").servers,
+        processes.shards(1).servers,
+    )
     with join(guarded, secret_file=tmp_path / "windows") as worker:
         for servers, secret, message in [
             (guarded, tmp_path / "wrong", "different secrets"),
@@ -196,7 +211,9 @@ def test_shared_memory_is_not_open_to_another_user(processes):
     try:
         os.chmod(copy, 0o755)
         nobody = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
-        address = processes.start(*nobody, copy, "--listen", "127.0.0.1:0").wait_for(r"listening on (\S+)")[1]
+        address = processes.start(*nobody, copy, "--listen", "127.0.0.1:0").wait_for(
+            r"listening on (\S+)"
+        )[1]
     finally:
         os.unlink(copy)
     with join(address) as worker:
@@ -229,7 +246,9 @@ def test_status_shows_the_job_and_survives_a_lost_shard(processes):
         worker.next_step()
         status = psctl.status(processes, shards.servers)
         assert (status["state"], status["step"], status["steps"]) == ("running", 3, 50)
-        assert [w["host"] for w in status["workers"]] == [f"{socket.gethostname()} pid {os.getpid()}"]
+        assert [w["host"] for w in status["workers"]] == [
+            f"{socket.gethostname()} pid {os.getpid()}"
+        ]
         assert "Step: 3 of 50" in processes.run("psctl", "status", "--ps", shards.servers).stdout
         shards[1].kill()
         wait_until(lambda: worker.stale, "the worker to notice")

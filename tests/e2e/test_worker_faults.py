@@ -165,7 +165,7 @@ def test_a_worker_cut_off_from_one_shard_leaves_both_and_returns(processes, netw
     steady.wait_for("world 2")
     island.shell(f"ip route add blackhole {far.address}")
     steady.wait_for("world 1")
-    cut.wait_for(rf"lost shard \d at .*; joining again")
+    cut.wait_for(r"lost shard \d at .*; joining again")
     island.shell(f"ip route del blackhole {far.address}")
     cut.wait_for("world 2 join [2-9]")
     processes.run("psctl", "stop", "--ps", shards.servers, host=home)
