@@ -161,6 +161,7 @@ static void hear_log(void *context, int level, const char *line)
         process->logged_us = world.now_us;
     for (size_t i = 0; i < CASE_COUNT; i++)
         sim_cases[i] += phrases[i] && strstr(line, phrases[i]);
+    require(world.harmed || !strstr(line, "older ones stay"), "a checkpoint fails without a fault");
     for (size_t i = 0; i < COUNT_OF(accusations); i++)
         require(!strstr(line, accusations[i]) || strstr(line, "stranger"),
                 "%s takes an honest peer's frame for nonsense: %s", process->name, line);

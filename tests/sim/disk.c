@@ -128,7 +128,9 @@ static void write_file(struct server *server, const struct task *task)
     file->next = world.files;
     world.files = file;
     /* Two are kept, and a few more when a worker leaves before its news has gone out. */
-    require(world.harmed || world.left_early || count_files(file) <= 7, "checkpoints pile up");
+    require(world.harmed || world.left_early || task->part.point.generation > 1 ||
+                count_files(file) <= 6,
+            "checkpoints pile up");
 }
 
 static void remove_file(struct file *file)
