@@ -331,7 +331,8 @@ void lane_order(struct lane *lane, uint64_t serial, struct point point, struct i
         if (copy && (!steps || slot->version >= point.step))
             slot_copy(lane, slot);
     }
-    raise_horizon(lane, point.step, point.position);
+    if (!lane->spec->async) /* there the order's step is ahead of what was pushed */
+        raise_horizon(lane, point.step, point.position);
     slots_sweep(lane);
     resume_peers(lane);
 }

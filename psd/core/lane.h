@@ -37,8 +37,8 @@ uint32_t lane_take_loss(struct lane *lane, struct error *reason);
 
 void lane_set_roster(struct lane *lane, const Pb__Roster *roster);
 
-/* Takes every step before the point as begun, and copies each chunk to `copy` as it reaches the
- * point. This replaces an earlier order. With `copy` NULL nothing is copied. */
+/* In sync mode takes every step before the point as begun, and copies each chunk to `copy` as it
+ * reaches the point. This replaces an earlier order. With `copy` NULL nothing is copied. */
 void lane_order(struct lane *lane, uint64_t serial, struct point point, struct image *copy);
 
 enum snapshot_state {

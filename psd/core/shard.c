@@ -47,9 +47,10 @@ static bool is_ready_to_exit(struct shard *shard)
     bool late = shard->now_ms >= termination->deadline_ms;
     if (!shard->config.disk || !shard_runs(shard))
         return !shard_is_busy(shard);
-    if (shard->worker_count > 0 && !late && !(termination->saved && !shard->job.order_open))
+    bool settled = termination->saved && !shard->job.order_open;
+    if (shard->worker_count > 0 && !late && !settled)
         return false;
-    if (shard->phase == PB__PHASE__READY && shard->worker_count == 0 && !termination->saved &&
+    if (shard->phase == PB__PHASE__READY && shard->worker_count == 0 && !settled &&
         !termination->tried_alone && !shard->job.snapshot && !shard_is_busy(shard)) {
         termination->tried_alone = true;
         struct point point = shard->job.reached;
