@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "proto/base/util.h"
 #include "proto/bounds.h"
 #include "proto/psd.pb-c.h"
 
@@ -95,6 +96,12 @@ static inline bool point_equal(struct point a, struct point b)
 static inline bool point_before(struct point a, struct point b)
 {
     return a.generation != b.generation ? a.generation < b.generation : a.step < b.step;
+}
+
+static inline void point_raise(struct point *point, uint64_t step, uint64_t position)
+{
+    point->step = max_u64(point->step, step);
+    point->position = max_u64(point->position, position);
 }
 
 static inline bool part_equal(struct part a, struct part b)

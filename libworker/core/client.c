@@ -349,7 +349,8 @@ static void send_leave(struct client *client)
     Pb__Leave leave = PB__LEAVE__INIT;
     leave.finished = client->finishing || client->done;
     leave.used = client->member.used;
-    leave.position = client->member.used_position;
+    leave.horizon = client->member.named.step;
+    leave.position = client->member.named.position;
     if (client->done)
         tell_end(client);
     shard_set_send(&client->shards, NULL, &leave.base);

@@ -98,7 +98,8 @@ struct membership {
     uint64_t missing; /* chunks */
     uint32_t round;   /* values asked for in an earlier round will not do */
     bool exact;
-    uint64_t used, used_position; /* for Leave */
+    uint64_t used;      /* for Leave, */
+    struct point named; /* as is the furthest of its stages */
 
     bool asked, ask_due, flush_told, flush_due;
     bool has_token, has_last;

@@ -290,15 +290,11 @@ static bool go_on(struct survey *survey, uint64_t job)
     const struct planner *planner = survey->planner;
     bool can_seed = planner->mine.job == job;
     struct point point = can_seed ? planner->mine : (struct point){.job = job};
-    uint64_t shard_step = 0;
     for (uint32_t i = 0; i < survey->count; i++) {
         const struct view *view = &survey->views[i];
-        if (view->point.job == job && view->phase == PB__PHASE__READY) {
-            shard_step = max_u64(shard_step, view->point.step);
-            point.position = max_u64(point.position, view->point.position);
-        }
+        if (view->point.job == job && view->phase == PB__PHASE__READY)
+            point_raise(&point, view->point.step, view->point.position);
     }
-    point.step = max_u64(point.step, shard_step);
     reset_all(survey, PB__SOURCE__KEEP, point);
     for (uint32_t i = 0; i < survey->count; i++) {
         struct view *view = &survey->views[i];

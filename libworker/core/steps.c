@@ -53,16 +53,10 @@ static void ask(struct client *client)
         member->asked = member->ask_due = client->config.host->needs_poll = true;
 }
 
-static void raise_point(struct point *point, uint64_t step, uint64_t position)
-{
-    point->step = max_u64(point->step, step);
-    point->position = max_u64(point->position, position);
-}
-
 void steps_note_reach(struct client *client, uint64_t step, uint64_t position)
 {
-    raise_point(&client->point, step, position);
-    raise_point(&client->plan.point, step, position); /* which becomes its point once it runs */
+    point_raise(&client->point, step, position);
+    point_raise(&client->plan.point, step, position); /* which becomes its point once it runs */
 }
 
 /* From now on the shards may hear of this step, so its token cannot be handed back. */
@@ -72,7 +66,8 @@ static void use_token(struct client *client)
     struct stage *stage = client_stage(client);
     client->contributed |= member->used > 0 && member->used != client->token.step + 1;
     stage->horizon = member->used = client->token.step + 1;
-    stage->position = member->used_position = client->token.end_position;
+    stage->position = client->token.end_position;
+    point_raise(&member->named, stage->horizon, stage->position);
     steps_note_reach(client, stage->horizon, stage->position);
 }
 
@@ -127,6 +122,7 @@ static void take_token(struct client *client)
     member->asked = member->has_token = member->flush_told = false;
     client->token = *token;
     *stage = (struct stage){token->step, token->step, token->position, token->samples};
+    point_raise(&member->named, stage->horizon, stage->position);
     if (token->held)
         refresh(client);
     else if (skips)

@@ -346,8 +346,7 @@ enum snapshot_state lane_snapshot_state(const struct lane *lane)
 
 void lane_progress(const struct lane *lane, struct point *point)
 {
-    point->step = max_u64(point->step, lane->horizon);
-    point->position = max_u64(point->position, lane->position);
+    point_raise(point, lane->horizon, lane->position);
 }
 
 void lane_report(const struct lane *lane, void (*report)(void *context, const struct peer_report *),

@@ -36,10 +36,8 @@ struct point lifecycle_point(struct shard *shard)
     if (shard->phase != PB__PHASE__READY)
         return point;
     lanes_progress(shard, &point);
-    if (shard_has_queue(shard)) {
-        point.step = max_u64(point.step, shard->queue.next_step);
-        point.position = max_u64(point.position, shard->queue.position);
-    }
+    if (shard_has_queue(shard))
+        point_raise(&point, shard->queue.next_step, shard->queue.position);
     return point;
 }
 

@@ -196,15 +196,13 @@ static void hear_of_eviction(struct shard *shard, uint32_t worker)
 static int leave(struct session *session, const Pb__Leave *leave, struct error *error)
 {
     struct shard *shard = session->shard;
-    if ((leave->used | leave->position) >= MAX_COUNTER)
+    if ((leave->used | leave->horizon | leave->position) >= MAX_COUNTER)
         return error_set(error, "it left at a step that does not exist");
     bool was_member = session->enlisted;
     detach(session, leave->used);
     log_going(session, LOG_INFO, leave->finished ? "has finished" : "has left", "");
-    if (shard->phase == PB__PHASE__READY) {
-        shard->job.reached.step = max_u64(shard->job.reached.step, leave->used);
-        shard->job.reached.position = max_u64(shard->job.reached.position, leave->position);
-    }
+    if (shard->phase == PB__PHASE__READY)
+        point_raise(&shard->job.reached, leave->horizon, leave->position);
     if (was_member && leave->finished && shard->queue.member_count == 0)
         lifecycle_end(shard, queue_point(shard));
     channel_send(session->channel, &((Pb__Left)PB__LEFT__INIT).base);
