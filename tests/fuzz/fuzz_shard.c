@@ -23,15 +23,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     while (forgery_wait(&input)) {
         uint8_t move = input_take(&input);
         struct server *server = world.servers[move % world.shard_count];
-        if (move < 144) {
+        if (move < 144)
             speak(stranger, &input, move);
-        } else if (server && move < 248) {
+        else if (move >= 232)
+            faults_strike(move - 232);
+        else if (server)
             forgery_strike(&input, &server->process);
-        } else if (server) {
-            world.harmed = true;
-            world.calm_us = world.now_us;
-            server_terminate(server);
-        }
     }
     stranger_stop(stranger);
     forgery_end();

@@ -212,20 +212,25 @@ static bool is_recovering(void)
     return false;
 }
 
+bool faults_strike(uint64_t kind)
+{
+    struct server *server = world.servers[below(world.shard_count)];
+    if (!server || world.trainer_count == 0)
+        return false;
+    world.calm_us = max_u64(world.calm_us, world.now_us);
+    faults[kind % COUNT_OF(faults)](world.trainers[below(world.trainer_count)], server);
+    return true;
+}
+
 void faults_consider(void)
 {
     if (world.faults_left == 0 ||
         (world.events_to_fault-- > 0 && !(one_in(world.relapse_odds) && is_recovering())))
         return;
     world.events_to_fault = (uint32_t)below(one_in(3) ? world.fault_gap / 8 : world.fault_gap);
-    struct server *server = world.servers[below(world.shard_count)];
-    if (!server || world.trainer_count == 0)
-        return;
     uint64_t kind = 0;
     do
         kind = below(COUNT_OF(faults));
     while (!(world.fault_kinds >> kind & 1));
-    world.faults_left--;
-    world.calm_us = max_u64(world.calm_us, world.now_us);
-    faults[kind](world.trainers[below(world.trainer_count)], server);
+    world.faults_left -= faults_strike(kind);
 }

@@ -246,6 +246,9 @@ struct channel *stranger_channel(struct stranger *stranger, uint32_t slot, uint3
 
 void faults_choose(void);
 
+/* Any number names a kind. Returns false if it found no victim. */
+bool faults_strike(uint64_t kind);
+
 /* After every event. */
 void faults_consider(void);
 
