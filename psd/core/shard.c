@@ -50,7 +50,9 @@ static bool is_ready_to_exit(struct shard *shard)
     bool settled = termination->saved && !shard->job.order_open;
     if (shard->worker_count > 0 && !late && !settled)
         return false;
-    if (shard->phase == PB__PHASE__READY && shard->worker_count == 0 && !settled &&
+    /* Workers who took their leave may not have carried the order. Lost ones saw a shard exit. */
+    bool done = settled || (termination->saved && !shard->job.left_in_order);
+    if (shard->phase == PB__PHASE__READY && shard->worker_count == 0 && !done &&
         !termination->tried_alone && !shard->job.snapshot && !shard_is_busy(shard)) {
         termination->tried_alone = true;
         struct point point = shard->job.reached;

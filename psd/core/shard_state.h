@@ -77,6 +77,7 @@ struct generation {
     uint32_t last_worker_id;
     uint64_t roster_version;
     struct point reached; /* by those who left, and at the end */
+    bool left_in_order;   /* the last worker to go said so */
     uint64_t late, rejected, evictions;
     uint64_t deserted_ms; /* since the last worker vanished */
 

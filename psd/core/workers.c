@@ -145,6 +145,8 @@ static void detach(struct session *session, uint64_t used)
     struct shard *shard = session->shard;
     session->state = SESSION_LEFT;
     shard->worker_count -= !session->observer;
+    if (!session->observer)
+        shard->job.left_in_order = used != NO_STEP;
     shard->connection_count -= (uint32_t)__builtin_popcountll(session->linked_lanes);
     shard->job.late += session->watch.late;
     shard->job.rejected += session->watch.rejected;
