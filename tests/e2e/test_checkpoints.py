@@ -121,7 +121,7 @@ def test_sigterm_writes_one_more(processes, tmp_path, with_worker):
     for shard in shards:
         shard.wait()
     export = processes.run("psctl", "export", "m.safetensors", "--from", "c0", "c1")
-    step = int(export.wait_for(r"step (\d+)")[1])
+    step = int(export.wait_for(r"values of step (\d+)")[1])
     assert step >= 4
     assert all((t == -step).all() for t in load_file(tmp_path / "m.safetensors").values())
 
