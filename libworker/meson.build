@@ -33,3 +33,7 @@ import('pkgconfig').generate(
   description: 'The client library of the psd parameter server',
   libraries: ['-L${libdir}', '-Wl,-rpath,${libdir}', '-lworker'],
 )
+
+if get_option('tests')
+  executable('fit', 'examples/fit.c', dependencies: libworker_dep)
+endif

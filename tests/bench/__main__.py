@@ -29,6 +29,7 @@ CASES = {
         limits.tiny_variables,
         limits.huge_variable,
         limits.stopped_reader,
+        limits.steady_memory,
         limits.idle,
         limits.backup_workers,
         limits.checkpoints,

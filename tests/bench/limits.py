@@ -1,5 +1,6 @@
 """How psd holds up: many workers, large and finely cut models, stragglers, and nothing to do."""
 
+import contextlib
 import dataclasses
 import functools
 import statistics
@@ -106,6 +107,32 @@ def stopped_reader(session: Session) -> None:
             Target("a shard's peak memory, MiB", peaks_mib, at_most=allowed_mib),
             Target("speed that the others keep", ratios(*figures.values())),
         ]
+    )
+
+
+def steady_memory(session: Session) -> None:
+    """Resident memory over 2,000 steps of ResNet-50: one worker on TCP, one on shared memory."""
+    job = session.local_job(Model.named("resnet50"), 2000)
+    with scratch() as processes:
+        shards = start_shards(processes, job)
+        workers = [
+            start_worker(processes, job, shards, rank, "--transport", transport)
+            for rank, transport in enumerate(("tcp", "auto"))
+        ]
+        workers[0].wait_for("under way")
+        names = ("shard 0", "shard 1", "TCP worker", "shared-memory worker")
+        sizes: Figures = {name: [] for name in names}
+        while all(worker.status is None for worker in workers):
+            with contextlib.suppress(IndexError):  # a process that is exiting has no sizes
+                for name, process in zip(names, (*shards, *workers), strict=True):
+                    sizes[name].append(process.memory_bytes() / MIB)
+            time.sleep(1)
+        collect(workers, shards)
+    print_figures("resident MiB, each second", sizes)
+    print_targets(
+        Target(f"{name}: growth after 5 s, MiB", [max(each[5:]) - each[5]], at_most=1)
+        for name, each in sizes.items()
+        if len(each) > 5
     )
 
 

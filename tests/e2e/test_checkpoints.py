@@ -1,4 +1,4 @@
-"""Checkpoints of running jobs: writing, resuming, rolling back, exporting, and what can go wrong."""
+"""Checkpoints of running jobs: writing, resuming, rolling back, exporting, and their faults."""
 
 import re
 import resource

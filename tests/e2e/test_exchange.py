@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import libworker
-from harness import in_threads
+from harness import BUILD, in_threads
 from harness.counting import join
 
 # Full chunks, a remainder, variables that share a frame, a scalar and an empty one.
@@ -231,3 +231,8 @@ def test_an_observer_follows_without_being_waited_for(processes):
             push_patterns(worker, 1)
         assert all(token.step <= 3 for token in observer.tokens())
         assert_multiple(observer, -3)
+
+
+def test_the_c_example_fits_its_line(processes):
+    for servers in ((), (processes.shards(2).servers,)):
+        assert processes.run(BUILD / "libworker/fit", *servers).stdout == "y = 3.000 x -1.000\n"
