@@ -183,7 +183,7 @@ void client_miss_end(struct client *client, struct point end);
 /* joining.c */
 void joining_begin(struct client *client);
 int joining_receive(struct control *control, const struct frame *frame, struct error *error);
-void joining_send_seed(void *control);
+void joining_send_seed(void *owner);
 void joining_advance(struct client *client);
 void joining_free_parts(struct client *client);
 

@@ -288,7 +288,7 @@ static void open_link(void *owner)
 }
 
 /* Over TCP it dials the very address that answered, since a name may have several. */
-static void dial_link(struct link *link)
+static bool dial_link(struct link *link)
 {
     struct client *client = link->client;
     const struct remote *remote = &link->control->remote;
@@ -301,8 +301,7 @@ static void dial_link(struct link *link)
     link->channel = client->config.host->dial(client->config.host, &address, link->local);
     if (link->channel)
         channel_start(link->channel, SIDE_CLIENT, client->config.secret, &link_handler, link);
-    else
-        client_fail(client, LW_ENOMEM, "out of memory");
+    return link->channel != NULL;
 }
 
 static void lose_link(void *owner, enum loss loss UNUSED, const char *reason)
@@ -313,7 +312,8 @@ static void lose_link(void *owner, enum loss loss UNUSED, const char *reason)
         log_debug(link->client->log, "no shared memory with %s (%s); using TCP",
                   link->control->remote.address.text, reason);
         link->local = false;
-        dial_link(link);
+        if (!dial_link(link))
+            client_fail(link->client, LW_ENOMEM, "out of memory");
     } else if (link->client->phase != PHASE_LEAVING) {
         client_start_over(link->client, link->control, reason);
     }
@@ -327,7 +327,8 @@ static const struct channel_handler link_handler = {
     .lost = lose_link,
 };
 
-static bool prepare_link(struct client *client, struct control *control, uint32_t lane)
+/* NULL when out of memory. */
+static struct link *prepare_link(struct client *client, struct control *control, uint32_t lane)
 {
     const struct layout *layout = client->layout;
     uint32_t number = client->member.link_count++, shard = control->remote.index;
@@ -338,13 +339,14 @@ static bool prepare_link(struct client *client, struct control *control, uint32_
     link->received = malloc(client->config.spec->bf16 ? layout->frame_bytes : 1);
     link->narrowed = malloc(client->config.spec->bf16 ? layout->frame_bytes : 1);
     if (!link->chunks || !link->received || !link->narrowed)
-        return false;
+        return NULL;
     link->chunk_count = layout_lane(layout, shard, lane, control->remote.lanes, link->chunks);
     for (uint32_t i = 0; i < link->chunk_count; i++)
         client->chunks[link->chunks[i]] = (struct chunk_state){.link = number, .index = i};
-    return bitset_init(&link->pushes[0], link->chunk_count) &&
+    bool made = bitset_init(&link->pushes[0], link->chunk_count) &&
            bitset_init(&link->pushes[1], link->chunk_count) &&
            bitset_init(&link->pulls, link->chunk_count);
+    return made ? link : NULL;
 }
 
 void links_open(struct client *client)
@@ -354,15 +356,15 @@ void links_open(struct client *client)
     for (uint32_t i = 0; i < client->shards.count; i++)
         count += client->controls[i].remote.lanes;
     member->links = calloc(count, sizeof *member->links);
-    bool prepared = member->links != NULL;
     for (uint32_t i = 0; i < client->shards.count; i++) {
-        for (uint32_t lane = 0; prepared && lane < client->controls[i].remote.lanes; lane++)
-            prepared = prepare_link(client, &client->controls[i], lane);
+        for (uint32_t lane = 0; lane < client->controls[i].remote.lanes; lane++) {
+            struct link *link = member->links ? prepare_link(client, &client->controls[i], lane) : NULL;
+            if (!link || !dial_link(link)) {
+                client_fail(client, LW_ENOMEM, "out of memory");
+                return;
+            }
+        }
     }
-    if (!prepared)
-        client_fail(client, LW_ENOMEM, "out of memory");
-    for (uint32_t i = 0; i < member->link_count; i++)
-        dial_link(&member->links[i]);
 }
 
 void links_close(struct client *client)

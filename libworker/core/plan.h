@@ -25,7 +25,7 @@ struct view {
 };
 
 /* Replaces the view's contents. It starts as zeros. */
-int view_read(struct view *view, const struct frame *state, struct error *error);
+int view_read(struct view *view, const struct frame *frame, struct error *error);
 void view_free(struct view *view);
 
 bool view_has(const struct view *view, struct part part);
