@@ -1,8 +1,6 @@
 #include "proto/channel.h"
 
 #include <endian.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -230,7 +228,7 @@ void channel_refuse(struct channel *channel, bool permanent, const char *format,
     struct error reason;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(reason.text, sizeof reason.text, format, arguments);
+    error_format_list(&reason, format, arguments);
     va_end(arguments);
     Pb__Refusal refusal = PB__REFUSAL__INIT;
     refusal.reason = reason.text;

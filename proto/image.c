@@ -30,14 +30,14 @@ int image_check_size(double bytes, uint64_t max_bytes, struct error *error)
                      bytes / MIB, (double)max_bytes / MIB);
 }
 
-static int fill(struct image *image, uint64_t max_bytes, double extra_arrays, struct error *error)
+static int fill(struct image *image, uint64_t max_bytes, struct error *error)
 {
     if (layout_init(&image->layout, image->job.spec, image->part.count, error) < 0)
         return -1;
     image->array_count = 1 + job_slots(image->job.spec);
     image->elements = image->layout.shares[image->part.index].elements;
     image->chunk_count = image->layout.shares[image->part.index].chunk_count;
-    double bytes = (double)image->elements * sizeof(float) * (image->array_count + extra_arrays);
+    double bytes = (double)image->elements * sizeof(float) * image->array_count;
     if (image_check_size(bytes, max_bytes, error) < 0)
         return -1;
     if (allocate_arrays(image) < 0)
@@ -46,7 +46,7 @@ static int fill(struct image *image, uint64_t max_bytes, double extra_arrays, st
 }
 
 struct image *image_create(struct part part, const void *job, size_t job_size, uint64_t max_bytes,
-                           double extra_arrays, struct error *error)
+                           struct error *error)
 {
     struct image *image = calloc(1, sizeof *image);
     if (!image) {
@@ -54,8 +54,7 @@ struct image *image_create(struct part part, const void *job, size_t job_size, u
         return NULL;
     }
     image->part = part;
-    if (job_unpack(&image->job, job, job_size, error) < 0 ||
-        fill(image, max_bytes, extra_arrays, error) < 0) {
+    if (job_unpack(&image->job, job, job_size, error) < 0 || fill(image, max_bytes, error) < 0) {
         image_destroy(image);
         return NULL;
     }

@@ -25,9 +25,9 @@ struct image {
 };
 
 /* Unpacks and checks the job, and makes arrays of zeros for `part`. Refuses a share of the job
- * whose arrays and `extra_arrays` more would take over `max_bytes`, before allocating them. */
+ * whose arrays would take over `max_bytes`, before allocating them. */
 struct image *image_create(struct part part, const void *job, size_t job_size, uint64_t max_bytes,
-                           double extra_arrays, struct error *error);
+                           struct error *error);
 
 /* The refusal of a job that is too large. */
 int image_check_size(double bytes, uint64_t max_bytes, struct error *error);

@@ -1,7 +1,3 @@
-#include <stdarg.h>
-#include <stdio.h>
-#include <string.h>
-
 #include "libworker/core/client_state.h"
 
 #define FIRST_BACKOFF_MS 20
@@ -57,7 +53,7 @@ void client_fail(struct client *client, int code, const char *format, ...)
     struct error error;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(error.text, sizeof error.text, format, arguments);
+    error_format_list(&error, format, arguments);
     va_end(arguments);
     client_close(client);
     client->error = error;

@@ -268,7 +268,7 @@ static void fetch_next_part(struct client *client)
         member->parts = calloc(part.count + 1, sizeof(struct image *));
     if (job && member->parts)
         member->parts[part.index] =
-            image_create(part, job, pb__job__pack(client->config.spec, job), UINT64_MAX, 0, &error);
+            image_create(part, job, pb__job__pack(client->config.spec, job), UINT64_MAX, &error);
     free(job);
     if (!member->parts || !member->parts[part.index]) {
         client_fail(client, LW_ENOMEM, "cannot deal the checkpoint over these shards: %s",

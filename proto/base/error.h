@@ -3,6 +3,8 @@
 #ifndef PSD_BASE_ERROR_H
 #define PSD_BASE_ERROR_H
 
+#include <stdarg.h>
+
 #include "proto/base/util.h"
 
 struct error {
@@ -10,6 +12,8 @@ struct error {
 };
 
 void error_format(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
+void error_format_list(struct error *error, const char *format, va_list arguments)
+    PRINTF_LIKE(2, 0);
 void error_prepend(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
 
 /* Sets the sentence and yields -1: `return error_set(error, "...")`. */

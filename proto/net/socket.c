@@ -4,21 +4,14 @@
 #include "proto/net/socket.h"
 
 #include <fcntl.h>
-#include <netinet/tcp.h>
-#include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/random.h>
 #include <sys/sendfile.h>
 #include <unistd.h>
 
 /* After writing this much the loop looks for input again. */
 #define WRITE_BUDGET_BYTES (1 * MIB)
-
-/* Little waits in the kernel, so that an urgent chunk can overtake. */
-#define UNSENT_BYTES (256 * KIB)
 
 #define SMALLEST_REFERENCE_BYTES (64 * KIB)
 
@@ -116,7 +109,7 @@ void socket_fail(struct socket *socket, const char *reason)
     make_due(&socket->channel);
 }
 
-static int socket_fd(const struct socket *socket)
+int socket_fd(const struct socket *socket)
 {
     int fd = -1;
     uv_fileno(&socket->stream->handle, &fd);
@@ -143,54 +136,6 @@ static void destroy(struct socket *socket)
     if (socket->next)
         socket->next->link = socket->link;
     free(socket);
-}
-
-/* ---- Addresses and options */
-
-/* An IPv4 peer of an IPv6 listener is shown as IPv4. */
-static struct sockaddr_storage unmapped(const struct sockaddr_storage *address)
-{
-    const struct sockaddr_in6 *v6 = (const struct sockaddr_in6 *)address;
-    if (address->ss_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&v6->sin6_addr))
-        return *address;
-    struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = v6->sin6_port};
-    memcpy(&v4.sin_addr, &v6->sin6_addr.s6_addr[12], sizeof v4.sin_addr);
-    struct sockaddr_storage plain = {0};
-    memcpy(&plain, &v4, sizeof v4);
-    return plain;
-}
-
-void sockaddr_text(const struct sockaddr_storage *address, char *text, size_t size)
-{
-    struct sockaddr_storage plain = unmapped(address);
-    char host[64] = "?", port[8] = "?";
-    getnameinfo((const struct sockaddr *)&plain, sizeof plain, host, sizeof host, port, sizeof port,
-                NI_NUMERICHOST | NI_NUMERICSERV);
-    snprintf(text, size, plain.ss_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
-}
-
-bool sockaddr_is_loopback(const struct sockaddr_storage *address)
-{
-    struct sockaddr_storage plain = unmapped(address);
-    if (plain.ss_family == AF_INET6)
-        return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)&plain)->sin6_addr);
-    struct sockaddr_in v4;
-    memcpy(&v4, &plain, sizeof v4);
-    return ntohl(v4.sin_addr.s_addr) >> 24 == 127;
-}
-
-/* Each option only makes things faster, so a kernel may refuse it. */
-void socket_tune(struct socket *socket)
-{
-    int fd = socket_fd(socket), unsent = UNSENT_BYTES;
-    struct sockaddr_storage peer = {0};
-    socklen_t size = sizeof peer;
-    getpeername(fd, (struct sockaddr *)&peer, &size);
-    sockaddr_text(&peer, socket->channel.peer, sizeof socket->channel.peer);
-    uv_tcp_nodelay(&socket->stream->tcp, 1);
-    setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
-    if (sockaddr_is_loopback(&peer))
-        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
 }
 
 /* ---- Reading */
@@ -460,33 +405,4 @@ struct channel *net_move(struct net *net, struct channel *from)
     socket->channel.shared_size = from->shared_size;
     from->shared = NULL;
     return &socket->channel;
-}
-
-int net_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
-                     struct error *error)
-{
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int status = pthread_create(thread, NULL, run, argument);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (status != 0)
-        return error_set(error, "cannot start a thread: %s", strerror(status));
-    pthread_setname_np(*thread, name);
-    return 0;
-}
-
-void net_process_name(char *name, size_t size)
-{
-    char host[65] = "";
-    gethostname(host, sizeof host - 1);
-    snprintf(name, size, "%s pid %d", host, (int)getpid());
-}
-
-uint64_t net_entropy(void)
-{
-    uint64_t bits = 0;
-    if (getrandom(&bits, sizeof bits, 0) != sizeof bits)
-        bits = monotonic_ns() ^ (uint64_t)getpid() << 40;
-    return bits;
 }

@@ -59,11 +59,7 @@ void socket_connected(struct socket *socket);
 /* Reports the loss from net_leave(). `reason` is static. */
 void socket_fail(struct socket *socket, const char *reason);
 
-/* Names the peer of a connected TCP socket, and sets its options. */
-void socket_tune(struct socket *socket);
-
-void sockaddr_text(const struct sockaddr_storage *address, char *text, size_t size);
-bool sockaddr_is_loopback(const struct sockaddr_storage *address);
+int socket_fd(const struct socket *socket);
 
 /* In local.c. */
 void local_dial(struct socket *socket, const char *name, int shared_fd);

@@ -9,6 +9,56 @@
 
 #define BACKLOG 4096
 
+/* Little waits in the kernel, so that an urgent chunk can overtake. */
+#define UNSENT_BYTES (256 * KIB)
+
+/* An IPv4 peer of an IPv6 listener is shown as IPv4. */
+static struct sockaddr_storage unmapped(const struct sockaddr_storage *address)
+{
+    const struct sockaddr_in6 *v6 = (const struct sockaddr_in6 *)address;
+    if (address->ss_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&v6->sin6_addr))
+        return *address;
+    struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = v6->sin6_port};
+    memcpy(&v4.sin_addr, &v6->sin6_addr.s6_addr[12], sizeof v4.sin_addr);
+    struct sockaddr_storage plain = {0};
+    memcpy(&plain, &v4, sizeof v4);
+    return plain;
+}
+
+static void sockaddr_text(const struct sockaddr_storage *address, char *text, size_t size)
+{
+    struct sockaddr_storage plain = unmapped(address);
+    char host[64] = "?", port[8] = "?";
+    getnameinfo((const struct sockaddr *)&plain, sizeof plain, host, sizeof host, port, sizeof port,
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    snprintf(text, size, plain.ss_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
+}
+
+static bool sockaddr_is_loopback(const struct sockaddr_storage *address)
+{
+    struct sockaddr_storage plain = unmapped(address);
+    if (plain.ss_family == AF_INET6)
+        return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)&plain)->sin6_addr);
+    struct sockaddr_in v4;
+    memcpy(&v4, &plain, sizeof v4);
+    return ntohl(v4.sin_addr.s_addr) >> 24 == 127;
+}
+
+/* Names the peer of a connected socket, and sets its options. Each only makes things faster, so a
+ * kernel may refuse it. */
+static void tune(struct socket *socket)
+{
+    int fd = socket_fd(socket), unsent = UNSENT_BYTES;
+    struct sockaddr_storage peer = {0};
+    socklen_t size = sizeof peer;
+    getpeername(fd, (struct sockaddr *)&peer, &size);
+    sockaddr_text(&peer, socket->channel.peer, sizeof socket->channel.peer);
+    uv_tcp_nodelay(&socket->stream->tcp, 1);
+    setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
+    if (sockaddr_is_loopback(&peer))
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+}
+
 static void try_next_address(struct socket *socket, int last_status);
 
 /* With nobody listening, the kernel may pick the very port that is dialled, and connect the socket
@@ -39,7 +89,7 @@ static void on_connect(uv_connect_t *request, int status)
     if (status == 0 && reached_itself(&stream->tcp))
         status = UV_ECONNREFUSED;
     if (status == 0) {
-        socket_tune(socket);
+        tune(socket);
         socket_connected(socket);
     } else {
         try_next_address(socket, status);
@@ -147,7 +197,7 @@ static void on_connection(uv_stream_t *server, int status)
     struct stream *stream = socket ? socket_new_stream(socket) : NULL;
     if (stream && uv_tcp_init(&net->loop, &stream->tcp) == 0 &&
         uv_accept(server, &stream->stream) == 0) {
-        socket_tune(socket);
+        tune(socket);
         socket_connected(socket);
         listener->accepted(listener, &socket->channel);
     } else if (socket) {

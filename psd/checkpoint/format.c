@@ -228,7 +228,7 @@ struct image *checkpoint_read(const char *folder, struct part part, uint64_t max
     struct part_file file;
     if (part_open(&file, path.text, part, error) != PART_GOOD)
         return NULL;
-    struct image *image = image_create(file.part, file.job, file.job_size, max_bytes, 0, error);
+    struct image *image = image_create(file.part, file.job, file.job_size, max_bytes, error);
     if (!image || load_state(image, file.tensors, error) < 0) {
         error_prepend(error, "cannot read %s", path.text);
         image_destroy(image);

@@ -222,7 +222,7 @@ static void begin_seeding(struct session *session, const struct job *job)
     struct shard *shard = session->shard;
     struct error error;
     shard->live = image_create(shard_part(shard, shard->job.start), job->bytes, job->size,
-                               shard->config.max_bytes, 0, &error);
+                               shard->config.max_bytes, &error);
     if (!shard->live) {
         log_error(shard->log, "%s", error.text);
         session_drop(session, true, error.text);

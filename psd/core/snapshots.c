@@ -213,7 +213,7 @@ void snapshots_begin(struct shard *shard, struct order order)
     if (order.persist || anyone_fetches(shard)) {
         error_format(&error, "psd is out of memory");
         job->snapshot = snapshot_of(image_create(shard_part(shard, order.point), spec->bytes,
-                                                 spec->size, UINT64_MAX, 0, &error));
+                                                 spec->size, UINT64_MAX, &error));
     }
     lanes_order(shard, &order, job->snapshot ? job->snapshot->image : NULL);
     snapshot_release(replaced);

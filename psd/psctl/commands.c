@@ -105,7 +105,7 @@ static int make_images(struct console *console, struct error *error)
         struct terminal *terminal = console_shard(console, i);
         struct part part = {.index = i, .count = console->shards.count};
         image_destroy(terminal->image);
-        terminal->image = image_create(part, job->bytes, job->size, UINT64_MAX, 0, error);
+        terminal->image = image_create(part, job->bytes, job->size, UINT64_MAX, error);
         terminal->fetched_chunks = 0;
         if (!terminal->image)
             return -1;

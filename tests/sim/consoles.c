@@ -60,7 +60,7 @@ static int receive_piece(struct terminal *terminal, const struct frame *frame, s
         uint8_t job[1024];
         struct part part = {.index = terminal->remote.index, .count = terminal->remote.count};
         terminal->image =
-            image_create(part, job, pb__job__pack(&world.spec, job), UINT64_MAX, 0, error);
+            image_create(part, job, pb__job__pack(&world.spec, job), UINT64_MAX, error);
     }
     if (!terminal->image)
         return -1;

@@ -50,7 +50,7 @@ static struct image *copy_image(const struct image *from)
 {
     struct error error;
     struct image *to =
-        image_create(from->part, from->job.bytes, from->job.size, UINT64_MAX, 0, &error);
+        image_create(from->part, from->job.bytes, from->job.size, UINT64_MAX, &error);
     if (!to)
         sim_fail("%s", error.text);
     for (uint32_t i = 0; i < from->chunk_count; i++)

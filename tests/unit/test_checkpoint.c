@@ -50,7 +50,7 @@ static struct image *image_of(struct part part, uint64_t rows)
     spec.variables = pointers;
     spec.optimizer = &optimizer;
     uint8_t packed[256];
-    struct image *image = image_create(part, packed, pb__job__pack(&spec, packed), GIB, 0, &error);
+    struct image *image = image_create(part, packed, pb__job__pack(&spec, packed), GIB, &error);
     assert_non_null(image);
 
     for (uint32_t i = 0; i < image->chunk_count; i++) {

@@ -1,0 +1,37 @@
+/* What the shells need of their process: threads, a name and random bits. */
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include "proto/net/net.h"
+
+int net_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
+                     struct error *error)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int status = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (status != 0)
+        return error_set(error, "cannot start a thread: %s", strerror(status));
+    pthread_setname_np(*thread, name);
+    return 0;
+}
+
+void net_process_name(char *name, size_t size)
+{
+    char host[65] = "";
+    gethostname(host, sizeof host - 1);
+    snprintf(name, size, "%s pid %d", host, (int)getpid());
+}
+
+uint64_t net_entropy(void)
+{
+    uint64_t bits = 0;
+    if (getrandom(&bits, sizeof bits, 0) != sizeof bits)
+        bits = monotonic_ns() ^ (uint64_t)getpid() << 40;
+    return bits;
+}
