@@ -25,8 +25,7 @@ struct declaration {
 };
 
 /* The declaration starts as zeros, stays in place, and needs freeing whatever the result. */
-int declaration_init(struct declaration *declaration, const lw_options *options,
-                     struct error *error);
+int declaration_init(struct declaration *declaration, const lw_options *given, struct error *error);
 void declaration_free(struct declaration *declaration);
 
 int declaration_add_variable(struct declaration *declaration, const char *name, int kind, int rank,

@@ -8,11 +8,18 @@
 
 /* ---- The end of a job, and of the process */
 
+static void drop_all_sessions(struct shard *shard)
+{
+    for (struct session *session = shard->sessions, *next = NULL; session; session = next) {
+        next = session->next;
+        session_drop(session, false, EXIT_REASON);
+    }
+}
+
 static void leave_process(struct shard *shard, int status)
 {
     shard->exited = true;
-    while (shard->sessions)
-        session_drop(shard->sessions, false, EXIT_REASON);
+    drop_all_sessions(shard);
     shard->config.host->exit(shard->config.host, status);
 }
 
@@ -413,8 +420,7 @@ void shard_destroy(struct shard *shard)
 {
     shard->exited = true;
     lifecycle_free(shard);
-    while (shard->sessions)
-        session_drop(shard->sessions, false, EXIT_REASON);
+    drop_all_sessions(shard);
     while (shard->saving) {
         struct snapshot *snapshot = shard->saving;
         shard->saving = snapshot->next_saving;

@@ -213,6 +213,6 @@ void lanes_report(struct shard *shard, void (*report)(void *, const struct peer_
 /* report.c */
 void report_watch(struct shard *shard, uint64_t elapsed_ms);
 void report_heartbeats(struct shard *shard);
-void report_status(struct session *session);
+void report_status(struct session *asker);
 
 #endif
