@@ -83,6 +83,7 @@ struct generation {
 
     struct order order; /* the newest */
     bool order_open;    /* not yet Settled */
+    bool order_repeats; /* its file may be part of an earlier checkpoint of the same step */
     bool order_done;    /* here, with `failure` unless that is empty */
     struct error failure;
     uint64_t order_done_ms;

@@ -209,6 +209,8 @@ void snapshots_begin(struct shard *shard, struct order order)
     job->order = order;
     job->order_open = true;
     job->order_done = false;
+    job->order_repeats =
+        shard->saving || catalog_has(&shard->catalog, shard_part(shard, order.point));
     job->snapshot = NULL;
     if (order.persist || anyone_fetches(shard)) {
         error_format(&error, "psd is out of memory");
@@ -329,11 +331,12 @@ static void receive_order(struct session *session, struct order order)
 
 static void receive_settled(struct shard *shard, struct order order, bool whole)
 {
-    if (order.serial == shard->job.order.serial)
+    bool newest = order.serial == shard->job.order.serial;
+    if (newest)
         shard->job.order_open = false;
     if (order.persist && shard->config.disk && whole)
         catalog_confirm(&shard->catalog, order.point);
-    else if (order.persist && shard->config.disk)
+    else if (order.persist && shard->config.disk && newest && !shard->job.order_repeats)
         catalog_abandon(&shard->catalog, shard_part(shard, order.point));
     snapshots_tick(shard);
 }
