@@ -53,7 +53,7 @@ void joining_begin(struct client *client)
             log_warning(client->log, "no checkpoint can be whole, since %s has no --checkpoint-dir",
                         (first->keeps_checkpoints ? other : first)->address.text);
     }
-    client->connected_ms = client->now_ms;
+    client->connected_ms = client->suspicion_ms = client->now_ms;
     claim(client);
 }
 
@@ -337,7 +337,7 @@ static void make_plan(struct client *client)
         client->suspicion_ms = client->now_ms;
     struct planner planner = {
         .out_of_patience = client->now_ms - client->suspicion_ms >
-                           2 * (uint64_t)client_shard(client, 0)->remote.timeout_ms,
+                           3 * (uint64_t)client_shard(client, 0)->remote.timeout_ms,
         .spec = client->config.spec,
         .mine = client->has_values ? client->point : (struct point){0},
         .joined = client->joined,
