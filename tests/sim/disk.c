@@ -88,7 +88,7 @@ const struct version *disk_version(struct point point, uint32_t chunk)
     const struct file *first = NULL;
     const struct version *version = NULL;
     for (const struct file *file = world.files; file; file = file->next) {
-        if (file->health == GONE || !point_equal(file->image->part.point, point))
+        if (file->health != SOUND || !point_equal(file->image->part.point, point))
             continue;
         first = first ? first : file;
         require(file->epoch == first->epoch, "the checkpoint of step %" PRIu64 " mixes two runs",
@@ -100,7 +100,7 @@ const struct version *disk_version(struct point point, uint32_t chunk)
     }
     for (const struct file *file = world.files; file && !version; file = file->next) {
         if (point_equal(file->image->part.point, point))
-            version = file->versions[chunk]; /* deleted since it was read */
+            version = file->versions[chunk]; /* deleted or damaged since it was read */
     }
     return version;
 }

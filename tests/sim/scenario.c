@@ -141,7 +141,8 @@ static void on_revival(struct timer *timer)
 
 void scenario_judge_refusal(const struct client *client, int code, const char *reason)
 {
-    bool hopeless = strstr(reason, "no checkpoint is whole") && !disk_newest(0, world.now_us).job;
+    bool hopeless = strstr(reason, "no checkpoint is whole") &&
+                    (!disk_newest(0, world.now_us).job || model_job_count() > 1);
     bool replaced =
         (strstr(reason, "another job than") || strstr(reason, "lost their job while")) &&
         model_job_count() > 1;
