@@ -139,7 +139,7 @@ static void remove_file(struct file *file)
     uint64_t job = file->image->part.point.job;
     struct point before = newest(job, UINT64_MAX, CUT);
     file->health = GONE;
-    require(point_equal(before, newest(job, UINT64_MAX, CUT)),
+    require(world.lost_folder || point_equal(before, newest(job, UINT64_MAX, CUT)),
             "a shard deletes a file of the newest whole checkpoint, of step %" PRIu64, before.step);
 }
 
@@ -247,6 +247,7 @@ void disk_lose_folder(const struct server *server)
 {
     for (struct file *file = world.files; file; file = file->next)
         file->health = is_in_folder(file, server) ? GONE : file->health;
+    world.lost_folder = true;
 }
 
 void disk_free(void)

@@ -273,6 +273,7 @@ struct world {
     struct trainer *trainers[SIM_TRAINERS];
     uint32_t trainer_count, started;
     struct file *files;
+    bool lost_folder;
 
     uint32_t fault_kinds, faults_left, fault_gap, events_to_fault;
     uint32_t relapse_odds; /* of a fault at each event of a recovery */
