@@ -31,6 +31,8 @@ static struct planner planner_for(struct setting setting)
     return (struct planner){
         .device = h100,
         .workspace_limit_bytes = plan_workspace_limit(H100_BYTES),
+        .errata = plan_errata,
+        .major = 9,
         .tf32 = setting.tf32,
         .deterministic = setting.deterministic,
     };
@@ -186,6 +188,45 @@ static void test_plans_keep_within_the_workspace(UNUSED void **state)
     plan_free(&set);
 }
 
+static bool has_engine(const struct plan_set *set, int engine)
+{
+    for (int i = 0; i < set->count; i++)
+        if (set->plans[i].engine == engine)
+            return true;
+    return false;
+}
+
+static void test_an_erratum_keeps_out_its_engine_only_where_it_applies(UNUSED void **state)
+{
+    struct conv_problem problem = conv_problem_of(&stem, CONV_FORWARD, true, false);
+    struct planner planner = planner_for((struct setting){0});
+    struct plan_set set;
+    struct error error;
+    assert_int_equal(plan_find(&planner, &problem, &set, &error), 0);
+    int engine = set.plans[0].engine;
+    plan_free(&set);
+
+    size_t now = cudnnGetVersion();
+    const struct {
+        struct erratum errata[2];
+        bool applies;
+    } cases[] = {
+        {{{CONV_FORWARD, engine, 9, now, now + 1}}, true},
+        {{{CONV_FORWARD, engine, 0, now, SIZE_MAX}}, true},
+        {{{CONV_FORWARD, engine, 12, now, SIZE_MAX}}, false},
+        {{{CONV_FORWARD, engine, 9, now + 1, SIZE_MAX}}, false},
+        {{{CONV_FORWARD, engine, 9, 0, now}}, false},
+        {{{CONV_FORWARD, engine + 1, 9, now, SIZE_MAX}}, false},
+        {{{CONV_BACKWARD_DATA, engine, 9, now, SIZE_MAX}}, false},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        planner.errata = cases[i].errata;
+        assert_int_equal(plan_find(&planner, &problem, &set, &error), 0);
+        assert_int_equal(has_engine(&set, engine), !cases[i].applies);
+        plan_free(&set);
+    }
+}
+
 static void test_buffers_bind_with_no_workspace(UNUSED void **state)
 {
     _Alignas(16) char memory[48];
@@ -233,6 +274,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_the_operation_cases_have_plans),
         cmocka_unit_test(test_a_wrong_shape_is_named),
         cmocka_unit_test(test_plans_keep_within_the_workspace),
+        cmocka_unit_test(test_an_erratum_keeps_out_its_engine_only_where_it_applies),
         cmocka_unit_test(test_buffers_bind_with_no_workspace),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

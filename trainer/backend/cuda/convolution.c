@@ -186,6 +186,8 @@ static int choose(struct gpu *gpu, struct convolution *convolution, struct error
     const struct planner planner = {
         .handle = gpu->trials->cudnn,
         .workspace_limit_bytes = plan_workspace_limit(gpu->traits.device.memory_bytes),
+        .errata = plan_errata,
+        .major = gpu->major,
         .tf32 = gpu->tf32,
         .deterministic = gpu->deterministic,
     };

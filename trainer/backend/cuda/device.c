@@ -82,6 +82,7 @@ static int describe(struct gpu *gpu, const struct device_options *options, struc
     gpu->traits.plain = options->plain || plain_is_asked_for();
     gpu->traits.multiprocessors = properties.multiProcessorCount;
     gpu->traits.gemm_workspace_bytes = (properties.major >= 9 ? 32 : 4) * MIB;
+    gpu->major = properties.major;
     gpu->tf32 = !options->exact && properties.major >= 8;
     gpu->deterministic = options->deterministic;
     return 0;

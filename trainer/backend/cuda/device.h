@@ -14,6 +14,7 @@
 struct gpu {
     struct gpu_traits traits;
     int index;
+    int major; /* of its compute capability */
     bool tf32, deterministic;
 
     /* cuDNN's plans are not safe to share among threads, so this covers their use as well. */

@@ -11,6 +11,18 @@ enum {
 /* How far down one of cuDNN's lists we look. */
 #define MAX_CONFIGS 64
 
+/* The engines that PyTorch 2.16 keeps out of two-dimensional convolutions. A trial cannot weed them
+ * out: an illegal access ends the process's use of the GPU. */
+const struct erratum plan_errata[] = {
+    /* These may call a kernel of cuBLASLt that goes out of bounds. */
+    {CONV_FORWARD, 58, 12, 92300, SIZE_MAX},
+    {CONV_BACKWARD_DATA, 63, 12, 92300, SIZE_MAX},
+    {CONV_BACKWARD_FILTER, 63, 12, 92300, SIZE_MAX},
+    /* Its results differ from run to run on some GPUs. */
+    {CONV_FORWARD, 5, 0, 92301, 92400},
+    {0},
+};
+
 int check_cudnn(cudnnStatus_t status, const char *what, struct error *error)
 {
     if (status == CUDNN_STATUS_SUCCESS)
@@ -146,8 +158,8 @@ static int build_graph(const struct planner *planner, const struct conv_problem 
 
 #define NOTE(name) (UINT64_C(1) << CUDNN_NUMERICAL_NOTE_##name)
 
-/* The numerical notes of a configuration's engine, as bits. Later versions have more kinds. */
-static bool read_notes(cudnnBackendDescriptor_t config, uint64_t *bits)
+/* A configuration's engine, and its numerical notes as bits. Later versions have more kinds. */
+static bool read_engine(cudnnBackendDescriptor_t config, int64_t *index, uint64_t *bits)
 {
     cudnnBackendNumericalNote_t notes[64];
     cudnnBackendDescriptor_t engine = NULL;
@@ -156,6 +168,8 @@ static bool read_notes(cudnnBackendDescriptor_t config, uint64_t *bits)
         !cudnnBackendCreateDescriptor(CUDNN_BACKEND_ENGINE_DESCRIPTOR, &engine) &&
         !cudnnBackendGetAttribute(config, CUDNN_ATTR_ENGINECFG_ENGINE,
                                   CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &count, &engine) &&
+        !cudnnBackendGetAttribute(engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1,
+                                  &count, index) &&
         !cudnnBackendGetAttribute(engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
                                   CUDNN_TYPE_NUMERICAL_NOTE, COUNT_OF(notes), &count, notes);
     *bits = 0;
@@ -176,12 +190,24 @@ static uint64_t forbidden_notes(const struct planner *planner, const struct conv
     return notes;
 }
 
+static bool is_faulty(const struct planner *planner, enum conv_pass pass, int64_t engine)
+{
+    size_t version = cudnnGetVersion();
+    for (const struct erratum *e = planner->errata; e->end_version; e++)
+        if (e->pass == pass && e->engine == engine && (!e->major || e->major == planner->major) &&
+            version >= e->first_version && version < e->end_version)
+            return true;
+    return false;
+}
+
 /* Adds a plan to the set, and takes *config, if cuDNN can build one that the planner allows. */
 static void try_config(const struct planner *planner, const struct conv_problem *problem,
                        cudnnBackendDescriptor_t *config, struct plan_set *set)
 {
+    int64_t engine;
     uint64_t notes;
-    if (!read_notes(*config, &notes) || notes & forbidden_notes(planner, problem))
+    if (!read_engine(*config, &engine, &notes) || notes & forbidden_notes(planner, problem) ||
+        is_faulty(planner, problem->pass, engine))
         return;
     const struct attribute attributes[] = {
         {CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, config},
@@ -206,6 +232,7 @@ static void try_config(const struct planner *planner, const struct conv_problem 
         .execution = execution,
         .config = *config,
         .workspace_bytes = (size_t)workspace_bytes,
+        .engine = (int)engine,
         .tensor_cores = notes & NOTE(TENSOR_CORE),
         .deterministic = !(notes & NOTE(NONDETERMINISTIC)),
     };

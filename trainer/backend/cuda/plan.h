@@ -8,16 +8,30 @@
 
 #include <cudnn.h>
 
+/* An engine that is known to be faulty from one version of cuDNN to before another. */
+struct erratum {
+    enum conv_pass pass;
+    int engine; /* its global index, which means nothing in other versions */
+    int major;  /* of the compute capability; 0 for all */
+    size_t first_version, end_version;
+};
+
+/* It ends with an entry of zeros. */
+extern const struct erratum plan_errata[];
+
 struct planner {
     cudnnHandle_t handle;            /* NULL to plan for `device` */
     cudnnBackendDescriptor_t device; /* finalized device properties */
     size_t workspace_limit_bytes;
+    const struct erratum *errata;
+    int major; /* of the GPU's compute capability */
     bool tf32, deterministic;
 };
 
 struct plan {
     cudnnBackendDescriptor_t execution, config;
     size_t workspace_bytes;
+    int engine;
     bool tensor_cores, deterministic;
 };
 
