@@ -70,6 +70,28 @@ static void test_a_missing_gpu_is_explained(UNUSED void **state)
     assert_contains(error.text, "CUDA_VISIBLE_DEVICES='3' leaves 1 GPU, numbered from 0");
 }
 
+static void test_a_gpu_that_the_software_does_not_suit_is_explained(UNUSED void **state)
+{
+    const struct {
+        struct gpu_support gpu;
+        const char *text; /* NULL if it is supported */
+    } cases[] = {
+        {{"T4", 7, 5, cudaSuccess, 13000, 92800}, NULL},
+        {{"V100", 7, 0, cudaSuccess, 12090, 91002}, NULL},
+        {{"V100", 7, 0, cudaSuccess, 12090, 91100},
+         "V100 has compute capability 7.0, too old for cuDNN"},
+        {{"V100", 7, 0, cudaErrorNoKernelImageForDevice, 13000, 92800}, "build with CUDA 12"},
+        {{"T4", 7, 5, cudaErrorUnsupportedPtxVersion, 12020, 92800}, "with a CUDA 12.2 toolkit"},
+        {{"H100", 9, 0, cudaErrorMemoryAllocation, 13000, 92800}, "(cudaErrorMemoryAllocation)"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct error error;
+        assert_int_equal(check_gpu_support(&cases[i].gpu, &error), cases[i].text ? -1 : 0);
+        if (cases[i].text)
+            assert_contains(error.text, cases[i].text);
+    }
+}
+
 int main(int argc, char **argv)
 {
     if (argc != 2)
@@ -79,6 +101,7 @@ int main(int argc, char **argv)
         cmocka_unit_test(test_the_module_fills_the_whole_table),
         cmocka_unit_test(test_each_kernel_is_compiled_for_its_formats),
         cmocka_unit_test(test_a_missing_gpu_is_explained),
+        cmocka_unit_test(test_a_gpu_that_the_software_does_not_suit_is_explained),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -64,12 +64,16 @@ static int describe(struct gpu *gpu, const struct device_options *options, struc
         check_cuda(cudaGetDeviceProperties(&properties, gpu->index), "reading properties", error))
         return -1;
     const void *kernel = kernel_function(KERNEL_optimize, (struct format){false, 1});
-    if (check_cuda(cudaFuncGetAttributes(&attributes, kernel), "loading kernels", error) < 0)
-        return error_set(error,
-                         "%s; the %s has compute capability %d.%d: if it is newer than CUDA %d, "
-                         "update the driver, and if it is older, build with an older toolkit",
-                         error->text, properties.name, properties.major, properties.minor,
-                         CUDART_VERSION / 1000);
+    struct gpu_support support = {
+        .name = properties.name,
+        .major = properties.major,
+        .minor = properties.minor,
+        .kernels = cudaFuncGetAttributes(&attributes, kernel),
+        .cudnn_version = cudnnGetVersion(),
+    };
+    cudaDriverGetVersion(&support.driver_version);
+    if (check_gpu_support(&support, error) < 0)
+        return -1;
 
     bool bf16 = options->precision != PRECISION_FP32 && properties.major >= 8;
     struct device *device = &gpu->traits.device;

@@ -1,17 +1,27 @@
 #include "trainer/backend/cuda/explain.h"
 
+#include <stdbool.h>
+
+/* CUDA 13 and cuDNN 9.11 both start at this compute capability. */
+#define TURING 75
+#define CUDNN_FROM_TURING 91100
+
+static int explain_old_driver(int driver_version, struct error *error)
+{
+    int major = driver_version / 1000, minor = driver_version % 1000 / 10;
+    return error_set(error,
+                     "the NVIDIA driver is too old: it supports CUDA %d.%d, and worker was built "
+                     "with CUDA %d.%d; update the driver, or build with a CUDA %d.%d toolkit",
+                     major, minor, CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10, major, minor);
+}
+
 int explain_no_gpu(cudaError_t status, int driver_version, const char *visible, struct error *error)
 {
     if (status == cudaErrorStubLibrary)
         return error_set(error, "libcuda.so.1 is the CUDA toolkit's stub and not a driver; take "
                                 "its folder out of LD_LIBRARY_PATH");
     if (status == cudaErrorInsufficientDriver && driver_version > 0)
-        return error_set(
-            error,
-            "the NVIDIA driver is too old: it supports CUDA %d.%d, and worker was "
-            "built with CUDA %d.%d; update the driver, or build with a CUDA %d toolkit",
-            driver_version / 1000, driver_version % 1000 / 10, CUDART_VERSION / 1000,
-            CUDART_VERSION % 1000 / 10, driver_version / 1000);
+        return explain_old_driver(driver_version, error);
     if (status == cudaErrorInsufficientDriver)
         return error_set(error, "libcuda.so.1 is not a working NVIDIA driver; install one, and "
                                 "check it with nvidia-smi");
@@ -28,6 +38,31 @@ int explain_no_gpu(cudaError_t status, int driver_version, const char *visible, 
                          visible);
     return error_set(error, "the NVIDIA driver finds no GPU; check with nvidia-smi, and in a "
                             "container that it was given one");
+}
+
+int check_gpu_support(const struct gpu_support *gpu, struct error *error)
+{
+    bool old = gpu->major * 10 + gpu->minor < TURING;
+    if (old && gpu->kernels == cudaErrorNoKernelImageForDevice)
+        return error_set(error,
+                         "the %s has compute capability %d.%d, too old for this build; from 6.0, "
+                         "build with CUDA 12 and cuDNN 9.10, or else use --cpus 1",
+                         gpu->name, gpu->major, gpu->minor);
+    if (old && gpu->cudnn_version >= CUDNN_FROM_TURING)
+        return error_set(error,
+                         "the %s has compute capability %d.%d, too old for cuDNN 9.11 and later; "
+                         "put cuDNN 9.10 on LD_LIBRARY_PATH, or use --cpus 1",
+                         gpu->name, gpu->major, gpu->minor);
+    /* A driver runs machine code from a later toolkit of its major version, but not PTX. */
+    if (gpu->kernels == cudaErrorUnsupportedPtxVersion)
+        return explain_old_driver(gpu->driver_version, error);
+    if (gpu->kernels != cudaSuccess)
+        return error_set(error,
+                         "our kernels do not load on the %s, of compute capability %d.%d: %s (%s); "
+                         "check the driver and the GPU's free memory with nvidia-smi",
+                         gpu->name, gpu->major, gpu->minor, cudaGetErrorString(gpu->kernels),
+                         cudaGetErrorName(gpu->kernels));
+    return 0;
 }
 
 int check_gpu_index(int index, int count, const char *visible, struct error *error)

@@ -10,6 +10,17 @@
 int explain_no_gpu(cudaError_t status, int driver_version, const char *visible,
                    struct error *error);
 
+struct gpu_support {
+    const char *name;
+    int major, minor;    /* the compute capability */
+    cudaError_t kernels; /* what came of loading ours */
+    int driver_version;
+    size_t cudnn_version;
+};
+
+/* 0 if this build, the driver and cuDNN can all work with the GPU. */
+int check_gpu_support(const struct gpu_support *gpu, struct error *error);
+
 /* 0 if there is a GPU of that number among `count`. */
 int check_gpu_index(int index, int count, const char *visible, struct error *error);
 
