@@ -188,7 +188,7 @@ static int choose(struct gpu *gpu, struct convolution *convolution, struct error
         .workspace_limit_bytes = plan_workspace_limit(gpu->traits.device.memory_bytes),
         .errata = plan_errata,
         .major = gpu->major,
-        .tf32 = gpu->tf32,
+        .tf32 = !gpu->exact,
         .deterministic = gpu->deterministic,
     };
     struct plan_set *set = &convolution->set;

@@ -87,7 +87,7 @@ static int describe(struct gpu *gpu, const struct device_options *options, struc
     gpu->traits.multiprocessors = properties.multiProcessorCount;
     gpu->traits.gemm_workspace_bytes = (properties.major >= 9 ? 32 : 4) * MIB;
     gpu->major = properties.major;
-    gpu->tf32 = !options->exact && properties.major >= 8;
+    gpu->exact = options->exact;
     gpu->deterministic = options->deterministic;
     return 0;
 }

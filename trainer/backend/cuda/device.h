@@ -15,7 +15,7 @@ struct gpu {
     struct gpu_traits traits;
     int index;
     int major; /* of its compute capability */
-    bool tf32, deterministic;
+    bool exact, deterministic;
 
     /* cuDNN's plans are not safe to share among threads, so this covers their use as well. */
     pthread_mutex_t plans_lock;

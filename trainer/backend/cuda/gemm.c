@@ -32,8 +32,8 @@ static int multiply(struct stream *stream, const struct gemm *g, struct error *e
     const struct gpu *gpu = stream->gpu;
     const float one = 1, zero = 0;
     cudaDataType type = g->bf16 ? CUDA_R_16BF : CUDA_R_32F;
-    cublasComputeType_t compute =
-        gpu->tf32 && !g->bf16 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    bool tf32 = !g->bf16 && !gpu->exact && gpu->major >= 8;
+    cublasComputeType_t compute = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
     if (stream_need_cublas(stream, error) < 0 ||
         check_cublas(
             cublasSetWorkspace(stream->cublas, g->workspace, gpu->traits.gemm_workspace_bytes),

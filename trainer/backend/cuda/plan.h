@@ -25,7 +25,8 @@ struct planner {
     size_t workspace_limit_bytes;
     const struct erratum *errata;
     int major; /* of the GPU's compute capability */
-    bool tf32, deterministic;
+    bool tf32; /* fp32 may use TF32 where the GPU has it, and Winograd's method and FFTs */
+    bool deterministic;
 };
 
 struct plan {
