@@ -6,6 +6,10 @@ int main(void)
 {
     printf("cuDNN %zu, built against %d\n", cudnnGetVersion(), CUDNN_VERSION);
 #if CUDNN_VERSION >= 90800
+    if (cudnnGetVersion() < 90800) {
+        puts("cuDNN describes a GPU only from version 9.8");
+        return 77;
+    }
     cudnnBackendDescriptor_t device;
     const int32_t index = 0;
     char json[4096] = "";
