@@ -4,6 +4,7 @@
 
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 /* Enough that a copy is still under way if a wait for it is lost. */
 #define COUNT (((size_t)4 << 20) + 3)
@@ -19,25 +20,39 @@ struct side {
     bool pinned;
 };
 
-/* The host's memory is a shared mapping, as libworker's arenas are. */
+/* The host's memory is a memfd, as libworker's arenas are. Called again, it does what a worker does
+ * that joins again: new pages come behind the pinned address, and only then is the pin renewed. */
+static int map_host(const struct backend *backend, struct side *side, struct error *error)
+{
+    int fd = memfd_create("stream_case", MFD_CLOEXEC);
+    void *host = MAP_FAILED;
+    if (fd >= 0 && ftruncate(fd, HOST_BYTES) == 0)
+        host = mmap(side->host, HOST_BYTES, PROT_READ | PROT_WRITE,
+                    MAP_SHARED | (side->host ? MAP_FIXED : 0), fd, 0);
+    if (fd >= 0)
+        close(fd);
+    if (host == MAP_FAILED)
+        return error_set(error, "cannot map a memfd");
+    side->host = host;
+    if (side->pinned)
+        backend->unpin(side->device, host);
+    side->pinned = backend->pin(side->device, host, HOST_BYTES, error) == 0;
+    return side->pinned ? 0 : -1;
+}
+
 static int open_side(const struct backend *backend, const struct device_options *options,
                      struct side *side, struct error *error)
 {
     struct device *device = side->device = backend->open(options, error);
-    if (!device)
+    if (!device || map_host(backend, side, error) < 0)
         return -1;
-    void *host = mmap(NULL, HOST_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (host == MAP_FAILED)
-        return error_set(error, "out of memory");
-    side->host = host;
-    side->pinned = backend->pin(device, host, HOST_BYTES, error) == 0;
     side->upload = backend->stream_create(device, error);
     side->compute = backend->stream_create(device, error);
     side->uploaded = backend->event_create(device, error);
     side->memory = backend->allocate(device, BYTES, error);
     side->scratch = backend->allocate(device, BYTES, error);
     bool whole = side->upload && side->compute && side->uploaded && side->memory && side->scratch;
-    return whole && side->pinned ? 0 : -1;
+    return whole ? 0 : -1;
 }
 
 static void close_side(const struct backend *backend, struct side *side)
@@ -110,7 +125,8 @@ int stream_case_run(const struct backend *backend, const struct device_options *
                 open_side(backend, &peer_options, &sides[1], &error) == 0;
     bool reaches = good && backend->reach(sides[0].device, sides[1].device);
     for (int round = 0; good && round < ROUNDS; round++)
-        good = run_round(backend, sides, reaches, round, &error) == 0;
+        good = run_round(backend, sides, reaches, round, &error) == 0 &&
+               map_host(backend, &sides[round % 2], &error) == 0;
     fprintf(report, "%-4s devices %d and %d: %s\n", good ? "ok" : "FAIL", options->index,
             peer_index,
             !good     ? error.text
