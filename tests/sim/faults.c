@@ -186,7 +186,28 @@ static void (*const faults[])(struct trainer *trainer, struct server *server) = 
     freeze_worker, cut_off,       break_connection, kill_shard,  freeze_shard, terminate_shard,
     kill_all,      terminate_all, fill_disk,        damage_file, restart,
 };
-#define HARMLESS_KINDS 7U /* a bit each */
+
+static uint32_t kind_of(void (*fault)(struct trainer *, struct server *))
+{
+    uint32_t kind = 0;
+    while (faults[kind] != fault)
+        kind++;
+    return 1U << kind;
+}
+
+/* Two kinds of seed that chance alone would seldom make. */
+static void choose_style(void)
+{
+    if (one_in(10)) {
+        world.faults_left = 1;
+        world.fault_kinds = kind_of(one_in(5) ? terminate_shard : terminate_all);
+        world.checkpoints = true;
+    } else if (one_in(15) && world.crew <= 16) {
+        world.faults_left = 30;
+        world.spec.steps *= 3;
+        world.spec.total_samples *= 3;
+    }
+}
 
 void faults_choose(void)
 {
@@ -194,8 +215,10 @@ void faults_choose(void)
     do
         world.fault_kinds = (uint32_t)(below(all + 1) & (one_in(2) ? below(all + 1) : all));
     while (world.fault_kinds == 0);
-    world.fault_kinds = one_in(5) ? HARMLESS_KINDS : world.fault_kinds;
+    world.fault_kinds =
+        one_in(5) ? kind_of(join) | kind_of(dismiss) | kind_of(ask_for_values) : world.fault_kinds;
     world.faults_left = one_of(0, 1, 2, 3, 4, 6, 8, 12);
+    choose_style();
     world.fault_gap = one_of(30, 60, 150) * world.crew * world.shard_count;
     world.relapse_odds = one_of(0, 10, 40) * world.shard_count;
     world.events_to_fault = (uint32_t)below(2 * (uint64_t)world.fault_gap);
