@@ -141,24 +141,28 @@ static uint32_t initial_origin(uint32_t chunk, const float *values)
 }
 
 /* A worker may have lost its shard within a frame. Its chunk is then one version up to some
- * element, and another after it. Returns the older. */
+ * element, and another after it. Returns the oldest that is the same throughout, or NULL if there
+ * is none, or if bf16 makes two generations look alike. */
 static const struct version *find_seed(uint64_t job, uint32_t chunk, const float *values)
 {
     uint32_t count = world.layout->chunks[chunk].count, found = 0;
     const struct version *source = NULL;
+    bool ambiguous = false;
     for (const struct version *version = all_versions[chunk]; version; version = version->older) {
         uint32_t same = 0;
         for (uint32_t i = 0; i < count && version->epoch->start.job == job; i++)
             same |= (uint32_t)(same_bits(values[i], version->arrays[0][i]) ||
                                same_bits(values[i], as_sent(version->arrays[0][i], chunk)))
                     << i;
-        if ((uint32_t)__builtin_popcount(same) == count)
+        if ((uint32_t)__builtin_popcount(same) == count) {
+            ambiguous |= world.spec.bf16 && source && source->epoch != version->epoch;
             source = version;
+        }
         found |= same;
     }
     require((uint32_t)__builtin_popcount(found) + 1 >= count,
             "chunk %u is seeded with values that the job never had", chunk);
-    return source;
+    return ambiguous ? NULL : source;
 }
 
 static struct version *first_version(const struct server *server, struct epoch *epoch,
