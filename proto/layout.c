@@ -75,11 +75,10 @@ int layout_init(struct layout *layout, const Pb__Job *spec, uint32_t shard_count
         (uint32_t)max_u64(layout->chunk_elements * sizeof(float), MIN_FRAME_BYTES);
     layout->variables = calloc(layout->variable_count + 1, sizeof *layout->variables);
     layout->shares = calloc(shard_count, sizeof *layout->shares);
-    if (layout->variables && layout->shares) {
+    if (layout->variables)
         place_variables(layout, spec);
-        layout->chunks = calloc(layout->chunk_count + 1, sizeof *layout->chunks);
-    }
-    if (!layout->chunks) {
+    layout->chunks = calloc(layout->chunk_count + 1, sizeof *layout->chunks);
+    if (!layout->variables || !layout->shares || !layout->chunks) {
         layout_free(layout);
         return error_set(error, "out of memory");
     }

@@ -62,6 +62,6 @@ void socket_fail(struct socket *socket, const char *reason);
 int socket_fd(const struct socket *socket);
 
 /* In local.c. */
-void local_dial(struct socket *socket, const char *name, int shared_fd);
+void local_dial(struct socket *self, const char *name, int shared_fd);
 
 #endif
