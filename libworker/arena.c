@@ -34,28 +34,49 @@ int arenas_create(struct arenas *arenas, size_t size_bytes, bool shareable, stru
         return -1;
     }
     madvise(pages, 2 * size_bytes, MADV_HUGEPAGE); /* only a wish */
-    *arenas = (struct arenas){(float *)pages, (float *)(pages + size_bytes), size_bytes, fd};
+    *arenas = (struct arenas){(float *)pages, (float *)(pages + size_bytes), size_bytes, fd, NULL};
     return 0;
+}
+
+/* Other threads see the old pages or the new, and never a hole. */
+static bool move_pages(void *from, void *to, size_t size_bytes)
+{
+    return mremap(from, size_bytes, size_bytes, MREMAP_MAYMOVE | MREMAP_FIXED, to) != MAP_FAILED;
 }
 
 int arenas_renew(struct arenas *arenas, struct error *error)
 {
-    if (arenas->fd < 0)
+    if (arenas->fd < 0 || arenas->next_gradients)
         return 0;
     struct arenas fresh;
-    size_t size = 2 * arenas->size_bytes;
-    if (arenas_create(&fresh, arenas->size_bytes, true, error) < 0)
+    size_t size = arenas->size_bytes;
+    if (arenas_create(&fresh, size, true, error) < 0)
         return -1;
     memcpy(fresh.values, arenas->values, size);
-    if (mremap(fresh.values, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, arenas->values) ==
-        MAP_FAILED) {
+    void *view = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE, arenas->fd, (off_t)size);
+    bool detached = view != MAP_FAILED && move_pages(view, arenas->gradients, size);
+    if (!detached || !move_pages(fresh.values, arenas->values, size)) {
         error_format(error, "cannot move values and gradients to new pages: %s", strerror(errno));
+        if (!detached && view != MAP_FAILED)
+            munmap(view, size);
         arenas_free(&fresh);
         return -1;
     }
     close(arenas->fd);
     arenas->fd = fresh.fd;
+    arenas->next_gradients = fresh.gradients;
     return 0;
+}
+
+bool arenas_settle(struct arenas *arenas)
+{
+    if (!arenas->next_gradients)
+        return true;
+    memcpy(arenas->next_gradients, arenas->gradients, arenas->size_bytes);
+    if (!move_pages(arenas->next_gradients, arenas->gradients, arenas->size_bytes))
+        return false;
+    arenas->next_gradients = NULL;
+    return true;
 }
 
 void arenas_free(struct arenas *arenas)
@@ -63,6 +84,8 @@ void arenas_free(struct arenas *arenas)
     if (!arenas->values)
         return;
     munmap(arenas->values, 2 * arenas->size_bytes);
+    if (arenas->next_gradients)
+        munmap(arenas->next_gradients, arenas->size_bytes);
     if (arenas->fd >= 0)
         close(arenas->fd);
     *arenas = (struct arenas){0};

@@ -9,16 +9,22 @@
 
 struct arenas {
     float *values, *gradients;
-    size_t size_bytes; /* of each */
-    int fd;            /* of a sealed memfd that holds both, or -1 if they are private */
+    size_t size_bytes;     /* of each */
+    int fd;                /* of a sealed memfd that holds both, or -1 if they are private */
+    float *next_gradients; /* their half of that file, between a renewal and arenas_settle() */
 };
 
 /* Falls back to private memory where there are no memfds. */
 int arenas_create(struct arenas *arenas, size_t size_bytes, bool shareable, struct error *error);
 
-/* Copies both to a new memfd and maps that in their place. Whoever has the old pages keeps them.
- * Nobody has those of private arenas, so they stay. */
+/* Leaves the old pages to whoever has them; nobody has those of private arenas, so they stay. The
+ * values move to a new memfd. Another thread may be writing gradients, and a copy would lose that,
+ * so they only become copy-on-write. */
 int arenas_renew(struct arenas *arenas, struct error *error);
+
+/* Moves the gradients to the new memfd too, which must happen before `fd` is used again. Nobody may
+ * write them meanwhile. False when out of memory. */
+bool arenas_settle(struct arenas *arenas);
 
 /* `arenas` may be zeros. */
 void arenas_free(struct arenas *arenas);

@@ -8,7 +8,9 @@ static struct driver *driver_of(struct client_host *host)
 static struct channel *dial(struct client_host *host, const struct address *address, bool share)
 {
     struct driver *driver = driver_of(host);
-    const struct arenas *arenas = driver->arenas;
+    struct arenas *arenas = driver->arenas;
+    if (!arenas_settle(arenas))
+        return NULL;
     /* A gradient stays as it is until its chunk's value is back, or the arenas have been renewed.
      */
     if (arenas->fd >= 0)

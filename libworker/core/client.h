@@ -19,10 +19,12 @@
 struct client;
 
 struct client_host {
-    /* NULL when out of memory. With `share`, a listener on this host is offered the arenas. */
+    /* NULL when out of memory. With `share`, a listener on this host is offered the arenas. The
+     * first call after a renewal comes while the caller holds no buffer. */
     struct channel *(*dial)(struct client_host *host, const struct address *address, bool share);
 
-    /* Moves both arenas to new pages at the same addresses, out of reach of every shard. */
+    /* Moves both arenas to new pages at the same addresses, out of reach of every shard. The
+     * caller may be reading values and writing gradients meanwhile. */
     int (*renew_arenas)(struct client_host *host, struct error *error);
 
     /* Set by the client, and cleared by the host. */

@@ -1,6 +1,7 @@
 """Workers that come, go, die, freeze and send what they should not."""
 
 import logging
+import signal
 
 import numpy as np
 import pytest
@@ -191,3 +192,23 @@ def test_a_worker_that_stops_reading_stalls_nobody_in_async_mode(processes):
     processes.run("psctl", "stop", "--ps", shards.servers)
     steps = int(shards[0].wait_for(r"ended after (\d+) steps")[1])
     assert stuck.wait().stdout.splitlines()[-1] == f"done [{-steps:.1f}]"
+
+
+def test_a_gradient_written_while_a_shard_is_lost_stays_as_written(processes):
+    shards = processes.shards(1, "--timeout", 3600)
+    with join(shards.servers, [(3,), (4_000_000,)]) as worker:
+        worker.next_step()
+        worker.wait(0), worker.wait(1)
+        shards[0].freeze()
+        worker.push(0, np.ones(3, np.float32))  # stays in flight, so the arenas must move
+        one_a_page, sweeps = worker.gradient(1)[::1024], 0
+        shards[0].send(signal.SIGKILL)
+        while not worker.stale:  # which waits for the move, so it is seldom asked
+            for _ in range(500):
+                one_a_page += 1
+            sweeps += 500
+        assert set(one_a_page) == {sweeps}
+        shards.restart(0)
+        worker.next_step()
+        worker.wait(1)
+        assert set(one_a_page) == {sweeps}

@@ -56,6 +56,8 @@ struct client *trainer_client(struct trainer *trainer)
 static struct channel *dial(struct client_host *host, const struct address *address, bool share)
 {
     struct trainer *trainer = CONTAINER_OF(host, struct trainer, host);
+    if (!arenas_settle(&trainer->arenas))
+        return NULL;
     bool known = strncmp(address->host, "shard", 5) == 0 && address->host[5];
     uint32_t index = (uint32_t)(address->host[5] - '0') % SIM_SHARDS;
     bool reachable = known && (!share || one_in(world.mapped_odds));
