@@ -3,6 +3,7 @@ cmocka_dep = dependency('cmocka')
 fuzzing = '-fsanitize=fuzzer-no-link' in get_option('c_args')
 
 subdir('bench')
+subdir('chaos')
 subdir('sim')
 subdir('fuzz')
 subdir('unit')

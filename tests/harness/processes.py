@@ -22,15 +22,19 @@ DEADLINE_S = 120.0  # only ever reached by a failure, so it allows for a very bu
 T = TypeVar("T")
 
 
-def wait_until(condition: Callable[[], T | None], what: str, timeout_s: float = DEADLINE_S) -> T:
-    """Returns the first true result of `condition`."""
+def wait_until(
+    condition: Callable[[], T | None],
+    what: str,
+    timeout_s: float = DEADLINE_S,
+    pause_s: float = 0.001,
+) -> T:
+    """Returns the first true result of `condition`. A short pause between tries grows."""
     deadline = time.monotonic() + timeout_s
-    pause_s = 0.001
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout_s:g} s for {what}")
         time.sleep(pause_s)
-        pause_s = min(1.5 * pause_s, 0.05)
+        pause_s = max(pause_s, min(1.5 * pause_s, 0.05))
     return result
 
 

@@ -1,0 +1,1 @@
+"""Faults dealt to real processes, on request."""

@@ -1,0 +1,164 @@
+/* Calls libworker from many threads at once, for ThreadSanitizer.
+ *
+ * Two workers share the process. Each has two threads that pull and push, while the main thread
+ * reads its figures and sets its rate. They go on until the job ends, or until lw_abort(). */
+#include <libworker.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+#include "proto/base/flags.h"
+#include "tests/bench/workload.h"
+
+#define WORKERS 2
+#define VARIABLES 4
+#define LARGEST 40000
+#define MAX_ABORT_DELAY_US 60000
+
+static const int64_t counts[VARIABLES] = {5, LARGEST, LARGEST / 2, 7};
+
+struct half {
+    lw_worker *worker;
+    int first_variable;
+    int result;
+    float buffer[LARGEST];
+};
+
+struct trainer {
+    lw_worker *worker;
+    bool joined;
+    pthread_t thread;
+    struct half halves[2];
+    int result;
+    atomic_bool ended;
+};
+
+static void start_thread(pthread_t *thread, void *(*run)(void *), void *argument)
+{
+    if (pthread_create(thread, NULL, run, argument) != 0)
+        die("cannot start a thread");
+}
+
+/* The first half copies, and the second works in the library's own buffers. */
+static int exchange(struct half *half, int variable)
+{
+    bool copies = half->first_variable == 0;
+    float *value = copies ? half->buffer : lw_value(half->worker, variable);
+    float *gradient = copies ? half->buffer : lw_gradient(half->worker, variable);
+    int result = value && gradient ? lw_pull(half->worker, variable, value) : LW_EORDER;
+    if (result < 0)
+        return result;
+    for (int64_t i = 0; i < counts[variable]; i++)
+        gradient[i] = value[i] / 2 + 1;
+    return lw_push(half->worker, variable, gradient);
+}
+
+static void *run_half(void *argument)
+{
+    struct half *half = argument;
+    half->result = LW_OK;
+    for (int i = half->first_variable; i < VARIABLES && half->result == LW_OK; i += 2)
+        half->result = exchange(half, i);
+    return NULL;
+}
+
+static int take_step(struct trainer *trainer)
+{
+    pthread_t other;
+    start_thread(&other, run_half, &trainer->halves[1]);
+    run_half(&trainer->halves[0]);
+    pthread_join(other, NULL);
+    return trainer->halves[0].result < 0 ? trainer->halves[0].result : trainer->halves[1].result;
+}
+
+static void *train(void *argument)
+{
+    struct trainer *trainer = argument;
+    int result = trainer->joined ? LW_OK : lw_join(trainer->worker);
+    while (result == LW_OK && (result = lw_next_step(trainer->worker, NULL)) == LW_OK)
+        result = take_step(trainer);
+    trainer->result = result == LW_DONE ? lw_finish(trainer->worker) : result;
+    trainer->ended = true;
+    return NULL;
+}
+
+static void start(struct trainer *trainer, const lw_options *options)
+{
+    lw_worker *worker = lw_create(options);
+    *trainer = (struct trainer){
+        .worker = worker, .joined = !options->servers, .halves = {{worker, 0}, {worker, 1}}};
+    for (int i = 0; i < VARIABLES; i++) {
+        if (lw_declare(worker, (char[]){(char)('a' + i), 0}, LW_TRAINED, 1, &counts[i], NULL) < 0)
+            die("%s", lw_error(worker));
+    }
+    /* The address of an embedded shard is known only after this. */
+    if (trainer->joined && lw_join(worker) < 0)
+        die("%s", lw_error(worker));
+    start_thread(&trainer->thread, train, trainer);
+}
+
+/* Returns whether any trainer still runs. */
+static bool meddle(struct trainer *trainers)
+{
+    bool running = false;
+    for (struct trainer *trainer = trainers; trainer < trainers + WORKERS; trainer++) {
+        lw_stats stats = LW_STATS_INIT;
+        lw_get_stats(trainer->worker, &stats);
+        lw_set_learning_rate(trainer->worker, 0, WORKLOAD_RATE);
+        lw_ready(trainer->worker, 1);
+        lw_stale(trainer->worker);
+        running |= !trainer->ended;
+    }
+    usleep(2000);
+    return running;
+}
+
+/* With `abort_ns` 0 it runs to the job's end. */
+static void run_round(lw_options options, uint64_t abort_ns)
+{
+    static struct trainer trainers[WORKERS];
+    for (int i = 0; i < WORKERS; i++) {
+        start(&trainers[i], &options);
+        if (!options.servers)
+            options.servers = lw_embedded_address(trainers[i].worker);
+    }
+    uint64_t start_ns = monotonic_ns();
+    while (meddle(trainers) && (!abort_ns || monotonic_ns() - start_ns < abort_ns)) {
+    }
+    for (struct trainer *trainer = trainers; trainer < trainers + WORKERS; trainer++) {
+        lw_abort(trainer->worker);
+        pthread_join(trainer->thread, NULL);
+        if (trainer->result != (abort_ns ? LW_EORDER : LW_OK))
+            die("a worker ended with %d: %s", trainer->result, lw_error(trainer->worker));
+        lw_destroy(trainer->worker);
+    }
+}
+
+int main(int argc, char **argv)
+{
+    lw_options options = LW_OPTIONS_INIT;
+    int64_t aborts = 0;
+    const struct flag flags[] = {
+        {"ps", "LIST", "the shards (default: embed one)", .string = &options.servers},
+        {"steps", "N", "of the job (default: until psctl stop)", .integer = &options.steps},
+        {"aborts", "N", "instead join N times, and abort at a random moment", .integer = &aborts},
+        {"mode", .choice = &options.mode, .choices = (const char *[]){"sync", "async", NULL}},
+        {"transport", .choice = &options.transport,
+         .choices = (const char *[]){"auto", "tcp", NULL}},
+        {0},
+    };
+    struct command command = {.name = "threads", .usage = "[FLAGS]", .flags = flags};
+    flags_parse_or_exit(&command, argc, argv);
+    options.log = log_to_stderr;
+    options.log_context = "threads";
+    options.workers = WORKERS;
+    options.optimizer.learning_rate = WORKLOAD_RATE;
+    options.optimizer.momentum = 0.5;
+
+    uint64_t dice = 1;
+    for (int64_t i = 0; i < aborts; i++)
+        run_round(options, 1 + 1000 * (random_next(&dice) % MAX_ABORT_DELAY_US));
+    if (aborts == 0)
+        run_round(options, 0);
+    return 0;
+}
