@@ -344,8 +344,8 @@ static struct link *prepare_link(struct client *client, struct control *control,
     for (uint32_t i = 0; i < link->chunk_count; i++)
         client->chunks[link->chunks[i]] = (struct chunk_state){.link = number, .index = i};
     bool made = bitset_init(&link->pushes[0], link->chunk_count) &&
-           bitset_init(&link->pushes[1], link->chunk_count) &&
-           bitset_init(&link->pulls, link->chunk_count);
+                bitset_init(&link->pushes[1], link->chunk_count) &&
+                bitset_init(&link->pulls, link->chunk_count);
     return made ? link : NULL;
 }
 
@@ -358,7 +358,8 @@ void links_open(struct client *client)
     member->links = calloc(count, sizeof *member->links);
     for (uint32_t i = 0; i < client->shards.count; i++) {
         for (uint32_t lane = 0; lane < client->controls[i].remote.lanes; lane++) {
-            struct link *link = member->links ? prepare_link(client, &client->controls[i], lane) : NULL;
+            struct link *link =
+                member->links ? prepare_link(client, &client->controls[i], lane) : NULL;
             if (!link || !dial_link(link)) {
                 client_fail(client, LW_ENOMEM, "out of memory");
                 return;
