@@ -373,8 +373,8 @@ void net_stop(struct net *net)
         channel_close(&socket->channel);
         write_once(socket);
         destroy(socket);
+        net->first_due = NULL; /* or the next close would link itself to this freed socket */
     }
-    net->first_due = NULL;
     uv_walk(&net->loop, close_handle, NULL);
 }
 
