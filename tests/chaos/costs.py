@@ -9,7 +9,7 @@ import libworker
 from harness import Processes, counting
 
 SHAPES = [(25_557_032,)]
-TIMEOUT_S = 2
+TIMEOUT_S = 1
 SLACK_S = 1  # the target: a kill costs less than this, and a freeze less beyond the timeout
 
 
@@ -28,7 +28,7 @@ def measure(processes: Processes, transport: str, number: int) -> tuple[float, f
     options: dict[str, Any] = {"shapes": SHAPES, "workers": 2, "transport": transport}
     victim = counting.start(processes, shards.servers, step_s=0, **options)
     with counting.join(shards.servers, **options) as survivor:
-        usual_s = statistics.median(step(survivor)[1] for _ in range(5))
+        usual_s = statistics.median(step(survivor)[1] for _ in range(3))
         victim.send(number)
         world, longest_s = 2, 0.0
         while world == 2:

@@ -62,7 +62,7 @@ def faults(processes: Processes, *way: str) -> None:
 def run(processes: Processes) -> None:
     for name in ("psd", "libworker/libworker.so", THREADS, BENCH_WORKER):
         assert b"__tsan_init" in program(name).read_bytes(), f"{name} has no ThreadSanitizer"
-    scenes: tuple[Callable[..., None], ...] = (exchange, embedded, faults)
+    scenes: tuple[Callable[..., None], ...] = (faults, embedded, exchange)
     for scene, mode, transport in itertools.product(scenes, ("sync", "async"), ("tcp", "auto")):
         first = len(processes.started)
         try:
