@@ -88,17 +88,22 @@ static void send_state(struct session *session)
 
 /* ---- Generations */
 
+static void drop_workers(struct shard *shard)
+{
+    for (struct session *session = shard->sessions, *next = NULL; session; session = next) {
+        next = session->next;
+        if (session->state >= SESSION_ATTACHED)
+            session_drop(session, false, "the job is being recovered");
+    }
+}
+
 /* Ends the generation and keeps its values. */
 static void stop_generation(struct shard *shard)
 {
     shard->phase = PB__PHASE__EMPTY;
     snapshots_cancel(shard);
     lanes_stop(shard);
-    for (struct session *session = shard->sessions, *next = NULL; session; session = next) {
-        next = session->next;
-        if (session->state >= SESSION_ATTACHED)
-            session_drop(session, false, "the job is being recovered");
-    }
+    drop_workers(shard);
     job_free(&shard->job.pending);
     shard->job = (struct generation){0};
 }
@@ -267,6 +272,15 @@ static void carry_out(struct session *session, const Pb__Reset *reset, struct jo
     }
 }
 
+/* Workers that had not noticed the loss may have pushed since the leader looked. */
+static bool stops_short_of(struct shard *shard, struct point point)
+{
+    struct point reached = point;
+    drop_workers(shard);
+    lanes_progress(shard, &reached);
+    return reached.step == point.step && reached.position == point.position;
+}
+
 static int receive_reset(struct session *session, const struct frame *frame, struct error *error)
 {
     const Pb__Reset *reset = frame->header;
@@ -280,6 +294,9 @@ static int receive_reset(struct session *session, const struct frame *frame, str
     } else if (check_memory(session->shard, job.spec, error) < 0) {
         log_warning(session->shard->log, "refused the job of %s: %s", session->name, error->text);
         session_drop(session, true, error->text);
+    } else if (reset->source == PB__SOURCE__KEEP &&
+               !stops_short_of(session->shard, point_from(reset->point))) {
+        session_drop(session, false, "the job moved on meanwhile");
     } else {
         carry_out(session, reset, &job);
     }
