@@ -314,8 +314,9 @@ static void receive_want(struct session *session, const Pb__Want *want)
             workers_send_news(session);
         snapshots_send_saved(session);
     }
+    /* A checkpoint that is bound to fail is tried only for a shard that has to exit. */
     if (shard->config.index == 0 && shard->phase == PB__PHASE__READY)
-        snapshots_want(shard, want->persist);
+        snapshots_want(shard, want->persist && (shard->config.disk || session->worker));
 }
 
 static void receive_order(struct session *session, struct order order)
