@@ -8,7 +8,8 @@
 
 #define ROUND_US (300 * MS)
 
-/* After the last fault, the job has this many timeouts and seconds to end. */
+/* After the last fault, the job has this many timeouts and seconds to end, and a second for each
+ * step or sample of its length. */
 #define PATIENCE_TIMEOUTS 10
 #define PATIENCE_S 60
 
@@ -205,8 +206,9 @@ static void on_round(struct timer *timer)
         workers += !client->config.observer;
         stranded += is_stranded(client);
     }
+    uint64_t patience_s = PATIENCE_S + world.spec.steps + world.spec.total_samples;
     if (world.now_us >
-        world.calm_us + (PATIENCE_TIMEOUTS * (uint64_t)world.timeout_ms + PATIENCE_S * 1000) * MS) {
+        world.calm_us + (PATIENCE_TIMEOUTS * (uint64_t)world.timeout_ms + patience_s * 1000) * MS) {
         require(false, "the job does not end");
         world.over = true;
     }
