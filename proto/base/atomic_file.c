@@ -51,6 +51,12 @@ static int open_target(struct atomic_file *file, const char *path)
     }
     if (stat(path, &old) < 0)
         return open_temporary(file, 0666);
+    /* Replacing the file that output is redirected to would lose that output. */
+    for (int fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++) {
+        struct stat own;
+        if (fstat(fd, &own) == 0 && own.st_dev == old.st_dev && own.st_ino == old.st_ino)
+            return fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    }
     if (!S_ISREG(old.st_mode))
         return open(path, O_WRONLY | O_CLOEXEC);
     if (!realpath(path, file->path))

@@ -283,3 +283,9 @@ def test_the_demo_cleans_up_when_it_is_stopped(processes, tmp_path):
     script.wait_for(STEP_LINE)
     script.stop(expect=128 + signal.SIGTERM)
     assert_nothing_left(script, tmp_path)
+
+
+def test_json_to_a_redirected_stdout_keeps_the_log(processes, cnn):
+    output = processes.run("worker", *cnn, "--steps", 2, "--json", "/dev/stdout").stdout
+    assert "total images/sec" in output
+    assert '"steps": 2' in output
