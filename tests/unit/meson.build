@@ -11,6 +11,8 @@ unit_tests = {
   'flags': [base_dep],
   'job': [proto_dep],
   'layout': [proto_dep],
+  'libworker': [libworker_dep, base_dep],
+  'net': [net_dep],
   'optimizer': [optimizer_dep],
   'queue': [core_dep],
   'safetensors': [base_dep],
