@@ -215,7 +215,10 @@ void model_watch(struct server *server)
         return;
     if (!shard_runs(shard)) {
         struct point was = server->epoch ? server->epoch->start : (struct point){0};
-        bool outdated = was.generation > 1 && was.step + 1 < shard->job.start.step;
+        /* A worker's values may replace those that an interrupted recovery has left. */
+        bool outdated =
+            was.generation > 1 && (was.step + 1 < shard->job.start.step ||
+                                   (server->seeded && was.step == shard->job.start.step));
         require(!was.job || was.job != shard->job.start.job || world.checkpoints || outdated,
                 "shard %u drops its values, and has no checkpoint", server->index);
         server->epoch = NULL;
@@ -225,6 +228,7 @@ void model_watch(struct server *server)
     epoch->start = shard->job.start;
     for (uint32_t i = 0; i < shard->live->chunk_count; i++)
         begin_history(server, epoch, i);
+    server->seeded = !server->epoch;
     server->epoch = epoch;
 }
 

@@ -173,6 +173,7 @@ struct server {
     struct timer tick, poll, exit;
     char local_address[16];
     struct epoch *epoch; /* the model's view of its generation, while it has values */
+    bool seeded;         /* that did not keep the values of the one before */
 };
 
 void server_start(uint32_t index);
