@@ -273,8 +273,8 @@ static bool is_complete(const struct lane *lane, struct slot *slot)
 
 bool slot_is_turn(struct lane *lane, struct slot *slot, const struct peer *peer)
 {
-    /* Two terms commute. */
-    return !lane->spec->deterministic || lane->peer_count <= 2 || slot->version >= lane->horizon ||
+    bool commutes = lane->peer_count <= 2 && slot->count == 0; /* as two terms do */
+    return !lane->spec->deterministic || commutes || slot->version >= lane->horizon ||
            !slot_awaits(lane, slot, peer) || first_awaited(lane, slot) == peer;
 }
 
