@@ -17,7 +17,7 @@ from bench.session import (
     speedup,
 )
 
-LOOPBACK_STEPS = {"resnet20": 500, "resnet50": 12, "vgg16": 5}
+LOOPBACK_STEPS = {"resnet20": 500, "resnet50": 12, "vgg16": 12}
 PUBLISHED_STEP_MS = 281
 GOODPUT = 1448 / 1514  # of a full Ethernet frame with TCP timestamps
 
