@@ -39,6 +39,32 @@ static int copy_options(lw_options *to, const lw_options *from, struct error *er
     return 0;
 }
 
+static const char *variable(const char *name)
+{
+    const char *value = secure_getenv(name);
+    return value && *value ? value : NULL;
+}
+
+/* Fills in what the options leave unset. */
+static int read_environment(lw_options *options, struct error *error)
+{
+    if (!options->servers)
+        options->servers = variable("PSD_PS");
+    if (!options->secret_file)
+        options->secret_file = variable("PSD_SECRET_FILE");
+    const char *workers = variable("PSD_WORKERS");
+    if (!workers || options->workers || !options->servers)
+        return 0;
+    char *end;
+    long count = strtol(workers, &end, 10);
+    if (*end || count < 1 || count > MAX_WORKERS)
+        return error_set(error,
+                         "the variable PSD_WORKERS takes a whole number from 1 to %d, not '%.100s'",
+                         MAX_WORKERS, workers);
+    options->workers = (int)count;
+    return 0;
+}
+
 static int check_options(const lw_options *options, struct error *error)
 {
     const struct {
@@ -104,7 +130,10 @@ static void describe_job(struct declaration *declaration)
 int declaration_init(struct declaration *declaration, const lw_options *given, struct error *error)
 {
     lw_options *options = &declaration->options;
-    if (copy_options(options, given, error) < 0 || check_options(options, error) < 0)
+    if (copy_options(options, given, error) < 0)
+        return LW_EINVAL;
+    bool own_servers = options->servers, own_secret = options->secret_file;
+    if (read_environment(options, error) < 0 || check_options(options, error) < 0)
         return LW_EINVAL;
     describe_job(declaration);
     int group = declaration_add_group(declaration, options->optimizer.learning_rate,
@@ -117,11 +146,11 @@ int declaration_init(struct declaration *declaration, const lw_options *given, s
         declaration->addresses =
             address_parse_list(options->servers, &declaration->address_count, error);
         if (!declaration->addresses)
-            return LW_EINVAL;
+            return own_servers ? LW_EINVAL : error_wrap(error, "the variable PSD_PS");
     }
     declaration->has_secret = options->secret_file != NULL;
     if (options->secret_file && secret_read(&declaration->secret, options->secret_file, error) < 0)
-        return LW_EINVAL;
+        return own_secret ? LW_EINVAL : error_wrap(error, "the variable PSD_SECRET_FILE");
     options->servers = options->data = options->secret_file = NULL;
     return LW_OK;
 }

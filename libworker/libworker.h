@@ -90,10 +90,15 @@ typedef struct lw_optimizer {
 /* Gets one line without its newline, on any thread. It must not call the library. */
 typedef void (*lw_log_fn)(void *context, int level, const char *line);
 
-/* Start from LW_OPTIONS_INIT. lw_create() copies everything, the strings too. */
+/* Start from LW_OPTIONS_INIT. lw_create() copies everything, the strings too.
+ *
+ * Where `servers`, `workers` or `secret_file` is left NULL or 0, lw_create() takes the environment
+ * variable PSD_PS, PSD_WORKERS or PSD_SECRET_FILE, unless that is empty. psrun sets all three, so a
+ * program that names none runs alone and under the launcher alike. PSD_WORKERS does not count for
+ * an embedded shard. */
 typedef struct lw_options {
     size_t size;         /* of this struct, as the caller was compiled */
-    const char *servers; /* "host:port,host:port", in any order. NULL embeds a shard */
+    const char *servers; /* "host:port,host:port", in any order. NULL: PSD_PS, or embed one */
 
     /* The job. Its first worker sets these, and a worker that differs is refused. */
     int mode; /* enum lw_mode */

@@ -100,6 +100,7 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
                     "worker --ps host0:50000,host1:50000  # on each worker's host\n"
                     "psd --checkpoint-dir /var/lib/psd --secret-file /etc/psd/secret\n",
         .flags = flags,
+        .environment = true,
     };
     flags_parse_or_exit(&command, argc, argv);
     parse_shard(&command, shard, config);

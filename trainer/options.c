@@ -48,9 +48,9 @@ static void read_flags(struct options *o, const char **gpu_ids, struct command *
         {"max-staleness", "N", "async: hold a worker that is N steps ahead of the slowest",
          .integer = &o->max_staleness, .min = 1, .max = 1e9},
         {"steps", "N", "the length of the whole job, untimed steps included", .integer = &o->steps,
-         .min = 1, .max = 1e12},
+         .min = 1, .max = 1e12, .rivals = {"epochs"}},
         {"epochs", "N", "the same in passes over the data", .real = &o->epochs, .min = 1e-6,
-         .max = 1e6},
+         .max = 1e6, .rivals = {"steps"}},
         {"untimed-steps", "N",
          "the job's first N steps stay out of the figures (default 0; a synthetic run with no "
          "length has 10, and then 100 timed)",
@@ -59,19 +59,19 @@ static void read_flags(struct options *o, const char **gpu_ids, struct command *
          .choices = precision_names},
         {"transport", NULL, "auto shares memory with a shard on this host (default auto)",
          .choice = &o->transport, .choices = transport_names},
-        {"restart", NULL, "discard the unfinished job that the shards hold",
-         .boolean = &o->restart},
+        {"restart", NULL, "discard the unfinished job that the shards hold", .boolean = &o->restart,
+         .variable = FLAGS_NO_VARIABLE},
         {"secret-file", "FILE", "the secret that psd was given", .string = &o->secret_file},
 
         {.heading = "Devices"},
         {"gpus", "N", "use the first N GPUs (default: all, or one CPU replica if there is none)",
-         .integer = &o->gpus, .min = 1, .max = UPDATE_MAX_DEVICES},
+         .integer = &o->gpus, .min = 1, .max = UPDATE_MAX_DEVICES, .rivals = {"gpu-ids", "cpus"}},
         {"gpu-ids", "LIST", "use these GPUs, such as 0,2; one may be named twice",
-         .string = gpu_ids},
+         .string = gpu_ids, .rivals = {"gpus", "cpus"}},
         {"cpus", "N", "use N replicas on the CPU", .integer = &o->cpus, .min = 1,
-         .max = UPDATE_MAX_DEVICES},
+         .max = UPDATE_MAX_DEVICES, .rivals = {"gpus", "gpu-ids"}},
         {"threads", "N", "compute threads, shared among the CPU replicas (default: all cores)",
-         .integer = &o->threads, .min = 1, .max = 1024},
+         .integer = &o->threads, .min = 1, .max = 1024, .variable = "PSD_WORKER_THREADS"},
         {"precision", NULL, "of the arithmetic (default: bf16 where it is faster)",
          .choice = &o->precision, .choices = precision_names},
         {"variable-update", NULL, "how devices share gradients (default: the fastest that fits)",
@@ -82,7 +82,8 @@ static void read_flags(struct options *o, const char **gpu_ids, struct command *
 
         {.heading = "Model and data"},
         {"model", "NAME", "default: one that suits the data", .string = &o->model},
-        {"list-models", NULL, "list the models and their sizes", .boolean = &o->list_models},
+        {"list-models", NULL, "list the models and their sizes", .boolean = &o->list_models,
+         .variable = FLAGS_NO_VARIABLE},
         {"data", "PATH", "a folder or file of any known format (default: synthetic)",
          .string = &o->data},
         {"batch-size", "N", "for each device", .integer = &o->batch_size, .min = 1, .max = 65536},
@@ -119,7 +120,7 @@ static void read_flags(struct options *o, const char **gpu_ids, struct command *
         {"save", "FILE", "write the final values as safetensors", .string = &o->save},
         {"save-every", "EPOCHS", "also write them at this interval", .real = &o->save_every_epochs},
         {"eval", NULL, "only evaluate: --init-from, or the job that runs on --ps",
-         .boolean = &o->evaluate_only},
+         .boolean = &o->evaluate_only, .variable = FLAGS_NO_VARIABLE},
         {"eval-every", "EPOCHS", "evaluate during training (default 1; 0: only at the end)",
          .real = &o->eval_every_epochs},
 
@@ -204,6 +205,20 @@ static void check_clashes(const struct options *o, const struct command *command
     }
 }
 
+/* Variables that describe a cluster do not get in the way of a run that needs none. */
+static void settle_environment(struct options *options, const struct command *command)
+{
+    if (options->evaluate_only && options->init_from && flags_inherited(command, "ps"))
+        options->servers = NULL;
+    if (!options->servers && flags_inherited(command, "workers"))
+        options->workers = 0;
+    /* libworker would read these again, wherever we embed a shard. */
+    if (!options->servers) {
+        unsetenv("PSD_PS");
+        unsetenv("PSD_WORKERS");
+    }
+}
+
 void options_parse(struct options *options, int argc, char **argv)
 {
     *options = (struct options){
@@ -226,10 +241,12 @@ void options_parse(struct options *options, int argc, char **argv)
         .usage = "[FLAGS]",
         .summary = summary,
         .examples = examples,
+        .environment = true,
     };
     const char *gpu_ids = NULL;
     read_flags(options, &gpu_ids, &command, argc, argv);
     options->log_level = command.log_level;
+    settle_environment(options, &command);
     if (gpu_ids)
         read_gpu_ids(options, gpu_ids, &command);
     check_names(options, &command);

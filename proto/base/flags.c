@@ -10,6 +10,7 @@
 
 enum {
     NAME_MAX_BYTES = 64,
+    VARIABLE_MAX_BYTES = NAME_MAX_BYTES + 8,
     HELP_INDENT = 30,
     HELP_WIDTH = 100,
 };
@@ -236,11 +237,75 @@ static bool looks_like_flag(const char *word)
     return word[0] == '-' && (word[1] == '-' || isalpha((unsigned char)word[1]));
 }
 
-enum flags_result flags_parse(struct command *command, int argc, char *const *argv,
-                              struct error *error)
+/* Whether `text` starts with --`name`, and no longer name. */
+static bool starts_with_flag(const char *text, const char *name)
 {
-    command->log_level = LOG_INFO;
-    for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++) {
+    size_t length = strlen(name);
+    return strncmp(text, "--", 2) == 0 && strncmp(text + 2, name, length) == 0 &&
+           text[2 + length] != '-' && !isalnum((unsigned char)text[2 + length]);
+}
+
+static bool is_typed(const char *name, int argc, char *const *argv)
+{
+    for (int i = 1; name && i < argc && strcmp(argv[i], "--") != 0; i++) {
+        if (starts_with_flag(argv[i], name))
+            return true;
+    }
+    return false;
+}
+
+/* Gives "" for a flag without a variable. */
+static const char *variable_of(const char *name, const char *own, char text[VARIABLE_MAX_BYTES])
+{
+    if (own)
+        return own;
+    snprintf(text, VARIABLE_MAX_BYTES, "PSD_%s", name);
+    for (char *c = text; *c; c++)
+        *c = (char)(*c == '-' ? '_' : toupper((unsigned char)*c));
+    return text;
+}
+
+static int inherit(struct command *command, const struct flag *flag, char *const *argv,
+                   struct error *error)
+{
+    char text[VARIABLE_MAX_BYTES];
+    const char *variable = variable_of(flag->name, flag->variable, text);
+    const char *value = *variable ? getenv(variable) : NULL;
+    if (!value || !*value || is_typed(flag->name, command->parsed, argv) ||
+        is_typed(flag->rivals[0], command->parsed, argv) ||
+        is_typed(flag->rivals[1], command->parsed, argv))
+        return 0;
+    if (set(command, flag, value, error) < 0)
+        return error_wrap(error, "the variable %s", variable);
+    if (command->inherited_count < FLAGS_MAX_VARIABLES) {
+        command->inherited[command->inherited_count].name = flag->name;
+        command->inherited[command->inherited_count++].variable = flag->variable;
+    }
+    return 0;
+}
+
+static int read_environment(struct command *command, char *const *argv, struct error *error)
+{
+    for (const struct flag *flag = command->flags; is_row(flag); flag++) {
+        if (flag->name && inherit(command, flag, argv, error) < 0)
+            return -1;
+    }
+    return inherit(command, &builtins[BUILTIN_LOG_LEVEL], argv, error);
+}
+
+bool flags_inherited(const struct command *command, const char *name)
+{
+    for (size_t i = 0; i < command->inherited_count; i++) {
+        if (strcmp(command->inherited[i].name, name) == 0)
+            return true;
+    }
+    return false;
+}
+
+static enum flags_result read_arguments(struct command *command, int argc, char *const *argv,
+                                        struct error *error)
+{
+    for (int i = 1; !command->wraps && i < argc && strcmp(argv[i], "--") != 0; i++) {
         if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0)
             return FLAGS_HELP;
     }
@@ -250,6 +315,10 @@ enum flags_result flags_parse(struct command *command, int argc, char *const *ar
     for (int i = 1; i < argc; i++) {
         const char *word = argv[i];
         if (flags_ended || !looks_like_flag(word)) {
+            if (command->wraps) {
+                command->parsed = i;
+                break;
+            }
             if (!words)
                 return error_set(error, "'%.100s' belongs to no flag", word);
             if (add_word(words, word, error) < 0)
@@ -261,7 +330,7 @@ enum flags_result flags_parse(struct command *command, int argc, char *const *ar
             flags_ended = true;
             continue;
         }
-        const struct flag *flag = find(command, word, error);
+        const struct flag *flag = find(command, strcmp(word, "-h") ? word : "--help", error);
         if (!flag)
             return FLAGS_WRONG;
         if (flag == &builtins[BUILTIN_HELP])
@@ -279,6 +348,18 @@ enum flags_result flags_parse(struct command *command, int argc, char *const *ar
             words = flag->list;
     }
     return FLAGS_OK;
+}
+
+enum flags_result flags_parse(struct command *command, int argc, char *const *argv,
+                              struct error *error)
+{
+    command->log_level = LOG_INFO;
+    command->parsed = argc;
+    command->inherited_count = 0;
+    enum flags_result result = read_arguments(command, argc, argv, error);
+    if (result == FLAGS_OK && command->environment && read_environment(command, argv, error) < 0)
+        return FLAGS_WRONG;
+    return result;
 }
 
 static void print_flag(const struct flag *flag, FILE *out)
@@ -326,6 +407,19 @@ static void print_lines(const char *text, const char *indent, FILE *out)
     }
 }
 
+static void print_environment(const struct flag *flags, FILE *out)
+{
+    fputs("\nEnvironment:\n"
+          "  A flag that is left out is read from its variable: --log-level from PSD_LOG_LEVEL.\n",
+          out);
+    for (const struct flag *flag = flags; is_row(flag); flag++) {
+        if (flag->variable && *flag->variable)
+            fprintf(out, "  The variable of --%s is %s.\n", flag->name, flag->variable);
+        else if (flag->variable)
+            fprintf(out, "  There is none for --%s.\n", flag->name);
+    }
+}
+
 void flags_print_help(const struct command *command, FILE *out)
 {
     fprintf(out, "Usage: %s %s\n", command->name, command->usage);
@@ -335,9 +429,26 @@ void flags_print_help(const struct command *command, FILE *out)
     }
     print_flags(command->flags, out);
     print_flags(builtins, out);
+    if (command->environment)
+        print_environment(command->flags, out);
     if (command->examples) {
         fputs("\nExamples:\n", out);
         print_lines(command->examples, "  ", out);
+    }
+}
+
+static void name_variables(const struct command *command, struct error *error)
+{
+    struct error plain = *error;
+    for (size_t i = 0; i < command->inherited_count; i++) {
+        const char *name = command->inherited[i].name, *at = strstr(plain.text, "--");
+        while (at && !starts_with_flag(at, name))
+            at = strstr(at + 2, "--");
+        char text[VARIABLE_MAX_BYTES];
+        size_t used = strlen(error->text);
+        if (at)
+            snprintf(error->text + used, sizeof error->text - used, "; --%s comes from %s", name,
+                     variable_of(name, command->inherited[i].variable, text));
     }
 }
 
@@ -348,6 +459,7 @@ void flags_fail(const struct command *command, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(error.text, sizeof error.text, format, arguments);
     va_end(arguments);
+    name_variables(command, &error);
     fprintf(stderr, "%s: %s (see %s --help)\n", command->name, error.text, command->name);
     exit(EXIT_USAGE);
 }

@@ -10,7 +10,13 @@
  *     flags_parse_or_exit(&command, argc, argv);
  *
  * --help, --version and --log-level are built in. A value follows its flag after a space or '=',
- * the last one given wins, and "--" ends the flags. Strings point into argv. */
+ * the last one given wins, and "--" ends the flags. Strings point into argv.
+ *
+ * With `environment`, a flag that the command line leaves out is read from its variable:
+ * --secret-file from PSD_SECRET_FILE. An empty variable is unset. All programs share these names,
+ * so a flag that means something else to another program needs a `variable` of its own. Kubernetes
+ * sets PSD_PORT and PSD_SERVICE_HOST beside a service called psd, so other PSD_ variables are never
+ * an error, and no flag's name may end in "port" or "host". */
 #ifndef PSD_BASE_FLAGS_H
 #define PSD_BASE_FLAGS_H
 
@@ -22,6 +28,8 @@
 
 #define EXIT_USAGE 2
 #define FLAGS_MAX_WORDS 1024
+#define FLAGS_MAX_VARIABLES 128
+#define FLAGS_NO_VARIABLE ""
 
 struct words {
     size_t count;
@@ -46,6 +54,10 @@ struct flag {
     const char *const *choices; /* ends with NULL */
     bool *given;                /* set if the flag is given; may be NULL */
 
+    /* NULL for PSD_<NAME>. FLAGS_NO_VARIABLE for what must not happen at every start. */
+    const char *variable;
+    const char *rivals[2]; /* flags that, on the command line, also win over the variable */
+
     const char *heading; /* alone in its row: starts a section of --help */
 };
 
@@ -57,7 +69,16 @@ struct command {
     const struct flag *flags; /* ends with {0} */
     struct words *words;      /* gets the words that belong to no flag. NULL refuses them */
 
-    enum log_level log_level; /* a result: LOG_INFO unless --log-level is given */
+    bool environment; /* flags also come from variables */
+    bool wraps;       /* the first word that belongs to no flag ends the parsing */
+
+    /* Results. */
+    enum log_level log_level; /* LOG_INFO unless --log-level is given */
+    int parsed;               /* with `wraps`: the index of that word in argv, or argc */
+    size_t inherited_count;   /* flags whose value came from a variable */
+    struct {
+        const char *name, *variable;
+    } inherited[FLAGS_MAX_VARIABLES];
 };
 
 enum flags_result {
@@ -70,8 +91,12 @@ enum flags_result {
 /* Answers --help and --version, and wrong usage with EXIT_USAGE. Returns only to run. */
 void flags_parse_or_exit(struct command *command, int argc, char *const *argv);
 
-/* For wrong usage that the table cannot see: prints it as the parser would, and exits. */
+/* For wrong usage that the table cannot see: prints it as the parser would, and exits. If the
+ * text names a flag that came from a variable, that is added. */
 _Noreturn void flags_fail(const struct command *command, const char *format, ...) PRINTF_LIKE(2, 3);
+
+/* Whether the value of --`name` came from the environment. */
+bool flags_inherited(const struct command *command, const char *name);
 
 /* The index of `word` in the NULL-terminated `names`. Else -1, and a sentence that calls it an
  * unknown `what` and offers the nearest name or all of them. */

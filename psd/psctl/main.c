@@ -50,10 +50,12 @@ static void parse_request(struct request *request, int argc, char **argv)
     static struct words words;
     const char *servers = NULL;
     const struct flag flags[] = {
-        {"ps", "LIST", "all shards of the job, in any order", .string = &servers},
-        {"json", NULL, "status: print one JSON object", .boolean = &request->json},
+        {"ps", "LIST", "all shards of the job, in any order", .string = &servers,
+         .rivals = {"from"}},
+        {"json", NULL, "status: print one JSON object", .boolean = &request->json,
+         .variable = FLAGS_NO_VARIABLE},
         {"from", "DIR", "export: read these checkpoint folders instead of a running job",
-         .list = &request->folders},
+         .list = &request->folders, .variable = FLAGS_NO_VARIABLE},
         {"secret-file", "FILE", "the file that psd was given", .string = &request->secret_file},
         {0},
     };
@@ -70,6 +72,7 @@ static void parse_request(struct request *request, int argc, char **argv)
                     "psctl export model.safetensors --ps host0:50000,host1:50000\n"
                     "psctl export model.safetensors --from checkpoints0 checkpoints1\n",
         .flags = flags,
+        .environment = true,
         .words = &words,
     };
     flags_parse_or_exit(&command, argc, argv);

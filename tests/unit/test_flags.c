@@ -1,4 +1,6 @@
 /* The command-line parser: what it accepts, and what it says about the rest. */
+#include <stdlib.h>
+
 #include "proto/base/flags.h"
 #include "tests/unit/testing.h"
 
@@ -13,11 +15,12 @@ static struct settings {
 } set;
 
 static const struct flag flags[] = {
-    {"restart", NULL, "start again", .boolean = &set.restart},
-    {"threads", "N", "event loops", .integer = &set.threads, .min = 1, .max = 64},
+    {"restart", NULL, "start again", .boolean = &set.restart, .variable = FLAGS_NO_VARIABLE},
+    {"threads", "N", "event loops", .integer = &set.threads, .min = 1, .max = 64,
+     .variable = "PSD_TOOL_THREADS"},
     {.heading = "Others"},
     {"lr", "RATE", "the rate", .real = &set.rate, .given = &set.rate_given},
-    {"max-memory", "SIZE", "the limit", .size = &set.memory},
+    {"max-memory", "SIZE", "the limit", .size = &set.memory, .rivals = {"listen"}},
     {"listen", "ADDR",
      "a long explanation, which does not fit on one line of the page and must therefore be wrapped",
      .string = &set.listen},
@@ -26,7 +29,8 @@ static const struct flag flags[] = {
     {0},
 };
 
-static struct command command = {"tool", "[FLAGS]", "Does it.", "tool --restart", flags, NULL, 0};
+static struct command command = {"tool",           "[FLAGS]", "Does it.",
+                                 "tool --restart", flags,     .environment = true};
 static struct error error;
 
 static enum flags_result parse(const char *line, struct words *words)
@@ -100,6 +104,41 @@ static void explains_each_mistake(void **state UNUSED)
     }
 }
 
+static void variables_fill_in_what_the_command_line_leaves_out(void **state UNUSED)
+{
+    static const char *const variables[][2] = {
+        {"PSD_MAX_MEMORY", "2K"},  {"PSD_LOG_LEVEL", "error"},
+        {"PSD_TOOL_THREADS", "5"}, {"PSD_THREADS", "6"},
+        {"PSD_RESTART", "1"},      {"PSD_LISTEN", ""},
+        {"PSD_MODE", "asinc"},     {"PSD_PORT", "tcp://psd:50000"},
+    };
+    for (size_t i = 0; i < COUNT_OF(variables); i++)
+        setenv(variables[i][0], variables[i][1], 1);
+    assert_int_equal(parse("--mode=async", NULL), FLAGS_OK);
+    assert_true(set.memory == 2048 && set.threads == 5 && !set.restart && !set.listen);
+    assert_int_equal(command.log_level, LOG_ERROR);
+    assert_true(flags_inherited(&command, "threads") && !flags_inherited(&command, "mode"));
+
+    assert_int_equal(parse("--mode sync --threads 2 --listen x", NULL), FLAGS_OK);
+    assert_true(set.memory == 0 && set.threads == 2);
+    assert_int_equal(parse("--version", NULL), FLAGS_VERSION);
+    assert_int_equal(parse("-- --mode", &set.words), FLAGS_WRONG);
+    assert_contains(error.text, "the variable PSD_MODE: unknown --mode 'asinc'");
+    for (size_t i = 0; i < COUNT_OF(variables); i++)
+        unsetenv(variables[i][0]);
+}
+
+static void a_wrapper_leaves_the_flags_of_its_program_alone(void **state UNUSED)
+{
+    command.wraps = true;
+    assert_int_equal(parse("--threads 2 program --threads 3 --help", NULL), FLAGS_OK);
+    assert_true(set.threads == 2 && command.parsed == 3);
+    assert_int_equal(parse("-- --odd", NULL), FLAGS_OK);
+    assert_int_equal(command.parsed, 2);
+    assert_int_equal(parse("-h program", NULL), FLAGS_HELP);
+    command.wraps = false;
+}
+
 static void help_wins_over_mistakes_and_fits_the_page(void **state UNUSED)
 {
     assert_int_equal(parse("--version", NULL), FLAGS_VERSION);
@@ -112,6 +151,8 @@ static void help_wins_over_mistakes_and_fits_the_page(void **state UNUSED)
     assert_contains(page, "\n  --mode sync|async           how\n  --from DIR...  ");
     assert_contains(page, "page and\n                              must therefore be wrapped\n");
     assert_contains(page, "  --log-level error|warning|info|debug\n");
+    assert_contains(page,
+                    "none for --restart.\n  The variable of --threads is PSD_TOOL_THREADS.\n");
     assert_contains(page, "\nExamples:\n  tool --restart\n");
 }
 
@@ -121,6 +162,8 @@ int main(void)
         cmocka_unit_test(reads_every_type_in_both_spellings),
         cmocka_unit_test(sorts_words_into_lists_and_positionals),
         cmocka_unit_test(explains_each_mistake),
+        cmocka_unit_test(variables_fill_in_what_the_command_line_leaves_out),
+        cmocka_unit_test(a_wrapper_leaves_the_flags_of_its_program_alone),
         cmocka_unit_test(help_wins_over_mistakes_and_fits_the_page),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
