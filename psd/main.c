@@ -7,6 +7,7 @@
 #include "psd/checkpoint/checkpoint.h"
 #include "psd/disk.h"
 #include "psd/machine.h"
+#include "psd/systemd.h"
 
 #define DEFAULT_CHECKPOINT_SECS 300
 #define DEFAULT_MEMORY_SHARE 0.9
@@ -23,6 +24,7 @@ struct daemon {
     struct server server;
     struct disk disk;
     struct secret secret;
+    struct systemd systemd;
     uv_signal_t signals[2];
     bool terminating;
 };
@@ -131,8 +133,16 @@ static void on_signal(uv_signal_t *handle, int number)
     daemon->terminating = true;
     log_info(log, "%s: exiting%s", number == SIGINT ? "SIGINT" : "SIGTERM",
              daemon->settings.checkpoint_dir ? " after a last checkpoint, if one is needed" : "");
+    systemd_stopping(&daemon->systemd);
     shard_terminate(daemon->server.shard);
     net_leave(&daemon->server.net);
+}
+
+/* Until psd serves, it has nothing to save. The first process of a container needs a handler even
+ * so, or the kernel drops the signal. */
+static void on_early_signal(int number UNUSED)
+{
+    _Exit(EXIT_SUCCESS);
 }
 
 static void watch_signals(struct daemon *daemon)
@@ -177,6 +187,7 @@ static int start(struct daemon *daemon, struct error *error)
     log_info(config->log, "shard %u/%u is listening on %s with %u thread%s", config->index,
              config->count, daemon->server.tcp.address, config->lane_count,
              plural(config->lane_count));
+    systemd_ready(&daemon->systemd, &daemon->server, config->log);
     return 0;
 }
 
@@ -184,6 +195,8 @@ int main(int argc, char **argv)
 {
     static struct daemon daemon;
     parse_settings(&daemon.settings, argc, argv);
+    signal(SIGINT, on_early_signal);
+    signal(SIGTERM, on_early_signal);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     machine_raise_file_limit();

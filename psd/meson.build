@@ -31,7 +31,7 @@ jemalloc_dep = dependency(
 )
 executable(
   'psd',
-  files('disk.c', 'machine.c', 'main.c'),
+  files('disk.c', 'machine.c', 'main.c', 'systemd.c'),
   dependencies: [server_dep, checkpoint_dep] + (get_option('b_sanitize') == 'none' ? [jemalloc_dep] : []),
   install: true,
 )
