@@ -179,6 +179,7 @@ int server_open(struct server *server, struct shard_config config, const struct 
             return -1;
     }
     config.host = &server->host;
+    config.now_ns = monotonic_ns;
     config.instance = net_entropy();
     config.local_address = server->local.address;
     config.max_connections = connection_limit(config.lane_count);

@@ -63,12 +63,14 @@ static int take_pushes(struct peer *peer, const struct frame *frame, struct erro
     for (uint32_t i = 0; i < work->n_pushes; i++) {
         struct slot *slot = &lane->slots[work->pushes[i]];
         struct term gradient = {.weight = (float)work->samples};
+        size_t size = slot->chunk->count * sizeof(float);
         if (peer->gradients) {
             gradient.data = peer->gradients + slot->chunk->offset;
         } else {
             gradient.data = frame->payload + offset;
             gradient.bf16 = lane->spec->bf16 && chunk_narrows(slot->chunk);
-            offset += chunk_wire_bytes(slot->chunk, lane->spec->bf16);
+            size = chunk_wire_bytes(slot->chunk, lane->spec->bf16);
+            offset += size;
         }
         if (i < peer->taken)
             continue;
@@ -81,6 +83,7 @@ static int take_pushes(struct peer *peer, const struct frame *frame, struct erro
                              work->step);
         if (!slot_is_turn(lane, slot, peer))
             return FRAME_LATER;
+        pace_note_push(peer, slot, size);
         slot_push(lane, slot, peer, work->step, gradient, work->rates[i]);
         peer->taken++;
     }
@@ -103,6 +106,7 @@ static int receive_work(void *owner, const struct frame *frame, struct error *er
         return error_set(error, "it went back from step %" PRIu64, peer->floor);
     bool advances = floor > peer->floor || work->horizon > lane->horizon;
     uint32_t taken_before = peer->taken;
+    pace_note_floor(peer, floor);
     peer->floor = floor;
     peer->exact |= work->exact;
     raise_horizon(lane, work->horizon, work->position);
@@ -135,6 +139,7 @@ static void lend_value(struct peer *peer, uint32_t index, size_t size)
     peer->flags[index] |= SENDING;
     peer->sending[peer->sending_count++] = index;
     slot->readers++;
+    pace_note_value(peer, slot, size);
 }
 
 /* The lowest chunks go first, since forward needs them first. */
@@ -195,6 +200,7 @@ static void free_peer(struct peer *peer)
 
 static void remove_peer(struct lane *lane, struct peer *peer)
 {
+    pace_note_going(peer);
     peer_end_sending(peer);
     peer_end_frame(peer);
     slots_release(lane, peer);
@@ -275,26 +281,39 @@ bool lane_attach(struct lane *lane, uint32_t worker, struct channel *channel)
     return true;
 }
 
-void lane_detach(struct lane *lane, uint32_t worker)
+static struct peer_report describe_peer(const struct peer *peer)
+{
+    return (struct peer_report){
+        .worker = peer->id,
+        .mapped = peer->values != NULL,
+        .late_steps = peer->late.count,
+        .rejected_steps = peer->rejected.count,
+        .counts = peer->pace.counts,
+    };
+}
+
+void lane_detach(struct lane *lane, uint32_t worker, struct peer_report *last)
 {
     for (uint32_t i = 0; i < lane->peer_count; i++) {
         struct peer *peer = lane->peers[i];
         if (peer->id == worker) {
             channel_close(peer->channel);
             remove_peer(lane, peer);
+            *last = describe_peer(peer);
             free_peer(peer);
             return;
         }
     }
 }
 
-uint32_t lane_take_loss(struct lane *lane, struct error *reason)
+uint32_t lane_take_loss(struct lane *lane, struct error *reason, struct peer_report *last)
 {
     struct peer *peer = lane->lost;
     if (!peer)
         return 0;
     uint32_t worker = peer->id;
     *reason = peer->loss;
+    *last = describe_peer(peer);
     lane->lost = peer->next_lost;
     free_peer(peer);
     return worker;
@@ -349,7 +368,7 @@ void lane_progress(const struct lane *lane, struct point *point)
     point_raise(point, lane->horizon, lane->position);
 }
 
-void lane_report(const struct lane *lane, void (*report)(void *context, const struct peer_report *),
+void lane_report(struct lane *lane, void (*report)(void *context, const struct peer_report *),
                  void *context)
 {
     const struct slot *oldest = NULL;
@@ -357,17 +376,18 @@ void lane_report(const struct lane *lane, void (*report)(void *context, const st
         if (lane->slots[i].version < (oldest ? oldest->version : lane->horizon))
             oldest = &lane->slots[i];
     }
+    pace_catch_up(lane);
     for (uint32_t i = 0; i < lane->peer_count; i++) {
-        const struct peer *peer = lane->peers[i];
-        report(context, &(struct peer_report){
-                            .worker = peer->id,
-                            .mapped = peer->values != NULL,
-                            .awaited = oldest && slot_awaits(lane, oldest, peer),
-                            .step = oldest ? oldest->version : 0,
-                            .late_steps = peer->late.count,
-                            .rejected_steps = peer->rejected.count,
-                        });
+        struct peer_report peer = describe_peer(lane->peers[i]);
+        peer.awaited = oldest && slot_awaits(lane, oldest, lane->peers[i]);
+        peer.step = oldest ? oldest->version : 0;
+        report(context, &peer);
     }
+}
+
+struct traffic lane_traffic(const struct lane *lane)
+{
+    return lane->pace.traffic;
 }
 
 struct lane *lane_create(const struct lane_config *config)
@@ -393,13 +413,15 @@ struct lane *lane_create(const struct lane_config *config)
         lane_destroy(lane);
         return NULL;
     }
+    pace_init(lane);
     return lane;
 }
 
 void lane_destroy(struct lane *lane)
 {
     struct error reason;
-    while (lane_take_loss(lane, &reason))
+    struct peer_report last;
+    while (lane_take_loss(lane, &reason, &last))
         continue;
     for (uint32_t i = 0; i < lane->peer_count; i++) {
         channel_close(lane->peers[i]->channel);

@@ -7,6 +7,7 @@
 #include "proto/base/log.h"
 #include "proto/channel.h"
 #include "proto/image.h"
+#include "psd/core/counts.h"
 
 struct lane;
 
@@ -15,10 +16,20 @@ struct lane_config {
     uint16_t *narrowed; /* the values as bf16, if the job sends them so */
     uint32_t index, lane_count;
     const struct log *log;
+    uint64_t (*now_ns)(void);
 
     /* Asks for a call of lane_take_loss() and lane_snapshot_state(). */
     void (*wake)(void *context);
     void *context;
+};
+
+struct peer_report {
+    uint32_t worker;
+    bool mapped;
+    bool awaited;  /* by the lane's oldest open step, */
+    uint64_t step; /* which is this */
+    uint64_t late_steps, rejected_steps;
+    struct worker_counts counts;
 };
 
 struct lane *lane_create(const struct lane_config *config);
@@ -29,11 +40,12 @@ void lane_destroy(struct lane *lane);
 /* Takes over the worker's connection, or closes it and returns false when out of memory. */
 bool lane_attach(struct lane *lane, uint32_t worker, struct channel *channel);
 
-/* The worker abstains from now on. Its gradients that arrived whole still count. */
-void lane_detach(struct lane *lane, uint32_t worker);
+/* The worker abstains from now on. Its gradients that arrived whole still count. `last` gets its
+ * final report, if it was here. */
+void lane_detach(struct lane *lane, uint32_t worker, struct peer_report *last);
 
 /* Returns a worker whose connection was lost, and why, or 0. That worker is detached already. */
-uint32_t lane_take_loss(struct lane *lane, struct error *reason);
+uint32_t lane_take_loss(struct lane *lane, struct error *reason, struct peer_report *last);
 
 void lane_set_roster(struct lane *lane, const Pb__Roster *roster);
 
@@ -52,15 +64,10 @@ enum snapshot_state lane_snapshot_state(const struct lane *lane);
 /* Raises the point's step and position to the furthest that any worker has reached. */
 void lane_progress(const struct lane *lane, struct point *point);
 
-struct peer_report {
-    uint32_t worker;
-    bool mapped;
-    bool awaited;  /* by the lane's oldest open step, */
-    uint64_t step; /* which is this */
-    uint64_t late_steps, rejected_steps;
-};
-
-void lane_report(const struct lane *lane, void (*report)(void *context, const struct peer_report *),
+void lane_report(struct lane *lane, void (*report)(void *context, const struct peer_report *),
                  void *context);
+
+/* With all the peers that it has had. */
+struct traffic lane_traffic(const struct lane *lane);
 
 #endif

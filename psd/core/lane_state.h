@@ -1,9 +1,11 @@
-/* The inside of a lane, shared by lane.c (peers and frames) and slot.c (the life of a chunk). */
+/* The inside of a lane, shared by lane.c (peers and frames), slot.c (the life of a chunk) and
+ * pace.c (what it counts). */
 #ifndef PSD_CORE_LANE_STATE_H
 #define PSD_CORE_LANE_STATE_H
 
 #include "proto/bitset.h"
 #include "psd/core/lane.h"
+#include "psd/core/pace.h"
 #include "psd/core/pool.h"
 #include "psd/optimizer/optimizer.h"
 
@@ -52,6 +54,7 @@ struct peer {
     uint32_t sending_count;
 
     struct step_tally late, rejected;
+    struct peer_pace pace;
     struct peer *next_lost;
     struct error loss;
 };
@@ -105,6 +108,8 @@ struct lane {
     uint64_t copy_step;
     uint32_t uncopied;
     bool copy_missed;
+
+    struct lane_pace pace;
 };
 
 int slots_create(struct lane *lane);

@@ -17,6 +17,8 @@ struct call {
     struct image *copy;
     enum snapshot_state state;
     struct point *point;
+    struct session *session;
+    struct traffic *traffic;
     void (*report)(void *, const struct peer_report *);
     void *context;
 };
@@ -58,6 +60,7 @@ static void start(struct call *call)
         .index = call->index,
         .lane_count = shard->config.lane_count,
         .log = shard->log,
+        .now_ns = shard->config.now_ns,
         .wake = wake_shard,
         .context = shard->config.host,
     });
@@ -80,6 +83,7 @@ bool lanes_start(struct shard *shard)
 
 static void stop(struct call *call)
 {
+    traffic_add(&call->shard->counts.traffic, lane_traffic(*call->lane));
     lane_destroy(*call->lane);
     *call->lane = NULL;
 }
@@ -108,18 +112,25 @@ bool lanes_attach(struct shard *shard, uint32_t lane, uint32_t worker, struct ch
 
 static void detach(struct call *call)
 {
-    lane_detach(*call->lane, call->worker);
+    struct peer_report last = {0};
+    lane_detach(*call->lane, call->session->worker, &last);
+    report_merge(call->session, &last);
 }
 
-void lanes_detach(struct shard *shard, uint32_t worker)
+void lanes_detach(struct session *session)
 {
-    on_each(shard, detach, &(struct call){.worker = worker});
+    on_each(session->shard, detach, &(struct call){.session = session});
 }
 
 static void take_loss(struct call *call)
 {
-    if (!call->worker)
-        call->worker = lane_take_loss(*call->lane, call->reason);
+    if (call->worker)
+        return;
+    struct peer_report last;
+    call->worker = lane_take_loss(*call->lane, call->reason, &last);
+    struct session *session = call->worker ? workers_find(call->shard, call->worker) : NULL;
+    if (session)
+        report_merge(session, &last);
 }
 
 uint32_t lanes_take_loss(struct shard *shard, struct error *reason)
@@ -171,6 +182,16 @@ static void progress(struct call *call)
 void lanes_progress(struct shard *shard, struct point *point)
 {
     on_each(shard, progress, &(struct call){.point = point});
+}
+
+static void add_traffic(struct call *call)
+{
+    traffic_add(call->traffic, lane_traffic(*call->lane));
+}
+
+void lanes_add_traffic(struct shard *shard, struct traffic *sum)
+{
+    on_each(shard, add_traffic, &(struct call){.traffic = sum});
 }
 
 static void report_peers(struct call *call)

@@ -148,6 +148,8 @@ static void start_generation(struct shard *shard, struct session *leader)
     shard->phase = PB__PHASE__READY;
     shard->job.checkpoint_step = shard->job.start.step;
     shard->job.checkpoint_ms = shard->now_ms;
+    shard->job.whole_ns = shard->config.now_ns();
+    shard->counts.generations++;
     if (shard->job.restored.job)
         shard->catalog.whole = shard->job.restored;
     if (shard_has_queue(shard))

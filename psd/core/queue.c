@@ -368,3 +368,23 @@ bool queue_awaits(const struct queue *queue, const struct member *member)
         return !member->asking || !member->flushed;
     return !member->asking && member->clock == slowest_clock(queue);
 }
+
+void queue_visit_laggards(const struct queue *queue, void (*visit)(struct member *, void *context),
+                          void *context)
+{
+    bool async = queue->spec->async, anyone_held = false;
+    uint64_t furthest = 0, slowest = async ? slowest_clock(queue) : 0;
+    for (uint32_t i = 0; i < queue->member_count; i++) {
+        const struct member *member = queue->members[i];
+        if (is_rostered(member)) {
+            anyone_held |= member->asking && can_serve(queue, member);
+            furthest = max_u64(furthest, member->next_step + member->asking);
+        }
+    }
+    for (uint32_t i = 0; i < queue->member_count && !queue->over; i++) {
+        struct member *member = queue->members[i];
+        bool lags = async ? anyone_held && member->clock == slowest : member->next_step < furthest;
+        if (is_rostered(member) && !member->asking && lags)
+            visit(member, context);
+    }
+}

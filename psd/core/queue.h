@@ -87,4 +87,9 @@ uint32_t queue_missing(const struct queue *queue, uint64_t now_ms);
 /* Whether the answers to those who ask depend on this member. */
 bool queue_awaits(const struct queue *queue, const struct member *member);
 
+/* Calls `visit` for each member that holds up another at this moment. In sync mode that is one that
+ * has not asked for the step that another has, whether or not the job has backups. */
+void queue_visit_laggards(const struct queue *queue, void (*visit)(struct member *, void *context),
+                          void *context);
+
 #endif

@@ -11,6 +11,25 @@
 
 /* ---- Watching */
 
+static void raise_to(uint64_t *count, uint64_t value)
+{
+    *count = max_u64(*count, value);
+}
+
+/* Lanes see the same steps side by side, so the highest of their counts is the worker's. */
+void report_merge(struct session *session, const struct peer_report *peer)
+{
+    struct watch *watch = &session->watch;
+    raise_to(&watch->late, peer->late_steps);
+    raise_to(&watch->rejected, peer->rejected_steps);
+    raise_to(&watch->counts.steps, peer->counts.steps);
+    raise_to(&watch->counts.waited_ns, peer->counts.waited_ns);
+    raise_to(&watch->counts.timed_steps, peer->counts.timed_steps);
+    raise_to(&watch->counts.step_ns, peer->counts.step_ns);
+    raise_to(&watch->counts.probes, peer->counts.probes);
+    raise_to(&watch->counts.stale_updates, peer->counts.stale_updates);
+}
+
 static void note_peer(void *context, const struct peer_report *peer)
 {
     struct shard *shard = context;
@@ -19,8 +38,8 @@ static void note_peer(void *context, const struct peer_report *peer)
         return;
     struct watch *watch = &session->watch;
     watch->mapped = peer->mapped;
-    watch->late = max_u64(watch->late, peer->late_steps);
-    watch->rejected = max_u64(watch->rejected, peer->rejected_steps);
+    report_merge(session, peer);
+    traffic_add(&watch->lanes_sum, peer->counts.traffic);
     if (peer->awaited) {
         watch->step = watch->awaited ? min_u64(watch->step, peer->step) : peer->step;
         watch->awaited = true;
@@ -31,6 +50,9 @@ static void watch_worker(struct session *session, uint64_t elapsed_ms)
 {
     struct watch *watch = &session->watch;
     const struct member *member = &session->member;
+    /* The sum falls short once a lane has lost the worker. */
+    raise_to(&watch->counts.traffic.gradient_bytes, watch->lanes_sum.gradient_bytes);
+    raise_to(&watch->counts.traffic.value_bytes, watch->lanes_sum.value_bytes);
     if (session->enlisted && queue_awaits(&session->shard->queue, member)) {
         watch->awaited = true;
         watch->step = member->tickets[0].token.step;
@@ -52,8 +74,11 @@ void report_watch(struct shard *shard, uint64_t elapsed_ms)
 {
     if (shard->worker_count == 0)
         return;
-    for (struct session *session = shard->sessions; session; session = session->next)
+    for (struct session *session = shard->sessions; session; session = session->next) {
         session->watch.awaited = false;
+        session->watch.lanes_sum = (struct traffic){0};
+    }
+    timing_catch_up(shard);
     lanes_report(shard, note_peer, shard);
     for (struct session *session = shard->sessions; session; session = session->next) {
         if (session->state == SESSION_ATTACHED)
@@ -151,6 +176,16 @@ static void describe_session(struct session *session, Pb__WorkerReport *report)
     report->silent_ms = session->silent_ms;
     report->late = session->watch.late;
     report->rejected = session->watch.rejected;
+    const struct worker_counts *counts = &session->watch.counts;
+    report->gradient_bytes = counts->traffic.gradient_bytes;
+    report->value_bytes = counts->traffic.value_bytes;
+    report->samples = session->member.issued_samples;
+    report->steps = counts->steps;
+    report->waited_ns = counts->waited_ns;
+    report->timed_steps = counts->timed_steps;
+    report->step_ns = counts->step_ns;
+    report->probes = counts->probes;
+    report->stale_updates = counts->stale_updates;
 }
 
 static void describe_job(struct shard *shard, Pb__ShardReport *report)
@@ -165,24 +200,17 @@ static void describe_job(struct shard *shard, Pb__ShardReport *report)
     report->late = shard->job.late;
     report->rejected = shard->job.rejected;
     report->evictions = shard->job.evictions;
+    report->aggregate = live->job.spec->aggregate;
+    report->checkpoint_ns = shard->job.whole_ns;
     if (shard_has_queue(shard))
         report->quorum_missing = queue_missing(&shard->queue, shard->now_ms);
 }
 
-static bool send_report(struct session *session, const Pb__ShardReport *report)
+uint8_t *shard_report(struct shard *shard, size_t *size, struct shard_counts *counts)
 {
-    uint8_t *bytes = malloc(pb__shard_report__get_packed_size(report) + 1);
-    if (bytes)
-        channel_send_copy(session->channel, &((Pb__Report)PB__REPORT__INIT).base, bytes,
-                          pb__shard_report__pack(report, bytes));
-    free(bytes);
-    return bytes != NULL;
-}
-
-void report_status(struct session *asker)
-{
-    struct shard *shard = asker->shard;
     report_watch(shard, 0);
+    *counts = shard->counts;
+    lanes_add_traffic(shard, &counts->traffic);
     Pb__Point point = point_message(lifecycle_point(shard));
     if (shard->phase == PB__PHASE__READY && shard->config.index == 0 && shard->queue.rostered > 0 &&
         !shard->live->job.spec->async)
@@ -193,12 +221,13 @@ void report_status(struct session *asker)
     report.point = &point;
     report.checkpoint = &checkpoint;
     report.checkpoint_failure = shard->checkpoint_failure.text;
+    report.clock_ns = shard->config.now_ns();
     if (shard->live)
         describe_job(shard, &report);
-    Pb__WorkerReport *workers = calloc(shard->connection_count, sizeof *workers);
-    report.workers = calloc(shard->connection_count, sizeof(Pb__WorkerReport *));
-    bool sent = workers && report.workers;
-    for (struct session *session = shard->sessions; sent && session; session = session->next) {
+    Pb__WorkerReport *workers = calloc(shard->connection_count + 1, sizeof *workers);
+    report.workers = calloc(shard->connection_count + 1, sizeof(Pb__WorkerReport *));
+    bool room = workers && report.workers;
+    for (struct session *session = shard->sessions; room && session; session = session->next) {
         if (session->state != SESSION_ATTACHED)
             continue;
         describe_session(session, &workers[report.n_workers]);
@@ -206,9 +235,24 @@ void report_status(struct session *asker)
         report.n_workers++;
         report.late += session->watch.late;
         report.rejected += session->watch.rejected;
+        counts->late += session->watch.late;
+        counts->rejected += session->watch.rejected;
     }
-    if (!sent || !send_report(asker, &report))
-        session_drop(asker, false, "psd is out of memory");
+    uint8_t *bytes = room ? malloc(pb__shard_report__get_packed_size(&report) + 1) : NULL;
+    *size = bytes ? pb__shard_report__pack(&report, bytes) : 0;
     free(report.workers);
     free(workers);
+    return bytes;
+}
+
+void report_status(struct session *asker)
+{
+    size_t size = 0;
+    struct shard_counts counts;
+    uint8_t *bytes = shard_report(asker->shard, &size, &counts);
+    if (bytes)
+        channel_send_copy(asker->channel, &((Pb__Report)PB__REPORT__INIT).base, bytes, size);
+    else
+        session_drop(asker, false, "psd is out of memory");
+    free(bytes);
 }

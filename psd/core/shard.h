@@ -10,6 +10,7 @@
 #include "proto/base/log.h"
 #include "proto/channel.h"
 #include "proto/image.h"
+#include "psd/core/counts.h"
 
 #define DEFAULT_TIMEOUT_MS 20000
 
@@ -49,6 +50,7 @@ struct shard_config {
     uint64_t instance;                        /* random */
     const char *local_address;                /* for workers on this host; may be empty */
     const struct secret *secret;              /* may be NULL */
+    uint64_t (*now_ns)(void); /* on any thread; it only measures, and never decides */
     const struct log *log;
     struct shard_host *host;
     struct shard_disk *disk; /* may be NULL */
@@ -73,6 +75,10 @@ void shard_poll(struct shard *shard);
 /* `failure` is NULL on success. shard_loaded() takes the image. */
 void shard_saved(struct shard *shard, const struct image *image, const char *failure);
 void shard_loaded(struct shard *shard, struct image *image, const char *failure);
+
+/* Returns a packed ShardReport for the caller to free, or NULL when out of memory. It waits for
+ * each lane once. */
+uint8_t *shard_report(struct shard *shard, size_t *size, struct shard_counts *counts);
 
 /* Tries briefly for one more checkpoint, and exits. */
 void shard_terminate(struct shard *shard);

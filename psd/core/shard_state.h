@@ -4,6 +4,7 @@
  *   workers.c    attaching, tokens, leaving and eviction
  *   snapshots.c  orders, checkpoints and fetches
  *   lanes.c      calls into the lanes' threads
+ *   timing.c     the times that the token queue sees
  *   report.c     who is awaited, and status */
 #ifndef PSD_CORE_SHARD_STATE_H
 #define PSD_CORE_SHARD_STATE_H
@@ -62,6 +63,9 @@ struct session {
         uint64_t late, rejected;
         uint64_t counted_samples;
         double samples_per_second;
+        struct worker_counts counts; /* as of the last report_watch() */
+        struct traffic lanes_sum;    /* during that */
+        uint64_t token_ns;           /* async: when it got the token that it holds, or 0 */
     } watch;
 };
 
@@ -90,6 +94,10 @@ struct generation {
     struct snapshot *snapshot; /* that the lanes are filling */
     bool wanted, wanted_persist;
     uint64_t checkpoint_step, checkpoint_ms; /* of the last that was ordered */
+    uint64_t whole_ns;                       /* when the newest became whole, or this began */
+
+    uint64_t opened_ns;  /* sync: when the newest step was given out, or 0 */
+    uint64_t charged_ns; /* the queue's waits are counted until then */
 };
 
 struct shard {
@@ -120,6 +128,7 @@ struct shard {
     struct part loading_part;
     struct session *loader;
     struct error checkpoint_failure; /* of the newest, or empty */
+    struct shard_counts counts;      /* without what the lanes and attached workers hold */
 
     bool had_workers, stop_requested, exited;
     struct termination {
@@ -202,16 +211,29 @@ void snapshot_release(struct snapshot *snapshot);
 bool lanes_start(struct shard *shard);
 void lanes_stop(struct shard *shard);
 bool lanes_attach(struct shard *shard, uint32_t lane, uint32_t worker, struct channel *channel);
-void lanes_detach(struct shard *shard, uint32_t worker);
+void lanes_detach(struct session *session);
 uint32_t lanes_take_loss(struct shard *shard, struct error *reason);
 void lanes_set_roster(struct shard *shard, const Pb__Roster *roster);
 void lanes_order(struct shard *shard, const struct order *order, struct image *copy);
 enum snapshot_state lanes_snapshot_state(struct shard *shard);
 void lanes_progress(struct shard *shard, struct point *point);
+void lanes_add_traffic(struct shard *shard, struct traffic *sum);
 void lanes_report(struct shard *shard, void (*report)(void *, const struct peer_report *),
                   void *context);
 
+/* timing.c */
+void timing_opening(struct shard *shard);
+void timing_token(struct session *session);
+void timing_ask(struct session *session);
+
+/* The newest sync step is the last for now. `whole` says whether it ran to its end. */
+void timing_pause(struct shard *shard, bool whole);
+
+/* Counts the queue's waits until now. Due before anything changes who waits. */
+void timing_catch_up(struct shard *shard);
+
 /* report.c */
+void report_merge(struct session *session, const struct peer_report *peer);
 void report_watch(struct shard *shard, uint64_t elapsed_ms);
 void report_heartbeats(struct shard *shard);
 void report_status(struct session *asker);

@@ -101,6 +101,7 @@ void slot_publish(const struct lane *lane, const struct slot *slot, struct peer 
         lane->kernels->publish(to, lane->config.live->arrays[0] + chunk->shard_offset,
                                chunk->count);
     peer->flags[index_of(lane, slot)] |= PUBLISHED;
+    pace_note_value(peer, slot, chunk->count * sizeof(float));
 }
 
 void slot_offer(struct lane *lane, struct slot *slot, struct peer *peer)

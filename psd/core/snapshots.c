@@ -118,6 +118,8 @@ static void finish_order(struct shard *shard, struct order order, const char *fa
     struct generation *job = &shard->job;
     if (order.persist) {
         error_format(&shard->checkpoint_failure, "%s", failure);
+        shard->counts.checkpoints += !*failure;
+        shard->counts.failed_checkpoints += *failure != '\0';
         shard->termination.saved |=
             shard->termination.begun &&
             (order.serial > shard->termination.old_serial || order.serial == FINAL_SERIAL);
@@ -335,6 +337,8 @@ static void receive_settled(struct shard *shard, struct order order, bool whole)
     bool newest = order.serial == shard->job.order.serial;
     if (newest)
         shard->job.order_open = false;
+    if (order.persist && whole && newest)
+        shard->job.whole_ns = shard->config.now_ns();
     if (order.persist && shard->config.disk && whole)
         catalog_confirm(&shard->catalog, order.point);
     else if (order.persist && shard->config.disk && newest && !shard->job.order_repeats)

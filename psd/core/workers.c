@@ -56,12 +56,14 @@ void workers_send_news(struct session *session)
 
 static void on_opening(void *context)
 {
+    timing_opening(context);
     snapshots_at_opening(context);
 }
 
 static void on_token(void *context UNUSED, struct member *member, const Pb__Token *token)
 {
     struct session *session = CONTAINER_OF(member, struct session, member);
+    timing_token(session);
     workers_send_news(session);
     channel_send(session->channel, &token->base);
 }
@@ -80,6 +82,7 @@ static void on_last(void *context, struct member *member)
     Pb__Point point = point_message(queue_point(context));
     Pb__Last last = PB__LAST__INIT;
     last.point = &point;
+    timing_pause(context, true);
     workers_send_news(session);
     channel_send(session->channel, &last.base);
 }
@@ -113,6 +116,7 @@ static void attach(struct session *session, const Pb__Attach *attach)
     shard->worker_count += !attach->observer;
     shard->had_workers |= !attach->observer;
     shard->changes += !attach->observer;
+    shard->counts.joins += !attach->observer;
     lifecycle_release_lead(session);
     log_info(shard->log, "%s %u (%s) joined from %s", attach->observer ? "observer" : "worker", id,
              session->name, session->channel->peer);
@@ -148,10 +152,15 @@ static void detach(struct session *session, uint64_t used)
     if (!session->observer)
         shard->job.left_in_order = used != NO_STEP;
     shard->connection_count -= (uint32_t)__builtin_popcountll(session->linked_lanes);
+    lanes_detach(session);
     shard->job.late += session->watch.late;
     shard->job.rejected += session->watch.rejected;
-    lanes_detach(shard, session->worker);
+    shard->counts.late += session->watch.late;
+    shard->counts.rejected += session->watch.rejected;
     if (session->enlisted && shard_runs(shard) && !shard->exited) {
+        timing_catch_up(shard);
+        if (shard->queue.rostered == (session->member.first_step != NO_STEP))
+            timing_pause(shard, false);
         queue_remove(&shard->queue, &session->member, used, shard->now_ms);
         snapshots_tick(shard); /* an order may have waited for this worker's next step */
     }
@@ -168,6 +177,12 @@ static void log_going(const struct session *session, enum log_level level, const
              shard->worker_count == 1 ? "s" : "");
 }
 
+static void count_eviction(const struct session *session)
+{
+    session->shard->job.evictions += !session->observer;
+    session->shard->counts.evictions += !session->observer;
+}
+
 void workers_evict(struct session *session, const char *reason)
 {
     struct shard *shard = session->shard;
@@ -175,7 +190,7 @@ void workers_evict(struct session *session, const char *reason)
     if (!reason)
         return;
     log_going(session, LOG_WARNING, "is evicted: ", reason);
-    shard->job.evictions += !session->observer;
+    count_eviction(session);
     Pb__Evicted evicted = PB__EVICTED__INIT;
     evicted.worker = session->worker;
     for (struct session *other = shard->sessions; other; other = other->next) {
@@ -191,7 +206,7 @@ static void hear_of_eviction(struct shard *shard, uint32_t worker)
         return;
     detach(session, NO_STEP);
     log_going(session, LOG_WARNING, "is evicted: ", "another shard lost it");
-    shard->job.evictions += !session->observer;
+    count_eviction(session);
     session_drop(session, false, "another shard lost this worker");
 }
 
@@ -239,6 +254,7 @@ int workers_receive(struct session *session, const struct frame *frame, struct e
         return enlist(session, frame->header, error);
     if (frame->type == MESSAGE_ASK && session->enlisted) {
         const Pb__Ask *ask = frame->header;
+        timing_ask(session);
         queue_ask(&shard->queue, &session->member, ask->flushed, shard->now_ms);
         return 0;
     }

@@ -31,6 +31,11 @@ static void leave(struct shard_host *host, int status)
     timer_arm(&server->exit, 0);
 }
 
+static uint64_t now_ns(void)
+{
+    return world.now_us * 1000;
+}
+
 static void on_exit_timer(struct timer *timer)
 {
     struct server *server = CONTAINER_OF(timer, struct server, exit);
@@ -85,6 +90,7 @@ void server_start(uint32_t index)
         .checkpoint_ms = world.checkpoint_ms,
         .instance = below(UINT64_MAX),
         .local_address = server->local_address,
+        .now_ns = now_ns,
         .log = &process->log,
         .host = &server->host,
         .disk = world.checkpoints ? &server->disk.requests : NULL,
