@@ -1,12 +1,11 @@
 project(
   'psd',
-  'c',
   version: '0.1.0',
   meson_version: '>= 1.0.0',
   default_options: ['c_std=gnu11', 'buildtype=release', 'warning_level=2', 'libdir=lib'],
 )
 
-cc = meson.get_compiler('c')
+subdir('deploy/libraries')
 add_project_arguments(
   '-D_GNU_SOURCE',
   '-DPSD_VERSION="@0@"'.format(meson.project_version()),
@@ -17,10 +16,12 @@ add_project_arguments(
   '-Wvla',
   language: 'c',
 )
+if get_option('wheel')
+  add_project_link_arguments('-static-libgcc', language: 'c')
+endif
 
 root_include = include_directories('.')
-math_dep = cc.find_library('m')
-threads_dep = dependency('threads')
+programs = [] # all that are installed
 
 subdir('proto')
 subdir('psd')

@@ -14,24 +14,75 @@ client_lib = static_library(
 )
 client_dep = declare_dependency(link_with: client_lib, dependencies: proto_dep)
 
-libworker = shared_library(
-  'worker',
+api_lib = static_library(
+  'api',
   files('api.c', 'arena.c', 'declaration.c', 'driver.c', 'embedded.c'),
   dependencies: [client_dep, server_dep],
-  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'libworker.map',
-  link_depends: 'libworker.map',
+)
+
+# Both libraries are made of one object: all of our code that the API needs, with only lw_* global.
+api_uses = [client_lib, server_lib, core_lib, optimizer_lib, net_lib, proto_lib, base_lib]
+joined_object = custom_target(
+  output: 'joined.o',
+  command: [
+    cc.cmd_array(), '-r', '-nostdlib', cc.get_id() == 'gcc' ? '-flinker-output=nolto-rel' : [],
+    '-Wl,--whole-archive', api_lib, '-Wl,--no-whole-archive',
+    '-Wl,--start-group', api_uses, '-Wl,--end-group', '-o', '@OUTPUT@',
+  ],
+)
+libworker_object = custom_target(
+  input: joined_object,
+  output: 'libworker.o',
+  command: [find_program('objcopy'), '--wildcard', '--keep-global-symbol=lw_*', '@INPUT@', '@OUTPUT@'],
+)
+
+# Never archives, since Debian's cannot go into a shared library.
+libworker_needs = ['libprotobuf-c', 'libsodium', 'libuv']
+libworker_deps = [math_dep, threads_dep]
+foreach name : libworker_needs
+  libworker_deps += shared_deps[name]
+endforeach
+libworker_linking = {
+  'dependencies': libworker_deps,
+  'link_args': '-Wl,--version-script=' + meson.current_source_dir() / 'libworker.map',
+  'link_depends': files('libworker.map'),
+  'install': true,
+}
+
+if get_option('wheel')
+  subdir('python')
+  subdir_done()
+endif
+
+libworker = shared_library(
+  'worker',
+  libworker_object,
+  kwargs: libworker_linking,
   version: meson.project_version(),
   soversion: '0',
-  install: true,
 )
 libworker_dep = declare_dependency(link_with: libworker, include_directories: libworker_include)
+static_library('worker', libworker_object, install: true)
+
+# Flags, not Requires.private, so that users of the shared library need no other headers.
+# Debian names the archive of libuv apart, and gives it a pkg-config file of its own.
+libworker_static_needs = []
+foreach name : libworker_needs
+  apart = run_command(pkg_config, '--exists', name + '-static', check: false).returncode() == 0
+  libworker_static_needs += apart ? name + '-static' : name
+endforeach
+libworker_static_flags = run_command(
+  pkg_config, '--static', '--libs', libworker_static_needs,
+  check: true,
+).stdout().split()
 
 install_headers('libworker.h')
 import('pkgconfig').generate(
   name: 'libworker',
   filebase: 'libworker',
   description: 'The client library of the psd parameter server',
-  libraries: ['-L${libdir}', '-Wl,-rpath,${libdir}', '-lworker'],
+  libraries: ['-L${libdir}', get_option('prefix') == '/usr' ? [] : '-Wl,-rpath,${libdir}', '-lworker'],
+  libraries_private: libworker_static_flags + ['-lm', '-pthread'],
 )
 
 if get_option('tests')

@@ -1,19 +1,17 @@
 subdir('base')
 
-protobuf_dep = dependency('libprotobuf-c')
 schema = custom_target(
   'schema',
   input: 'psd.proto',
   output: ['psd.pb-c.c', 'psd.pb-c.h'],
   command: [
-    find_program('protoc-c'),
+    protoc,
     '--proto_path=@CURRENT_SOURCE_DIR@',
     '--c_out=@OUTDIR@',
     '@INPUT@',
   ],
 )
 
-sodium_dep = dependency('libsodium')
 proto_lib = static_library(
   'proto',
   schema,
@@ -38,7 +36,6 @@ proto_dep = declare_dependency(
   dependencies: [base_dep, protobuf_dep],
 )
 
-uv_dep = dependency('libuv')
 net_lib = static_library(
   'net',
   files('net/local.c', 'net/process.c', 'net/socket.c', 'net/tcp.c'),

@@ -26,19 +26,14 @@ core_dep = declare_dependency(link_with: core_lib, dependencies: [proto_dep, opt
 server_lib = static_library('server', files('server.c'), dependencies: [core_dep, net_dep])
 server_dep = declare_dependency(link_with: server_lib, dependencies: [core_dep, net_dep])
 
-# A sanitizer brings its own allocator.
-jemalloc_dep = dependency(
-  'jemalloc',
-  required: get_option('b_sanitize') == 'none' ? get_option('jemalloc') : false,
-)
-executable(
+programs += executable(
   'psd',
   files('disk.c', 'machine.c', 'main.c', 'systemd.c'),
-  dependencies: [server_dep, checkpoint_dep] + (get_option('b_sanitize') == 'none' ? [jemalloc_dep] : []),
+  dependencies: [server_dep, checkpoint_dep, jemalloc_dep],
   install: true,
 )
 
-executable(
+programs += executable(
   'psctl',
   files('psctl/commands.c', 'psctl/console.c', 'psctl/main.c', 'psctl/status.c'),
   dependencies: [net_dep, checkpoint_dep, jansson_dep],

@@ -58,7 +58,7 @@ worker_lib = static_library(
   dependencies: worker_needs,
 )
 worker_dep = declare_dependency(link_with: worker_lib, dependencies: worker_needs)
-executable(
+programs += executable(
   'worker',
   'main.c',
   dependencies: worker_dep,

@@ -1,5 +1,4 @@
 # The base knows nothing of the protocol, so every program may use it.
-jansson_dep = dependency('jansson')
 base_lib = static_library(
   'base',
   files('atomic_file.c', 'bf16.c', 'error.c', 'flags.c', 'log.c', 'safetensors.c'),

@@ -1,0 +1,4 @@
+# The Python package as a wheel holds it: every file under libworker/, and the library among them.
+package_dir = import('python').find_installation(pure: false).get_install_dir() / 'libworker'
+install_subdir('libworker', install_dir: package_dir, strip_directory: true)
+shared_library('worker', libworker_object, kwargs: libworker_linking, install_dir: package_dir)
