@@ -44,7 +44,8 @@ foreach name : libworker_needs
 endforeach
 libworker_linking = {
   'dependencies': libworker_deps,
-  'link_args': '-Wl,--version-script=' + meson.current_source_dir() / 'libworker.map',
+  # The lookup of a name may outlive its worker, so dlclose() must leave the code in place.
+  'link_args': ['-Wl,--version-script=' + meson.current_source_dir() / 'libworker.map', '-Wl,-z,nodelete'],
   'link_depends': files('libworker.map'),
   'install': true,
 }

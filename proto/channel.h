@@ -78,6 +78,8 @@ struct channel {
     char peer[80];                            /* its address */
     uint8_t *shared;                          /* the peer's arenas, if they are mapped here */
     size_t shared_size;
+    const char *dialling; /* what holds up the connection. The shell limits that wait, which is not
+                           * the peer's silence */
 
     /* Set with channel_start() or channel_adopt(). */
     const struct channel_handler *handler;

@@ -38,7 +38,7 @@ proto_dep = declare_dependency(
 
 net_lib = static_library(
   'net',
-  files('net/local.c', 'net/process.c', 'net/socket.c', 'net/tcp.c'),
+  files('net/local.c', 'net/lookup.c', 'net/process.c', 'net/socket.c', 'net/tcp.c'),
   dependencies: [proto_dep, uv_dep],
 )
 net_dep = declare_dependency(link_with: net_lib, dependencies: [proto_dep, uv_dep])

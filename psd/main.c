@@ -173,6 +173,7 @@ static int start(struct daemon *daemon, struct error *error)
         disk_init(&daemon->disk);
         config->disk = &daemon->disk.requests;
     }
+    net_await_own_name(&settings->listen, config->timeout_ms, config->log);
     /* The port comes first: if another psd has it, that one's folder must stay untouched. */
     if (server_open(&daemon->server, *config, &settings->listen, error) < 0)
         return -1;

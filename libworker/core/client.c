@@ -296,7 +296,8 @@ static void check_control(struct control *control, uint64_t awake_ms)
 {
     struct remote *remote = &control->remote;
     uint64_t limit_ms = remote->welcomed ? remote->timeout_ms : GREETING_TIMEOUT_MS;
-    control->silent_ms = remote->channel->heard ? 0 : control->silent_ms + awake_ms;
+    bool excused = remote->channel->heard || remote->channel->dialling;
+    control->silent_ms = excused ? 0 : control->silent_ms + awake_ms;
     remote->channel->heard = false;
     if (control->silent_ms >= limit_ms) {
         struct error reason;

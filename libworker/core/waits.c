@@ -11,8 +11,10 @@ static void remind_of_connections(const struct client *client, uint64_t seconds)
         const struct control *control = &client->controls[i];
         if (control->remote.welcomed)
             continue;
+        const struct channel *channel = control->remote.channel;
+        const char *so_far = channel && channel->dialling ? channel->dialling : "no answer yet";
         log_info(client->log, "waiting for %s (%" PRIu64 " s): %s", control->remote.address.text,
-                 seconds, control->trouble.text[0] ? control->trouble.text : "no answer yet");
+                 seconds, control->trouble.text[0] ? control->trouble.text : so_far);
         named++;
     }
 }

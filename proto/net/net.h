@@ -7,6 +7,7 @@
 #include <uv.h>
 
 #include "proto/address.h"
+#include "proto/base/log.h"
 #include "proto/channel.h"
 
 struct socket;
@@ -34,6 +35,7 @@ struct net {
     struct socket *sockets;
     struct socket *first_due, *last_due;
     size_t write_budget_bytes;
+    uint32_t running_lookups;
 };
 
 int net_init(struct net *net, struct error *error);
@@ -67,6 +69,10 @@ struct listener {
         uv_pipe_t pipe;
     };
 };
+
+/* Blocks until the name in `address` leads to this host, or for about `patience_ms`: a name server
+ * may learn of a new host only after it has started. Returns at once if there is no name. */
+void net_await_own_name(const struct address *address, uint32_t patience_ms, const struct log *log);
 
 /* The caller sets `net` and `accepted`, and keeps the listener until net_free(). */
 int net_listen(struct listener *listener, const struct address *address, struct error *error);

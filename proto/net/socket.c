@@ -124,10 +124,7 @@ static void destroy(struct socket *socket)
     socket_drop_stream(socket);
     if (socket->greeting_fd >= 0)
         close(socket->greeting_fd);
-    if (socket->lookup) {
-        socket->lookup->socket = NULL;
-        uv_cancel((uv_req_t *)&socket->lookup->request);
-    }
+    lookup_end(socket);
     uv_freeaddrinfo(socket->addresses);
     if (socket->channel.shared)
         munmap(socket->channel.shared, socket->channel.shared_size);

@@ -14,7 +14,8 @@ struct stream {
         uv_stream_t stream;
         uv_tcp_t tcp;
         uv_pipe_t pipe;
-        uv_poll_t poll; /* a local connection before its greeting */
+        uv_poll_t poll;   /* a local connection before its greeting */
+        uv_timer_t timer; /* while a name is looked up */
     };
     uv_connect_t connect;
     uv_write_t write;
@@ -40,11 +41,6 @@ struct socket {
     int greeting_fd;
 };
 
-struct lookup {
-    uv_getaddrinfo_t request;
-    struct socket *socket; /* NULL if that has closed */
-};
-
 struct socket *socket_create(struct net *net);
 
 /* Gives the socket a stream whose handle the caller initialises. NULL when out of memory. */
@@ -60,6 +56,17 @@ void socket_connected(struct socket *socket);
 void socket_fail(struct socket *socket, const char *reason);
 
 int socket_fd(const struct socket *socket);
+
+/* In lookup.c. lookup_now() is getaddrinfo() for a stream, where an empty host is loopback, and
+ * lookup_failure() words its result. lookup_begin() returns at once, and leads to
+ * tcp_dial_addresses() or socket_fail(), unless the stream is dropped and lookup_end() called. */
+int lookup_now(const char *host, uint16_t port, int flags, struct addrinfo **addresses);
+const char *lookup_failure(int status);
+void lookup_begin(struct socket *socket, const struct address *address);
+void lookup_end(struct socket *socket);
+
+/* In tcp.c. Takes the list, and tries each address in turn. */
+void tcp_dial_addresses(struct socket *socket, struct addrinfo *addresses);
 
 /* In local.c. */
 void local_dial(struct socket *self, const char *name, int shared_fd);

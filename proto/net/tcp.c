@@ -5,12 +5,18 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "proto/bounds.h"
 #include "proto/net/socket.h"
 
 #define BACKLOG 4096
 
 /* Little waits in the kernel, so that an urgent chunk can overtake. */
 #define UNSENT_BYTES (256 * KIB)
+
+/* A silent address gives way to the next after this long, which allows for two lost SYNs. */
+#define CONNECT_TIMEOUT_MS 3500
+
+#define OWN_NAME_PAUSE_MS 250
 
 /* An IPv4 peer of an IPv6 listener is shown as IPv4. */
 static struct sockaddr_storage unmapped(const struct sockaddr_storage *address)
@@ -61,6 +67,12 @@ static void tune(struct socket *socket)
 
 static void try_next_address(struct socket *socket, int last_status);
 
+/* 0 is the kernel's default. TCP_SYNCNT would not do: what a retry takes depends on the kernel. */
+static void set_patience(struct socket *socket, unsigned timeout_ms)
+{
+    setsockopt(socket_fd(socket), IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout_ms, sizeof timeout_ms);
+}
+
 /* With nobody listening, the kernel may pick the very port that is dialled, and connect the socket
  * to itself. */
 static bool reached_itself(uv_tcp_t *tcp)
@@ -89,6 +101,8 @@ static void on_connect(uv_connect_t *request, int status)
     if (status == 0 && reached_itself(&stream->tcp))
         status = UV_ECONNREFUSED;
     if (status == 0) {
+        socket->channel.dialling = NULL;
+        set_patience(socket, 0);
         tune(socket);
         socket_connected(socket);
     } else {
@@ -108,10 +122,7 @@ static int connect_to(struct socket *socket, const struct addrinfo *address)
         socket->stream = NULL;
         return status;
     }
-    /* A silent address gives way to the next after seconds, not minutes. */
-    int fd = -1, retries = 1;
-    uv_fileno(&stream->handle, &fd);
-    setsockopt(fd, IPPROTO_TCP, TCP_SYNCNT, &retries, sizeof retries);
+    set_patience(socket, CONNECT_TIMEOUT_MS);
     return uv_tcp_connect(&stream->connect, &stream->tcp, address->ai_addr, on_connect);
 }
 
@@ -132,48 +143,20 @@ static void try_next_address(struct socket *socket, int last_status)
     }
 }
 
-static void on_lookup(uv_getaddrinfo_t *request, int status, struct addrinfo *addresses)
+void tcp_dial_addresses(struct socket *socket, struct addrinfo *addresses)
 {
-    struct socket *socket = ((struct lookup *)request)->socket;
-    free(request);
-    if (!socket) {
-        uv_freeaddrinfo(addresses);
-        return;
-    }
-    struct net *net = socket->net;
-    net_enter(net);
-    socket->lookup = NULL;
     socket->addresses = socket->untried = addresses;
-    if (status < 0)
-        socket_fail(socket, "its name does not resolve");
-    else
-        try_next_address(socket, UV_EAI_NODATA);
-    net_leave(net);
+    socket->channel.dialling = addresses->ai_next ? "its addresses are being tried" : NULL;
+    try_next_address(socket, UV_EAI_NODATA);
 }
 
 static void dial_tcp(struct socket *socket, const struct address *address)
 {
-    char port[8];
-    snprintf(port, sizeof port, "%u", address->port);
-    const char *host = *address->host ? address->host : NULL; /* NULL is loopback */
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST};
-    if (getaddrinfo(host, port, &hints, &socket->addresses) == 0) {
-        socket->untried = socket->addresses;
-        try_next_address(socket, UV_EAI_NODATA);
-        return;
-    }
-    hints.ai_flags = 0;
-    struct lookup *lookup = calloc(1, sizeof *lookup);
-    int status =
-        lookup ? uv_getaddrinfo(&socket->net->loop, &lookup->request, on_lookup, host, port, &hints)
-               : UV_ENOMEM;
-    if (status < 0) {
-        free(lookup);
-        socket_fail(socket, uv_strerror(status));
-        return;
-    }
-    lookup->socket = socket;
-    socket->lookup = lookup;
+    struct addrinfo *addresses = NULL;
+    if (lookup_now(address->host, address->port, AI_NUMERICHOST, &addresses) == 0)
+        tcp_dial_addresses(socket, addresses);
+    else
+        lookup_begin(socket, address);
 }
 
 struct channel *net_dial(struct net *net, const struct address *address, int shared_fd)
@@ -221,14 +204,12 @@ static int bind_to(const struct addrinfo *address)
     return status;
 }
 
-/* Returns the descriptor, or a negative errno. */
+/* Returns the descriptor, a negative errno, or UV_EAI_NONAME. */
 static int bind_host(const char *host, uint16_t port)
 {
-    char digits[8];
-    snprintf(digits, sizeof digits, "%u", port);
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *addresses = NULL;
-    if (getaddrinfo(host, digits, &hints, &addresses) != 0)
-        return -EADDRNOTAVAIL;
+    struct addrinfo *addresses = NULL;
+    if (lookup_now(host, port, 0, &addresses) != 0)
+        return UV_EAI_NONAME;
     int fd = -EADDRNOTAVAIL;
     for (const struct addrinfo *a = addresses; a && fd < 0 && fd != -EADDRINUSE; a = a->ai_next)
         fd = bind_to(a);
@@ -236,11 +217,42 @@ static int bind_host(const char *host, uint16_t port)
     return fd;
 }
 
+static const char *describe(int status)
+{
+    return status == UV_EAI_NONAME ? lookup_failure(EAI_NONAME) : uv_strerror(status);
+}
+
+void net_await_own_name(const struct address *address, uint32_t patience_ms, const struct log *log)
+{
+    struct addrinfo *literal = NULL;
+    if (lookup_now(address->host, 0, AI_NUMERICHOST, &literal) == 0) {
+        freeaddrinfo(literal);
+        return;
+    }
+    uint64_t since_ns = monotonic_ns(), waited_ms = 0, remind_ms = 0;
+    int fd = -1, told = 0;
+    while ((fd = bind_host(address->host, 0)) == UV_EAI_NONAME || fd == UV_EADDRNOTAVAIL) {
+        waited_ms = (monotonic_ns() - since_ns) / 1000000;
+        if (waited_ms >= patience_ms)
+            return;
+        if (fd != told || waited_ms >= remind_ms) {
+            log_info(log, "waiting to listen on %s: %s", address->text,
+                     fd == UV_EAI_NONAME ? describe(fd)
+                                         : "its name leads to no address of this host");
+            told = fd;
+            remind_ms = waited_ms + REMINDER_MS;
+        }
+        uv_sleep(OWN_NAME_PAUSE_MS);
+    }
+    if (fd >= 0)
+        close(fd);
+}
+
 static const char *advice(int status)
 {
     if (status == UV_EADDRINUSE)
         return "; stop the program that has this port, or choose another with --listen";
-    if (status == UV_EADDRNOTAVAIL)
+    if (status == UV_EADDRNOTAVAIL || status == UV_EAI_NONAME)
         return "; give an address of this host, or only :PORT";
     return status == UV_EACCES ? "; choose a port above 1023" : "";
 }
@@ -258,7 +270,7 @@ int net_listen(struct listener *listener, const struct address *address, struct 
     if (status == 0)
         status = uv_listen((uv_stream_t *)&listener->tcp, BACKLOG, on_connection);
     if (status < 0)
-        return error_set(error, "cannot listen on %s: %s%s", address->text, uv_strerror(status),
+        return error_set(error, "cannot listen on %s: %s%s", address->text, describe(status),
                          advice(status));
     struct sockaddr_storage bound = {0};
     int size = sizeof bound;

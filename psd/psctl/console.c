@@ -90,7 +90,11 @@ static void check_terminal(struct terminal *terminal, uint64_t ticks)
     uint32_t limit_ms = GREETING_TIMEOUT_MS;
     if (remote->welcomed)
         limit_ms = (uint32_t)max_u64(limit_ms, remote->timeout_ms);
-    terminal->silent_ms = remote->channel->heard ? 0 : terminal->silent_ms + TICK_MS;
+    if (remote->channel->dialling && ticks % (REMINDER_MS / TICK_MS) == 0)
+        log_info(terminal->console->log, "waiting for %s: %s", remote->address.text,
+                 remote->channel->dialling);
+    bool excused = remote->channel->heard || remote->channel->dialling;
+    terminal->silent_ms = excused ? 0 : terminal->silent_ms + TICK_MS;
     remote->channel->heard = false;
     if (terminal->silent_ms >= limit_ms) {
         struct error reason;

@@ -1,0 +1,125 @@
+/* Looking names up for sockets that dial. getaddrinfo() cannot be interrupted, so each call has a
+ * thread that nobody joins: a resolver that hangs holds up neither the loop's end nor the process's
+ * exit, as it would in libuv's pool. The thread touches only its `struct lookup`, which a timer of
+ * the loop polls. */
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "proto/net/socket.h"
+
+#define MAX_RUNNING_LOOKUPS 64 /* for each loop; others wait their turn */
+#define QUICK_POLL_MS 1
+#define QUICK_FOR_MS 100
+#define SLOW_POLL_MS 20
+
+/* As long as the C library takes to give up on three name servers. */
+#define PATIENCE_MS 30000
+
+struct lookup {
+    struct address address;
+    uint64_t since_ms;
+    bool started;
+
+    atomic_int holders; /* the socket, and the thread until it has set the two results */
+    int status;
+    struct addrinfo *addresses;
+};
+
+int lookup_now(const char *host, uint16_t port, int flags, struct addrinfo **addresses)
+{
+    char digits[8];
+    snprintf(digits, sizeof digits, "%u", port);
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = flags};
+    return getaddrinfo(*host ? host : NULL, digits, &hints, addresses);
+}
+
+const char *lookup_failure(int status)
+{
+    return status == EAI_AGAIN ? "its name does not resolve, since no name server answers"
+                               : "its name does not resolve";
+}
+
+static void let_go(struct lookup *lookup)
+{
+    if (atomic_fetch_sub(&lookup->holders, 1) > 1)
+        return;
+    uv_freeaddrinfo(lookup->addresses);
+    free(lookup);
+}
+
+static void *look_up(void *argument)
+{
+    struct lookup *lookup = argument;
+    lookup->status = lookup_now(lookup->address.host, lookup->address.port, 0, &lookup->addresses);
+    let_go(lookup);
+    return NULL;
+}
+
+/* If no thread can be had, the next poll tries again. */
+static void start_thread(struct lookup *lookup, struct net *net)
+{
+    pthread_t thread;
+    struct error ignored;
+    if (lookup->started || net->running_lookups == MAX_RUNNING_LOOKUPS)
+        return;
+    lookup->holders = 2;
+    if (net_thread_start(&thread, "psd-lookup", look_up, lookup, &ignored) < 0) {
+        lookup->holders = 1;
+        return;
+    }
+    pthread_detach(thread);
+    lookup->started = true;
+    net->running_lookups++;
+}
+
+void lookup_end(struct socket *socket)
+{
+    if (!socket->lookup)
+        return;
+    socket->net->running_lookups -= socket->lookup->started;
+    let_go(socket->lookup);
+    socket->lookup = NULL;
+}
+
+static void on_poll(uv_timer_t *timer)
+{
+    struct socket *socket = ((struct stream *)timer)->socket;
+    struct lookup *lookup = socket->lookup;
+    struct net *net = socket->net;
+    start_thread(lookup, net);
+    uint64_t waited_ms = uv_now(timer->loop) - lookup->since_ms;
+    bool answered = lookup->started && lookup->holders == 1;
+    if (!answered && waited_ms < PATIENCE_MS) {
+        uv_timer_start(timer, on_poll, waited_ms < QUICK_FOR_MS ? QUICK_POLL_MS : SLOW_POLL_MS, 0);
+        return;
+    }
+    net_enter(net);
+    socket_drop_stream(socket);
+    if (answered && lookup->status == 0) {
+        tcp_dial_addresses(socket, lookup->addresses);
+        lookup->addresses = NULL;
+    } else {
+        socket_fail(socket, lookup_failure(answered ? lookup->status : EAI_AGAIN));
+    }
+    lookup_end(socket);
+    net_leave(net);
+}
+
+void lookup_begin(struct socket *socket, const struct address *address)
+{
+    uv_loop_t *loop = &socket->net->loop;
+    struct lookup *lookup = malloc(sizeof *lookup);
+    struct stream *stream = lookup ? socket_new_stream(socket) : NULL;
+    if (!stream) {
+        free(lookup);
+        socket_fail(socket, "out of memory");
+        return;
+    }
+    *lookup = (struct lookup){.address = *address, .since_ms = uv_now(loop), .holders = 1};
+    socket->lookup = lookup;
+    socket->channel.dialling = "its name is being looked up";
+    start_thread(lookup, socket->net);
+    uv_timer_init(loop, &stream->timer);
+    uv_timer_start(&stream->timer, on_poll, QUICK_POLL_MS, 0);
+}
