@@ -28,7 +28,7 @@ build=(
 )
 demo=("${build[@]}" dataset-fashion-mnist)
 gpu=("${demo[@]}" libcmocka-dev)
-test=("${gpu[@]}" strace systemd iproute2 iperf3 python3-venv)
+test=("${gpu[@]}" strace systemd iproute2 iperf3 python3-venv abigail-tools mandoc zsh fish)
 lint=("${test[@]}" clang-format clang-tidy libomp-dev shellcheck git)
 
 say() {
