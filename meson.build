@@ -27,6 +27,7 @@ subdir('proto')
 subdir('psd')
 subdir('libworker')
 subdir('trainer')
+subdir('deploy/manual')
 if get_option('tests')
   subdir('tests')
 endif

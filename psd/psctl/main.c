@@ -63,6 +63,7 @@ static void parse_request(struct request *request, int argc, char **argv)
         .name = "psctl",
         .usage = "COMMAND --ps LIST [FLAGS]",
         .summary =
+            "Looks at a running psd job, and checkpoints, exports or stops it.\n\n"
             "Commands:\n"
             "  status       the step, each worker's rate and lag, and who is being waited for\n"
             "  export FILE  write the values of one step to a safetensors file\n"

@@ -8,31 +8,15 @@ import pytest
 
 from harness import BUILD, ROOT, Processes
 
-CLIENT = """
-#include <libworker.h>
-#include <stdio.h>
+EXAMPLE = ROOT / "libworker/examples/fit.c"
+FITTED = "y = 3.000 x -1.000\n"
 
-int main(int argc, char **argv)
-{
-    lw_options options = LW_OPTIONS_INIT;
-    lw_token token = LW_TOKEN_INIT;
-    options.servers = argc > 1 ? argv[1] : NULL;
-    options.steps = 3;
-    options.optimizer.learning_rate = 0.5;
-    lw_worker *worker = lw_create(&options);
-    int64_t shape[] = {1};
-    float value = 10, gradient = 2;
-    int variable = lw_declare(worker, "w", LW_TRAINED, 1, shape, &value);
-    if (lw_join(worker) < 0)
-        return fputs(lw_error(worker), stderr), 1;
-    while (lw_next_step(worker, &token) == LW_OK)
-        lw_push(worker, variable, &gradient);
-    lw_pull(worker, variable, &value);
-    printf("%g\\n", value);
-    lw_finish(worker);
-    lw_destroy(worker);
+# The arguments that follow the source file. pkg-config's answer takes the place of each query.
+LINKING = {
+    "shared": ["--cflags --libs"],
+    "static": ["--cflags", "-l:libworker.a", "--static --libs"],
+    "all static": ["-static", "--static --cflags --libs"],
 }
-"""
 
 
 @pytest.fixture(scope="module")
@@ -56,29 +40,67 @@ def test_programs_run_with_no_environment(processes, prefix):
     assert "total images/sec" in processes.run("env", "-i", prefix / "bin/worker", *flags).stdout
 
 
-@pytest.mark.parametrize("compiler", ["cc -xc -std=c11", "c++ -xc++ -std=c++11"])
-def test_a_client_builds_with_pkg_config_alone(processes, prefix, tmp_path, compiler):
-    (tmp_path / "client.c").write_text(CLIENT)
+def declared_functions(prefix):
+    header = (prefix / "include/libworker.h").read_text()
+    return set(re.findall(r"^LW_API .*?(lw_\w+)\(", header, re.MULTILINE))
+
+
+def link_flags(processes, prefix, linking):
     (package,) = prefix.glob("**/libworker.pc")
-    query = ("pkg-config", f"--define-variable=prefix={prefix}", "--cflags", "--libs", package)
-    flags = shlex.split(processes.run(*query).stdout)
+    query = ("pkg-config", f"--define-variable=prefix={prefix}", package)
+    answers = (
+        processes.run(*query, *words.split()).stdout if words.startswith("--") else words
+        for words in LINKING[linking]
+    )
+    return shlex.split(" ".join(answers))
+
+
+@pytest.mark.parametrize("linking", LINKING)
+@pytest.mark.parametrize("compiler", ["cc -xc -std=c11", "c++ -xc++ -std=c++11"])
+def test_the_example_builds_with_pkg_config_alone(processes, prefix, compiler, linking):
+    assert len(EXAMPLE.read_text().splitlines()) < 100
     strict = ("-Wall", "-Wextra", "-pedantic", "-Werror")
-    processes.run(*compiler.split(), *strict, "client.c", "-o", "client", *flags)
+    flags = link_flags(processes, prefix, linking)
+    processes.run(*compiler.split(), *strict, EXAMPLE, "-o", "fit", *flags)
+    dynamic = processes.run("readelf", "-d", "fit").stdout
+    assert ("libworker.so" in dynamic) == (linking == "shared")
 
     psd = processes.start(
         "env", "-i", prefix / "bin/psd", "--listen", "127.0.0.1:0", "--exit-when-done"
     )
     address = psd.wait_for(r"listening on (\S+:\d+)")[1]
-    assert processes.run("env", "-i", "./client", address).stdout == "7\n"
+    assert processes.run("env", "-i", "./fit", address).stdout == FITTED
     psd.wait()
+
+
+def test_the_archive_keeps_its_inner_names_to_itself(processes, prefix, tmp_path):
+    (archive,) = prefix.glob("**/libworker.a")
+    table = processes.run("nm", "--defined-only", "--format=posix", archive).stdout
+    symbols = re.findall(r"^([a-z]\w*) (\w) ", table, re.MULTILINE)
+    assert {name for name, kind in symbols if kind.isupper()} == declared_functions(prefix)
+
+    inner = {name for name, kind in symbols if kind == "t" and re.match("(log|error|net)_", name)}
+    assert "error_format" in inner
+    traps = (f"void {name}(void) {{ __builtin_trap(); }}\n" for name in inner)
+    (tmp_path / "mine.c").write_text("".join(traps))
+    processes.run("cc", EXAMPLE, "mine.c", "-o", "fit", *link_flags(processes, prefix, "static"))
+    assert processes.run("./fit").stdout == FITTED
+
+
+def test_every_program_has_its_page_and_completions(prefix):
+    places = ["man/man1/{}.1", "bash-completion/completions/{}.bash"]
+    places += ["zsh/site-functions/_{}", "fish/vendor_completions.d/{}.fish"]
+    for program in (prefix / "bin").iterdir():
+        for place in places:
+            assert program.name in (prefix / "share" / place.format(program.name)).read_text()
+    assert (prefix / "share/man/man3/libworker.3").exists()
 
 
 def test_the_library_exports_its_header_and_brings_no_baggage(processes, prefix):
     (library,) = prefix.glob("**/libworker.so")
     symbols = processes.run("nm", "-D", "--defined-only", "--format=posix", library).stdout
     exported = {re.split("[ @]", line)[0] for line in symbols.splitlines() if " A " not in line}
-    header = (prefix / "include/libworker.h").read_text()
-    assert exported == set(re.findall(r"^LW_API .*?(lw_\w+)\(", header, re.MULTILINE))
+    assert exported == declared_functions(prefix)
 
     dynamic = processes.run("readelf", "-d", library).stdout
     assert "[libworker.so.0]" in dynamic
