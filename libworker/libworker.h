@@ -32,7 +32,8 @@ enum lw_result {
     LW_EAGAIN = -3,   /* options.wait_ms ran out; repeat the call to go on waiting */
     LW_ENOMEM = -4,   /* out of memory */
     LW_EREFUSED = -5, /* wrong shards, another job or a wrong secret; final */
-    LW_ESYSTEM = -6   /* the operating system refused something; final */
+    LW_ESYSTEM = -6,  /* the operating system refused something; final */
+    LW_ELOST = -7     /* lw_get_state, lw_set_state: a shard is lost; the worker is unharmed */
 };
 
 enum lw_mode {
@@ -231,6 +232,39 @@ LW_API int lw_set_samples(lw_worker *worker, int64_t samples);
  * was lost. Pulls then give the values at hand, and the caller may skip to lw_next_step(). After
  * LW_DONE: 1 if the worker was away at the end, so that its values are not the final ones. */
 LW_API int lw_stale(lw_worker *worker);
+
+/* A trained variable's optimizer state is a count of updates (PyTorch's `step`) and up to two
+ * arrays of its shape, which start as zeros and always travel as fp32. In PyTorch's names:
+ *
+ *                    first                        second
+ *     SGD            momentum_buffer, if any      -
+ *     RMSProp        square_avg                   momentum_buffer, if any
+ *     Adam, AdamW    exp_avg                      exp_avg_sq
+ *
+ * lw_get_state() reads it from the shards. Any of the three pointers may be NULL, and an array that
+ * the optimizer lacks is not written. It waits as a pull does, and is LW_EORDER where a pull is. In
+ * sync mode without `aggregate`, a token's holder gets the state that the token's step starts from.
+ * Otherwise each chunk is whole, as of some moment of the call, and `updates` is the highest of
+ * their counts. After LW_ELOST, try again in the next step. */
+LW_API int lw_get_state(lw_worker *worker, int variable, float *first, float *second,
+                        int64_t *updates);
+
+/* Before lw_join(): lets lw_get_state() work between LW_DONE and lw_finish(). The worker then
+ * leaves at lw_finish() instead of at LW_DONE, and until then the shards neither exit nor take a
+ * new job. */
+LW_API int lw_keep_state(lw_worker *worker);
+
+/* For resuming from a checkpoint of the caller's own: overwrites, on the shards, the value of any
+ * kind of variable unless `value` is NULL, and the optimizer state unless `first` is NULL. (Where
+ * the optimizer has no array, any `first` will do to set `updates`.) Numbers must be finite.
+ *
+ * It takes a token of step 0 (async: step < 2 * world, as the first of each founding worker is),
+ * and comes before the variable's push; for a frozen variable, before any push. Every worker whose
+ * first token is such is to set the same, also after a rollback to it. A chunk that has been
+ * updated meanwhile ignores it. It returns once the shards have it, and lw_value() then holds what
+ * they hold. After LW_ELOST they may have only part of it, and step 0 is over. */
+LW_API int lw_set_state(lw_worker *worker, int variable, const float *value, const float *first,
+                        const float *second, int64_t updates);
 
 /* Waits until this worker's pushes have counted, and leaves. If it was the last worker the job
  * ends, and the call waits for the last checkpoint. Pulls still give the values at hand. */

@@ -8,6 +8,7 @@ client_lib = static_library(
     'core/links.c',
     'core/plan.c',
     'core/steps.c',
+    'core/transfers.c',
     'core/waits.c',
   ),
   dependencies: proto_dep,
@@ -16,7 +17,7 @@ client_dep = declare_dependency(link_with: client_lib, dependencies: proto_dep)
 
 api_lib = static_library(
   'api',
-  files('api.c', 'arena.c', 'declaration.c', 'driver.c', 'embedded.c'),
+  files('api.c', 'arena.c', 'declaration.c', 'driver.c', 'embedded.c', 'state.c'),
   dependencies: [client_dep, server_dep],
 )
 

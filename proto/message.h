@@ -50,7 +50,10 @@
     X(36, STATUS, status, 0)                                                                       \
     X(37, REPORT, report, 4 * MIB)                                                                 \
     X(38, STOP, stop, 0)                                                                           \
-    X(39, FLUSHED, flushed, 0)
+    X(39, FLUSHED, flushed, 0)                                                                     \
+    X(40, GET, get, 0)                                                                             \
+    X(41, GOT, got, 2 * MAX_CHUNK_BYTES)                                                           \
+    X(42, PUT, put, 3 * MAX_CHUNK_BYTES)
 
 enum message_type {
 #define X(number, NAME, name, payload) MESSAGE_##NAME = (number),

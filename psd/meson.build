@@ -17,6 +17,7 @@ core_lib = static_library(
     'core/slot.c',
     'core/snapshots.c',
     'core/timing.c',
+    'core/transfers.c',
     'core/workers.c',
   ),
   dependencies: [proto_dep, optimizer_dep],

@@ -33,6 +33,7 @@ static void end_membership(struct client *client, bool grants_open)
     for (uint32_t i = 0; i < client->shards.count; i++)
         hang_up(&client->controls[i]);
     links_close(client);
+    transfers_cancel(client);
     joining_free_parts(client);
     struct client_host *host = client->config.host;
     if (grants_open && host->renew_arenas(host, &client->error) < 0)
@@ -348,8 +349,6 @@ static void send_leave(struct client *client)
     leave.used = client->member.used;
     leave.horizon = client->member.named.step;
     leave.position = client->member.named.position;
-    if (client->done)
-        tell_end(client);
     shard_set_send(&client->shards, NULL, &leave.base);
     for (uint32_t i = 0; i < client->shards.count; i++)
         client->controls[i].expected = true;
@@ -373,8 +372,11 @@ static uint64_t advance_leaving(struct client *client)
         client->leave_by_ms = client->now_ms + HURRIED_LEAVE_MS;
     uint64_t close_ms = client->leave_by_ms ? client->leave_by_ms : UINT64_MAX;
     uint64_t flush_ms = close_ms - (HURRIED_LEAVE_MS - HURRIED_FLUSH_MS);
+    bool released = client->done && !client->config.keeps_state;
+    if (client->phase == PHASE_RUNNING && client->done)
+        tell_end(client);
     if (client->phase == PHASE_RUNNING &&
-        (client->done || (leaving && (client->member.missing == 0 || client->now_ms >= flush_ms))))
+        (released || (leaving && (client->member.missing == 0 || client->now_ms >= flush_ms))))
         send_leave(client);
     if (client->phase == PHASE_LEAVING ? has_left(client) || client->now_ms >= close_ms
                                        : leaving && client->phase < PHASE_RUNNING)

@@ -44,7 +44,8 @@ struct client_config {
     uint64_t samples;
     uint32_t quorum;
     bool restart, observer, tcp_only;
-    uint64_t seed; /* random */
+    bool keeps_state; /* stay with the shards after LW_DONE, until client_leave() */
+    uint64_t seed;    /* random */
     const struct secret *secret;
     const struct log *log;
     struct client_host *host;

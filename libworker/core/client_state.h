@@ -1,9 +1,10 @@
 /* The inside of a client, shared by:
- *   client.c   control connections, time, and starting over after a loss
- *   joining.c  from the lead to the roster, carrying out a plan on the way
- *   steps.c    the training loop's calls
- *   links.c    data connections
- *   waits.c    saying what it waits for */
+ *   client.c     control connections, time, and starting over after a loss
+ *   joining.c    from the lead to the roster, carrying out a plan on the way
+ *   steps.c      the training loop's calls
+ *   links.c      data connections
+ *   transfers.c  optimizer state
+ *   waits.c      saying what it waits for */
 #ifndef LW_CORE_CLIENT_STATE_H
 #define LW_CORE_CLIENT_STATE_H
 
@@ -11,6 +12,7 @@
 
 #include "libworker/core/client.h"
 #include "libworker/core/plan.h"
+#include "libworker/core/transfers.h"
 #include "proto/bitset.h"
 #include "proto/image.h"
 #include "proto/shard_set.h"
@@ -63,6 +65,8 @@ struct link {
     uint32_t chunk_count;
     struct bitset pushes[2]; /* by the stage's parity: the older step's go first */
     struct bitset pulls;
+    struct bitset transfers; /* chunks whose Get or Put is still to go */
+    struct transfer *lender; /* of the frame that is leaving */
 
     struct gather gather, scatter;
     uint8_t *narrowed, *received; /* a frame of bf16 each */
@@ -74,6 +78,7 @@ struct chunk_state {
     uint32_t link, index;
     bool missing; /* asked for, and not back in a version that will do */
     bool granted; /* the shard may write it */
+    bool asked_state;
 };
 
 struct variable_state {
@@ -82,6 +87,7 @@ struct variable_state {
     uint64_t sent_stage;   /* and in which that went out */
     uint64_t pushed_step;
     double rate;
+    struct transfer *transfer; /* under way, or ended and not yet collected */
 };
 
 /* All that ends with the connections, and starts as zeros. */
@@ -93,6 +99,9 @@ struct membership {
 
     struct image **parts; /* of a checkpoint that is dealt anew */
     uint32_t fetched_parts, fetched_chunks;
+
+    uint64_t loaded_step; /* the job had come this far before the values were fetched */
+    bool frozen_settled;  /* no lw_set_state() can have changed them unseen */
 
     struct stage stages[2];
     uint64_t missing; /* chunks */
@@ -143,6 +152,7 @@ struct client {
     uint64_t leave_by_ms;
     Pb__Token token;
     uint64_t stage; /* counts ends of steps, from 1 */
+    uint64_t turn;  /* counts the results of lw_next_step() */
     uint32_t pushable, pushed, ending_cursor;
     struct chunk_state *chunks;
     struct variable_state *variables;
@@ -169,6 +179,18 @@ static inline struct stage *client_stage(struct client *client)
     return &client->member.stages[client->stage % 2];
 }
 
+static inline const struct chunk *link_chunk(const struct link *link, uint32_t index)
+{
+    return &link->client->layout->chunks[link->chunks[index]];
+}
+
+/* How many steps allow lw_set_state(). In async mode each worker's first token has a number of its
+ * own, and reserves another. */
+static inline uint64_t client_opening_steps(const struct client *client)
+{
+    return client->config.spec->async ? 2 * max_u64(client->token.world, 1) : 1;
+}
+
 /* client.c */
 void client_enter(struct client *client, enum phase phase);
 void client_fail(struct client *client, int code, const char *format, ...) PRINTF_LIKE(3, 4);
@@ -193,17 +215,33 @@ void links_close(struct client *client);
 void links_wake(struct client *client);
 void links_push(struct client *client, uint32_t variable);
 
+/* The chunk's value is the library's until it has come anew. */
+void links_miss(struct client *client, uint32_t number);
+
 /* Asks for each chunk that is not on its way, and whose value at hand will not do. */
 void links_pull_old(struct client *client, bool frozen_too);
+
+void links_pull_frozen(struct client *client);
 
 /* After the stage has turned: asks for the next value of what the last one did not push. */
 void links_pull_unpushed(struct client *client);
 
 /* steps.c */
 void steps_note_late(struct client *client, uint64_t step);
+bool steps_is_pushed(const struct client *client, uint32_t variable);
+
+/* Every call ends here, so that a long wait can be explained. `variable` may be -1. */
+int steps_conclude(struct client *client, int result, int64_t variable, struct error *error);
 
 /* The job has come this far, and the values at hand may have all of that in them. */
 void steps_note_reach(struct client *client, uint64_t step, uint64_t position);
+
+/* transfers.c */
+void transfers_cancel(struct client *client);
+void transfers_drained(struct link *link);
+void transfers_send(struct link *link);
+void *transfers_route(struct link *link, const struct frame *frame, struct error *error);
+int transfers_receive(struct link *link, const struct frame *frame, struct error *error);
 
 /* waits.c */
 void waits_remind(struct client *client);

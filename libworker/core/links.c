@@ -10,11 +10,6 @@
 
 static const struct channel_handler link_handler;
 
-static const struct chunk *chunk_of(const struct link *link, uint32_t index)
-{
-    return &link->client->layout->chunks[link->chunks[index]];
-}
-
 /* ---- Asking */
 
 static bool will_do(struct client *client, uint32_t number)
@@ -24,16 +19,22 @@ static bool will_do(struct client *client, uint32_t number)
            (client->config.spec->async || state->version >= client_stage(client)->step);
 }
 
+void links_miss(struct client *client, uint32_t number)
+{
+    struct chunk_state *state = &client->chunks[number];
+    state->round = client->member.round;
+    client->variables[client->layout->chunks[number].variable].missing += !state->missing;
+    client->member.missing += !state->missing;
+    state->missing = true;
+}
+
 static void enqueue(struct client *client, uint32_t number, bool push)
 {
     struct chunk_state *state = &client->chunks[number];
     struct link *link = &client->member.links[state->link];
     bitset_add(push ? &link->pushes[client->stage % 2] : &link->pulls, state->index);
     link->has_news = client->config.host->needs_poll = true;
-    state->round = client->member.round;
-    client->variables[client->layout->chunks[number].variable].missing += !state->missing;
-    client->member.missing += !state->missing;
-    state->missing = true;
+    links_miss(client, number);
 }
 
 void links_push(struct client *client, uint32_t variable)
@@ -48,6 +49,14 @@ void links_pull_old(struct client *client, bool frozen_too)
     for (uint32_t i = 0; i < client->layout->chunk_count; i++) {
         if (!client->chunks[i].missing && !will_do(client, i) &&
             (frozen_too || client->layout->chunks[i].kind != VARIABLE_FROZEN))
+            enqueue(client, i, false);
+    }
+}
+
+void links_pull_frozen(struct client *client)
+{
+    for (uint32_t i = 0; i < client->layout->chunk_count; i++) {
+        if (!client->chunks[i].missing && client->layout->chunks[i].kind == VARIABLE_FROZEN)
             enqueue(client, i, false);
     }
 }
@@ -99,7 +108,7 @@ static void take_pushes(struct link *link, struct bitset *set, Pb__Work *work)
     const struct client *client = link->client;
     size_t room = link->mapped ? MAPPED_FRAME_BYTES : client->layout->frame_bytes;
     while (set->count > 0 && work->n_pushes + work->n_pulls < MAX_FRAME_CHUNKS) {
-        const struct chunk *chunk = chunk_of(link, bitset_lowest(set));
+        const struct chunk *chunk = link_chunk(link, bitset_lowest(set));
         size_t size = chunk_wire_bytes(chunk, client->config.spec->bf16);
         if (size > room)
             break;
@@ -119,6 +128,7 @@ static void send_work(void *owner)
     struct client *client = link->client;
     if (!link->linked)
         return;
+    transfers_drained(link);
     bool older = link->pushes[(client->stage + 1) % 2].count > 0;
     size_t parity = (client->stage + older) % 2;
     uint32_t pushes[MAX_FRAME_CHUNKS], pulls[MAX_FRAME_CHUNKS];
@@ -131,8 +141,10 @@ static void send_work(void *owner)
     while (!older && link->pulls.count > 0 && work.n_pulls < MAX_FRAME_CHUNKS)
         pulls[work.n_pulls++] = grant_lowest(link, &link->pulls);
     take_pushes(link, &link->pushes[parity], &work);
-    if (work.n_pushes + work.n_pulls == 0)
+    if (work.n_pushes + work.n_pulls == 0) {
+        transfers_send(link);
         return;
+    }
     const struct stage *stage = &client->member.stages[parity];
     work.step = stage->step;
     work.horizon = stage->horizon;
@@ -174,7 +186,7 @@ static int check_values(const struct link *link, const struct frame *frame, stru
         return error_set(error, "it sent a chunk that does not exist");
     size_t size = 0;
     for (size_t i = 0; i < values->n_chunks; i++) {
-        const struct chunk *chunk = chunk_of(link, values->chunks[i]);
+        const struct chunk *chunk = link_chunk(link, values->chunks[i]);
         if (!link->client->chunks[link->chunks[values->chunks[i]]].granted ||
             (i > 0 && values->chunks[i] <= values->chunks[i - 1]))
             return error_set(error, "it sent a value that was not asked for");
@@ -191,13 +203,15 @@ static void *route_values(void *owner, const struct frame *frame, struct error *
     struct link *link = owner;
     const struct client *client = link->client;
     const Pb__Values *values = frame->header;
+    if (frame->type == MESSAGE_GOT)
+        return transfers_route(link, frame, error);
     if (check_values(link, frame, error) < 0)
         return NULL;
     if (client->config.spec->bf16 && !values->exact)
         return link->received;
     link->scatter.count = link->scatter.size = 0;
     for (size_t i = 0; i < values->n_chunks; i++) {
-        const struct chunk *chunk = chunk_of(link, values->chunks[i]);
+        const struct chunk *chunk = link_chunk(link, values->chunks[i]);
         gather_add(&link->scatter, client->config.values + chunk->offset,
                    chunk->count * sizeof(float));
     }
@@ -208,7 +222,7 @@ static void unpack_values(struct link *link, const Pb__Values *values)
 {
     const uint8_t *from = link->received;
     for (size_t i = 0; i < values->n_chunks; i++) {
-        const struct chunk *chunk = chunk_of(link, values->chunks[i]);
+        const struct chunk *chunk = link_chunk(link, values->chunks[i]);
         float *to = link->client->config.values + chunk->offset;
         bool narrow = is_narrow(link, values, chunk);
         if (narrow)
@@ -224,10 +238,10 @@ static void note_drops(struct link *link, const Pb__Values *values)
     struct client *client = link->client;
     if (values->n_late > 0)
         steps_note_late(client,
-                        client->variables[chunk_of(link, values->late[0])->variable].pushed_step);
+                        client->variables[link_chunk(link, values->late[0])->variable].pushed_step);
     if (values->n_rejected == 0)
         return;
-    uint32_t variable = chunk_of(link, values->rejected[0])->variable;
+    uint32_t variable = link_chunk(link, values->rejected[0])->variable;
     uint64_t step = client->variables[variable].pushed_step;
     if (client->rejected_step == step + 1)
         return;
@@ -263,6 +277,8 @@ static int receive_link(void *owner, const struct frame *frame, struct error *er
         link->mapped = link->local && ((const Pb__Linked *)frame->header)->mapped;
         return 0;
     }
+    if (frame->type == MESSAGE_GOT)
+        return transfers_receive(link, frame, error);
     if (frame->payload_size == 0 && check_values(link, frame, error) < 0)
         return -1;
     const Pb__Values *values = frame->header;
@@ -345,13 +361,15 @@ static struct link *prepare_link(struct client *client, struct control *control,
         client->chunks[link->chunks[i]] = (struct chunk_state){.link = number, .index = i};
     bool made = bitset_init(&link->pushes[0], link->chunk_count) &&
                 bitset_init(&link->pushes[1], link->chunk_count) &&
-                bitset_init(&link->pulls, link->chunk_count);
+                bitset_init(&link->pulls, link->chunk_count) &&
+                bitset_init(&link->transfers, link->chunk_count);
     return made ? link : NULL;
 }
 
 void links_open(struct client *client)
 {
     struct membership *member = &client->member;
+    member->loaded_step = client->plan.point.step;
     size_t count = 1;
     for (uint32_t i = 0; i < client->shards.count; i++)
         count += client->controls[i].remote.lanes;
@@ -377,6 +395,7 @@ void links_close(struct client *client)
         bitset_free(&link->pushes[0]);
         bitset_free(&link->pushes[1]);
         bitset_free(&link->pulls);
+        bitset_free(&link->transfers);
         free(link->chunks);
         free(link->received);
         free(link->narrowed);

@@ -12,8 +12,7 @@ static int fail_with(int code, struct error *error, const char *sentence)
     return code;
 }
 
-/* Every call ends here, so that a long wait can be explained. */
-static int conclude(struct client *client, int result, int64_t variable, struct error *error)
+int steps_conclude(struct client *client, int result, int64_t variable, struct error *error)
 {
     struct wait *wait = &client->wait;
     if (client->failure)
@@ -41,7 +40,7 @@ int client_join(struct client *client, struct error *error)
     if (client->caller == CALLER_LEAVING)
         return fail_with(LW_EORDER, error, "this worker has left its job");
     turn_caller(client, client->joined ? CALLER_OUTSIDE : CALLER_BETWEEN);
-    return conclude(client, client->joined ? LW_OK : CLIENT_WAIT, -1, error);
+    return steps_conclude(client, client->joined ? LW_OK : CLIENT_WAIT, -1, error);
 }
 
 /* ---- Ending a step */
@@ -113,6 +112,17 @@ static void refresh(struct client *client)
     links_pull_old(client, false);
 }
 
+/* Frozen values are fetched once, but lw_set_state() may change them while the job opens. A worker
+ * that fetched them then, and has no token of those steps, fetches them again. */
+static void settle_frozen(struct client *client, uint64_t step)
+{
+    struct membership *member = &client->member;
+    uint64_t opening_steps = client_opening_steps(client);
+    if (!member->frozen_settled && member->loaded_step <= opening_steps && step >= opening_steps)
+        links_pull_frozen(client);
+    member->frozen_settled = true;
+}
+
 static void take_token(struct client *client)
 {
     struct membership *member = &client->member;
@@ -123,6 +133,7 @@ static void take_token(struct client *client)
     client->token = *token;
     *stage = (struct stage){token->step, token->step, token->position, token->samples};
     point_raise(&member->named, stage->horizon, stage->position);
+    settle_frozen(client, token->step);
     if (token->held)
         refresh(client);
     else if (skips)
@@ -171,6 +182,7 @@ static int fetch_final_values(struct client *client)
             (struct stage){client->last.step, client->last.step, client->last.position, 0};
         member->round += spec->async || spec->bf16;
         links_pull_old(client, false);
+        settle_frozen(client, MAX_COUNTER);
     }
     if (member->missing > 0)
         return CLIENT_WAIT;
@@ -188,6 +200,8 @@ static int observe(struct client *client)
         member->observed_steps = (uint64_t)client->stats.job_steps;
         client->token = (Pb__Token){.world = 1, .position = (uint64_t)client->stats.job_samples};
         refresh(client);
+        if (member->observed_steps > 1)
+            settle_frozen(client, MAX_COUNTER);
     }
     if (member->missing > 0)
         return CLIENT_WAIT;
@@ -237,7 +251,8 @@ int client_next_step(struct client *client, lw_token *token, struct error *error
     if (client->caller == CALLER_LEAVING && !client->done)
         return fail_with(LW_EORDER, error,
                          "lw_next_step comes too late: this worker has left its job");
-    int result = conclude(client, client->failure ? LW_OK : next_step(client), -1, error);
+    int result = steps_conclude(client, client->failure ? LW_OK : next_step(client), -1, error);
+    client->turn += result == LW_OK || result == LW_DONE;
     if (result == LW_OK)
         describe_token(client, token);
     if (result == LW_DONE) {
@@ -275,7 +290,7 @@ static int await_value(struct client *client, uint32_t variable)
     return LW_OK;
 }
 
-static bool is_pushed(const struct client *client, uint32_t variable)
+bool steps_is_pushed(const struct client *client, uint32_t variable)
 {
     return client->caller == CALLER_IN_STEP &&
            client->variables[variable].pushed_stage == client->stage;
@@ -283,7 +298,7 @@ static bool is_pushed(const struct client *client, uint32_t variable)
 
 int client_pull(struct client *client, uint32_t variable, struct error *error)
 {
-    if (is_pushed(client, variable)) {
+    if (steps_is_pushed(client, variable)) {
         error_format(error, "'%s' was pushed in this step; pull it after the next lw_next_step",
                      name_of(client, variable));
         return LW_EORDER;
@@ -291,12 +306,12 @@ int client_pull(struct client *client, uint32_t variable, struct error *error)
     if (client->caller == CALLER_BETWEEN && !client->failure)
         return fail_with(LW_EORDER, error,
                          "lw_next_step has not returned a token yet; call it again first");
-    return conclude(client, await_value(client, variable), variable, error);
+    return steps_conclude(client, await_value(client, variable), variable, error);
 }
 
 bool client_is_ready(const struct client *client, uint32_t variable)
 {
-    return client->variables[variable].missing == 0 && !is_pushed(client, variable) &&
+    return client->variables[variable].missing == 0 && !steps_is_pushed(client, variable) &&
            client->caller != CALLER_BETWEEN;
 }
 
@@ -320,19 +335,19 @@ int client_begin_push(struct client *client, uint32_t variable, struct error *er
     }
     if (check_in_step(client, error) < 0)
         return LW_EORDER;
-    if (is_pushed(client, variable)) {
+    if (steps_is_pushed(client, variable)) {
         error_format(error,
                      "'%s' was pushed in this step already; add its gradients before pushing",
                      name_of(client, variable));
         return LW_EORDER;
     }
-    return conclude(client, await_value(client, variable), variable, error);
+    return steps_conclude(client, await_value(client, variable), variable, error);
 }
 
 void client_end_push(struct client *client, uint32_t variable)
 {
     struct variable_state *state = &client->variables[variable];
-    if (client->caller != CALLER_IN_STEP || is_pushed(client, variable))
+    if (client->caller != CALLER_IN_STEP || steps_is_pushed(client, variable))
         return; /* another thread came between the halves */
     state->pushed_stage = client->stage;
     if (client->stale || client->phase != PHASE_RUNNING)
@@ -367,7 +382,7 @@ int client_leave(struct client *client, bool finished, struct error *error)
 {
     if (client->caller != CALLER_LEAVING) {
         if (finished && client->caller == CALLER_IN_STEP && client->pushed > 0 && !end_step(client))
-            return conclude(client, CLIENT_WAIT, -1, error);
+            return steps_conclude(client, CLIENT_WAIT, -1, error);
         if (finished && client->joined && client->phase < PHASE_RUNNING)
             log_warning(client->log,
                         "this worker finishes while it is cut off, so the shards keep the job");
@@ -375,7 +390,7 @@ int client_leave(struct client *client, bool finished, struct error *error)
     }
     client->hurried |= !finished;
     turn_caller(client, CALLER_LEAVING);
-    return conclude(client, client->phase == PHASE_CLOSED ? LW_OK : CLIENT_WAIT, -1, error);
+    return steps_conclude(client, client->phase == PHASE_CLOSED ? LW_OK : CLIENT_WAIT, -1, error);
 }
 
 void client_stats(const struct client *client, lw_stats *stats)

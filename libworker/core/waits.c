@@ -45,6 +45,19 @@ static const struct chunk *first_missing(const struct client *client)
     return NULL;
 }
 
+/* Of the variable that the caller waits for. */
+static const struct chunk *first_asked_state(const struct client *client)
+{
+    if (client->wait.variable < 0 || !client->variables[client->wait.variable].transfer)
+        return NULL;
+    const struct extent *extent = &client->layout->variables[client->wait.variable];
+    for (uint32_t i = 0; i < extent->chunk_count; i++) {
+        if (client->chunks[extent->first_chunk + i].asked_state)
+            return &client->layout->chunks[extent->first_chunk + i];
+    }
+    return NULL;
+}
+
 static const char *describe_phase(const struct client *client)
 {
     switch (client->phase) {
@@ -65,12 +78,14 @@ static const char *describe_phase(const struct client *client)
 
 static void remind_of_shard(const struct client *client, uint64_t seconds)
 {
-    const struct chunk *chunk = first_missing(client);
+    const struct chunk *asked = first_asked_state(client);
+    const struct chunk *chunk = asked ? asked : first_missing(client);
     const struct control *control =
         chunk ? client_shard(client, chunk->shard) : first_expected(client);
     struct error what, why = {""};
     if (chunk)
-        error_format(&what, "'%s'", client->config.spec->variables[chunk->variable]->name);
+        error_format(&what, "%s'%s'", asked ? "the optimizer state of " : "",
+                     client->config.spec->variables[chunk->variable]->name);
     else
         error_format(&what, "%s", describe_phase(client));
     if (control->silent_ms >= 2 * (uint64_t)heartbeat_ms(control->remote.timeout_ms))

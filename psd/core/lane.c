@@ -52,6 +52,8 @@ static int check_work(const struct peer *peer, const struct frame *frame, struct
 static void *route_work(void *owner, const struct frame *frame, struct error *error)
 {
     struct peer *peer = owner;
+    if (frame->type == MESSAGE_PUT)
+        return transfers_route_put(peer, frame, error);
     return check_work(peer, frame, error) < 0 ? NULL : peer->block;
 }
 
@@ -95,6 +97,8 @@ static int receive_work(void *owner, const struct frame *frame, struct error *er
     struct peer *peer = owner;
     struct lane *lane = peer->lane;
     const Pb__Work *work = frame->header;
+    if (frame->type == MESSAGE_GET || frame->type == MESSAGE_PUT)
+        return transfers_receive_from(peer, frame, error);
     if (frame->payload_size == 0 && check_work(peer, frame, error) < 0)
         return -1;
     if (work->roster > lane->roster_version || work->order > lane->order_serial) {
@@ -136,9 +140,7 @@ static void lend_value(struct peer *peer, uint32_t index, size_t size)
         gather_add(&peer->gather, config->narrowed + slot->chunk->shard_offset, size);
     else
         gather_add(&peer->gather, config->live->arrays[0] + slot->chunk->shard_offset, size);
-    peer->flags[index] |= SENDING;
-    peer->sending[peer->sending_count++] = index;
-    slot->readers++;
+    peer_begin_sending(peer, index);
     pace_note_value(peer, slot, size);
 }
 
@@ -171,8 +173,10 @@ static void send_values(void *owner)
         versions[values.n_versions++] = slot->version;
         chunks[values.n_chunks++] = index;
     }
-    if (values.n_chunks == 0)
+    if (values.n_chunks == 0) {
+        transfers_send_got(peer);
         return;
+    }
     values.chunks = chunks;
     values.versions = versions;
     values.late = late;
@@ -194,6 +198,8 @@ static void reset_cursors(struct lane *lane)
 static void free_peer(struct peer *peer)
 {
     bitset_free(&peer->ready);
+    bitset_free(&peer->gets);
+    free(peer->put);
     free(peer->flags);
     free(peer);
 }
@@ -245,7 +251,7 @@ static struct peer *create_peer(struct lane *lane, struct channel *channel)
     bool mapped = channel->shared && channel->shared_size == 2 * arena_bytes;
     peer->flags = calloc(lane->slot_count + 1, 1);
     if (!peer->flags || !bitset_init(&peer->ready, lane->slot_count) ||
-        !(mapped || pool_reserve(&lane->pool, 1))) {
+        !bitset_init(&peer->gets, lane->slot_count) || !(mapped || pool_reserve(&lane->pool, 1))) {
         free_peer(peer);
         return NULL;
     }

@@ -1,5 +1,5 @@
-/* The inside of a lane, shared by lane.c (peers and frames), slot.c (the life of a chunk) and
- * pace.c (what it counts). */
+/* The inside of a lane, shared by lane.c (peers and frames), slot.c (the life of a chunk),
+ * pace.c (what it counts) and transfers.c (optimizer state). */
 #ifndef PSD_CORE_LANE_STATE_H
 #define PSD_CORE_LANE_STATE_H
 
@@ -49,6 +49,8 @@ struct peer {
 
     uint8_t *flags;      /* by slot */
     struct bitset ready; /* slots whose value can go to it */
+    struct bitset gets;  /* slots whose optimizer state it has asked for */
+    float *put;          /* receives the payload of a Put */
     struct gather gather;
     uint32_t sending[MAX_FRAME_CHUNKS];
     uint32_t sending_count;
@@ -79,7 +81,7 @@ struct slot {
 
     uint32_t cursor;  /* no earlier peer is awaited */
     uint32_t readers; /* peers that are SENDING it */
-    bool to_copy;
+    bool to_copy, updated;
 };
 
 struct lane {
@@ -136,11 +138,20 @@ void slot_offer(struct lane *lane, struct slot *slot, struct peer *peer);
 void slot_publish(const struct lane *lane, const struct slot *slot, struct peer *peer);
 void slot_copy(struct lane *lane, struct slot *slot);
 
+/* Before the chunk changes: nobody's channel reads it any more. */
+void slot_evict_readers(struct lane *lane, struct slot *slot);
+
 /* The peer is done with the frame in its block, and gets another block if slots keep that one. */
 void peer_end_frame(struct peer *peer);
 
-/* The peer's channel no longer reads any value. */
+/* The peer's channel reads the slot's chunk from where it lies; then no longer any. */
+void peer_begin_sending(struct peer *peer, uint32_t index);
 void peer_end_sending(struct peer *peer);
+
+/* Get and Put, as a channel's `route` and `receive`, and from its `drained`. */
+void *transfers_route_put(struct peer *peer, const struct frame *frame, struct error *error);
+int transfers_receive_from(struct peer *peer, const struct frame *frame, struct error *error);
+void transfers_send_got(struct peer *peer);
 
 static inline bool peer_narrows(const struct peer *peer, const struct chunk *chunk)
 {

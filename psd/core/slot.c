@@ -115,6 +115,13 @@ void slot_offer(struct lane *lane, struct slot *slot, struct peer *peer)
     channel_wake(peer->channel);
 }
 
+void peer_begin_sending(struct peer *peer, uint32_t index)
+{
+    peer->flags[index] |= SENDING;
+    peer->sending[peer->sending_count++] = index;
+    peer->lane->slots[index].readers++;
+}
+
 void peer_end_sending(struct peer *peer)
 {
     for (uint32_t i = 0; i < peer->sending_count; i++) {
@@ -125,7 +132,7 @@ void peer_end_sending(struct peer *peer)
 }
 
 /* Copy on write: a slow reader keeps the rest of its frame, and stalls nobody. */
-static void evict_readers(struct lane *lane, struct slot *slot)
+void slot_evict_readers(struct lane *lane, struct slot *slot)
 {
     for (uint32_t i = 0; slot->readers > 0 && i < lane->peer_count; i++) {
         if (lane->peers[i]->flags[index_of(lane, slot)] & SENDING) {
@@ -200,7 +207,8 @@ static void apply(struct lane *lane, struct slot *slot, struct term earlier, str
         update.state[i - 1] = live->arrays[i] + chunk->shard_offset;
     if (lane->spec->bf16 && chunk_narrows(chunk))
         update.narrowed = lane->config.narrowed + chunk->shard_offset;
-    evict_readers(lane, slot);
+    slot_evict_readers(lane, slot);
+    slot->updated = true;
     if (!lane->kernels->apply(&update) && lane->horizon >= lane->quiet_overflow_until) {
         lane->quiet_overflow_until = lane->horizon + QUIET_STEPS;
         log_warning(lane->config.log,

@@ -8,9 +8,9 @@ with libworker.Worker("host0:50000,host1:50000", optimizer=libworker.SGD(lr=0.1)
     trained = w.pull(weight)
 """
 
-from libworker._errors import ArgumentError, Error, OrderError, RefusedError
+from libworker._errors import ArgumentError, Error, LostError, OrderError, RefusedError
 from libworker._optimizers import SGD, Adam, AdamW, Optimizer, RMSProp
-from libworker._worker import Stats, Token, Worker, version
+from libworker._worker import State, Stats, Token, Worker, version
 
 __all__ = [
     "SGD",
@@ -18,10 +18,12 @@ __all__ = [
     "AdamW",
     "ArgumentError",
     "Error",
+    "LostError",
     "Optimizer",
     "OrderError",
     "RMSProp",
     "RefusedError",
+    "State",
     "Stats",
     "Token",
     "Worker",

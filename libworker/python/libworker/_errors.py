@@ -13,5 +13,9 @@ class OrderError(Error, RuntimeError):
     """A call out of order. The worker is unharmed."""
 
 
+class LostError(Error):
+    """A shard was lost during get_state() or set_state(). The worker is unharmed."""
+
+
 class RefusedError(Error):
     """Wrong shards, another job or a wrong secret."""

@@ -15,7 +15,7 @@ import weakref
 from typing import Any
 
 from libworker import _native
-from libworker._errors import ArgumentError, Error, OrderError, RefusedError
+from libworker._errors import ArgumentError, Error, LostError, OrderError, RefusedError
 
 logger = logging.getLogger("libworker")
 
@@ -27,6 +27,7 @@ _ERRORS: dict[int, type[Exception]] = {
     _native.EORDER: OrderError,
     _native.ENOMEM: MemoryError,
     _native.EREFUSED: RefusedError,
+    _native.ELOST: LostError,
 }
 
 _live: "weakref.WeakSet[Handle]" = weakref.WeakSet()

@@ -10,6 +10,7 @@ from typing import Any
 SONAME = "libworker.so.0"
 
 OK, DONE, EINVAL, EORDER, EAGAIN, ENOMEM, EREFUSED, ESYSTEM = 0, 1, -1, -2, -3, -4, -5, -6
+ELOST = -7
 
 LogFunction = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 
@@ -107,6 +108,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lw_set_learning_rate": (c_int, c_void_p, c_int, c_double),
     "lw_set_samples": (c_int, c_void_p, c_int64),
     "lw_stale": (c_int, c_void_p),
+    "lw_get_state": (c_int, c_void_p, c_int, c_void_p, c_void_p, POINTER(c_int64)),
+    "lw_keep_state": (c_int, c_void_p),
+    "lw_set_state": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_int64),
     "lw_finish": (c_int, c_void_p),
     "lw_abort": (None, c_void_p),
     "lw_destroy": (None, c_void_p),

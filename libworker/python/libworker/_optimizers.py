@@ -39,6 +39,14 @@ class AdamW(Adam):
 Optimizer = SGD | RMSProp | Adam | AdamW
 
 
+def state_names(optimizer: Optimizer) -> tuple[str, ...]:
+    """PyTorch's names of the optimizer's arrays, in the order of lw_get_state()."""
+    if isinstance(optimizer, Adam):
+        return ("exp_avg", "exp_avg_sq")
+    momentum = ("momentum_buffer",) if optimizer.momentum else ()
+    return ("square_avg", *momentum) if isinstance(optimizer, RMSProp) else momentum
+
+
 def to_struct(optimizer: Optimizer) -> OptimizerStruct:
     """What an optimizer lacks keeps LW_OPTIONS_INIT's value, so a C worker's job is the same."""
     struct = OptimizerStruct(alpha=0.99, beta1=0.9, beta2=0.999, epsilon=1e-8)

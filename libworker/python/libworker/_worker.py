@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from libworker import _native
 from libworker._errors import ArgumentError, OrderError
 from libworker._handle import Handle
-from libworker._optimizers import SGD, Optimizer, to_struct
+from libworker._optimizers import SGD, Optimizer, state_names, to_struct
 
 Array = NDArray[np.float32]
 
@@ -50,6 +50,14 @@ class Stats:
     shared_shards: int
 
 
+@dataclasses.dataclass(frozen=True)
+class State:
+    """A variable's optimizer state: PyTorch's `step`, and the optimizer's arrays by its names."""
+
+    updates: int
+    arrays: dict[str, Array]
+
+
 Record = TypeVar("Record", Token, Stats)
 
 
@@ -61,7 +69,8 @@ def version() -> str:
 class Worker:
     """One worker of a job. Without `servers` it embeds a shard.
 
-    The options are those of lw_options, but for `timeout`: the seconds after which a wait raises
+    The options are those of lw_options, and two more. `keep_state` lets get_state() work after the
+    job's end, by holding the shards until finish(). After `timeout` seconds a wait raises
     TimeoutError and may be repeated. Waits release the GIL, and Ctrl-C interrupts them. The log
     goes to the logger "libworker". A `with` block finishes at its end, and on an exception only
     leaves, so that the shards keep the job.
@@ -86,15 +95,17 @@ class Worker:
         restart: bool = False,
         observer: bool = False,
         secret_file: str | os.PathLike[str] | None = None,
+        keep_state: bool = False,
         timeout: float | None = None,
     ) -> None:
+        optimizer = SGD() if optimizer is None else optimizer
         if servers is not None and not isinstance(servers, str):
             servers = ",".join(servers)
         options = _native.OptionsStruct(
             servers=_text("servers", servers),
             mode=_choice("mode", mode, "sync", "async"),
             wire=_choice("wire", wire, "fp32", "bf16"),
-            optimizer=to_struct(SGD() if optimizer is None else optimizer),
+            optimizer=to_struct(optimizer),
             steps=_natural("steps", steps, 63),
             total_samples=_natural("total_samples", total_samples, 63),
             aggregate=_natural("aggregate", aggregate),
@@ -113,6 +124,9 @@ class Worker:
         self._variables: dict[int, tuple[str, tuple[int, ...]]] = {}
         self._initial: list[Array] = []  # the library reads these until it has joined
         self._taking_part = False
+        self._state_names = state_names(optimizer)
+        if keep_state:
+            self._call("lw_keep_state")
 
     def declare(
         self,
@@ -210,6 +224,46 @@ class Worker:
     def set_samples(self, samples: int) -> None:
         """Before this step's first push: its gradients weigh this instead of token.samples."""
         self._call("lw_set_samples", _natural("samples", samples, 63))
+
+    def get_state(self, variable: int) -> State:
+        """Reads a trained variable's optimizer state from the shards, wherever pull() would do."""
+        _, shape = self._describe(variable)
+        arrays = {key: np.empty(shape, np.float32) for key in self._state_names}
+        first, second, *_ = *(array.ctypes.data for array in arrays.values()), None, None
+        updates = ctypes.c_int64()
+        self._call("lw_get_state", operator.index(variable), first, second, updates)
+        return State(updates.value, arrays)
+
+    def set_state(
+        self, variable: int, *, value: Array | None = None, state: State | None = None
+    ) -> None:
+        """Overwrites the value, the state or both: in step 0, before the variable's push.
+
+        Every worker is to set the same. In async mode, step 0 is any step below 2 * token.world.
+        """
+        name, shape = self._describe(variable)
+        if value is not None:
+            value = _dense(f"the value of {name!r}", value, shape)
+        arrays: list[Array] = []
+        if state is not None:
+            if not isinstance(state, State):
+                raise TypeError(f"state must be a libworker.State, not {type(state).__name__}")
+            if set(state.arrays) != set(self._state_names):
+                raise ArgumentError(
+                    f"the state of {name!r} must have the arrays {list(self._state_names)}, "
+                    f"not {list(state.arrays)}"
+                )
+            arrays = [_dense(f"{k} of {name!r}", state.arrays[k], shape) for k in self._state_names]
+            arrays = arrays or [np.zeros(1, np.float32)]  # NULL would leave `updates` as it is
+        first, second, *_ = *(array.ctypes.data for array in arrays), None, None
+        self._call(
+            "lw_set_state",
+            operator.index(variable),
+            None if value is None else value.ctypes.data,
+            first,
+            second,
+            0 if state is None else _natural("updates", state.updates, 61),
+        )
 
     @property
     def stale(self) -> bool:

@@ -1,0 +1,117 @@
+/* What the public functions share: the worker, its lock, the order of calls, and waiting. */
+#ifndef LW_HANDLE_H
+#define LW_HANDLE_H
+
+#include <unistd.h>
+
+#include "libworker/declaration.h"
+#include "libworker/driver.h"
+#include "libworker/embedded.h"
+
+enum stage {
+    DECLARING = 1,
+    JOINING = 2,
+    JOINED = 4,
+    ABORTED = 8,
+};
+
+struct lw_worker {
+    pthread_mutex_t lock;
+    pthread_cond_t progress;
+    pid_t pid;
+    enum stage stage;
+    int failure; /* final, from before there is a client */
+    struct error error;
+    struct log log;
+    char name[80];
+
+    struct declaration declaration;
+    bool keeps_state;
+    struct layout layout;
+    struct arenas arenas;
+    struct embedded *embedded;
+    struct address embedded_address;
+    struct driver driver;
+    lw_stats stats; /* wait_ns always; the rest once the client is gone */
+};
+
+static inline int misplaced(lw_worker *worker, const char *call)
+{
+    static const char *const reasons[] = {
+        [DECLARING] = "needs lw_join first",
+        [JOINING] = "cannot be used while lw_join is unfinished; call that again",
+        [JOINED] = "must come before lw_join",
+        [ABORTED] = "comes after lw_abort",
+    };
+    error_format(&worker->error, "%s %s", call, reasons[worker->stage]);
+    return LW_EORDER;
+}
+
+/* Takes the lock, unless `worker` is NULL. The call goes on only if this returns LW_OK, and ends
+ * with leave() in any case. */
+static inline int enter(lw_worker *worker, const char *call, unsigned stages)
+{
+    if (!worker)
+        return LW_EINVAL;
+    pthread_mutex_lock(&worker->lock);
+    if (worker->failure)
+        return worker->failure;
+    return worker->stage & stages ? LW_OK : misplaced(worker, call);
+}
+
+static inline int enter_with(lw_worker *worker, const char *call, int variable)
+{
+    int result = enter(worker, call, JOINED);
+    return result < 0 ? result
+                      : declaration_check_variable(&worker->declaration, variable, &worker->error);
+}
+
+static inline int leave(lw_worker *worker, int result)
+{
+    if (!worker)
+        return result;
+    if (worker->driver.client)
+        driver_kick(&worker->driver);
+    pthread_mutex_unlock(&worker->lock);
+    return result;
+}
+
+static inline void wait_until(lw_worker *worker, uint64_t deadline_ns)
+{
+    struct timespec deadline = {(time_t)(deadline_ns / 1000000000),
+                                (long)(deadline_ns % 1000000000)};
+    driver_kick(&worker->driver);
+    if (deadline_ns)
+        pthread_cond_timedwait(&worker->progress, &worker->lock, &deadline);
+    else
+        pthread_cond_wait(&worker->progress, &worker->lock);
+}
+
+/* For `do result = client_...; while (wait_again(...))`. `since_ns` starts as 0. */
+static inline bool wait_again(lw_worker *worker, int *result, uint64_t *since_ns)
+{
+    if (*result != CLIENT_WAIT)
+        return false;
+    uint64_t now_ns = monotonic_ns(),
+             limit_ns = (uint64_t)worker->declaration.options.wait_ms * 1000000;
+    if (!*since_ns && worker->pid != getpid()) {
+        *result = LW_EORDER;
+        error_format(&worker->error, "a forked child cannot use its parent's worker");
+        return false;
+    }
+    if (!*since_ns)
+        *since_ns = now_ns;
+    if (limit_ns && now_ns >= *since_ns + limit_ns) {
+        *result = LW_EAGAIN;
+        error_format(&worker->error, "still waiting after options.wait_ms; repeat the call");
+        return false;
+    }
+    wait_until(worker, limit_ns ? *since_ns + limit_ns : 0);
+    if (worker->stage == JOINED)
+        worker->stats.wait_ns += (int64_t)(monotonic_ns() - now_ns);
+    if (worker->stage == ABORTED)
+        *result = misplaced(worker, "the end of this wait");
+    return worker->stage != ABORTED;
+}
+
+#endif
