@@ -29,6 +29,7 @@ build=(
 demo=("${build[@]}" dataset-fashion-mnist)
 gpu=("${demo[@]}" libcmocka-dev)
 test=("${gpu[@]}" strace systemd iproute2 iperf3 python3-venv abigail-tools mandoc zsh fish)
+test+=(openmpi-bin slurmctld slurmd slurm-client munge)
 lint=("${test[@]}" clang-format clang-tidy libomp-dev shellcheck git)
 
 say() {

@@ -53,7 +53,8 @@
     X(39, FLUSHED, flushed, 0)                                                                     \
     X(40, GET, get, 0)                                                                             \
     X(41, GOT, got, 2 * MAX_CHUNK_BYTES)                                                           \
-    X(42, PUT, put, 3 * MAX_CHUNK_BYTES)
+    X(42, PUT, put, 3 * MAX_CHUNK_BYTES)                                                           \
+    X(60, LAUNCH, launch, MIB)
 
 enum message_type {
 #define X(number, NAME, name, payload) MESSAGE_##NAME = (number),

@@ -40,3 +40,24 @@ programs += executable(
   dependencies: [net_dep, checkpoint_dep, jansson_dep],
   install: true,
 )
+
+# It loads libpmix only under mpirun.
+programs += executable(
+  'psrun',
+  files(
+    'psrun/agent.c',
+    'psrun/chief.c',
+    'psrun/child.c',
+    'psrun/deal.c',
+    'psrun/main.c',
+    'psrun/note.c',
+    'psrun/output.c',
+    'psrun/place.c',
+    'psrun/pmix.c',
+    'psrun/probe.c',
+    'psrun/seat.c',
+    'psrun/shards.c',
+  ),
+  dependencies: [net_dep, jansson_dep, sodium_dep, cc.find_library('dl', required: false)],
+  install: true,
+)

@@ -3,7 +3,9 @@
 #include "trainer/data/data.h"
 #include "trainer/models/model.h"
 
+#include <limits.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define MAX_MODELS 128
 #define MAX_GPU_ID 1023
@@ -219,6 +221,28 @@ static void settle_environment(struct options *options, const struct command *co
     }
 }
 
+/* psrun gives all workers the same flags, so all but the first put their number into the names of
+ * their own results. Every worker's --save has the same contents, and is replaced in one piece. */
+static void separate_outputs(struct options *options)
+{
+    static char json[PATH_MAX + 32], logdir[PATH_MAX + 32];
+    const char *text = getenv("PSD_RANK");
+    long rank = text ? strtol(text, NULL, 10) : 0;
+    if (rank > 0 && options->logdir) {
+        snprintf(logdir, sizeof logdir, "%s/rank-%ld", options->logdir, rank);
+        options->logdir = logdir;
+    }
+    if (rank > 0 && options->json && strncmp(options->json, "/dev/std", 8) != 0 &&
+        strcmp(options->json, "/dev/null") != 0) {
+        const char *dot = strrchr(options->json, '.');
+        if (!dot || strchr(dot, '/'))
+            dot = strchr(options->json, '\0');
+        snprintf(json, sizeof json, "%.*s.%ld%s", (int)(dot - options->json), options->json, rank,
+                 dot);
+        options->json = json;
+    }
+}
+
 void options_parse(struct options *options, int argc, char **argv)
 {
     *options = (struct options){
@@ -247,6 +271,7 @@ void options_parse(struct options *options, int argc, char **argv)
     read_flags(options, &gpu_ids, &command, argc, argv);
     options->log_level = command.log_level;
     settle_environment(options, &command);
+    separate_outputs(options);
     if (gpu_ids)
         read_gpu_ids(options, gpu_ids, &command);
     check_names(options, &command);

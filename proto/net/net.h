@@ -85,7 +85,7 @@ int net_listen_locally(struct listener *listener, struct error *error);
 int net_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
                      struct error *error);
 
-/* "host pid 123", by which logs and psctl name this process. */
+/* "host pid 123", by which logs and psctl name this process. Under psrun, " rank 2" follows. */
 void net_process_name(char *name, size_t size);
 
 /* Random bits from the kernel. */

@@ -1,6 +1,7 @@
 /* What the shells need of their process: threads, a name and random bits. */
 #include <signal.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -25,7 +26,10 @@ void net_process_name(char *name, size_t size)
 {
     char host[65] = "";
     gethostname(host, sizeof host - 1);
-    snprintf(name, size, "%s pid %d", host, (int)getpid());
+    const char *rank = getenv("PSD_RANK");
+    bool ranked = rank && *rank && !rank[strspn(rank, "0123456789")];
+    snprintf(name, size, "%s pid %d%s%s", host, (int)getpid(), ranked ? " rank " : "",
+             ranked ? rank : "");
 }
 
 uint64_t net_entropy(void)

@@ -32,7 +32,7 @@ def prefix(tmp_path_factory):
 
 
 def test_programs_run_with_no_environment(processes, prefix):
-    for name in ("psd", "psctl", "worker"):
+    for name in ("psd", "psctl", "psrun", "worker"):
         version = processes.run("env", "-i", prefix / "bin" / name, "--version").stdout
         assert re.fullmatch(rf"{name} \d+\.\d+\.\d+\n", version)
         assert str(BUILD) not in processes.run("env", "-i", "ldd", prefix / "bin" / name).stdout
@@ -110,7 +110,7 @@ def test_the_library_exports_its_header_and_brings_no_baggage(processes, prefix)
 def test_without_the_trainer_the_build_never_asks_for_cuda_or_onednn(processes, tmp_path):
     processes.run("meson", "setup", "build", ROOT, "-Dtrainer=disabled")
     targets = json.loads((tmp_path / "build/meson-info/intro-targets.json").read_text())
-    assert {"psd", "psctl"} <= {target["name"] for target in targets}
+    assert {"psd", "psctl", "psrun"} <= {target["name"] for target in targets}
     for name in ("build.ninja", "meson-logs/meson-log.txt"):
         lines = (tmp_path / "build" / name).read_text().replace(str(ROOT), "").splitlines()
         assert not [

@@ -7,7 +7,7 @@ import pytest
 from harness import BUILD, ROOT, program
 
 MANUAL = BUILD / "deploy/manual"
-PROGRAMS = ["psd", "psctl", "worker"]
+PROGRAMS = ["psd", "psctl", "psrun", "worker"]
 
 # What is typed before Tab, and the line after it.
 LINES = {

@@ -12,7 +12,7 @@ import pytest
 
 from harness import ROOT, Processes
 
-PROGRAMS = ["psd", "psctl"]
+PROGRAMS = ["psd", "psctl", "psrun"]
 GLIBC = r"(libc|libm|libdl|librt|libpthread|ld-linux[\w-]*)\.so"
 
 CLIENT = """

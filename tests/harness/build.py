@@ -8,7 +8,7 @@ BUILD = Path(os.environ.get("PSD_BUILD", ROOT / "build")).resolve()
 SHAPES = ROOT / "tests/shapes"
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
-_PROGRAMS = {"psd": "psd/psd", "psctl": "psd/psctl", "worker": "trainer/worker"}
+_PROGRAMS = {"psd": "psd/psd", "psctl": "psd/psctl", "psrun": "psd/psrun", "worker": "trainer/worker"}
 
 # For this process and its children, the Python package is the checkout's and uses this build.
 os.environ["LIBWORKER_LIBRARY"] = str(BUILD / "libworker/libworker.so")
@@ -16,7 +16,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "libworker/python"), str(
 
 
 def program(name: str) -> Path:
-    """psd, psctl, worker, or any path inside the build."""
+    """psd, psctl, psrun, worker, or any path inside the build."""
     path = BUILD / _PROGRAMS.get(name, name)
     if not path.exists():
         raise FileNotFoundError(f"{path} is not built; run tests/run.sh, or set PSD_BUILD")

@@ -192,10 +192,10 @@ class Processes:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
     ) -> Process:
-        """Words pass through str(). psd, psctl and worker are those of the build. `env` adds."""
+        """Words pass through str(). Our four programs are those of the build. `env` adds."""
         command = [str(word) for word in words]
         name = Path(command[0]).name
-        if command[0] in ("psd", "psctl", "worker"):
+        if command[0] in ("psd", "psctl", "psrun", "worker"):
             command[0] = str(program(name))
         with self._lock:
             process = Process(

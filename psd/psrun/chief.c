@@ -1,0 +1,430 @@
+#include "psd/psrun/chief.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "psd/psrun/note.h"
+
+#define LINGER_MS 5000
+#define LATE_WORKER_REMINDER_MS 60000
+
+/* A connection, and after its hello a task. A task stays on the list when it is lost. */
+struct caller {
+    struct chief *chief;
+    struct caller *next;
+    struct channel *channel;
+    int task; /* -1 before the hello */
+    bool ready, done;
+    uint64_t since_ms;
+};
+
+static uint64_t now_ms(const struct chief *chief)
+{
+    return uv_now(&chief->listener.net->loop);
+}
+
+static struct caller *find_task(const struct chief *chief, int task)
+{
+    struct caller *caller = chief->callers;
+    while (caller && caller->task != task)
+        caller = caller->next;
+    return caller;
+}
+
+/* The first task from `caller` on that can still be told something. */
+static struct caller *reachable(struct caller *caller)
+{
+    while (caller && (caller->task < 0 || !caller->channel))
+        caller = caller->next;
+    return caller;
+}
+
+#define EACH_TASK(caller, chief)                                                                   \
+    for (struct caller * (caller) = reachable((chief)->callers); (caller);                         \
+         (caller) = reachable((caller)->next))
+
+static void enter(struct chief *chief, enum stage stage)
+{
+    chief->stage = stage;
+    chief->stage_ms = chief->reminded_ms = now_ms(chief);
+}
+
+/* ---- Failures */
+
+/* What goes wrong while the job is being stopped is mostly a result of that, and keeps no status.
+ */
+static void note_failure(struct chief *chief, int status, const char *cause)
+{
+    if (chief->status)
+        return;
+    chief->status = status;
+    error_format(&chief->cause, "%s", cause);
+}
+
+/* `number` is the signal for the workers, or 0 if the scheduler has sent one to all processes. */
+static void stop(struct chief *chief, int status, int number, const char *cause)
+{
+    if (chief->stage >= STAGE_STOPPING) {
+        note_failure(chief, status, cause);
+        return;
+    }
+    log_error(&chief->settings->log, "%s; stopping the job", cause);
+    note_failure(chief, status, cause);
+    chief->fatal = true;
+    enter(chief, STAGE_STOPPING);
+    EACH_TASK(caller, chief)
+        note_send(caller->channel, "stop", "{si}", "signal", number);
+}
+
+static void worker_ended(struct chief *chief, int rank, int status, const char *how)
+{
+    if (chief->has_exited[rank] || chief->live_workers == 0)
+        return;
+    chief->has_exited[rank] = true;
+    chief->live_workers--;
+    chief->reminded_ms = now_ms(chief);
+    if (status == 0 || chief->stage != STAGE_RUNNING)
+        return;
+    struct error cause;
+    error_format(&cause, "rank %d on %s %s", rank,
+                 chief->deal.tasks[rank % chief->deal.task_count].host, how);
+    chief->failed_workers++;
+    note_failure(chief, status, cause.text);
+    if (chief->live_workers > 0)
+        log_warning(&chief->settings->log, "%s; the job goes on with %d worker%s", cause.text,
+                    chief->live_workers, plural((uint64_t)chief->live_workers));
+}
+
+/* ---- Stages */
+
+static void send_plans(struct chief *chief)
+{
+    char secret[PLACE_TOKEN_BYTES];
+    place_make_token(secret);
+    deal_out(&chief->deal);
+    enter(chief, STAGE_PREPARING);
+    EACH_TASK(caller, chief)
+        note_send(caller->channel, "plan", "{ss so si sb}", "secret", secret, "shards",
+                  deal_shards(&chief->deal, caller->task), "count", chief->deal.shard_count,
+                  "loopback", chief->deal.host_count == 1);
+}
+
+static void start_workers(struct chief *chief)
+{
+    const struct deal *deal = &chief->deal;
+    log_info(&chief->settings->log, "starting %d worker%s, with %d shard%s, on %d host%s",
+             deal->worker_count, plural((uint64_t)deal->worker_count), deal->shard_count,
+             plural((uint64_t)deal->shard_count), deal->host_count,
+             plural((uint64_t)deal->host_count));
+    chief->live_workers = deal->worker_count;
+    enter(chief, STAGE_RUNNING);
+    EACH_TASK(caller, chief)
+        note_send(caller->channel, "start", "{so so}", "servers", deal_servers(deal, caller->task),
+                  "seats", deal_seats(deal, caller->task));
+}
+
+static void give_verdict(struct chief *chief)
+{
+    const struct log *log = &chief->settings->log;
+    if (chief->failed_workers > 0 && chief->deal.worker_count > 1)
+        log_error(log, "%d of %d workers failed. The exit status is %d because %s",
+                  chief->failed_workers, chief->deal.worker_count, chief->status,
+                  chief->cause.text);
+    else if (chief->status && !chief->fatal)
+        log_error(log, "the exit status is %d because %s", chief->status, chief->cause.text);
+    enter(chief, STAGE_OVER);
+    EACH_TASK(caller, chief)
+        note_send(caller->channel, "verdict", "{si}", "status", chief->status);
+}
+
+/* Runs after every event. */
+static void advance(struct chief *chief)
+{
+    int present = 0, ready = 0, done = 0;
+    EACH_TASK(caller, chief) {
+        present++;
+        ready += caller->ready;
+        done += caller->done;
+    }
+    if (chief->stage == STAGE_GATHERING && present == chief->deal.task_count)
+        send_plans(chief);
+    else if (chief->stage == STAGE_PREPARING && ready == chief->deal.task_count)
+        start_workers(chief);
+    if ((chief->stage == STAGE_RUNNING || chief->stage == STAGE_STOPPING) && !chief->live_workers) {
+        enter(chief, STAGE_ENDING);
+        EACH_TASK(caller, chief)
+            note_send(caller->channel, "end", "{}");
+    }
+    if (chief->stage == STAGE_ENDING && done == present)
+        give_verdict(chief);
+}
+
+/* ---- Notes */
+
+static const char *check_hello(struct chief *chief, int task, int tasks, const char *version)
+{
+    if (strcmp(version, PSD_VERSION) != 0)
+        return "runs another release of psrun; install the same one on all hosts";
+    if (task < 0 || task >= tasks || tasks != chief->deal.task_count)
+        return "disagrees about the number of tasks";
+    if (find_task(chief, task))
+        return "has the number of another; start only one psrun in each task";
+    return chief->stage == STAGE_GATHERING ? NULL : "came after the job was stopped";
+}
+
+static bool on_hello(void *owner, json_t *note)
+{
+    struct caller *caller = owner;
+    struct chief *chief = caller->chief;
+    struct task said = {0};
+    const char *version, *host, *address, *door;
+    int task, tasks;
+    if (caller->task >= 0 ||
+        json_unpack(note, "{ss si si ss ss ss si si}", "version", &version, "task", &task, "tasks",
+                    &tasks, "host", &host, "address", &address, "door", &door, "cpus",
+                    &said.cpu_mark, "gpus", &said.gpu_mark) < 0)
+        return false;
+    const char *wrong = check_hello(chief, task, tasks, version);
+    if (wrong) {
+        struct error cause;
+        error_format(&cause, "task %d on %.255s %s", task, host, wrong);
+        note_send(caller->channel, "refusal", "{so}", "text", note_text(cause.text));
+        if (chief->stage == STAGE_GATHERING)
+            stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
+        return true;
+    }
+    /* The address that it came from is one that works, on whichever interface. */
+    struct address peer = {0};
+    if (!*address && strcmp(host, chief->place->host) != 0 &&
+        address_parse(&peer, caller->channel->peer, &(struct error){0}) == 0)
+        address = peer.host;
+    snprintf(said.host, sizeof said.host, "%s", host);
+    snprintf(said.address, sizeof said.address, "%s", address);
+    snprintf(said.door, sizeof said.door, "%s", door);
+    chief->deal.tasks[task] = said;
+    caller->task = task;
+    return true;
+}
+
+static bool on_ready(void *owner, json_t *note)
+{
+    struct caller *caller = owner;
+    struct deal *deal = &caller->chief->deal;
+    json_t *ports = json_object_get(note, "ports");
+    for (int i = 0, own = 0; i < deal->shard_count; i++) {
+        if (deal->shards[i].task == caller->task)
+            deal->shards[i].port = (int)json_integer_value(json_array_get(ports, (size_t)own++));
+    }
+    caller->ready = true;
+    return true;
+}
+
+static bool on_exited(void *owner, json_t *note)
+{
+    struct caller *caller = owner;
+    const struct deal *deal = &caller->chief->deal;
+    const char *how;
+    int rank, status;
+    if (json_unpack(note, "{si si ss}", "worker", &rank, "status", &status, "how", &how) < 0 ||
+        rank < 0 || rank >= deal->worker_count || rank % deal->task_count != caller->task)
+        return false;
+    worker_ended(caller->chief, rank, status, how);
+    return true;
+}
+
+static bool on_fault(void *owner, json_t *note)
+{
+    struct chief *chief = ((struct caller *)owner)->chief;
+    const char *text;
+    int status, fatal, number;
+    if (json_unpack(note, "{si sb si ss}", "status", &status, "fatal", &fatal, "signal", &number,
+                    "text", &text) < 0)
+        return false;
+    if (fatal)
+        stop(chief, status, number, text);
+    else
+        note_failure(chief, status, text);
+    return true;
+}
+
+static bool on_done(void *owner, json_t *note UNUSED)
+{
+    ((struct caller *)owner)->done = true;
+    return true;
+}
+
+static int receive(void *owner, const struct frame *frame, struct error *error)
+{
+    static const struct note_handler greeting[] = {{"hello", on_hello}, {0}};
+    static const struct note_handler later[] = {
+        {"ready", on_ready}, {"exited", on_exited}, {"fault", on_fault}, {"done", on_done}, {0},
+    };
+    struct caller *caller = owner;
+    int result = note_receive(caller->task < 0 ? greeting : later, caller, frame, error);
+    advance(caller->chief);
+    return result;
+}
+
+/* ---- Connections */
+
+static void forget(struct caller *caller)
+{
+    struct caller **link = &caller->chief->callers;
+    while (*link != caller)
+        link = &(*link)->next;
+    *link = caller->next;
+    free(caller);
+}
+
+/* Its children die with it. The job can do without workers, but nobody can replace a shard. */
+static void lose(void *owner, enum loss loss UNUSED, const char *reason)
+{
+    struct caller *caller = owner;
+    struct chief *chief = caller->chief;
+    const struct deal *deal = &chief->deal;
+    caller->channel = NULL;
+    if (caller->task < 0) {
+        forget(caller);
+        return;
+    }
+    if (caller->done)
+        return;
+    bool needed = chief->stage != STAGE_RUNNING;
+    for (int i = 0; i < deal->shard_count; i++)
+        needed |= deal->shards[i].task == caller->task;
+    struct error cause;
+    error_format(&cause, "task %d on %s is gone (%s)", caller->task, deal->tasks[caller->task].host,
+                 reason);
+    if (needed)
+        stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
+    for (int rank = caller->task; rank < deal->worker_count; rank += deal->task_count)
+        worker_ended(chief, rank, EXIT_FAILURE, "is gone with its psrun");
+    advance(chief);
+}
+
+static void accept_caller(struct listener *listener, struct channel *channel)
+{
+    static const struct channel_handler handler = {.receive = receive, .lost = lose};
+    struct chief *chief = CONTAINER_OF(listener, struct chief, listener);
+    struct caller *caller = malloc(sizeof *caller);
+    if (!caller) {
+        channel_close(channel);
+        return;
+    }
+    *caller = (struct caller){chief, chief->callers, channel, -1, .since_ms = now_ms(chief)};
+    chief->callers = caller;
+    channel_start(channel, SIDE_SERVER, &chief->place->key, &handler, caller);
+}
+
+/* ---- Waits */
+
+/* A recovery also holds a step, but only for one timeout. */
+static void check_quorum(struct probe *probe, const Pb__ShardReport *report)
+{
+    struct chief *chief = CONTAINER_OF(probe, struct chief, probe);
+    int joined = 0, missing = (int)report->quorum_missing, live = chief->live_workers;
+    for (size_t i = 0; i < report->n_workers; i++)
+        joined += !report->workers[i]->observer;
+    bool some_ended = live < chief->deal.worker_count;
+    if (chief->stage != STAGE_RUNNING || missing == 0 || joined + missing <= live ||
+        (!some_ended && joined < live)) {
+        chief->short_since_ms = 0;
+        return;
+    }
+    if (!chief->short_since_ms)
+        chief->short_since_ms = now_ms(chief);
+    bool certain = some_ended && report->point && report->point->step == 0;
+    if (!certain && now_ms(chief) - chief->short_since_ms < 3 * chief->settings->timeout_ms / 2)
+        return;
+    struct error cause;
+    error_format(&cause, "the first step waits for %d workers, but only %d %s", joined + missing,
+                 live,
+                 some_ended ? "can still come"
+                            : "are started; let the program leave its "
+                              "number of workers to PSD_WORKERS");
+    stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
+}
+
+static void check_gathering(struct chief *chief)
+{
+    int task = 0;
+    while (find_task(chief, task))
+        task++;
+    struct error cause;
+    uint64_t waited_ms = now_ms(chief) - chief->stage_ms;
+    if (waited_ms >= settings_start_ms(chief->settings)) {
+        error_format(&cause, "task %d has not reached %s, port %u, in %g s; see its own errors",
+                     task, chief->place->host, chief->place->doors[0].port,
+                     (double)settings_start_ms(chief->settings) / 1000);
+        stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
+    } else if (now_ms(chief) - chief->reminded_ms >= REMINDER_MS) {
+        chief->reminded_ms = now_ms(chief);
+        log_info(&chief->settings->log, "waiting for task %d", task);
+    }
+}
+
+static void check_running(struct chief *chief)
+{
+    const struct deal *deal = &chief->deal;
+    char address[ADDRESS_BYTES];
+    deal_address(deal, 0, 0, address);
+    probe_ask(&chief->probe, chief->listener.net, address, chief->secret);
+
+    int rank = 0;
+    if (chief->live_workers + chief->failed_workers == deal->worker_count ||
+        now_ms(chief) - chief->reminded_ms < LATE_WORKER_REMINDER_MS)
+        return;
+    while (chief->has_exited[rank])
+        rank++;
+    chief->reminded_ms = now_ms(chief);
+    log_info(&chief->settings->log, "%d of %d workers have yet to exit, such as rank %d on %s",
+             chief->live_workers, deal->worker_count, rank,
+             deal->tasks[rank % deal->task_count].host);
+}
+
+void chief_tick(struct chief *chief)
+{
+    if (!chief->stage_ms)
+        enter(chief, STAGE_GATHERING);
+    if (now_ms(chief) - chief->second_ms < 1000)
+        return;
+    chief->second_ms = now_ms(chief);
+    for (struct caller *caller = chief->callers, *next = NULL; caller; caller = next) {
+        next = caller->next;
+        if (caller->task < 0 && now_ms(chief) - caller->since_ms > HANDSHAKE_TIMEOUT_MS) {
+            channel_close(caller->channel);
+            forget(caller);
+        }
+    }
+    /* Only a sender learns from TCP that a host has vanished. */
+    EACH_TASK(caller, chief)
+        channel_send(caller->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+    if (chief->stage == STAGE_GATHERING)
+        check_gathering(chief);
+    else if (chief->stage == STAGE_RUNNING)
+        check_running(chief);
+    advance(chief);
+}
+
+bool chief_lingers(const struct chief *chief)
+{
+    return chief->stage == STAGE_OVER && reachable(chief->callers) &&
+           now_ms(chief) - chief->stage_ms < LINGER_MS;
+}
+
+int chief_init(struct chief *chief, struct error *error)
+{
+    struct deal *deal = &chief->deal;
+    const struct settings *settings = chief->settings;
+    chief->listener.accepted = accept_caller;
+    chief->probe.answered = check_quorum;
+    deal->task_count = chief->place->tasks;
+    deal->shard_count = (int)settings->shards;
+    deal->worker_count = settings->workers ? (int)settings->workers : deal->task_count;
+    if (deal->worker_count > MAX_WORKERS)
+        return error_set(error, "%d tasks are more than the limit of %d workers; set --workers",
+                         deal->task_count, MAX_WORKERS);
+    deal->tasks = calloc((size_t)deal->task_count, sizeof *deal->tasks);
+    return deal->tasks ? 0 : error_set(error, "out of memory");
+}

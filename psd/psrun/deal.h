@@ -1,0 +1,48 @@
+/* Which task runs which shards and workers.
+ *
+ * Worker i runs in task i modulo the number of tasks. The shards go in turn to the hosts that have
+ * no worker or, if there are none, to all hosts; a host's first task runs them. */
+#ifndef PSD_PSRUN_DEAL_H
+#define PSD_PSRUN_DEAL_H
+
+#include <jansson.h>
+
+#include "proto/address.h"
+#include "proto/bounds.h"
+
+struct task {
+    /* What it said of itself. */
+    char host[ADDRESS_BYTES];
+    char address[ADDRESS_BYTES]; /* at which other hosts reach it. Empty on task 0's host */
+    char door[ADDRESS_BYTES];    /* the name or address by which it reached task 0's host */
+    int cpu_mark, gpu_mark;
+
+    /* Dealt. */
+    int leader; /* the first task of its host */
+    bool host_has_workers;
+};
+
+struct deal {
+    struct task *tasks;
+    int task_count, host_count, worker_count;
+    int shard_count; /* 0 before deal_out(): one for each host that takes shards */
+    struct {
+        int task, port;
+    } shards[MAX_SHARDS];
+};
+
+void deal_out(struct deal *deal);
+
+/* The numbers of the task's shards. */
+json_t *deal_shards(const struct deal *deal, int task);
+
+/* For each of its workers, the eight numbers of a `struct seat`. */
+json_t *deal_seats(const struct deal *deal, int task);
+
+/* Where `task` reaches the shard. */
+void deal_address(const struct deal *deal, int shard, int task, char text[ADDRESS_BYTES]);
+
+/* The same for all shards, as for --ps. */
+json_t *deal_servers(const struct deal *deal, int task);
+
+#endif

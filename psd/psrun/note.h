@@ -1,0 +1,39 @@
+/* What psrun's tasks say to each other: a JSON object in a Launch frame, whose "say" is its kind.
+ * Each task's agent talks to the chief, which lives in task 0.
+ *
+ *   agent                                          chief
+ *   hello: who and where it is              ->
+ *                                           <-     plan: the secret, and its shards
+ *   ready: their ports                      ->
+ *                                           <-     start: all addresses, and its workers
+ *   exited: a worker, and its status        ->
+ *   fault: a status, and whether it is fatal ->
+ *                                           <-     stop: a signal for its workers
+ *                                           <-     end: no worker is left, so stop the shards
+ *   done                                    ->
+ *                                           <-     verdict: the status of the job
+ *
+ * No task exits before the verdict, because mpirun kills all others when one fails. */
+#ifndef PSD_PSRUN_NOTE_H
+#define PSD_PSRUN_NOTE_H
+
+#include <jansson.h>
+
+#include "proto/channel.h"
+
+/* The fields are given as for json_pack(). `channel` may be NULL. */
+void note_send(struct channel *channel, const char *say, const char *format, ...);
+
+/* For "o" in a format: any text, even if it is no UTF-8. */
+json_t *note_text(const char *text);
+
+struct note_handler {
+    const char *say;
+    bool (*handle)(void *owner, json_t *note); /* false for a note that makes no sense */
+};
+
+/* A channel's `receive`, by a table that ends with {0}. It ignores heartbeats. */
+int note_receive(const struct note_handler *handlers, void *owner, const struct frame *frame,
+                 struct error *error);
+
+#endif

@@ -1,0 +1,16 @@
+/* Passes a child's output on in whole lines, so that those of several children never mix. */
+#ifndef PSD_PSRUN_OUTPUT_H
+#define PSD_PSRUN_OUTPUT_H
+
+#include <uv.h>
+
+struct output;
+
+/* Returns NULL with errno set. What is written to *write_fd, which the caller closes, goes to
+ * `target_fd` with `tag` before each line. */
+struct output *output_open(uv_loop_t *loop, int target_fd, const char *tag, int *write_fd);
+
+/* Passes on what is in the pipe, and frees the output, which may be NULL. */
+void output_close(struct output *output);
+
+#endif

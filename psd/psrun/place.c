@@ -1,0 +1,247 @@
+#include "psd/psrun/place.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <sodium.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "psd/psrun/pmix.h"
+
+/* Slurm has no channel between tasks, so task 0 takes the first free one of a few ports that follow
+ * from the step's number. They lie below the ports that the kernel gives out. */
+#define SLURM_FIRST_PORT 20000
+#define SLURM_PORTS 10000
+#define SLURM_DOORS 8
+#define SLURM_SPECIAL_STEPS 0xFFFFFFF0 /* the batch script, and salloc's shell */
+
+#define MAX_TASKS (MAX_WORKERS + MAX_SHARDS)
+
+static const char *text_of(const char *variable)
+{
+    const char *text = getenv(variable);
+    return text ? text : "";
+}
+
+/* -1 unless the variable holds a number. */
+static long long number_of(const char *variable)
+{
+    char *end;
+    const char *text = text_of(variable);
+    long long number = strtoll(text, &end, 10);
+    return end == text || *end ? -1 : number;
+}
+
+void place_make_token(char token[PLACE_TOKEN_BYTES])
+{
+    uint8_t bits[PLACE_TOKEN_BYTES / 2];
+    randombytes_buf(bits, sizeof bits);
+    sodium_bin2hex(token, PLACE_TOKEN_BYTES, bits, sizeof bits);
+}
+
+void place_join_address(char text[ADDRESS_BYTES], const char *host, unsigned port)
+{
+    snprintf(text, ADDRESS_BYTES, strchr(host, ':') ? "[%.255s]:%u" : "%.255s:%u", host, port);
+}
+
+/* ---- Addresses */
+
+struct hosts {
+    char names[PLACE_MAX_DOORS][ADDRESS_BYTES];
+    size_t count;
+};
+
+static bool is_offered(const struct ifaddrs *entry, int family, const char *interface)
+{
+    if (!entry->ifa_addr || entry->ifa_addr->sa_family != family || !(entry->ifa_flags & IFF_UP))
+        return false;
+    if (family == AF_INET6 &&
+        IN6_IS_ADDR_LINKLOCAL(&((const struct sockaddr_in6 *)entry->ifa_addr)->sin6_addr))
+        return false;
+    return interface ? strcmp(entry->ifa_name, interface) == 0 : !(entry->ifa_flags & IFF_LOOPBACK);
+}
+
+/* Adds the addresses of `interface`, or of all but loopback if that is NULL. IPv4 comes first. */
+static void list_addresses(struct hosts *hosts, const char *interface)
+{
+    static const int families[] = {AF_INET, AF_INET6};
+    struct ifaddrs *all = NULL;
+    getifaddrs(&all);
+    for (size_t i = 0; i < COUNT_OF(families); i++) {
+        socklen_t size = i == 0 ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
+        for (struct ifaddrs *at = all; at && hosts->count < PLACE_MAX_DOORS; at = at->ifa_next) {
+            if (is_offered(at, families[i], interface))
+                hosts->count += getnameinfo(at->ifa_addr, size, hosts->names[hosts->count],
+                                            ADDRESS_BYTES, NULL, 0, NI_NUMERICHOST) == 0;
+        }
+    }
+    freeifaddrs(all);
+}
+
+static int add_door(struct place *place, const char *host, unsigned port, struct error *error)
+{
+    char text[ADDRESS_BYTES];
+    place_join_address(text, host, port);
+    if (place->door_count == PLACE_MAX_DOORS)
+        return 0;
+    return address_parse(&place->doors[place->door_count++], text, error);
+}
+
+/* Returns the port, and makes it task 0's only door. */
+static int open_door(struct place *place, struct listener *listener, unsigned port,
+                     struct error *error)
+{
+    struct address address;
+    char text[ADDRESS_BYTES];
+    place_join_address(text, place->tasks > 1 ? "" : "127.0.0.1", port);
+    if (address_parse(&address, text, error) < 0 || net_listen(listener, &address, error) < 0)
+        return -1;
+    port = (unsigned)strtoul(strrchr(listener->address, ':') + 1, NULL, 10);
+    return add_door(place, "127.0.0.1", port, error) < 0 ? -1 : (int)port;
+}
+
+/* ---- Schedulers */
+
+static int read_tasks(struct place *place, const char *task, const char *tasks, struct error *error)
+{
+    long long index = number_of(task), count = number_of(tasks);
+    if (count > MAX_TASKS)
+        return error_set(error, "%s is %lld, and the limit is %d; start one task a host", tasks,
+                         count, MAX_TASKS);
+    if (index < 0 || index >= count)
+        return error_set(error,
+                         "%s='%.40s' is no task of %s=%lld; unset both to run on one machine", task,
+                         text_of(task), tasks, count);
+    place->task = (int)index;
+    place->tasks = (int)count;
+    return 0;
+}
+
+int place_find(struct place *place, const struct settings *settings, struct error *error)
+{
+    *place = (struct place){.tasks = 1};
+    gethostname(place->host, sizeof place->host - 1);
+    if (settings->interface) {
+        struct hosts own = {0};
+        list_addresses(&own, settings->interface);
+        if (own.count == 0)
+            return error_set(error, "%s has no interface '%s' with an address; see `ip address`",
+                             place->host, settings->interface);
+        memcpy(place->address, own.names[0], sizeof place->address);
+    }
+    /* Inside an allocation, mpirun's own daemons are the tasks of a step. */
+    if (number_of("OMPI_COMM_WORLD_SIZE") > 0) {
+        place->scheduler = SCHEDULER_MPIRUN;
+        return read_tasks(place, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", error);
+    }
+    if (number_of("SLURM_STEP_NUM_TASKS") > 0 && number_of("SLURM_STEP_ID") < SLURM_SPECIAL_STEPS &&
+        number_of("PMI_SIZE") <= number_of("SLURM_STEP_NUM_TASKS")) {
+        place->scheduler = SCHEDULER_SLURM;
+        if (*text_of("SLURMD_NODENAME"))
+            snprintf(place->host, sizeof place->host, "%s", text_of("SLURMD_NODENAME"));
+        return read_tasks(place, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", error);
+    }
+    if (number_of("PMI_SIZE") > 1)
+        return error_set(error, "this mpirun is not Open MPI's, so its tasks cannot find each "
+                                "other; use Open MPI or srun");
+    return 0;
+}
+
+/* The first name of a list such as "rack[2-3]n[08-11,15],login": rack2n08. */
+static void first_node(const char *list, char name[ADDRESS_BYTES])
+{
+    size_t used = 0;
+    bool inside = false, skipping = false;
+    for (; *list && (inside || *list != ',') && used < ADDRESS_BYTES - 1; list++) {
+        if (*list == '[' || *list == ']') {
+            inside = *list == '[';
+            skipping = false;
+        } else if (inside && (*list == '-' || *list == ',')) {
+            skipping = true;
+        } else if (!skipping) {
+            name[used++] = *list;
+        }
+    }
+    name[used] = '\0';
+}
+
+static int meet_under_slurm(struct place *place, struct listener *listener, struct error *token,
+                            struct error *error)
+{
+    char node[ADDRESS_BYTES];
+    first_node(text_of("SLURM_STEP_NODELIST"), node);
+    if (!*node)
+        return error_set(error, "SLURM_STEP_NODELIST names no node; start psrun with srun");
+    if (place->task == 0 && number_of("SLURM_NODEID") > 0)
+        return error_set(error,
+                         "task 0 must run on %s, the step's first node; change "
+                         "--distribution",
+                         node);
+    error_format(token, "%s.%s of %u from %s", text_of("SLURM_JOB_ID"), text_of("SLURM_STEP_ID"),
+                 getuid(), text_of("SLURM_SRUN_COMM_PORT"));
+    uint64_t state =
+        (uint64_t)number_of("SLURM_JOB_ID") << 32 ^ (uint64_t)number_of("SLURM_STEP_ID");
+    for (int i = 0; i < SLURM_DOORS; i++) {
+        unsigned port = SLURM_FIRST_PORT + (unsigned)(random_next(&state) % SLURM_PORTS);
+        if (place->task == 0 && open_door(place, listener, port, error) >= 0)
+            return 0;
+        if (place->task > 0 && add_door(place, node, port, error) < 0)
+            return -1;
+    }
+    if (place->task == 0)
+        return error_set(error, "all %d ports of this step are taken; run srun again", SLURM_DOORS);
+    return 0;
+}
+
+/* Task 0 publishes "TOKEN PORT HOST...". */
+static int meet_under_mpirun(struct place *place, const struct settings *settings, int port,
+                             struct error *token, struct error *error)
+{
+    char card[PLACE_MAX_DOORS * 64 + 1024] = "", *rest = card;
+    if (place->task == 0) {
+        struct hosts own = {0};
+        list_addresses(&own, settings->interface);
+        size_t used = (size_t)snprintf(card, sizeof card, "%s %d %s", token->text, port,
+                                       settings->interface ? "" : place->host);
+        for (size_t i = 0; i < own.count && used < sizeof card; i++)
+            used += (size_t)snprintf(card + used, sizeof card - used, " %s", own.names[i]);
+    }
+    if (pmix_broadcast(card, sizeof card, error) < 0)
+        return -1;
+    if (place->task == 0)
+        return 0;
+    error_format(token, "%s", strsep(&rest, " "));
+    port = rest ? (int)strtol(rest, &rest, 10) : 0;
+    for (const char *host; (host = strsep(&rest, " "));) {
+        if (*host && add_door(place, host, (unsigned)port, error) < 0)
+            return -1;
+    }
+    /* The last resort, for one machine whose name does not resolve. */
+    return add_door(place, "127.0.0.1", (unsigned)port, error);
+}
+
+int place_meet(struct place *place, const struct settings *settings, struct listener *listener,
+               struct error *error)
+{
+    struct secret given = {0};
+    struct error token;
+    if (sodium_init() < 0)
+        return error_set(error, "cannot start libsodium");
+    if (settings->secret_file && secret_read(&given, settings->secret_file, error) < 0)
+        return -1;
+    place_make_token(token.text);
+    if (place->tasks > 1 && place->scheduler == SCHEDULER_SLURM) {
+        if (meet_under_slurm(place, listener, &token, error) < 0)
+            return -1;
+    } else {
+        int port = place->task == 0 ? open_door(place, listener, 0, error) : 0;
+        if (port < 0 ||
+            (place->tasks > 1 && meet_under_mpirun(place, settings, port, &token, error) < 0))
+            return -1;
+    }
+    crypto_auth_hmacsha256(place->key.key, (const uint8_t *)token.text, strlen(token.text),
+                           given.key);
+    return 0;
+}

@@ -1,0 +1,28 @@
+/* A worker's share of its host, and the environment that tells it. */
+#ifndef PSD_PSRUN_SEAT_H
+#define PSD_PSRUN_SEAT_H
+
+#include "psd/psrun/place.h"
+
+/* Number `index` of `count`. */
+struct share {
+    int index, count;
+};
+
+struct seat {
+    struct share job, host;  /* among all workers, and those of its host */
+    struct share cpus, gpus; /* among those that the scheduler gave the same ones */
+    const char *servers, *secret_file;
+};
+
+/* Undoes the binding to one core that mpirun makes unasked. */
+void seat_unbind(void);
+
+/* Numbers that are equal for tasks of a host that have the same processors, or the same GPUs. */
+int seat_cpu_mark(void);
+int seat_gpu_mark(const struct place *place);
+
+/* Sets the variables of this process for a `struct seat`. */
+void seat_take(const void *seat);
+
+#endif

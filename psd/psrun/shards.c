@@ -1,0 +1,94 @@
+#include "psd/psrun/shards.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "psd/psrun/place.h"
+
+/* Binds a free port for good, without listening. The kernel then gives it to nobody who asks for
+ * a free one, yet psd can listen on it. Returns the port, or -1. */
+static int reserve_port(const char *host)
+{
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST}, *found = NULL;
+    if (getaddrinfo(host, "0", &hints, &found) != 0)
+        return -1;
+    int fd = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0), on = 1, off = 0;
+    struct sockaddr_in6 bound = {0}; /* the port of an IPv4 address lies in the same place */
+    socklen_t size = sizeof bound;
+    if (fd >= 0) {
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+        if (bind(fd, found->ai_addr, found->ai_addrlen) == 0 &&
+            setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0)
+            getsockname(fd, (struct sockaddr *)&bound, &size);
+        else
+            close(fd);
+    }
+    freeaddrinfo(found);
+    return bound.sin6_port ? ntohs(bound.sin6_port) : -1;
+}
+
+static void pass(const char *variable, const char *value)
+{
+    if (value)
+        setenv(variable, value, true);
+}
+
+static void prepare(const void *context)
+{
+    const struct shard_process *shard = context;
+    const struct settings *settings = shard->settings;
+    char text[ADDRESS_BYTES];
+    /* Slurm's --signal warns every process of a step that its time runs out. */
+    signal(SIGUSR1, SIG_IGN);
+    signal(SIGUSR2, SIG_IGN);
+    unsetenv("NOTIFY_SOCKET");
+    unsetenv("PSD_EXIT_WHEN_DONE");
+    pass("PSD_SECRET_FILE", shard->secret_file);
+    pass("PSD_CHECKPOINT_DIR", settings->checkpoint_dir);
+    pass("PSD_CHECKPOINT_STEPS", settings->checkpoint_steps);
+    pass("PSD_CHECKPOINT_SECS", settings->checkpoint_secs);
+    snprintf(text, sizeof text, "%.3f", (double)settings->timeout_ms / 1000);
+    pass("PSD_TIMEOUT", text);
+    /* All shards tell the same story, so one does. */
+    bool echo = shard->index > 0 && settings->log.level == LOG_INFO;
+    pass("PSD_LOG_LEVEL", log_level_names[echo ? LOG_WARNING : settings->log.level]);
+    unsigned port = settings->metrics.port;
+    place_join_address(text, settings->metrics.host,
+                       port ? port + (unsigned)shard->local_index : 0);
+    pass("PSD_METRICS", *settings->metrics.text ? text : NULL);
+}
+
+int shard_process_start(struct shard_process *shard, uv_loop_t *loop, struct error *error)
+{
+    if (shard->port <= 0)
+        shard->port = reserve_port(*shard->host ? shard->host : "::");
+    if (shard->port < 0 && !*shard->host)
+        shard->port = reserve_port("0.0.0.0");
+    if (shard->port < 0) {
+        error_format(error, "there is no free port for shard %d: %s", shard->index,
+                     strerror(errno));
+        return EXIT_FAILURE;
+    }
+    char number[32], tag[32], listen[ADDRESS_BYTES];
+    snprintf(number, sizeof number, "%d/%d", shard->index, shard->count);
+    snprintf(tag, sizeof tag, "[shard %d] ", shard->index);
+    place_join_address(listen, shard->host, (unsigned)shard->port);
+    char *argv[] = {"psd", "--shard", number, "--listen", listen, NULL};
+    struct child_plan plan = {argv, .ours = true, .tag = tag, .prepare = prepare, .context = shard};
+    return child_start(&shard->child, loop, &plan, error);
+}
+
+static void on_answer(struct probe *probe, const Pb__ShardReport *report UNUSED)
+{
+    CONTAINER_OF(probe, struct shard_process, probe)->answered = true;
+}
+
+void shard_process_ask(struct shard_process *shard, struct net *net, const struct secret *secret)
+{
+    char address[ADDRESS_BYTES];
+    place_join_address(address, *shard->host ? shard->host : "127.0.0.1", (unsigned)shard->port);
+    shard->probe.answered = on_answer;
+    probe_ask(&shard->probe, net, address, secret);
+}

@@ -1,0 +1,30 @@
+/* The psd processes of one task. Each keeps its port from before it starts to the job's end. */
+#ifndef PSD_PSRUN_SHARDS_H
+#define PSD_PSRUN_SHARDS_H
+
+#include "psd/psrun/child.h"
+#include "psd/psrun/probe.h"
+#include "psd/psrun/settings.h"
+
+struct shard_process {
+    /* Set by the owner. */
+    const struct settings *settings;
+    int index, count, local_index;
+    const char *host; /* to listen on; empty for every address */
+    const char *secret_file;
+
+    struct child child;
+    int port;
+    struct probe probe;
+    bool answered; /* at least once */
+    int restarts;
+    uint64_t restart_at_ms; /* unless 0 */
+};
+
+/* Starts it, or starts it again. Returns an exit status. */
+int shard_process_start(struct shard_process *shard, uv_loop_t *loop, struct error *error);
+
+/* Sets `answered` later, if it does. */
+void shard_process_ask(struct shard_process *shard, struct net *net, const struct secret *secret);
+
+#endif
