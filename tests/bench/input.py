@@ -21,8 +21,8 @@ from typing import Any
 
 import PIL
 import torch
-import torchvision  # type: ignore[import-untyped]
-from torchvision.transforms import v2  # type: ignore[import-untyped]
+import torchvision
+from torchvision.transforms import v2
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from harness import program

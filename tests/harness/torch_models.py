@@ -115,7 +115,7 @@ def torch_model(name: str, channels: int, size: int, classes: int) -> torch.nn.M
 
         return timm.create_model("inception_resnet_v2", num_classes=classes)
 
-    from torchvision.models import get_model  # type: ignore[import-untyped]
+    from torchvision.models import get_model
 
     if name in ("googlenet", "inception3"):
         name = name.replace("3", "_v3")

@@ -1,0 +1,233 @@
+"""Data by the tokens, so that it follows the workers as they come and go."""
+
+import collections
+import functools
+import logging
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from libworker._errors import ArgumentError, OrderError
+from libworker.torch._member import Member, Slice
+
+logger = logging.getLogger("libworker")
+
+
+@functools.lru_cache(maxsize=4)
+def _order(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    # RandomState, unlike Generator, gives the same numbers in every version of NumPy.
+    return np.random.RandomState([seed, epoch]).permutation(size)
+
+
+class Sampler:
+    """The `batch_sampler` of a torch DataLoader. One pass lasts until the job's epoch is over.
+
+    Every worker needs the same data set and `seed`. A step's samples come as one batch, or in
+    batches of `batch_size` for gradient accumulation.
+
+    A loader with processes asks ahead of the tokens, and gets a forecast. When workers come or go,
+    the batches that it holds already may repeat or skip samples. libworker's DataLoader is exact.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        optimizer: Member,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(optimizer, Member):
+            raise TypeError("the optimizer must be a DistributedOptimizer or a LocalOptimizer")
+        if optimizer._samples is None:
+            raise ArgumentError("the tokens have no batch size; wrap the optimizer with samples=N")
+        self._optimizer, self._size = optimizer, len(dataset)
+        self._step_samples = optimizer._samples
+        self._batch = self._step_samples if batch_size is None else operator.index(batch_size)
+        self._seed = operator.index(seed) % 2**32 if shuffle else None
+        if self._size == 0:
+            raise ArgumentError("the data set is empty")
+        if self._batch < 1 or self._step_samples % self._batch:
+            raise ArgumentError(
+                f"batch_size={batch_size} must divide the optimizer's samples={self._step_samples}"
+            )
+
+    @property
+    def position(self) -> int:
+        """The samples that the whole job has taken before this step."""
+        current = self._optimizer._slice(0)
+        return current.position if current else self._optimizer.stats.job_samples
+
+    @property
+    def epoch(self) -> int:
+        """The job's, from 0."""
+        return self.position // self._size
+
+    def __len__(self) -> int:
+        """About the batches of an epoch, with the workers that are there now."""
+        job_batch = self._optimizer.token.step_samples // self._optimizer._steps_per_token
+        return -(-self._size // max(job_batch, 1)) * (self._step_samples // self._batch)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        optimizer, epoch = self._optimizer, self.epoch
+        given: collections.deque[Slice] = collections.deque()  # and not yet stepped on
+        steps, warned = optimizer._steps_taken, False
+        while True:
+            for _ in range(min(optimizer._steps_taken - steps, len(given))):
+                given.popleft()
+            steps = optimizer._steps_taken
+            if given and given[0] != optimizer._slice(0) and not warned:
+                logger.warning("the workers changed, so batches loaded ahead may repeat samples")
+                warned = True
+            ahead = optimizer._slice(len(given))
+            if ahead is None and len(given) > 1 and optimizer._is_async:
+                raise OrderError(
+                    "in async mode a loader cannot ask this far ahead of step(); "
+                    "use libworker.torch.DataLoader, or num_workers=0"
+                )
+            if ahead is None or ahead.position // self._size > epoch:
+                return
+            given.append(ahead)
+            yield from self._batches(ahead)
+
+    def _batches(self, data: Slice) -> list[list[int]]:
+        epochs, indices = np.divmod(np.arange(data.first, data.first + data.samples), self._size)
+        if self._seed is not None:
+            for epoch in range(epochs[0], epochs[-1] + 1):
+                within = epochs == epoch
+                indices[within] = _order(self._size, self._seed, epoch)[indices[within]]
+        # A short step has as many batches as any other, since loops count them.
+        count = self._step_samples // self._batch
+        parts = np.array_split(np.resize(indices, max(len(indices), count)), count)
+        return [part.tolist() for part in parts]
+
+
+class _Batches:
+    """The data set of the inner loader. Its keys are whole batches, which may be empty."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self.dataset, self._collate = dataset, collate
+
+    def __getitem__(self, indices: list[int]) -> Any:
+        if not indices:
+            return None
+        if fetch_all := getattr(self.dataset, "__getitems__", None):
+            return self._collate(fetch_all(indices))
+        return self._collate([self.dataset[index] for index in indices])
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
+
+
+class _Requests:
+    """The endless sampler of the inner loader: it asks for the batches that are likely next."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self.made: collections.deque[list[int]] = collections.deque()
+        self.aim()
+
+    def aim(self, batches_taken: int = 0) -> None:
+        """Goes on from this batch of the step in progress."""
+        self._step, self._batch = self._sampler._optimizer._steps_taken, batches_taken
+
+    def __iter__(self) -> Iterator[list[int]]:
+        optimizer = self._sampler._optimizer
+        while True:
+            if self._step < optimizer._steps_taken:
+                self.aim()
+            data = optimizer._slice(self._step - optimizer._steps_taken)
+            batches = self._sampler._batches(data) if data else []
+            self.made.append(batches[self._batch] if batches else [])
+            if batches:
+                self._batch += 1
+                if self._batch >= len(batches):
+                    self._step, self._batch = self._step + 1, 0
+            yield self.made[-1]
+
+
+class DataLoader:
+    """Loads what the tokens name. One pass lasts until the job's epoch is over.
+
+    It loads ahead by the tokens' forecast, and drops what a change of workers has made void.
+    The arguments of Sampler apply, and the rest go to torch's DataLoader. The loader's processes
+    stay from one epoch to the next.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        optimizer: Member,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        for name in {"sampler", "batch_sampler", "drop_last", "in_order"} & options.keys():
+            raise ArgumentError(f"the tokens choose the samples and their order; leave out {name}")
+        self.dataset = dataset
+        self.sampler = Sampler(
+            dataset, optimizer, batch_size=batch_size, shuffle=shuffle, seed=seed
+        )
+        self._requests = _Requests(self.sampler)
+        self._loader = torch.utils.data.DataLoader(
+            _Batches(dataset, collate_fn or torch.utils.data.default_collate),
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=_as_it_is,
+            **options,
+        )
+        self._loaded: Iterator[Any] | None = None
+
+    @property
+    def position(self) -> int:
+        return self.sampler.position
+
+    @property
+    def epoch(self) -> int:
+        return self.sampler.epoch
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        optimizer, epoch = self.sampler._optimizer, self.epoch
+        while (data := optimizer._slice(0)) and self.epoch <= epoch:
+            steps, batches = optimizer._steps_taken, self.sampler._batches(data)
+            for taken, indices in enumerate(batches):
+                if optimizer._steps_taken != steps:
+                    raise OrderError(
+                        f"step() came after {taken} of the {len(batches)} batches of a step; "
+                        "the optimizer's samples must be what lies between two calls of step()"
+                    )
+                yield self._load(indices, taken)
+            if optimizer._steps_taken == steps and not optimizer.done:
+                raise OrderError(
+                    "the loop wants another batch, and has not called step() on this token's; "
+                    "to accumulate, give the loader a batch_size below the optimizer's samples"
+                )
+
+    def _load(self, indices: list[int], taken: int) -> Any:
+        requests = self._requests
+        if self._loaded is None:
+            requests.made.clear()
+            requests.aim(taken)
+            self._loaded = iter(self._loader)
+        try:
+            while True:
+                if indices not in requests.made:
+                    requests.aim(taken)
+                batch = next(self._loaded)
+                if requests.made.popleft() == indices:
+                    return batch
+        except BaseException:
+            self._loaded = None  # nobody knows which request it has used up
+            raise

@@ -1,0 +1,333 @@
+"""An exchange in every step, with the optimizer on the shards."""
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from libworker._errors import ArgumentError, LostError, OrderError
+from libworker._worker import State
+from libworker.torch._member import Member, check_arguments
+from libworker.torch._settings import Settings
+from libworker.torch._variables import Parameter, to_array
+
+logger = logging.getLogger("libworker")
+
+_WATCHED_STEPS = 2  # the second shows what the loop does between step() and zero_grad()
+_PUSH_AT_STEP = 'wrap the optimizer with push="step"'
+
+
+class _Mark(NamedTuple):
+    """A gradient as backward left it. Only the sum tells of a change made through `.data`."""
+
+    address: int
+    version: int
+    rate: float
+    total: torch.Tensor
+
+
+class DistributedOptimizer(Member):
+    """Trains `model` in a job of psd, whose shards run `optimizer`.
+
+    It joins at once, and the model then holds the job's values. `samples` is this worker's batch
+    for one step(), and so its weight in the mean. Other options are those of libworker.Worker.
+
+    `push` says when gradients leave:
+      "backward"  each as soon as it is there. To change it afterwards is an error.
+      "step"      in step(), so that clipping and the like take effect.
+      "auto"      in step() for two steps, and then in backward unless the loop changed them.
+
+    With `overlap`, step() does not wait for the new values: each is awaited at its first use.
+    """
+
+    _step_supports_amp_scaling = True  # so a GradScaler leaves the skipping of a step to us
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        servers: str | Sequence[str] | None = None,
+        *,
+        samples: int | None = None,
+        push: Literal["auto", "backward", "step"] = "auto",
+        overlap: bool = False,
+        **options: Any,
+    ) -> None:
+        check_arguments(model, optimizer, options)
+        if push not in ("auto", "backward", "step"):
+            raise ArgumentError(f"push must be 'auto', 'backward' or 'step', not {push!r}")
+        self._settings = Settings(optimizer)
+        self._push, self._overlap = push, overlap
+        self._passes = 1  # of backward in a step, outside no_sync()
+        self._syncing = True
+        self._opened = False
+        self._counts: dict[Parameter, int] = {}
+        self._marks: dict[Parameter, _Mark] = {}
+        self._sent: set[Parameter] = set()
+        self._change: str | None = None  # what the loop did after backward, in this step
+        self._accumulators: list[Any] = []  # autograd drops one, hooks and all, if nobody holds it
+        options = {**options, "servers": servers, "optimizer": self._settings.for_shards()}
+        super().__init__(model, optimizer, samples, 1, {"keep_state": True, **options})
+        for parameter in self._trained:
+            self._hook(parameter)
+        self._hand_over_state()
+
+    def _declare_groups(self) -> None:
+        for group in self.param_groups[1:]:
+            self._worker.add_group(float(group["lr"]), float(group["weight_decay"]))
+        for parameter in self._trained:
+            self._worker.set_group(parameter.number, parameter.group or 0)
+        self._rates = [float(group["lr"]) for group in self.param_groups]
+
+    # ---- Backward
+
+    def _hook(self, parameter: Parameter) -> None:
+        """The hooks hold this optimizer weakly, so that dropping it leaves the job."""
+        owner = weakref.ref(self)
+
+        def before(_: object) -> None:
+            if (optimizer := owner()) and not optimizer.done:
+                optimizer._before_accumulating(parameter)
+
+        def after(_: object) -> None:
+            if (optimizer := owner()) and not optimizer.done:
+                optimizer._after_accumulating(parameter)
+
+        with torch.enable_grad():
+            accumulator = torch.autograd.graph.get_gradient_edge(parameter.tensor).node
+        self._accumulators.append(accumulator)
+        parameter.hooks.append(accumulator.register_prehook(before))
+        parameter.hooks.append(parameter.tensor.register_post_accumulate_grad_hook(after))
+
+    def _before_accumulating(self, parameter: Parameter) -> None:
+        tensor = parameter.tensor
+        if parameter.awaited:
+            raise OrderError(
+                f"{parameter.name!r} was used by compiled code that did not wait for its new "
+                "value; wrap the optimizer with overlap=False"
+            )
+        if parameter in self._sent:
+            raise OrderError(
+                f"the gradient of {parameter.name!r} has left, and backward came again before "
+                f"step(); run all passes but the last under optimizer.no_sync(), or {_PUSH_AT_STEP}"
+            )
+        if parameter in self._marks:
+            self._note_changes([parameter])
+        is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
+        if tensor.grad is None and is_plain:
+            tensor.grad = parameter.gradient.zero_().detach()  # autograd adds into the arena
+
+    def _after_accumulating(self, parameter: Parameter) -> None:
+        self._marks.pop(parameter, None)
+        gradient = parameter.tensor.grad
+        if self._push == "step" or not self._syncing or gradient is None:
+            return
+        self._open_step()
+        count = self._counts[parameter] = self._counts.get(parameter, 0) + 1
+        if self._push == "auto" or count == self._passes:
+            self._marks[parameter] = self._mark(parameter, gradient)
+        if self._push == "backward" and count == self._passes:
+            self._send(parameter)
+
+    def _mark(self, parameter: Parameter, gradient: torch.Tensor) -> _Mark:
+        gradient = gradient.detach()
+        address = 0 if gradient.is_sparse else gradient.data_ptr()
+        total = gradient.sum(dtype=torch.float32)
+        return _Mark(address, gradient._version, self._rate(parameter), total)
+
+    def _rate(self, parameter: Parameter) -> float:
+        return float(self.param_groups[parameter.group or 0]["lr"])
+
+    def _open_step(self) -> None:
+        if not self._opened:
+            self._schedule.follow(self._token.step, self)
+            self._settings.check_unchanged()
+            for parameter in self._frozen:
+                self._heed_overwrite(parameter)
+            self._opened = True
+
+    def _send(self, parameter: Parameter) -> None:
+        if parameter.awaited:
+            parameter.load()
+        self._heed_overwrite(parameter)
+        group, rate = parameter.group or 0, self._rate(parameter)
+        if rate != self._rates[group]:
+            self._worker.set_learning_rate(rate, group)
+            self._rates[group] = rate
+        if not self._sits_out:
+            parameter.push(parameter.tensor.grad, self._downloads)
+        self._sent.add(parameter)
+
+    def _note_changes(self, parameters: Sequence[Parameter]) -> None:
+        """Compares these with their marks."""
+        totals: dict[torch.device, list[tuple[Parameter, torch.Tensor, torch.Tensor]]] = {}
+        for parameter in parameters:
+            gradient, then = parameter.tensor.grad, self._marks[parameter]
+            now = None if gradient is None else self._mark(parameter, gradient)
+            if now is None or now[:2] != then[:2]:
+                self._change = f"the gradient of {parameter.name!r}"
+                return
+            if now.rate != then.rate:
+                self._change = "the learning rate"
+                return
+            totals.setdefault(now.total.device, []).append((parameter, then.total, now.total))
+        for rows in totals.values():  # one wait for each GPU
+            bits = torch.stack([total for row in rows for total in row[1:]]).view(torch.int32)
+            for row in (bits[0::2] != bits[1::2]).nonzero()[:1]:
+                self._change = f"the gradient of {rows[int(row)][0].name!r}"
+
+    # ---- What the loop calls
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in here only accumulate, as under DistributedDataParallel's."""
+        before, self._syncing = self._syncing, False
+        try:
+            yield
+        finally:
+            self._syncing = before
+
+    def set_samples(self, samples: int) -> None:
+        """Before backward: this step's batch, where it is not the usual one."""
+        if not self.done:
+            self._worker.set_samples(samples)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._sent:
+            raise OrderError(
+                "zero_grad() comes between backward and step(), and the gradients have left; "
+                f"to drop a batch after backward, {_PUSH_AT_STEP}"
+            )
+        super().zero_grad(set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Pushes what has not left yet, takes the next token, and gives the model its values."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self.optimizer._opt_called = True  # which a scheduler of the wrapped optimizer looks for
+        if not self._may_step():
+            return loss
+        self._open_step()
+        self._note_changes(list(self._marks))
+        if hasattr(self, "found_inf"):
+            self._change = "the gradients, which a GradScaler has scaled,"
+        if self._change and self._sent:
+            raise OrderError(
+                f"something changed {self._change} between backward and step(), when the "
+                f"gradients had left; {_PUSH_AT_STEP}"
+            )
+        self._settle()
+        for parameter in self._trained:
+            if parameter not in self._sent:
+                self._heed_overwrite(parameter)
+        self._unscale()
+        for parameter in self._trained:
+            if parameter not in self._sent and parameter.tensor.grad is not None:
+                self._send(parameter)
+        self._choose_when_to_push()
+        self._steps_taken += 1
+        self._end_step()
+        self._begin_step()
+        return loss
+
+    def _unscale(self) -> None:
+        """A GradScaler sets these two for the time of the call."""
+        if getattr(self, "found_inf", False):
+            self._sits_out = True
+        elif (scale := getattr(self, "grad_scale", None)) is not None:
+            inverse = 1 / float(scale)
+            for parameter in self._trained:
+                if parameter.tensor.grad is not None:
+                    parameter.tensor.grad.detach().mul_(inverse)
+
+    def _choose_when_to_push(self) -> None:
+        if self._push != "auto":
+            return
+        self._passes = max([self._passes, *self._counts.values()])
+        if self._change:
+            self._push = "step"
+            logger.info("gradients leave in step(), as %s changed after backward", self._change)
+        elif self._steps_taken + 1 >= _WATCHED_STEPS and self._counts:
+            self._push = "backward"
+
+    def _begin_step(self) -> None:
+        self._opened, self._change = False, None
+        for table in (self._counts, self._marks, self._sent):
+            table.clear()
+        if self._overlap and not self._done:
+            for parameter in self._trained:
+                parameter.tensor.grad = None  # its memory is the library's until the value is back
+            for variable in self._changing:
+                variable.load_on_first_use()
+        else:
+            for variable in self._changing:
+                variable.load()
+
+    def _settle(self) -> None:
+        for variable in self._changing:
+            if variable.awaited:
+                variable.load()
+
+    def finish(self) -> None:
+        self._downloads.wait()
+        super().finish()
+
+    def close(self) -> None:
+        self._sent.clear()
+        super().close()
+
+    # ---- The optimizer's state
+
+    def state_dict(self) -> Any:
+        """As the wrapped optimizer's, with the state that the shards hold."""
+        if self._left or self._sent:
+            raise OrderError(
+                "the optimizer's state is on the shards; "
+                "call state_dict() after a step(), and before finish()"
+            )
+        try:
+            for parameter, state in zip(self._trained, self._fetch_state(), strict=True):
+                if state.updates and state.arrays:
+                    held = {name: torch.from_numpy(array) for name, array in state.arrays.items()}
+                    if not isinstance(self.optimizer, torch.optim.SGD):
+                        held["step"] = torch.tensor(float(state.updates))
+                    self.state[parameter.tensor] = held
+            return self.optimizer.state_dict()
+        finally:
+            self.state.clear()
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        """Before the first step(). A job that is under way keeps its own state."""
+        if self._left or self._steps_taken or self._sent:
+            raise OrderError("load_state_dict() must come before the first step")
+        self.optimizer.load_state_dict(state_dict)
+        self._settings.check_unchanged()
+        self._hand_over_state()
+
+    def _fetch_state(self) -> list[State]:
+        while True:
+            try:
+                return [self._worker.get_state(parameter.number) for parameter in self._trained]
+            except LostError:
+                if self._done:
+                    raise
+            self._settle()
+            self._next_token()  # which joins again
+            self._begin_step()
+
+    def _hand_over_state(self) -> None:
+        if self.state and not self._job_is_new():
+            logger.warning("the job is at step %d, so its optimizer state stands", self._token.step)
+        elif self.state:
+            for parameter in self._trained:
+                held = dict(self.state.get(parameter.tensor, {}))
+                updates = int(held.pop("step", 1))
+                arrays = {name: to_array(each) for name, each in held.items() if each is not None}
+                if arrays:
+                    self._worker.set_state(parameter.number, state=State(updates, arrays))
+        self.state.clear()

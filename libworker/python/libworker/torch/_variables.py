@@ -1,0 +1,168 @@
+"""A model's parameters and buffers as the variables of a job.
+
+The model keeps its own memory, into which each new value is copied. So nothing changes under a
+backward pass, and a value travels in the order of its shape whatever its strides, type and device.
+"""
+
+import warnings
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+import torch
+
+from libworker._errors import ArgumentError
+from libworker._worker import Array, Worker
+from libworker.torch import _cuda, _lazy
+
+Kind = Literal["trained", "averaged", "frozen"]
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    array: Array = tensor.detach().to("cpu", torch.float32).numpy()
+    return array
+
+
+class Variable:
+    def __init__(self, name: str, kind: Kind, tensor: torch.Tensor) -> None:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ArgumentError(f"{name!r} has no shape yet; run the model once before wrapping it")
+        if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
+            raise ArgumentError(
+                f"{name!r} is a {tensor.layout} tensor on {tensor.device}; "
+                "it must be dense, and on the CPU or a CUDA device"
+            )
+        self.name, self.kind, self.tensor = name, kind, tensor
+        self.awaited = False  # the tensor still holds the last step's value
+        self.hooks: list[torch.utils.hooks.RemovableHandle] = []
+
+    def declare(self, worker: Worker) -> None:
+        self._worker = worker
+        self.number = worker.declare(self.name, to_array(self.tensor), kind=self.kind)
+
+    def attach(self) -> None:
+        """After joining."""
+        with warnings.catch_warnings():  # that PyTorch has no read-only tensors
+            warnings.simplefilter("ignore", UserWarning)
+            self.value = torch.from_numpy(self._worker.value(self.number))
+        self._gradient_array = self._worker.gradient(self.number)
+        self.gradient = torch.from_numpy(self._gradient_array)
+
+    def load(self) -> None:
+        """Waits for this step's value, and gives it to the model."""
+        self._worker.wait(self.number)
+        _lazy.restore(self.tensor)
+        self.awaited = False
+        target = self.tensor.detach()
+        self._check_shape(target)
+        value = self.value if target.is_floating_point() else self.value.round()
+        if target.is_cuda:
+            _cuda.upload(value, target)
+        else:
+            target.copy_(value)
+        self._loaded_version = target._version
+
+    def load_on_first_use(self) -> None:
+        self.awaited = _lazy.defer(self.tensor, self.load)
+        if not self.awaited:
+            self.load()
+
+    def release(self) -> None:
+        """Leaves the tensor to itself. An awaited value will not come."""
+        for hook in self.hooks:
+            hook.remove()
+        _lazy.restore(self.tensor)
+        self.awaited = False
+
+    def was_overwritten(self) -> bool:
+        """Whether somebody has changed the tensor since load() or the last call. Before a push."""
+        before, self._loaded_version = self._loaded_version, self.tensor._version
+        return before != self._loaded_version and not self._holds(self.tensor.detach().cpu())
+
+    def push(self, tensor: torch.Tensor, downloads: _cuda.Downloads) -> None:
+        self._check_shape(tensor)
+        tensor = tensor.detach().to_dense()
+        if tensor.is_cuda:
+            downloads.start(tensor, self._push_from_host)
+        else:
+            self._push_from_host(tensor)
+
+    def _push_from_host(self, tensor: torch.Tensor) -> None:
+        if self.kind == "averaged" and self._holds(tensor):
+            return  # or a constant would drift by the rounding of its mean
+        if tensor.data_ptr() != self.gradient.data_ptr():
+            self.gradient.copy_(tensor)
+        self._worker.push(self.number, self._gradient_array)
+
+    def _check_shape(self, tensor: torch.Tensor) -> None:
+        if tensor.shape != self.value.shape:
+            raise ArgumentError(
+                f"{self.name!r} had the shape {tuple(self.value.shape)} when it was wrapped, and "
+                f"now has {tuple(tensor.shape)}; a job's shapes cannot change"
+            )
+
+    def _holds(self, tensor: torch.Tensor) -> bool:
+        return bool(torch.equal(tensor, self.value.to(tensor.dtype)))
+
+
+class Parameter(Variable):
+    """Trained if it is in the optimizer's group number `group`, and frozen if that is None."""
+
+    def __init__(self, name: str, tensor: torch.Tensor, group: int | None) -> None:
+        super().__init__(name, "frozen" if group is None else "trained", tensor)
+        self.group = group
+        if tensor.dtype not in _FLOATS:
+            raise TypeError(
+                f"{name!r} is {tensor.dtype}, and shards hold float32; "
+                "parameters must be float32, bfloat16 or float16"
+            )
+
+
+class Buffer(Variable):
+    def __init__(self, name: str, module: torch.nn.Module, attribute: str) -> None:
+        super().__init__(name, "averaged", module._buffers[attribute])
+        self._module, self._attribute = module, attribute
+
+    def push_current(self, downloads: _cuda.Downloads) -> None:
+        """A module may have assigned a new tensor instead of writing to the old one."""
+        self.tensor = self._module._buffers[self._attribute]
+        self.push(self.tensor, downloads)
+
+
+def _is_shared(module: torch.nn.Module, attribute: str, buffer: torch.Tensor) -> bool:
+    """Indices, masks with infinities and caches stay with each worker."""
+    if attribute in module._non_persistent_buffers_set:
+        return False
+    if attribute == "num_batches_tracked":
+        return True
+    return buffer.dtype in _FLOATS and bool(np.isfinite(to_array(buffer)).all())
+
+
+def find_variables(model: torch.nn.Module, groups: Mapping[torch.Tensor, int]) -> list[Variable]:
+    """In the order of the modules, which is about that of first use. Tied ones count once."""
+    found: list[Variable] = []
+    seen: set[torch.Tensor] = set()
+    for path, module in model.named_modules():
+        # torch.compile's wrapper is no part of a name.
+        prefix = "".join(f"{part}." for part in path.split(".") if part not in ("", "_orig_mod"))
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is None or tensor in seen:
+                continue
+            seen.add(tensor)
+            name = prefix + attribute
+            if attribute not in module._parameters:
+                if _is_shared(module, attribute, tensor):
+                    found.append(Buffer(name, module, attribute))
+            elif tensor.requires_grad and tensor in groups:
+                found.append(Parameter(name, tensor, groups[tensor]))
+            elif tensor.dtype in _FLOATS:
+                found.append(Parameter(name, tensor, None))
+    for tensor in groups.keys() - seen:
+        raise ArgumentError(
+            f"group {groups[tensor]} of the optimizer has a parameter of shape "
+            f"{tuple(tensor.shape)} that is not in the model; pass a module that holds them all, "
+            "such as a torch.nn.ModuleList"
+        )
+    return [variable for variable in found if variable.tensor.numel() > 0]

@@ -1,0 +1,116 @@
+"""A scheduler follows the job: after a return, a restart and a rollback."""
+
+import pytest
+import torch
+from torch.optim import lr_scheduler
+
+from harness import in_threads, wait_until
+from harness.psctl import status
+from libworker.torch import DistributedOptimizer, LocalOptimizer
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+SCHEDULERS = {
+    "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 40),
+    "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
+    "one-cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1, 40, cycle_momentum=False),
+    "chained": lambda optimizer: lr_scheduler.ChainedScheduler(
+        [lr_scheduler.LinearLR(optimizer), lr_scheduler.ExponentialLR(optimizer, 0.9)]
+    ),
+}
+
+
+class Trainer:
+    """Its gradient is 1, and it calls its scheduler after every `period` steps of the job."""
+
+    def __init__(self, servers, kind="cosine", period=1, every=None, **options):
+        self.model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(self.model.weight)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1)
+        self.scheduler = SCHEDULERS[kind](self.optimizer)
+        self.period, self.every, self.steps, self.rates = period, every, 0, {}
+        if servers:
+            wrapper = LocalOptimizer if every else DistributedOptimizer
+            options |= {"every": every} if every else {}
+            self.optimizer = wrapper(self.model, self.optimizer, servers, **options)
+
+    def run_to(self, end):
+        while (step := self.current_step()) < end:
+            self.optimizer.zero_grad()
+            self.model.weight.sum().backward()
+            self.optimizer.step()
+            self.steps += 1
+            self.rates[step] = self.optimizer.param_groups[0]["lr"]
+            if (step + 1) % self.period == 0:
+                self.scheduler.step()
+        return self
+
+    def current_step(self):
+        if not hasattr(self.optimizer, "token"):
+            return self.steps
+        return self.optimizer.token.step * (self.every or 1) + self.steps % (self.every or 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "period", "stop", "every"),
+    [
+        *((kind, 1, 7, None) for kind in SCHEDULERS),
+        ("cosine", 4, 10, None),
+        ("cosine", 4, 12, None),  # between two epochs
+        ("cosine", 1, 9, 3),
+    ],
+)
+def test_the_only_worker_returns(processes, kind, period, stop, every):
+    servers = processes.shards(1).servers
+    Trainer(servers, kind, period, every).run_to(stop).optimizer.close()
+    returned = Trainer(servers, kind, period, every).run_to(21)
+    returned.optimizer.finish()
+    alone = Trainer(None, kind, period).run_to(21)
+    assert returned.rates == {step: alone.rates[step] for step in range(stop, 21)}
+    assert returned.model.weight.item() == pytest.approx(alone.model.weight.item(), rel=1e-6)
+
+
+def test_a_wrong_forecast_is_corrected_by_the_others(processes):
+    servers = processes.shards(1).servers
+    senior = Trainer(servers, period=4).run_to(3)  # the scheduler has not shown its period yet
+
+    def go_on():
+        wait_until(lambda: len(status(processes, servers)["workers"]) == 2, "the second worker")
+        senior.run_to(12).optimizer.finish()
+
+    def join():
+        with (junior := Trainer(servers, period=4)).optimizer:
+            return junior.run_to(12)
+
+    junior = in_threads(go_on, join)[1]
+    later = range(min(junior.rates) + 1, 12)
+    assert [junior.rates[step] for step in later] == [senior.rates[step] for step in later] != []
+
+
+def test_a_rollback_takes_the_scheduler_back(processes, tmp_path):
+    shards = processes.shards(2, "--checkpoint-dir", tmp_path, "--checkpoint-steps", 10)
+    trainer = Trainer(shards.servers).run_to(16)
+    for shard in shards:
+        shard.wait_for(r"checkpoint.* step 10\b")
+    shards.restart(1)
+    trainer.run_to(25).optimizer.finish()
+    alone = Trainer(None).run_to(25)
+    assert trainer.steps > 25
+    assert trainer.rates == alone.rates
+    assert trainer.model.weight.item() == pytest.approx(alone.model.weight.item(), rel=1e-6)
+
+
+def test_a_rate_that_follows_a_metric_is_taken_over(processes):
+    servers = processes.shards(1).servers
+
+    def rate_after(steps):
+        model = torch.nn.Linear(1, 1)
+        optimizer = DistributedOptimizer(model, torch.optim.SGD(model.parameters(), 1), servers)
+        scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.3, patience=2)
+        for _ in range(steps):
+            optimizer.step()
+            scheduler.step(1.0)
+        optimizer.close()
+        return optimizer.param_groups[0]["lr"]
+
+    assert rate_after(5) == rate_after(1) == 0.3

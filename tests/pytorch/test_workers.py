@@ -1,0 +1,158 @@
+"""Several PyTorch workers: they match one process, and they come and go."""
+
+import re
+import signal
+
+import pytest
+import torch
+
+from harness import in_threads, torch_jobs
+from harness.torch_jobs import (
+    assert_same,
+    batch,
+    make_model,
+    make_optimizer,
+    make_scheduler,
+    train_step,
+)
+from libworker.torch import DistributedOptimizer
+
+LINE = re.compile(r"^step (\d+) world (\d+) join (\d+) (\w+) (\S+)\n", re.MULTILINE)
+
+
+def steps_of(process):
+    return {int(step): rest for step, *rest in LINE.findall(process.stdout)}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [("sgd", {"forks": 2}), ("adamw", {"overlap": True, "transport": "tcp"})],
+    ids=["sgd", "adamw"],
+)
+def test_two_processes_match_one_on_the_joined_batch(processes, tmp_path, recipe, options):
+    job = {"servers": processes.shards(2).servers, "workers": 2, "steps": 50, "recipe": recipe}
+    workers = [
+        torch_jobs.start(processes, rows=rows, save=f"{rows[0]}.pt", **job, **options)
+        for rows in ([0, 3], [3, 8])
+    ]
+    model = make_model()
+    optimizer = make_optimizer(recipe, model)
+    scheduler = make_scheduler(optimizer)
+    for step in range(50):
+        train_step(model, optimizer, batch(step))
+        scheduler.step()
+
+    for worker in workers:
+        assert "Warning" not in worker.wait().stderr
+    first, second = (torch.load(tmp_path / name) for name in ("0.pt", "3.pt"))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, model.state_dict(), rtol=0, atol=2e-5)
+    assert (first["4.weight"] - make_model()[4].weight).abs().max() > 0.01
+
+
+def test_one_of_three_is_killed_and_returns(processes):
+    shards = processes.shards(2, "--timeout", 1000)  # so only a closed socket can evict
+    job = {"servers": shards.servers, "workers": 3, "norm": True, "pause_s": 0.02}
+    others = [torch_jobs.start(processes, seed=seed, **job) for seed in (0, 1)]
+    victim = torch_jobs.start(processes, seed=2, forks=2, **job)
+    victim.wait_for(r"^step 10 ")
+    victim.kill()  # and its loader's processes live on
+    others[0].wait_for(r"^step \d+ world 2 ", count=5)
+    returned = torch_jobs.start(processes, seed=3, overlap=True, **job)
+    returned.wait_for(r"^step ", count=5)
+    returned.send(signal.SIGINT)
+    assert "KeyboardInterrupt" in returned.wait(-signal.SIGINT).stderr
+
+    own = steps_of(returned)
+    for other in others:
+        other.wait_for(rf"^step {max(own) + 5} world 2 ")
+        seen = steps_of(other)
+        assert list(seen) == list(range(len(seen)))
+        assert {join for _, join, _, _ in seen.values()} == {"1"}
+        assert own == {step: seen[step] for step in own}  # the same values, and the same rate
+    assert min(own) > 15
+
+
+def test_an_exception_in_the_loop_does_not_hold_the_others(processes):
+    job = {"servers": processes.shards(1, "--timeout", 1000).servers, "workers": 2, "steps": 8}
+    failing = torch_jobs.start(processes, fail_at=3, **job)
+    model = make_model()
+    with DistributedOptimizer(model, make_optimizer("sgd", model), **job) as optimizer:
+        while not optimizer.done:
+            train_step(model, optimizer, batch(0))
+    assert (optimizer.stats.job_steps, optimizer.world) == (8, 1)
+    failing.wait_for("RuntimeError: a fault in the loop")
+    assert failing.status is None
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_workers_with_unequal_data_all_finish(processes, mode):
+    servers = processes.shards(2).servers
+
+    def work(batches):
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.zeros_(model.weight)
+        inner = torch.optim.SGD(model.parameters(), lr=1)
+        optimizer = DistributedOptimizer(model, inner, servers, workers=3, mode=mode)
+        for _ in range(batches):
+            optimizer.zero_grad()
+            model.weight.sum().backward()
+            optimizer.step()
+        optimizer.finish()
+        return -model.weight.item()
+
+    reached = in_threads(*(lambda batches=batches: work(batches) for batches in (0, 4, 11)))
+    if mode == "sync":
+        assert reached == [0, 4, 11]
+    else:
+        assert reached[1] >= 4 and 11 <= reached[2] <= 15
+
+
+def test_batch_norm_statistics_are_the_weighted_mean(processes):
+    servers = processes.shards(2).servers
+
+    def work(level, samples):
+        model = torch.nn.BatchNorm1d(3, momentum=0.5)
+        inner = torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=1)
+        with DistributedOptimizer(model, inner, servers, workers=2) as optimizer:
+            optimizer.set_samples(samples)
+            model(torch.full((4, 3), level)).sum().backward()
+            optimizer.step()
+        return model
+
+    first, second = in_threads(lambda: work(2.0, 1), lambda: work(10.0, 3))
+    assert_same(first, second, 0)
+    assert first.running_mean.tolist() == [0.5 * (2 * 1 + 10 * 3) / 4] * 3
+    assert first.num_batches_tracked == 1
+
+
+def test_a_returning_script_that_loads_its_old_checkpoint_harms_nothing(processes):
+    servers = processes.shards(1).servers
+    model = make_model(norm=True)
+    optimizer = DistributedOptimizer(model, make_optimizer("adamw", model), servers)
+    train_step(model, optimizer, batch(0))
+    old = optimizer.state_dict()
+    train_step(model, optimizer, batch(1))
+    current = optimizer.state_dict()
+    optimizer.close()
+
+    returned = make_model(seed=1, norm=True)
+    with DistributedOptimizer(returned, make_optimizer("adamw", returned), servers) as optimizer:
+        assert_same(returned, model, 0)
+        returned.load_state_dict(make_model(seed=2, norm=True).state_dict())
+        optimizer.load_state_dict(old)
+        with pytest.warns(UserWarning, match="the values on its shards stand"):
+            train_step(returned, optimizer, batch(2))
+        assert_same(returned, model, 0)
+        torch.testing.assert_close(optimizer.state_dict()["state"], current["state"])
+
+
+def test_state_dict_rides_out_a_lost_shard(processes, tmp_path):
+    shards = processes.shards(1, "--checkpoint-dir", tmp_path, "--checkpoint-steps", 4)
+    model = make_model()
+    with DistributedOptimizer(model, make_optimizer("adamw", model), shards.servers) as optimizer:
+        for step in range(6):
+            train_step(model, optimizer, batch(step))
+        shards[0].wait_for(r"checkpoint.* step 4\b")
+        shards.restart(0)
+        assert optimizer.state_dict()["state"][0]["step"] == optimizer.token.step == 4
