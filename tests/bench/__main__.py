@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import exchange, limits
+from bench import exchange, limits, pytorch
 from bench.session import Session
 from harness import ROOT, Network, NoNamespacesError
 
@@ -24,6 +24,9 @@ CASES = {
         exchange.scaling_slow,
         exchange.slow_start,
         exchange.congestion,
+        pytorch.ddp,
+        pytorch.ddp_loopback,
+        pytorch.local_sgd,
         limits.many_workers,
         limits.ten_models,
         limits.tiny_variables,
@@ -45,6 +48,9 @@ CONTENDERS = [
     "gloo",
     "tensorflow",
     "iperf3",
+    "ddp",
+    "ddp-tuned",
+    "psd-overlap",
 ]
 
 
