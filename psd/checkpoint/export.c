@@ -6,24 +6,33 @@
 #include "proto/base/safetensors.h"
 #include "psd/checkpoint/checkpoint.h"
 
+/* A name that starts with a dot marks a wrapper's bookkeeping, which no model would load. */
+static bool is_exported(const Pb__Variable *variable)
+{
+    return variable->name[0] != '.';
+}
+
 static int write_header(struct atomic_file *file, const struct image *image, struct error *error)
 {
     const Pb__Job *spec = image->job.spec;
     struct stored_tensor *tensors = calloc(spec->n_variables, sizeof *tensors);
     if (!tensors)
         return error_set(error, "out of memory");
+    size_t count = 0;
     for (size_t i = 0; i < spec->n_variables; i++) {
         const Pb__Variable *variable = spec->variables[i];
-        tensors[i] =
-            (struct stored_tensor){variable->name, DTYPE_F32, .rank = (int)variable->n_shape};
+        if (!is_exported(variable))
+            continue;
+        struct stored_tensor *tensor = &tensors[count++];
+        *tensor = (struct stored_tensor){variable->name, DTYPE_F32, .rank = (int)variable->n_shape};
         for (size_t d = 0; d < variable->n_shape; d++)
-            tensors[i].shape[d] = (int64_t)variable->shape[d];
+            tensor->shape[d] = (int64_t)variable->shape[d];
     }
     char step[24];
     snprintf(step, sizeof step, "%" PRIu64, image->part.point.step);
     /* Hugging Face's loaders ask for "format". */
     const struct metadata metadata[] = {{"format", "pt"}, {"step", step}, {0}};
-    int result = safetensors_write_header(file, tensors, spec->n_variables, metadata, error);
+    int result = safetensors_write_header(file, tensors, count, metadata, error);
     free(tensors);
     return result;
 }
@@ -45,8 +54,9 @@ int checkpoint_export(const char *path, struct image *const *images, uint32_t co
     int result = file ? write_header(file, images[0], error) : -1;
     for (uint32_t i = 0; i < layout->chunk_count && result == 0; i++) {
         const struct chunk *chunk = &layout->chunks[i];
-        result = atomic_file_write(file, images[chunk->shard]->arrays[0] + chunk->shard_offset,
-                                   chunk->count * sizeof(float), error);
+        if (is_exported(images[0]->job.spec->variables[chunk->variable]))
+            result = atomic_file_write(file, images[chunk->shard]->arrays[0] + chunk->shard_offset,
+                                       chunk->count * sizeof(float), error);
     }
     if (result == 0)
         return atomic_file_commit(file, error);

@@ -101,6 +101,16 @@ static int receive_fetch(struct session *session, const struct frame *frame, str
 
 /* ---- Carrying out an order */
 
+/* A job that ends where it was resumed has its last checkpoint already. A second copy would push
+ * out the one before. Every shard sees this alike. */
+static bool needs_file(const struct shard *shard, struct order order)
+{
+    struct point restored = shard->job.restored;
+    bool stored = order.serial == FINAL_SERIAL && restored.job && restored.step > 0 &&
+                  order.point.step == restored.step && order.point.position == restored.position;
+    return order.persist && !stored;
+}
+
 void snapshots_send_saved(struct session *session)
 {
     struct generation *job = &session->shard->job;
@@ -159,7 +169,7 @@ void snapshots_poll(struct shard *shard)
     if (!*failure && snapshot->order.persist && !shard->config.disk)
         failure = "this shard has no --checkpoint-dir";
     answer_fetchers(shard, state == SNAPSHOT_WHOLE ? snapshot : NULL, failure);
-    if (*failure || !snapshot->order.persist) {
+    if (*failure || !needs_file(shard, snapshot->order)) {
         finish_order(shard, snapshot->order, failure);
         snapshot_release(snapshot);
         return;
@@ -214,7 +224,7 @@ void snapshots_begin(struct shard *shard, struct order order)
     job->order_repeats =
         shard->saving || catalog_has(&shard->catalog, shard_part(shard, order.point));
     job->snapshot = NULL;
-    if (order.persist || anyone_fetches(shard)) {
+    if (needs_file(shard, order) || anyone_fetches(shard)) {
         error_format(&error, "psd is out of memory");
         job->snapshot = snapshot_of(image_create(shard_part(shard, order.point), spec->bytes,
                                                  spec->size, UINT64_MAX, &error));
@@ -339,9 +349,10 @@ static void receive_settled(struct shard *shard, struct order order, bool whole)
         shard->job.order_open = false;
     if (order.persist && whole && newest)
         shard->job.whole_ns = shard->config.now_ns();
-    if (order.persist && shard->config.disk && whole)
+    bool written = needs_file(shard, order) && shard->config.disk;
+    if (written && whole)
         catalog_confirm(&shard->catalog, order.point);
-    else if (order.persist && shard->config.disk && newest && !shard->job.order_repeats)
+    else if (written && newest && !shard->job.order_repeats)
         catalog_abandon(&shard->catalog, shard_part(shard, order.point));
     snapshots_tick(shard);
 }

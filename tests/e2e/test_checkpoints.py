@@ -107,6 +107,46 @@ def test_an_ended_job_continues_only_for_more_steps(processes):
     assert train_to(shards, 6, fill=50) == {-6}
 
 
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_running_an_ended_job_again_leaves_its_checkpoints_alone(processes, tmp_path, mode):
+    shards = processes.shards(2, *FOLDERS)
+    train_to(shards, 3, mode=mode)
+    train_to(shards, 6, mode=mode)
+    before = set(tmp_path.glob("c?/*"))
+    for _ in range(2):
+        assert train_to(shards, 6, mode=mode) == {-6}
+    for shard in shards:
+        shard.stop()
+    assert set(tmp_path.glob("c?/*")) == before
+    assert stored_steps(tmp_path / "c0") == [3, 6]
+
+
+def test_export_leaves_out_names_with_a_dot_and_checkpoints_keep_them(processes, tmp_path):
+    shards = processes.shards(2, *FOLDERS)
+    names = ["a.weight", ".schedule", "b"]
+
+    def declared(fill):
+        worker = libworker.Worker(shards.servers, optimizer=libworker.SGD(lr=1), timeout=100)
+        for number, (name, shape) in enumerate(zip(names, SHAPES, strict=True)):
+            worker.declare(name, np.full(shape, fill * (number + 1), np.float32))
+        worker.join()
+        return worker
+
+    worker = declared(10)
+    count(worker, 1)
+    worker.close()
+    processes.run("psctl", "export", "live.safetensors", "--ps", shards.servers)
+    for shard in shards:
+        shard.stop()
+    processes.run("psctl", "export", "stored.safetensors", "--from", "c0", "c1")
+    for file in ("live.safetensors", "stored.safetensors"):
+        tensors = load_file(tmp_path / file)
+        assert {name: {*t} for name, t in tensors.items()} == {"a.weight": {9}, "b": {29}}
+    shards.restart(0), shards.restart(1)
+    with declared(0) as worker:
+        assert values(worker) == {9, 19, 29}
+
+
 @pytest.mark.parametrize("with_worker", [True, False])
 def test_sigterm_writes_one_more(processes, tmp_path, with_worker):
     shards = processes.shards(2, *FOLDERS)
