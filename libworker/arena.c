@@ -79,6 +79,17 @@ bool arenas_settle(struct arenas *arenas)
     return true;
 }
 
+void arenas_disown(const struct arenas *arenas)
+{
+    if (!arenas->values || arenas->fd < 0)
+        return;
+    size_t shared_bytes = (arenas->next_gradients ? 1 : 2) * arenas->size_bytes;
+    if (mmap(arenas->values, shared_bytes, PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, arenas->fd, 0) == MAP_FAILED)
+        mprotect(arenas->values, shared_bytes, PROT_READ);
+    close(arenas->fd);
+}
+
 void arenas_free(struct arenas *arenas)
 {
     if (!arenas->values)

@@ -26,6 +26,10 @@ int arenas_renew(struct arenas *arenas, struct error *error);
  * write them meanwhile. False when out of memory. */
 bool arenas_settle(struct arenas *arenas);
 
+/* In a forked child, where nothing else is done with them afterwards: closes the file, and keeps
+ * the child's writes from the parent. `arenas` may be zeros. */
+void arenas_disown(const struct arenas *arenas);
+
 /* `arenas` may be zeros. */
 void arenas_free(struct arenas *arenas);
 

@@ -9,7 +9,10 @@ static struct channel *dial(struct client_host *host, const struct address *addr
 {
     struct driver *driver = driver_of(host);
     struct arenas *arenas = driver->arenas;
-    if (!arenas_settle(arenas))
+    forks_hold();
+    bool settled = arenas_settle(arenas);
+    forks_allow();
+    if (!settled)
         return NULL;
     /* A gradient stays as it is until its chunk's value is back, or the arenas have been renewed.
      */
@@ -21,7 +24,10 @@ static struct channel *dial(struct client_host *host, const struct address *addr
 
 static int renew_arenas(struct client_host *host, struct error *error)
 {
-    return arenas_renew(driver_of(host)->arenas, error);
+    forks_hold();
+    int result = arenas_renew(driver_of(host)->arenas, error);
+    forks_allow();
+    return result;
 }
 
 static void on_timer(uv_timer_t *timer)

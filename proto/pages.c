@@ -20,6 +20,8 @@ void *pages_alloc(size_t size_bytes)
     if (pages == MAP_FAILED)
         return NULL;
     madvise(pages, size_bytes, MADV_HUGEPAGE); /* only a wish */
+    /* Or each fork of a process that embeds a shard would make the next step copy them all. */
+    madvise(pages, size_bytes, MADV_DONTFORK);
     return pages;
 }
 

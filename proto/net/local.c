@@ -69,12 +69,14 @@ static int greet(int fd, const char *name, int shared_fd)
 void local_dial(struct socket *self, const char *name, int shared_fd)
 {
     snprintf(self->channel.peer, sizeof self->channel.peer, "@%.64s", name);
+    forks_hold();
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     int status = fd < 0 ? -errno : greet(fd, name, shared_fd);
     if (status == 0)
         status = socket_open(self, fd, false);
     else if (fd >= 0)
         close(fd);
+    forks_allow();
     if (status < 0)
         socket_fail(self, uv_strerror(status));
 }
@@ -88,6 +90,7 @@ static void map_shared(struct channel *channel, int fd)
         return;
     void *shared = mmap(NULL, (size_t)file.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (shared != MAP_FAILED) {
+        madvise(shared, (size_t)file.st_size, MADV_DONTFORK);
         channel->shared = shared;
         channel->shared_size = (size_t)file.st_size;
     }
@@ -107,23 +110,30 @@ static void take_rights(struct channel *channel, struct msghdr *message)
     }
 }
 
-static void on_greeting(uv_poll_t *poll, int status UNUSED, int events UNUSED)
+static void read_greeting(struct socket *self)
 {
-    struct socket *self = ((struct stream *)poll)->socket;
-    struct net *net = self->net;
     struct greeting greeting;
     greeting_init(&greeting);
     int fd = self->greeting_fd;
     ssize_t size = recvmsg(fd, &greeting.message, MSG_CMSG_CLOEXEC);
     if (size < 0 && (errno == EAGAIN || errno == EINTR))
         return;
-    net_enter(net);
     socket_drop_stream(self);
     self->greeting_fd = -1;
     if (size > 0)
         take_rights(&self->channel, &greeting.message);
     if (socket_open(self, fd, false) < 0)
         socket_fail(self, "out of memory");
+}
+
+static void on_greeting(uv_poll_t *poll, int status UNUSED, int events UNUSED)
+{
+    struct socket *self = ((struct stream *)poll)->socket;
+    struct net *net = self->net;
+    net_enter(net);
+    forks_hold();
+    read_greeting(self);
+    forks_allow();
     net_leave(net);
 }
 
@@ -158,8 +168,11 @@ static void on_connection(uv_stream_t *server, int status)
     struct socket *self = status == 0 ? socket_create(listener->net) : NULL;
     if (self) {
         snprintf(self->channel.peer, sizeof self->channel.peer, "this host");
+        forks_hold();
         self->greeting_fd = accept_fd(server, self);
-        if (self->greeting_fd >= 0 && await_greeting(self))
+        bool taken = self->greeting_fd >= 0 && await_greeting(self);
+        forks_allow();
+        if (taken)
             listener->accepted(listener, &self->channel);
         else
             channel_close(&self->channel);
@@ -173,16 +186,19 @@ int net_listen_locally(struct listener *listener, struct error *error)
     listener->loopback = true;
     struct sockaddr_un address;
     socklen_t size = abstract_address(&address, listener->address + 1);
+    forks_hold();
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     int status = fd < 0 || bind(fd, (struct sockaddr *)&address, size) < 0 ? -errno : 0;
     if (status == 0) {
         uv_pipe_init(&listener->net->loop, &listener->pipe, 0);
+        listener->net->local_listener = &listener->pipe;
         status = uv_pipe_open(&listener->pipe, fd);
     }
     if (status == 0)
         status = uv_listen((uv_stream_t *)&listener->pipe, SOMAXCONN, on_connection);
     else if (fd >= 0)
         close(fd);
+    forks_allow();
     if (status < 0)
         return error_set(error, "cannot listen on a local socket: %s", uv_strerror(status));
     return 0;

@@ -7,6 +7,7 @@
 #include <uv.h>
 
 #include "proto/address.h"
+#include "proto/base/forks.h"
 #include "proto/base/log.h"
 #include "proto/channel.h"
 
@@ -36,8 +37,11 @@ struct net {
     struct socket *first_due, *last_due;
     size_t write_budget_bytes;
     uint32_t running_lookups;
+    struct fork_guard guard;
+    uv_pipe_t *local_listener;
 };
 
+/* Until net_free(), a forked child closes the loop's descriptors, but for a TCP listener. */
 int net_init(struct net *net, struct error *error);
 
 /* Every callback of the loop that calls a core does so between these two. net_leave() then handles

@@ -49,11 +49,13 @@ struct socket *socket_create(struct net *net)
     socket->channel.changed = make_due;
     socket->net = net;
     socket->greeting_fd = -1;
+    forks_hold();
     socket->next = net->sockets;
     socket->link = &net->sockets;
     if (socket->next)
         socket->next->link = &socket->next;
     net->sockets = socket;
+    forks_allow();
     return socket;
 }
 
@@ -75,8 +77,10 @@ void socket_drop_stream(struct socket *socket)
     if (!socket->stream)
         return;
     socket->stream->socket = NULL;
+    forks_hold();
     uv_close(&socket->stream->handle, free_stream);
     socket->stream = NULL;
+    forks_allow();
 }
 
 int socket_open(struct socket *socket, int fd, bool tcp)
@@ -118,20 +122,23 @@ int socket_fd(const struct socket *socket)
 
 static void destroy(struct socket *socket)
 {
-    /* A forked child may hold the descriptor too, and the peer must still see the end. */
+    /* A child that is about to exec may hold the descriptor too, and the peer must still see the
+     * end. */
     if (socket->connected && !socket->moved)
         shutdown(socket_fd(socket), SHUT_WR);
+    forks_hold();
     socket_drop_stream(socket);
     if (socket->greeting_fd >= 0)
         close(socket->greeting_fd);
+    *socket->link = socket->next;
+    if (socket->next)
+        socket->next->link = socket->link;
+    forks_allow();
     lookup_end(socket);
     uv_freeaddrinfo(socket->addresses);
     if (socket->channel.shared)
         munmap(socket->channel.shared, socket->channel.shared_size);
     channel_free(&socket->channel);
-    *socket->link = socket->next;
-    if (socket->next)
-        socket->next->link = socket->link;
     free(socket);
 }
 
@@ -346,10 +353,34 @@ void net_leave(struct net *net)
     unlock(net);
 }
 
+/* libuv has no call that drops a loop without touching what the parent shares, so this names the
+ * fields that hold its descriptors. Those that are not open are -1. */
+static void close_in_child(struct fork_guard *guard)
+{
+    const struct net *net = CONTAINER_OF(guard, struct net, guard);
+    for (const struct socket *socket = net->sockets; socket; socket = socket->next) {
+        close(socket->stream ? socket_fd(socket) : -1);
+        close(socket->greeting_fd);
+    }
+    if (net->local_listener) {
+        close(net->local_listener->io_watcher.fd);
+        close(net->local_listener->accepted_fd);
+    }
+    const uv_loop_t *loop = &net->loop;
+    const int own[] = {loop->backend_fd, loop->async_io_watcher.fd, loop->signal_pipefd[0],
+                       loop->signal_pipefd[1], loop->emfile_fd};
+    for (size_t i = 0; i < COUNT_OF(own); i++)
+        close(own[i]);
+}
+
 int net_init(struct net *net, struct error *error)
 {
     *net = (struct net){0};
+    forks_hold();
     int status = uv_loop_init(&net->loop);
+    if (status == 0)
+        fork_guard_add(&net->guard, close_in_child);
+    forks_allow();
     if (status < 0)
         return error_set(error, "cannot make an event loop: %s", uv_strerror(status));
     uv_idle_init(&net->loop, &net->later);
@@ -372,16 +403,22 @@ void net_stop(struct net *net)
         destroy(socket);
         net->first_due = NULL; /* or the next close would link itself to this freed socket */
     }
+    forks_hold();
+    net->local_listener = NULL;
     uv_walk(&net->loop, close_handle, NULL);
+    forks_allow();
 }
 
 void net_free(struct net *net)
 {
     uv_run(&net->loop, UV_RUN_DEFAULT);
+    forks_hold();
+    fork_guard_remove(&net->guard);
     uv_loop_close(&net->loop);
+    forks_allow();
 }
 
-struct channel *net_move(struct net *net, struct channel *from)
+static struct channel *move_socket(struct net *net, struct channel *from)
 {
     struct socket *old = CONTAINER_OF(from, struct socket, channel);
     int fd = fcntl(socket_fd(old), F_DUPFD_CLOEXEC, 0);
@@ -402,4 +439,12 @@ struct channel *net_move(struct net *net, struct channel *from)
     socket->channel.shared_size = from->shared_size;
     from->shared = NULL;
     return &socket->channel;
+}
+
+struct channel *net_move(struct net *net, struct channel *from)
+{
+    forks_hold();
+    struct channel *moved = move_socket(net, from);
+    forks_allow();
+    return moved;
 }

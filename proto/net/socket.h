@@ -43,7 +43,9 @@ struct socket {
 
 struct socket *socket_create(struct net *net);
 
-/* Gives the socket a stream whose handle the caller initialises. NULL when out of memory. */
+/* Gives the socket a stream whose handle the caller initialises. NULL when out of memory. Forks are
+ * held from before a descriptor is made until the socket has it, and while such a handle is set up.
+ */
 struct stream *socket_new_stream(struct socket *socket);
 void socket_drop_stream(struct socket *socket);
 

@@ -139,7 +139,9 @@ static void try_next_address(struct socket *socket, int last_status)
             return;
         }
         socket->untried = address->ai_next;
+        forks_hold();
         last_status = connect_to(socket, address);
+        forks_allow();
     }
 }
 
@@ -177,9 +179,12 @@ static void on_connection(uv_stream_t *server, int status)
     struct net *net = listener->net;
     net_enter(net);
     struct socket *socket = status == 0 ? socket_create(net) : NULL;
+    forks_hold();
     struct stream *stream = socket ? socket_new_stream(socket) : NULL;
-    if (stream && uv_tcp_init(&net->loop, &stream->tcp) == 0 &&
-        uv_accept(server, &stream->stream) == 0) {
+    bool taken = stream && uv_tcp_init(&net->loop, &stream->tcp) == 0 &&
+                 uv_accept(server, &stream->stream) == 0;
+    forks_allow();
+    if (taken) {
         tune(socket);
         socket_connected(socket);
         listener->accepted(listener, &socket->channel);
