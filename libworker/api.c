@@ -14,8 +14,8 @@ static int fill_sized(lw_worker *worker, void *to, const void *from, size_t size
     if (to)
         memcpy(&room, to, sizeof room);
     if (room <= sizeof room || room > 4096)
-        return error_set(&worker->error,
-                         "the result has no valid size; start from LW_TOKEN_INIT or LW_STATS_INIT");
+        return error_set(&worker->error, "the result has no valid size; start from LW_TOKEN_INIT, "
+                                         "LW_STATS_INIT or LW_WAITS_INIT");
     if (from)
         memcpy((char *)to + sizeof room, (const char *)from + sizeof room,
                min_u64(room, size) - sizeof room);
@@ -84,6 +84,14 @@ int lw_set_learning_rate(lw_worker *worker, int group, double rate)
     return leave(worker, result);
 }
 
+int lw_set_trace(lw_worker *worker, lw_trace *trace)
+{
+    int result = enter(worker, __func__, DECLARING);
+    if (result == LW_OK)
+        worker->tracer.trace = trace;
+    return leave(worker, result);
+}
+
 /* ---- Joining */
 
 static int start(lw_worker *worker)
@@ -117,6 +125,8 @@ static int start(lw_worker *worker)
         .observer = options->observer != 0,
         .tcp_only = options->transport == LW_TCP || worker->arenas.fd < 0,
         .keeps_state = worker->keeps_state,
+        .tracer =
+            exchange_tracer_start(&worker->tracer, &declaration->spec, worker->layout.shard_count),
         .secret = secret,
         .log = &worker->log,
     };
@@ -292,6 +302,19 @@ int lw_get_stats(lw_worker *worker, lw_stats *stats)
     if (result == LW_OK) {
         gather_stats(worker);
         result = fill_sized(worker, stats, &worker->stats, sizeof worker->stats);
+    }
+    return leave(worker, result);
+}
+
+int lw_take_waits(lw_worker *worker, lw_waits *waits)
+{
+    int result = enter(worker, __func__, JOINED);
+    if (result == LW_OK)
+        result = fill_sized(worker, waits, NULL, 0);
+    if (result == LW_OK) {
+        lw_waits whole = LW_WAITS_INIT;
+        client_take_waits(worker->driver.client, &whole);
+        fill_sized(worker, waits, &whole, sizeof whole);
     }
     return leave(worker, result);
 }

@@ -7,6 +7,7 @@
 #include "libworker/declaration.h"
 #include "libworker/driver.h"
 #include "libworker/embedded.h"
+#include "libworker/trace/exchange.h"
 
 enum stage {
     DECLARING = 1,
@@ -32,6 +33,7 @@ struct lw_worker {
     struct embedded *embedded;
     struct address embedded_address;
     struct driver driver;
+    struct exchange_tracer tracer;
     lw_stats stats; /* wait_ns always; the rest once the client is gone */
 };
 

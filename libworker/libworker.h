@@ -23,6 +23,7 @@ extern "C" {
 #define LW_API __attribute__((visibility("default")))
 
 typedef struct lw_worker lw_worker;
+typedef struct lw_trace lw_trace;
 
 enum lw_result {
     LW_OK = 0,
@@ -132,6 +133,7 @@ typedef struct lw_options {
      0, 0, 0, 0, 0, NULL, 0, LW_AUTO, 1, 0, 0, NULL, 0, LW_LOG_INFO, NULL, NULL}
 #define LW_TOKEN_INIT {sizeof(lw_token), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 #define LW_STATS_INIT {sizeof(lw_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
+#define LW_WAITS_INIT {sizeof(lw_waits), 0, 0, 0, 0, 0, 0, {0}}
 /* clang-format on */
 
 /* The right to one contribution. The job's data is one endless stream of samples numbered from 0:
@@ -170,6 +172,19 @@ typedef struct lw_stats {
     int shards;
     int shared_shards; /* those reached through shared memory */
 } lw_stats;
+
+/* Why a worker waited, as its shards tell it after each step. The rest of lw_stats.wait_ns went to
+ * the link and to the shards' own work. */
+typedef struct lw_waits {
+    size_t size;
+    int64_t for_others_ns; /* its gradients were in, and those of other workers were not */
+    int64_t for_worker_ns; /* the part of that which is due to `worker` */
+    int64_t by_others_ns;  /* other workers waited so for this one */
+    int64_t shard_cpu_ns;  /* the CPU time of the busiest thread of any shard, */
+    int shard;             /* which is this one's */
+    int worker;            /* the id of the one that it waited for most, or 0 */
+    char worker_name[80];  /* "host pid 123", as that worker says */
+} lw_waits;
 
 /* The library's version, as "major.minor.patch". */
 LW_API const char *lw_version(void);
@@ -286,6 +301,29 @@ LW_API int lw_get_stats(lw_worker *worker, lw_stats *stats);
 /* After lw_join(), the address of the embedded shard, or NULL if there is none. Other workers of
  * this user and host may take it as options.servers; the shard ends with its owner. */
 LW_API const char *lw_embedded_address(lw_worker *worker);
+
+/* After lw_join(): gives the figures since the last such call, and starts them again from zero. */
+LW_API int lw_take_waits(lw_worker *worker, lw_waits *waits);
+
+/* A timeline in Chrome's JSON format, which Perfetto opens. It keeps the newest 524,288 slices, in
+ * 25 MiB, until lw_trace_close() writes them. Returns NULL and sets errno if `path` cannot be
+ * written. A forked child must not add to it. */
+LW_API lw_trace *lw_trace_open(const char *path);
+
+/* Before lw_join(): the trace gets this worker's steps, waits, pushes and pulls, and what its
+ * shards do. It must stay open until lw_abort() or lw_destroy(). Workers of one job may share it.
+ */
+LW_API int lw_set_trace(lw_worker *worker, lw_trace *trace);
+
+/* Adds a slice of the caller's own, with times from CLOCK_MONOTONIC, on any thread. Slices may nest
+ * or overlap. Tracks appear in the order of their first use, and a NULL name only uses the track. A
+ * NULL trace does nothing. LW_EINVAL for a NULL track, or an end before the beginning. */
+LW_API int lw_trace_add(lw_trace *trace, const char *track, const char *name, int64_t begin_ns,
+                        int64_t end_ns);
+
+/* Writes the file, and frees the trace, which may be NULL. If another worker of the job has written
+ * that file, this adds to it. A failure is LW_ESYSTEM, sets errno and leaves the old file whole. */
+LW_API int lw_trace_close(lw_trace *trace);
 
 #ifdef __cplusplus
 }

@@ -3,10 +3,12 @@ libworker_include = include_directories('.')
 client_lib = static_library(
   'client',
   files(
+    'core/causes.c',
     'core/client.c',
     'core/joining.c',
     'core/links.c',
     'core/plan.c',
+    'core/spans.c',
     'core/steps.c',
     'core/transfers.c',
     'core/waits.c',
@@ -18,6 +20,7 @@ client_dep = declare_dependency(link_with: client_lib, dependencies: proto_dep)
 api_lib = static_library(
   'api',
   files('api.c', 'arena.c', 'declaration.c', 'driver.c', 'embedded.c', 'state.c'),
+  files('trace/clock.c', 'trace/exchange.c', 'trace/file.c', 'trace/trace.c'),
   dependencies: [client_dep, server_dep],
 )
 

@@ -54,6 +54,7 @@
     X(40, GET, get, 0)                                                                             \
     X(41, GOT, got, 2 * MAX_CHUNK_BYTES)                                                           \
     X(42, PUT, put, 3 * MAX_CHUNK_BYTES)                                                           \
+    X(46, SLICES, slices, MAX_JOB_BYTES)                                                           \
     X(60, LAUNCH, launch, MIB)
 
 enum message_type {

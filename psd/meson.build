@@ -6,6 +6,8 @@ core_lib = static_library(
   'core',
   files(
     'core/catalog.c',
+    'core/delays.c',
+    'core/journal.c',
     'core/lane.c',
     'core/lanes.c',
     'core/lifecycle.c',

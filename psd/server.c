@@ -96,6 +96,13 @@ static void host_wake(struct shard_host *host)
     uv_async_send(&server_of(host)->wake);
 }
 
+static uint64_t thread_cpu_ns(void)
+{
+    struct timespec used = {0};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+    return (uint64_t)used.tv_sec * 1000000000 + (uint64_t)used.tv_nsec;
+}
+
 static void host_exit(struct shard_host *host, int status)
 {
     server_of(host)->status = status;
@@ -180,6 +187,7 @@ int server_open(struct server *server, struct shard_config config, const struct 
     }
     config.host = &server->host;
     config.now_ns = monotonic_ns;
+    config.thread_cpu_ns = thread_cpu_ns;
     config.instance = net_entropy();
     config.local_address = server->local.address;
     config.max_connections = connection_limit(config.lane_count);

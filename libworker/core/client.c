@@ -10,6 +10,7 @@ void client_enter(struct client *client, enum phase phase)
 {
     client->phase = phase;
     client->phase_ms = client->now_ms;
+    spans_note_phase(client);
     client->config.host->progressed = true;
 }
 
@@ -32,6 +33,7 @@ static void end_membership(struct client *client, bool grants_open)
 {
     for (uint32_t i = 0; i < client->shards.count; i++)
         hang_up(&client->controls[i]);
+    causes_gather(client);
     links_close(client);
     transfers_cancel(client);
     joining_free_parts(client);
@@ -132,6 +134,7 @@ static void receive_welcome(struct control *control, const Pb__Welcome *welcome)
     struct client *client = control->client;
     struct error error;
     if (shard_set_welcome(&client->shards, &control->remote, welcome, &error) == 0) {
+        spans_welcome(control);
         if (shard_set_is_whole(&client->shards))
             joining_begin(client);
     } else if (client->joined) {
@@ -190,7 +193,9 @@ static int receive_token(struct control *control, const struct frame *frame, str
         return frame_unexpected(frame, error);
     member->token = *token;
     member->token.base = (ProtobufCMessage){0};
+    member->token.delays = NULL;
     member->has_token = true;
+    causes_note(control->client, &control->client->causes.sums, token->delays);
     return 0;
 }
 
@@ -219,6 +224,7 @@ static int receive_as_member(struct control *control, const struct frame *frame,
     case MESSAGE_TOKEN:
         return receive_token(control, frame, error);
     case MESSAGE_LAST:
+        causes_note(client, &client->causes.sums, ((const Pb__Last *)frame->header)->delays);
         return receive_end(control, point_from(((const Pb__Last *)frame->header)->point), false,
                            error);
     case MESSAGE_END:
@@ -241,6 +247,8 @@ static int receive_control(void *owner, const struct frame *frame, struct error 
         receive_welcome(control, frame->header);
     else if (frame->type == MESSAGE_HEARTBEAT)
         receive_heartbeat(control, frame->header);
+    else if (frame->type == MESSAGE_SLICES)
+        return spans_receive(control, frame, error);
     else if (control->client->member.worker)
         return receive_as_member(control, frame, error);
     else
@@ -349,6 +357,7 @@ static void send_leave(struct client *client)
     leave.used = client->member.used;
     leave.horizon = client->member.named.step;
     leave.position = client->member.named.position;
+    spans_ask(client); /* for the last time; the answer comes before Left */
     shard_set_send(&client->shards, NULL, &leave.base);
     for (uint32_t i = 0; i < client->shards.count; i++)
         client->controls[i].expected = true;
@@ -400,6 +409,7 @@ uint64_t client_poll(struct client *client, uint64_t now_ms)
     if (client->phase == PHASE_DORMANT && client->caller == CALLER_BETWEEN)
         due_ms = now_ms;
     due_ms = min_u64(due_ms, dial_controls(client));
+    due_ms = min_u64(due_ms, spans_poll(client));
     links_wake(client);
     if (client->phase == PHASE_RUNNING)
         send_requests(client);

@@ -17,6 +17,7 @@
 #define CLIENT_WAIT 2 /* beside LW_OK, LW_DONE and the LW_E* codes */
 
 struct client;
+struct tracer;
 
 struct client_host {
     /* NULL when out of memory. With `share`, a listener on this host is offered the arenas. The
@@ -48,6 +49,7 @@ struct client_config {
     uint64_t seed;    /* random */
     const struct secret *secret;
     const struct log *log;
+    struct tracer *tracer; /* may be NULL */
     struct client_host *host;
 };
 
@@ -67,6 +69,7 @@ int client_set_samples(struct client *client, uint64_t samples, struct error *er
 bool client_is_ready(const struct client *client, uint32_t variable);
 bool client_is_stale(const struct client *client);
 void client_stats(const struct client *client, lw_stats *stats);
+void client_take_waits(struct client *client, lw_waits *waits); /* which starts as zeros */
 
 /* A push has two halves, between which the caller fills the gradient's buffer. */
 int client_begin_push(struct client *client, uint32_t variable, struct error *error);

@@ -4,7 +4,9 @@
  *   steps.c      the training loop's calls
  *   links.c      data connections
  *   transfers.c  optimizer state
- *   waits.c      saying what it waits for */
+ *   waits.c      saying what it waits for
+ *   causes.c     adding up why it waited
+ *   spans.c      telling a tracer */
 #ifndef LW_CORE_CLIENT_STATE_H
 #define LW_CORE_CLIENT_STATE_H
 
@@ -12,6 +14,7 @@
 
 #include "libworker/core/client.h"
 #include "libworker/core/plan.h"
+#include "libworker/core/tracer.h"
 #include "libworker/core/transfers.h"
 #include "proto/bitset.h"
 #include "proto/image.h"
@@ -45,6 +48,7 @@ struct control {
     struct error trouble; /* why it is not connected */
     struct error awaited; /* what the shard says that it waits for */
 
+    uint32_t trips;     /* Slices that it has answered with */
     uint32_t next_seed; /* a chunk's number */
     struct gather gather;
 };
@@ -52,6 +56,25 @@ struct control {
 /* What the Work frames of one step say. */
 struct stage {
     uint64_t step, horizon, position, samples;
+};
+
+/* Of Delays. */
+struct delay_sums {
+    uint64_t held_ns, holding_ns, busy_ns;
+    bool told;
+};
+
+#define CULPRITS 8
+
+/* Since the last lw_take_waits(), without what the links still hold. */
+struct causes {
+    struct delay_sums sums;
+    uint32_t busiest_shard;
+    struct culprit {
+        uint32_t worker;
+        uint64_t ns; /* over all links, so only their ratios count */
+        char name[80];
+    } culprits[CULPRITS];
 };
 
 struct link {
@@ -70,6 +93,9 @@ struct link {
 
     struct gather gather, scatter;
     uint8_t *narrowed, *received; /* a frame of bf16 each */
+
+    struct delay_sums delays;
+    struct span push_span, pull_span;
 };
 
 struct chunk_state {
@@ -162,11 +188,16 @@ struct client {
         bool several;     /* threads have waited for different things at once */
         int64_t variable; /* or -1 */
         uint64_t since_ms, reminded_ms;
+        struct span span;
     } wait;
 
     lw_stats stats;
     uint64_t late_step, rejected_step; /* 1 + the last that was counted */
     uint64_t seen_roster;
+    struct causes causes;
+
+    struct span join_span, step_span;
+    uint64_t ask_slices_ms;
 };
 
 static inline struct control *client_shard(const struct client *client, uint32_t index)
@@ -242,6 +273,21 @@ void transfers_drained(struct link *link);
 void transfers_send(struct link *link);
 void *transfers_route(struct link *link, const struct frame *frame, struct error *error);
 int transfers_receive(struct link *link, const struct frame *frame, struct error *error);
+
+/* causes.c */
+void causes_note(struct client *client, struct delay_sums *sums, const Pb__Delays *delays);
+void causes_gather(struct client *client); /* from the links */
+
+/* spans.c. Without a tracer they do nothing, and so does the end of a span that has not begun. */
+void spans_begin(struct client *client, struct span *span, enum span_kind kind, uint32_t variable);
+void spans_begin_frame(struct link *link, struct span *span, enum span_kind kind, uint64_t step,
+                       const uint32_t *indexes, size_t count);
+void spans_end(struct client *client, struct span *span);
+void spans_note_phase(struct client *client);
+void spans_welcome(struct control *control);
+void spans_ask(struct client *client);
+uint64_t spans_poll(struct client *client); /* returns when it is due again */
+int spans_receive(struct control *control, const struct frame *frame, struct error *error);
 
 /* waits.c */
 void waits_remind(struct client *client);

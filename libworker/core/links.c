@@ -129,6 +129,7 @@ static void send_work(void *owner)
     if (!link->linked)
         return;
     transfers_drained(link);
+    spans_end(client, &link->push_span);
     bool older = link->pushes[(client->stage + 1) % 2].count > 0;
     size_t parity = (client->stage + older) % 2;
     uint32_t pushes[MAX_FRAME_CHUNKS], pulls[MAX_FRAME_CHUNKS];
@@ -153,6 +154,7 @@ static void send_work(void *owner)
     work.roster = client->shards.roster_version;
     work.order = client->shards.order_serial;
     work.exact = client->member.exact;
+    spans_begin_frame(link, &link->push_span, SPAN_PUSH, work.step, pushes, work.n_pushes);
     channel_send_gather(link->channel, &work.base, &link->gather);
 }
 
@@ -197,6 +199,14 @@ static int check_values(const struct link *link, const struct frame *frame, stru
     return 0;
 }
 
+static void begin_pull_span(struct link *link, const Pb__Values *values)
+{
+    bool versioned = values->n_versions > 0 && !link->client->config.spec->async;
+    spans_begin_frame(link, &link->pull_span, SPAN_PULL,
+                      versioned ? values->versions[0] : UINT64_MAX, values->chunks,
+                      values->n_chunks);
+}
+
 /* Values that need no widening are received in place. */
 static void *route_values(void *owner, const struct frame *frame, struct error *error)
 {
@@ -207,6 +217,7 @@ static void *route_values(void *owner, const struct frame *frame, struct error *
         return transfers_route(link, frame, error);
     if (check_values(link, frame, error) < 0)
         return NULL;
+    begin_pull_span(link, values);
     if (client->config.spec->bf16 && !values->exact)
         return link->received;
     link->scatter.count = link->scatter.size = 0;
@@ -282,8 +293,12 @@ static int receive_link(void *owner, const struct frame *frame, struct error *er
     if (frame->payload_size == 0 && check_values(link, frame, error) < 0)
         return -1;
     const Pb__Values *values = frame->header;
+    if (frame->payload_size == 0)
+        begin_pull_span(link, values);
     if (frame->payload == link->received)
         unpack_values(link, values);
+    spans_end(link->client, &link->pull_span);
+    causes_note(link->client, &link->delays, values->delays);
     steps_note_reach(link->client, values->horizon, values->position);
     note_drops(link, values);
     for (size_t i = 0; i < values->n_chunks; i++)

@@ -19,11 +19,15 @@ int steps_conclude(struct client *client, int result, int64_t variable, struct e
         return fail_with(client->failure, error, client->error.text);
     if (result != CLIENT_WAIT) {
         wait->active &= wait->variable != variable;
+        if (!wait->active)
+            spans_end(client, &wait->span);
         return result;
     }
     wait->several |= wait->active && wait->variable != variable;
-    if (!wait->active)
+    if (!wait->active) {
         wait->since_ms = wait->reminded_ms = client->now_ms;
+        spans_begin(client, &wait->span, SPAN_WAIT, (uint32_t)variable);
+    }
     wait->active = true;
     wait->variable = variable;
     return result;
@@ -131,6 +135,8 @@ static void take_token(struct client *client)
     bool skips = !client->config.spec->async && token->step != stage->step;
     member->asked = member->has_token = member->flush_told = false;
     client->token = *token;
+    spans_end(client, &client->step_span);
+    spans_begin(client, &client->step_span, SPAN_STEP, NO_VARIABLE);
     *stage = (struct stage){token->step, token->step, token->position, token->samples};
     point_raise(&member->named, stage->horizon, stage->position);
     settle_frozen(client, token->step);
@@ -165,6 +171,7 @@ static void describe_token(const struct client *client, lw_token *token)
 static int be_done(struct client *client)
 {
     client->done = client->config.host->needs_poll = true;
+    spans_end(client, &client->step_span);
     client->caller = CALLER_OUTSIDE;
     client->stats.job_steps = (int64_t)client->last.step;
     client->stats.job_samples = (int64_t)client->last.position;

@@ -83,6 +83,17 @@ struct atomic_file *atomic_file_open(const char *path, struct error *error)
     return file;
 }
 
+int atomic_file_check(const char *path, struct error *error)
+{
+    struct stat status;
+    if (stat(path, &status) == 0 && S_ISFIFO(status.st_mode))
+        return 0;
+    struct atomic_file *file = atomic_file_open(path, error);
+    int result = file ? 0 : -1;
+    atomic_file_discard(file);
+    return result;
+}
+
 const char *atomic_file_path(const struct atomic_file *file)
 {
     return file->path;

@@ -14,6 +14,9 @@ struct atomic_file;
 /* A failure also sets errno. */
 struct atomic_file *atomic_file_open(const char *path, struct error *error);
 
+/* Whether the path can be written, which leaves it as it is. A pipe is taken on trust. */
+int atomic_file_check(const char *path, struct error *error);
+
 const char *atomic_file_path(const struct atomic_file *file);
 
 /* Small writes are buffered. After a failure, discard the file. */

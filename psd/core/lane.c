@@ -130,6 +130,20 @@ static int receive_work(void *owner, const struct frame *frame, struct error *er
     return 0;
 }
 
+static int receive_frame(void *owner, const struct frame *frame, struct error *error)
+{
+    struct peer *peer = owner;
+    struct lane *lane = peer->lane;
+    if (!lane->journal.slices || frame->type != MESSAGE_WORK)
+        return receive_work(peer, frame, error);
+    uint64_t begin_ns = lane->config.now_ns();
+    lane->journal.updated = false;
+    int result = receive_work(peer, frame, error);
+    if (result == 0)
+        journal_note_work(peer, frame->header, begin_ns);
+    return result;
+}
+
 /* ---- Values out */
 
 static void lend_value(struct peer *peer, uint32_t index, size_t size)
@@ -184,6 +198,8 @@ static void send_values(void *owner)
     values.exact = peer->exact;
     values.horizon = lane->horizon;
     values.position = lane->position;
+    Pb__Delays delays;
+    values.delays = delays_of_peer(peer, &delays);
     channel_send_gather(peer->channel, &values.base, &peer->gather);
 }
 
@@ -237,7 +253,7 @@ static void lose_peer(void *owner, enum loss loss UNUSED, const char *reason)
 
 static const struct channel_handler peer_handler = {
     .route = route_work,
-    .receive = receive_work,
+    .receive = receive_frame,
     .drained = send_values,
     .lost = lose_peer,
 };
@@ -267,7 +283,7 @@ static struct peer *create_peer(struct lane *lane, struct channel *channel)
     return peer;
 }
 
-bool lane_attach(struct lane *lane, uint32_t worker, struct channel *channel)
+bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct channel *channel)
 {
     struct peer *peer = lane->peer_count < MAX_WORKERS ? create_peer(lane, channel) : NULL;
     if (!peer) {
@@ -275,6 +291,7 @@ bool lane_attach(struct lane *lane, uint32_t worker, struct channel *channel)
         return false;
     }
     peer->id = worker;
+    delays_attach(peer, name);
     uint32_t at = lane->peer_count++;
     for (; at > 0 && lane->peers[at - 1]->id > worker; at--)
         lane->peers[at] = lane->peers[at - 1];
@@ -434,5 +451,6 @@ void lane_destroy(struct lane *lane)
         free_peer(lane->peers[i]);
     }
     slots_destroy(lane);
+    free(lane->journal.slices);
     free(lane);
 }

@@ -16,7 +16,7 @@ struct lane_config {
     uint16_t *narrowed; /* the values as bf16, if the job sends them so */
     uint32_t index, lane_count;
     const struct log *log;
-    uint64_t (*now_ns)(void);
+    uint64_t (*now_ns)(void), (*thread_cpu_ns)(void);
 
     /* Asks for a call of lane_take_loss() and lane_snapshot_state(). */
     void (*wake)(void *context);
@@ -38,7 +38,7 @@ struct lane *lane_create(const struct lane_config *config);
 void lane_destroy(struct lane *lane);
 
 /* Takes over the worker's connection, or closes it and returns false when out of memory. */
-bool lane_attach(struct lane *lane, uint32_t worker, struct channel *channel);
+bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct channel *channel);
 
 /* The worker abstains from now on. Its gradients that arrived whole still count. `last` gets its
  * final report, if it was here. */

@@ -4,6 +4,8 @@
 #define PSD_CORE_LANE_STATE_H
 
 #include "proto/bitset.h"
+#include "psd/core/delays.h"
+#include "psd/core/journal.h"
 #include "psd/core/lane.h"
 #include "psd/core/pace.h"
 #include "psd/core/pool.h"
@@ -38,6 +40,7 @@ struct peer {
     struct lane *lane;
     struct channel *channel;
     uint32_t id;
+    char name[WORKER_NAME_BYTES];
     uint64_t first_step; /* of its time on the roster, or NEVER */
     uint64_t floor;      /* it abstains from all earlier steps */
     bool exact;
@@ -57,6 +60,7 @@ struct peer {
 
     struct step_tally late, rejected;
     struct peer_pace pace;
+    struct delays delays;
     struct peer *next_lost;
     struct error loss;
 };
@@ -112,6 +116,8 @@ struct lane {
     bool copy_missed;
 
     struct lane_pace pace;
+    struct arrival last; /* of the newest step that has been delivered whole */
+    struct journal journal;
 };
 
 int slots_create(struct lane *lane);

@@ -10,6 +10,7 @@ struct call {
 
     uint32_t worker;
     bool failed;
+    const char *name;
     struct channel *channel;
     struct error *reason;
     const Pb__Roster *roster;
@@ -20,6 +21,7 @@ struct call {
     struct session *session;
     struct traffic *traffic;
     void (*report)(void *, const struct peer_report *);
+    void (*visit)(struct lane *, void *);
     void *context;
 };
 
@@ -61,6 +63,7 @@ static void start(struct call *call)
         .lane_count = shard->config.lane_count,
         .log = shard->log,
         .now_ns = shard->config.now_ns,
+        .thread_cpu_ns = shard->config.thread_cpu_ns,
         .wake = wake_shard,
         .context = shard->config.host,
     });
@@ -100,12 +103,13 @@ static void attach(struct call *call)
 {
     struct shard_host *host = call->shard->config.host;
     struct channel *channel = host->move(host, call->index, call->channel);
-    call->failed = !channel || !lane_attach(*call->lane, call->worker, channel);
+    call->failed = !channel || !lane_attach(*call->lane, call->worker, call->name, channel);
 }
 
-bool lanes_attach(struct shard *shard, uint32_t lane, uint32_t worker, struct channel *channel)
+bool lanes_attach(struct shard *shard, uint32_t lane, const struct session *worker,
+                  struct channel *channel)
 {
-    struct call call = {.worker = worker, .channel = channel};
+    struct call call = {.worker = worker->worker, .name = worker->name, .channel = channel};
     on_one(shard, lane, attach, &call);
     return !call.failed;
 }
@@ -203,4 +207,14 @@ void lanes_report(struct shard *shard, void (*report)(void *, const struct peer_
                   void *context)
 {
     on_each(shard, report_peers, &(struct call){.report = report, .context = context});
+}
+
+static void visit_lane(struct call *call)
+{
+    call->visit(*call->lane, call->context);
+}
+
+void lanes_visit(struct shard *shard, void (*visit)(struct lane *, void *context), void *context)
+{
+    on_each(shard, visit_lane, &(struct call){.visit = visit, .context = context});
 }

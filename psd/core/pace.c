@@ -20,7 +20,7 @@ static bool has_backups(const struct lane *lane, uint64_t step)
     return rostered > lane->spec->aggregate;
 }
 
-static bool owes_newest_step(const struct peer *peer)
+bool pace_owes_newest_step(const struct peer *peer)
 {
     uint64_t next_step = peer->lane->pace.next_step;
     return peer->first_step < next_step && peer->pace.next_step < next_step;
@@ -70,6 +70,10 @@ static void deliver(struct peer *peer, uint64_t step)
     pace->began_ns = now_ns;
     pace->next_step = step + 1;
     pace->pushes = 0;
+    if (pace->in_time)
+        delays_note_delivery(peer, false);
+    else
+        peer->delays.due = true;
 }
 
 static uint64_t updates_of(const struct lane *lane, const struct slot *slot)
@@ -84,6 +88,7 @@ void pace_note_push(struct peer *peer, const struct slot *slot, size_t size_byte
     pace->counts.traffic.gradient_bytes += size_bytes;
     lane->pace.traffic.gradient_bytes += size_bytes;
     if (slot == lane->pace.probe) {
+        peer->delays.due |= lane->spec->async;
         pace->counts.probes++;
         pace->counts.stale_updates += updates_of(lane, slot) - pace->seen_updates;
     }
@@ -113,9 +118,10 @@ void pace_note_floor(struct peer *peer, uint64_t floor)
 void pace_note_going(struct peer *peer)
 {
     struct lane *lane = peer->lane;
-    if (owes_newest_step(peer) && !has_backups(lane, lane->pace.next_step - 1)) {
+    if (pace_owes_newest_step(peer) && !has_backups(lane, lane->pace.next_step - 1)) {
         lane->pace.last_ns = lane->config.now_ns();
         charge(peer, lane->pace.last_ns);
+        delays_note_delivery(peer, true);
     }
 }
 
@@ -125,7 +131,7 @@ void pace_catch_up(struct lane *lane)
         return;
     uint64_t now_ns = lane->config.now_ns();
     for (uint32_t i = 0; i < lane->peer_count; i++) {
-        if (owes_newest_step(lane->peers[i]))
+        if (pace_owes_newest_step(lane->peers[i]))
             charge(lane->peers[i], now_ns);
     }
 }

@@ -47,6 +47,9 @@ void pace_note_floor(struct peer *peer, uint64_t floor);
 /* Before the peer is taken from its lane. */
 void pace_note_going(struct peer *peer);
 
+/* Whether others have delivered a step that this peer is to deliver too, and has not. */
+bool pace_owes_newest_step(const struct peer *peer);
+
 /* Brings the waits that are under way up to now. */
 void pace_catch_up(struct lane *lane);
 

@@ -179,7 +179,7 @@ static void link_to_lane(struct session *session, const Pb__Link *link)
     if (!worker || link->lane >= shard->config.lane_count ||
         worker->linked_lanes >> link->lane & 1) {
         session_drop(session, false, "this worker is no longer part of the job");
-    } else if (!lanes_attach(shard, link->lane, link->worker, session->channel)) {
+    } else if (!lanes_attach(shard, link->lane, worker, session->channel)) {
         session_drop(session, false, "psd is out of memory or descriptors");
     } else {
         worker->linked_lanes |= (uint64_t)1 << link->lane;
@@ -207,6 +207,7 @@ static int dispatch(struct session *session, const struct frame *frame, struct e
         return frame_unexpected(frame, error);
     switch (frame->type) {
     case MESSAGE_HEARTBEAT:
+        journal_answer(session, frame->header);
         return 0;
     case MESSAGE_OPEN:
         welcome(session, frame->header);

@@ -50,7 +50,8 @@ struct shard_config {
     uint64_t instance;                        /* random */
     const char *local_address;                /* for workers on this host; may be empty */
     const struct secret *secret;              /* may be NULL */
-    uint64_t (*now_ns)(void); /* on any thread; it only measures, and never decides */
+    uint64_t (*now_ns)(void);        /* on any thread; it only measures, and never decides */
+    uint64_t (*thread_cpu_ns)(void); /* the same, of the calling thread; may be NULL */
     const struct log *log;
     struct shard_host *host;
     struct shard_disk *disk; /* may be NULL */

@@ -13,6 +13,8 @@
 
 #include "proto/piece.h"
 #include "psd/core/catalog.h"
+#include "psd/core/delays.h"
+#include "psd/core/journal.h"
 #include "psd/core/lane.h"
 #include "psd/core/queue.h"
 
@@ -38,7 +40,7 @@ struct session {
         SESSION_ATTACHED, /* a worker of the job */
         SESSION_LEFT,     /* it was one, and waits for the last checkpoint at most */
     } state;
-    char name[80];
+    char name[WORKER_NAME_BYTES];
     uint64_t silent_ms;
     uint64_t seen_changes;     /* shard->changes at its last State */
     uint64_t claim;            /* its place in the line for the lead, or 0 */
@@ -66,7 +68,12 @@ struct session {
         struct worker_counts counts; /* as of the last report_watch() */
         struct traffic lanes_sum;    /* during that */
         uint64_t token_ns;           /* async: when it got the token that it holds, or 0 */
+        struct delays delays;
+        struct arrival held_for;
     } watch;
+
+    bool reads_journal;
+    uint64_t journal_cursors[MAX_LANES];
 };
 
 /* What a shard holds for one generation of a job, and starts as zeros. */
@@ -83,7 +90,8 @@ struct generation {
     struct point reached; /* by those who left, and at the end */
     bool left_in_order;   /* the last worker to go said so */
     uint64_t late, rejected, evictions;
-    uint64_t deserted_ms; /* since the last worker vanished */
+    struct arrival last_asks[2]; /* sync: by the step's parity */
+    uint64_t deserted_ms;        /* since the last worker vanished */
 
     struct order order; /* the newest */
     bool order_open;    /* not yet Settled */
@@ -210,7 +218,8 @@ void snapshot_release(struct snapshot *snapshot);
 /* lanes.c */
 bool lanes_start(struct shard *shard);
 void lanes_stop(struct shard *shard);
-bool lanes_attach(struct shard *shard, uint32_t lane, uint32_t worker, struct channel *channel);
+bool lanes_attach(struct shard *shard, uint32_t lane, const struct session *worker,
+                  struct channel *channel);
 void lanes_detach(struct session *session);
 uint32_t lanes_take_loss(struct shard *shard, struct error *reason);
 void lanes_set_roster(struct shard *shard, const Pb__Roster *roster);
@@ -218,6 +227,7 @@ void lanes_order(struct shard *shard, const struct order *order, struct image *c
 enum snapshot_state lanes_snapshot_state(struct shard *shard);
 void lanes_progress(struct shard *shard, struct point *point);
 void lanes_add_traffic(struct shard *shard, struct traffic *sum);
+void lanes_visit(struct shard *shard, void (*visit)(struct lane *, void *context), void *context);
 void lanes_report(struct shard *shard, void (*report)(void *, const struct peer_report *),
                   void *context);
 

@@ -65,7 +65,10 @@ static void on_token(void *context UNUSED, struct member *member, const Pb__Toke
     struct session *session = CONTAINER_OF(member, struct session, member);
     timing_token(session);
     workers_send_news(session);
-    channel_send(session->channel, &token->base);
+    Pb__Delays delays;
+    Pb__Token told = *token;
+    told.delays = delays_of_session(session, &delays);
+    channel_send(session->channel, &told.base);
 }
 
 static struct point queue_point(const struct shard *shard)
@@ -81,7 +84,9 @@ static void on_last(void *context, struct member *member)
     struct session *session = CONTAINER_OF(member, struct session, member);
     Pb__Point point = point_message(queue_point(context));
     Pb__Last last = PB__LAST__INIT;
+    Pb__Delays delays;
     last.point = &point;
+    last.delays = delays_of_session(session, &delays);
     timing_pause(context, true);
     workers_send_news(session);
     channel_send(session->channel, &last.base);
@@ -153,6 +158,7 @@ static void detach(struct session *session, uint64_t used)
         shard->job.left_in_order = used != NO_STEP;
     shard->connection_count -= (uint32_t)__builtin_popcountll(session->linked_lanes);
     lanes_detach(session);
+    journal_leave(session);
     shard->job.late += session->watch.late;
     shard->job.rejected += session->watch.rejected;
     shard->counts.late += session->watch.late;
@@ -255,12 +261,15 @@ int workers_receive(struct session *session, const struct frame *frame, struct e
     if (frame->type == MESSAGE_ASK && session->enlisted) {
         const Pb__Ask *ask = frame->header;
         timing_ask(session);
+        delays_note_ask(session);
         queue_ask(&shard->queue, &session->member, ask->flushed, shard->now_ms);
         return 0;
     }
     if (frame->type == MESSAGE_FLUSHED && session->enlisted) {
-        if (session->member.asking)
+        if (session->member.asking) {
+            delays_note_ask(session);
             queue_ask(&shard->queue, &session->member, true, shard->now_ms);
+        }
         return 0;
     }
     if (frame->type == MESSAGE_LEAVE && attached)

@@ -10,7 +10,7 @@ with libworker.Worker("host0:50000,host1:50000", optimizer=libworker.SGD(lr=0.1)
 
 from libworker._errors import ArgumentError, Error, LostError, OrderError, RefusedError
 from libworker._optimizers import SGD, Adam, AdamW, Optimizer, RMSProp
-from libworker._worker import State, Stats, Token, Worker, version
+from libworker._worker import State, Stats, Token, Waits, Worker, version
 
 __all__ = [
     "SGD",
@@ -26,6 +26,7 @@ __all__ = [
     "State",
     "Stats",
     "Token",
+    "Waits",
     "Worker",
     "version",
 ]

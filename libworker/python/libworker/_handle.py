@@ -12,10 +12,12 @@ import os
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from libworker import _native
 from libworker._errors import ArgumentError, Error, LostError, OrderError, RefusedError
+from libworker._trace import Trace
 
 logger = logging.getLogger("libworker")
 
@@ -34,7 +36,7 @@ _live: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 
 
 class Handle:
-    def __init__(self, options: _native.OptionsStruct) -> None:
+    def __init__(self, options: _native.OptionsStruct, trace: Trace | None) -> None:
         # The I/O thread only queues its lines: a slow log handler must not delay a heartbeat.
         lines: collections.deque[tuple[int, bytes]] = collections.deque(maxlen=10000)
         log = _native.LogFunction(lambda _, level, line: lines.append((level, line)))
@@ -43,14 +45,17 @@ class Handle:
         options.log = log
         options.log_level = 3 if logger.isEnabledFor(logging.DEBUG) else 2
 
+        self.trace = trace
         self._lines = lines
         self._library = _native.library()
         self._pid = os.getpid()
         self._pointer = self._library.lw_create(options)
         if not self._pointer:
             raise MemoryError("out of memory for a worker")
-        weakref.finalize(self, _destroy, self._pointer, self._pid, log).atexit = False
+        weakref.finalize(self, _destroy, self._pointer, self._pid, log, trace).atexit = False
         _live.add(self)
+        if trace:
+            self.query("lw_set_trace", trace.pointer)  # a failure shows in the next call too
 
     def query(self, name: str, *arguments: object) -> Any:
         """Calls a function whose result is no code."""
@@ -77,6 +82,8 @@ class Handle:
         if os.getpid() == self._pid:
             self.query("lw_abort")
             self._flush_log()
+            if self.trace:
+                self.trace.close()
 
     def _flush_log(self) -> None:
         while self._lines:
@@ -87,18 +94,28 @@ class Handle:
             logger.log(_LEVELS[level], "%s", line.decode(errors="replace"))
 
 
-def _destroy(pointer: int, pid: int, log: object) -> None:
+def _or_log(write_trace: Callable[[], None]) -> None:
+    """For where no caller is left to raise to."""
+    try:
+        write_trace()
+    except OSError as error:
+        logger.error("%s", error)
+
+
+def _destroy(pointer: int, pid: int, log: object, trace: Trace | None) -> None:
     """`log` must live until the worker is gone. A forked child has none of its threads."""
     if os.getpid() != pid:
         return
     if any(thread.ident == threading.get_ident() for thread in threading.enumerate()):
         _native.library().lw_destroy(pointer)
+        if trace:
+            _or_log(trace.close)
     else:  # the collector ran inside the log callback, and the I/O thread cannot join itself
-        threading.Thread(target=_destroy, args=(pointer, pid, log)).start()
+        threading.Thread(target=_destroy, args=(pointer, pid, log, trace)).start()
 
 
 @atexit.register
 def _abort_all() -> None:
     """No callback may enter an interpreter that is ending. Views stay valid to the last."""
     for handle in list(_live):
-        handle.abort()
+        _or_log(handle.abort)

@@ -90,6 +90,19 @@ class StatsStruct(ctypes.Structure):
     )
 
 
+class WaitsStruct(ctypes.Structure):
+    _fields_ = (
+        ("size", c_size_t),
+        ("for_others_ns", c_int64),
+        ("for_worker_ns", c_int64),
+        ("by_others_ns", c_int64),
+        ("shard_cpu_ns", c_int64),
+        ("shard", c_int),
+        ("worker", c_int),
+        ("worker_name", ctypes.c_char * 80),
+    )
+
+
 # Each function's result, then its arguments.
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lw_version": (c_char_p,),
@@ -117,6 +130,11 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lw_error": (c_char_p, c_void_p),
     "lw_get_stats": (c_int, c_void_p, POINTER(StatsStruct)),
     "lw_embedded_address": (c_char_p, c_void_p),
+    "lw_take_waits": (c_int, c_void_p, POINTER(WaitsStruct)),
+    "lw_trace_open": (c_void_p, c_char_p),
+    "lw_set_trace": (c_int, c_void_p, c_void_p),
+    "lw_trace_add": (c_int, c_void_p, c_char_p, c_char_p, c_int64, c_int64),
+    "lw_trace_close": (c_int, c_void_p),
 }
 
 
@@ -126,7 +144,7 @@ def library() -> ctypes.CDLL:
     beside = sorted(Path(__file__).parent.glob("libworker.so*"))
     path = os.environ.get("LIBWORKER_LIBRARY") or (str(beside[0]) if beside else SONAME)
     try:
-        loaded = ctypes.CDLL(path)
+        loaded = ctypes.CDLL(path, use_errno=True)
         for name, (result, *arguments) in SIGNATURES.items():
             function = getattr(loaded, name)
             function.restype, function.argtypes = result, arguments

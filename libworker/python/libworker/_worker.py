@@ -1,9 +1,11 @@
 """The C interface as a class. libworker.h states the contract of each call in full."""
 
+import contextlib
 import ctypes
 import dataclasses
 import operator
 import os
+import time
 from collections.abc import Iterator, Sequence
 from typing import Literal, Self, TypeVar
 
@@ -14,6 +16,7 @@ from libworker import _native
 from libworker._errors import ArgumentError, OrderError
 from libworker._handle import Handle
 from libworker._optimizers import SGD, Optimizer, state_names, to_struct
+from libworker._trace import Trace
 
 Array = NDArray[np.float32]
 
@@ -58,7 +61,20 @@ class State:
     arrays: dict[str, Array]
 
 
-Record = TypeVar("Record", Token, Stats)
+@dataclasses.dataclass(frozen=True)
+class Waits:
+    """Why a worker waited, as its shards tell it: see lw_waits."""
+
+    for_others_ns: int
+    for_worker_ns: int
+    by_others_ns: int
+    shard_cpu_ns: int
+    shard: int
+    worker: int
+    worker_name: str
+
+
+Record = TypeVar("Record", Token, Stats, Waits)
 
 
 def version() -> str:
@@ -69,11 +85,12 @@ def version() -> str:
 class Worker:
     """One worker of a job. Without `servers` it embeds a shard.
 
-    The options are those of lw_options, and two more. `keep_state` lets get_state() work after the
-    job's end, by holding the shards until finish(). After `timeout` seconds a wait raises
-    TimeoutError and may be repeated. Waits release the GIL, and Ctrl-C interrupts them. The log
-    goes to the logger "libworker". A `with` block finishes at its end, and on an exception only
-    leaves, so that the shards keep the job.
+    The options are those of lw_options, and three more. `keep_state` lets get_state() work after
+    the job's end, by holding the shards until finish(). `trace` names a file for a timeline, which
+    close() or the interpreter's exit writes. After `timeout` seconds a wait raises TimeoutError and
+    may be repeated. Waits release the GIL, and Ctrl-C interrupts them. The log goes to the logger
+    "libworker". A `with` block finishes at its end, and on an exception only leaves, so that the
+    shards keep the job.
     """
 
     def __init__(
@@ -96,6 +113,7 @@ class Worker:
         observer: bool = False,
         secret_file: str | os.PathLike[str] | None = None,
         keep_state: bool = False,
+        trace: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
     ) -> None:
         optimizer = SGD() if optimizer is None else optimizer
@@ -119,8 +137,9 @@ class Worker:
             observer=bool(observer),
             secret_file=_text("secret_file", secret_file),
         )
+        path = _text("trace", trace)
         self.timeout = timeout
-        self._handle: Handle | None = Handle(options)
+        self._handle: Handle | None = Handle(options, None if path is None else Trace(path))
         self._variables: dict[int, tuple[str, tuple[int, ...]]] = {}
         self._initial: list[Array] = []  # the library reads these until it has joined
         self._taking_part = False
@@ -275,6 +294,24 @@ class Worker:
         stats = _native.StatsStruct(size=ctypes.sizeof(_native.StatsStruct))
         self._call("lw_get_stats", stats)
         return _record(Stats, stats)
+
+    def take_waits(self) -> Waits:
+        """Why this worker has waited since the last such call."""
+        waits = _native.WaitsStruct(size=ctypes.sizeof(_native.WaitsStruct))
+        self._call("lw_take_waits", waits)
+        name = waits.worker_name.decode(errors="replace")
+        return dataclasses.replace(_record(Waits, waits), worker_name=name)
+
+    @contextlib.contextmanager
+    def span(self, name: str, track: str = "loop") -> Iterator[None]:
+        """Makes a `with` block a slice of the timeline. Without `trace` it does nothing."""
+        trace = self._handle.trace if self._handle else None
+        begin_ns = time.monotonic_ns()
+        try:
+            yield
+        finally:
+            if trace:
+                trace.add(track, name, begin_ns, time.monotonic_ns())
 
     @property
     def arena_bytes(self) -> int:

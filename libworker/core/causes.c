@@ -1,0 +1,93 @@
+/* Adds up what the shards tell of each step's delays, for lw_take_waits(). */
+#include <stdio.h>
+
+#include "libworker/core/client_state.h"
+
+/* A report is no longer than its connection is old, so this only keeps sums from overflowing. */
+#define LONGEST_DELAY_NS ((uint64_t)1 << 50)
+
+static uint64_t plausible(uint64_t ns)
+{
+    return min_u64(ns, LONGEST_DELAY_NS);
+}
+
+/* A newcomer to a full table takes over the lightest entry with its weight, so that a worker with
+ * more than its share of the blame is never forgotten. */
+static void blame(struct causes *causes, const Pb__Delays *delays)
+{
+    struct culprit *chosen = causes->culprits;
+    for (struct culprit *culprit = chosen; culprit < causes->culprits + CULPRITS; culprit++) {
+        if (culprit->worker == delays->worker) {
+            chosen = culprit;
+            break;
+        }
+        if (culprit->ns < chosen->ns)
+            chosen = culprit;
+    }
+    if (chosen->worker != delays->worker) {
+        chosen->worker = delays->worker;
+        snprintf(chosen->name, sizeof chosen->name, "%s", delays->name);
+    }
+    chosen->ns += plausible(delays->held_ns);
+}
+
+void causes_note(struct client *client, struct delay_sums *sums, const Pb__Delays *delays)
+{
+    if (!delays)
+        return;
+    sums->told = true;
+    sums->held_ns += plausible(delays->held_ns);
+    sums->holding_ns += plausible(delays->holding_ns);
+    sums->busy_ns += plausible(delays->busy_ns);
+    if (delays->held_ns > 0)
+        blame(&client->causes, delays);
+}
+
+/* A shard beside a worker has that one's gradients long before the others', however fast those are.
+ * So a worker waits for others only as long as all lanes agree. */
+void causes_gather(struct client *client)
+{
+    struct causes *causes = &client->causes;
+    struct delay_sums agreed = {UINT64_MAX, UINT64_MAX, .busy_ns = 0};
+    for (uint32_t i = 0; i < client->member.link_count; i++) {
+        struct link *link = &client->member.links[i];
+        if (!link->delays.told)
+            continue;
+        agreed.told = true;
+        agreed.held_ns = min_u64(agreed.held_ns, link->delays.held_ns);
+        agreed.holding_ns = min_u64(agreed.holding_ns, link->delays.holding_ns);
+        if (link->delays.busy_ns > agreed.busy_ns) {
+            agreed.busy_ns = link->delays.busy_ns;
+            causes->busiest_shard = link->control->remote.index;
+        }
+        link->delays = (struct delay_sums){0};
+    }
+    if (agreed.told) {
+        causes->sums.held_ns += agreed.held_ns;
+        causes->sums.holding_ns += agreed.holding_ns;
+        causes->sums.busy_ns += agreed.busy_ns;
+    }
+}
+
+void client_take_waits(struct client *client, lw_waits *waits)
+{
+    struct causes *causes = &client->causes;
+    causes_gather(client);
+    const struct culprit *worst = causes->culprits;
+    double blamed_ns = 0;
+    for (const struct culprit *culprit = worst; culprit < causes->culprits + CULPRITS; culprit++) {
+        blamed_ns += (double)culprit->ns;
+        worst = culprit->ns > worst->ns ? culprit : worst;
+    }
+    waits->for_others_ns = (int64_t)min_u64(causes->sums.held_ns, MAX_COUNTER);
+    waits->by_others_ns = (int64_t)min_u64(causes->sums.holding_ns, MAX_COUNTER);
+    waits->shard_cpu_ns = (int64_t)min_u64(causes->sums.busy_ns, MAX_COUNTER);
+    waits->shard = (int)causes->busiest_shard;
+    if (waits->for_others_ns > 0 && blamed_ns > 0) {
+        waits->worker = (int)worst->worker;
+        waits->for_worker_ns =
+            (int64_t)((double)waits->for_others_ns * ((double)worst->ns / blamed_ns));
+        snprintf(waits->worker_name, sizeof waits->worker_name, "%s", worst->name);
+    }
+    *causes = (struct causes){0};
+}

@@ -1,0 +1,41 @@
+/* Where a client reports what it does, for a timeline. The host supplies the time. */
+#ifndef LW_CORE_TRACER_H
+#define LW_CORE_TRACER_H
+
+#include "proto/point.h"
+#include "proto/shard_set.h"
+
+#define NO_VARIABLE UINT32_MAX
+
+enum span_kind {
+    SPAN_JOIN, /* from the start, or from a loss, to the roster */
+    SPAN_STEP, /* from one token to the next */
+    SPAN_WAIT, /* the caller's, for a variable or else a token */
+    SPAN_PUSH, /* a frame, until the kernel has its last byte */
+    SPAN_PULL, /* a frame, from its header to its last byte */
+};
+
+struct span {
+    uint64_t begin_ns; /* 0: it has not begun, or there is no tracer */
+    enum span_kind kind;
+    uint64_t step;
+    uint32_t variable; /* a frame's first, or NO_VARIABLE */
+
+    /* Of a frame. */
+    const struct remote *shard;
+    uint32_t lane, bytes;
+    bool several; /* variables */
+};
+
+/* Called with the client's lock held. */
+struct tracer {
+    uint64_t (*now_ns)(void);
+    void (*span_ended)(struct tracer *tracer, const struct span *span);
+    void (*joined)(struct tracer *tracer, uint32_t worker, struct point point);
+
+    /* A shard's answer, just received, and its payload. NULL if the shards are not to be asked. */
+    void (*slices_came)(struct tracer *tracer, const struct remote *shard, const Pb__Slices *answer,
+                        const uint8_t *payload, size_t size_bytes);
+};
+
+#endif
