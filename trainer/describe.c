@@ -175,3 +175,18 @@ void run_describe(struct run *run)
     if (!run->options->evaluate_only)
         report_settings(run->report, training_settings(run));
 }
+
+void run_conclude(struct run *run, const struct time_spent *spent)
+{
+    lw_stats stats = update_stats(run->teams[0].update);
+    struct setting setting = {
+        .on_cpu = run->devices.on_cpu,
+        .emulated = backend_is_emulated(run->devices.items[0]->backend),
+        .evaluates_only = run->options->evaluate_only,
+        .embedded = !run->options->servers,
+        .over_tcp = stats.shared_shards < stats.shards && run->options->servers,
+        .bf16_wire = run->options->wire == LW_BF16,
+        .async = run->options->mode == LW_ASYNC,
+    };
+    report_bound(run->report, spent, &setting);
+}

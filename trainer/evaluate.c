@@ -35,8 +35,10 @@ int run_evaluate_midway(struct run *run, struct team *team, const lw_token *toke
                         struct error *error)
 {
     struct score score;
+    uint64_t start_ns = monotonic_ns();
     if (team_evaluate(team, 0, 1, &score, error) < 0)
         return -1;
+    run_trace(run, "chores", "evaluate", start_ns);
     return tell(run, &score, token->step, token->position, false, error);
 }
 
@@ -56,8 +58,15 @@ static int evaluate_share(void *context, int index, struct error *error)
 int run_evaluate_final(struct run *run, struct error *error)
 {
     struct shares shares = {.run = run};
+    uint64_t start_ns = monotonic_ns();
+    int64_t input_ns = team_input_wait_ns(&run->teams[0], DATA_TEST);
     if (crew_run(run->crew, evaluate_share, &shares, error) < 0)
         return -1;
+    run_trace(run, "chores", "evaluate", start_ns);
+    input_ns = team_input_wait_ns(&run->teams[0], DATA_TEST) - input_ns;
+    if (run->options->evaluate_only)
+        run_conclude(run, &(struct time_spent){.seconds = (double)(monotonic_ns() - start_ns) / 1e9,
+                                               .input_seconds = (double)input_ns / 1e9});
     struct score score = {0};
     for (int i = 0; i < run->devices.teams; i++)
         score_add(&score, &shares.scores[i]);

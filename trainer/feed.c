@@ -14,6 +14,7 @@ struct feed {
     struct loader *loader;
     struct device *device;
     struct stream *compute, *upload; /* no `upload` on the host's memory */
+    struct feed_probes probes;
     void *pinned;
     size_t image_bytes;
     struct slice next;
@@ -46,7 +47,8 @@ static int open_trays(struct feed *feed, size_t batch_size, struct error *error)
 }
 
 struct feed *feed_create(struct dataset *dataset, const struct loader_options *options,
-                         struct device *device, struct stream *compute, struct error *error)
+                         struct device *device, struct stream *compute, struct feed_probes probes,
+                         struct error *error)
 {
     struct feed *feed = calloc(1, sizeof *feed);
     if (!feed) {
@@ -55,6 +57,7 @@ struct feed *feed_create(struct dataset *dataset, const struct loader_options *o
     }
     feed->device = device;
     feed->compute = compute;
+    feed->probes = probes;
     feed->image_bytes =
         (size_t)options->height * (size_t)options->width * (size_t)options->channels;
     feed->loader = loader_create(dataset, options, error);
@@ -97,14 +100,20 @@ static int fill(struct feed *feed, struct tray *tray, struct slice slice, struct
         loader_release(feed->loader, &tray->batch);
         tray->slice.count = 0;
     }
+    bool waits = feed->probes.waits && !loader_ready(feed->loader, slice.first, slice.count);
+    probe_begin(feed->probes.waits, NULL);
     if (loader_get(feed->loader, slice.first, slice.count, &tray->batch, error) < 0)
         return -1;
+    if (waits)
+        probe_end(feed->probes.waits, NULL, "wait for input");
     tray->slice = slice;
     if (feed->upload) {
         size_t rows = tray->batch.count > 0 ? (size_t)tray->batch.count : 1;
         backend->stream_wait(feed->upload, tray->used);
+        probe_begin(feed->probes.copies, feed->upload);
         backend->copy(feed->upload, tray->pixels, tray->batch.images, rows * feed->image_bytes);
         backend->copy(feed->upload, tray->labels, tray->batch.labels, rows * sizeof(int32_t));
+        probe_end(feed->probes.copies, feed->upload, "images to device");
         backend->event_record(tray->filled, feed->upload);
     }
     return 0;

@@ -14,9 +14,16 @@ struct slice {
 
 struct feed;
 
+/* For --trace. Either may be NULL, and both stay the caller's. */
+struct feed_probes {
+    struct probe *waits; /* on the host */
+    struct probe *copies;
+};
+
 /* `compute` is the stream that reads the batches. options->channels must not be 0. */
 struct feed *feed_create(struct dataset *dataset, const struct loader_options *options,
-                         struct device *device, struct stream *compute, struct error *error);
+                         struct device *device, struct stream *compute, struct feed_probes probes,
+                         struct error *error);
 void feed_destroy(struct feed *feed); /* accepts NULL */
 
 /* Says what comes next, if `next` is not empty, and then at distances of `stride`. */

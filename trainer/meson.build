@@ -51,6 +51,7 @@ worker_lib = static_library(
     'stop.c',
     'task.c',
     'team.c',
+    'timeline.c',
     'train.c',
     'weights.c',
     'worker.c',

@@ -128,6 +128,8 @@ static void read_flags(struct options *o, const char **gpu_ids, struct command *
 
         {.heading = "Output"},
         {"json", "FILE", "write the run's settings and results", .string = &o->json},
+        {"trace", "FILE", "write a timeline for Perfetto; the workers of a job may share one FILE",
+         .string = &o->trace},
         {"logdir", "DIR", "write TensorBoard events", .string = &o->logdir},
         {0},
     };

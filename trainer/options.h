@@ -54,7 +54,7 @@ struct options {
     const char *schedule;
 
     const char *init_from, *init_exclude, *train_only;
-    const char *save, *json, *logdir;
+    const char *save, *json, *logdir, *trace;
     double save_every_epochs, eval_every_epochs;
     bool evaluate_only, list_models;
 

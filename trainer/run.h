@@ -13,6 +13,8 @@ struct stopwatch {
     int64_t start_position;
     lw_stats start, latest; /* of the first team */
     int64_t start_input_wait_ns;
+    uint64_t chores_ns, rejoins_ns; /* of the first team too */
+    int64_t steps;
     int64_t images; /* trained on by this worker since its last step was reported */
 };
 
@@ -22,6 +24,7 @@ struct run {
     struct task task;
     struct devices devices;
     struct report *report;
+    lw_trace *trace;   /* NULL without --trace */
     struct crew *crew; /* a member for each team */
     struct team teams[UPDATE_MAX_DEVICES];
 
@@ -36,6 +39,9 @@ struct run {
  * the job. Later calls do nothing. */
 void run_describe(struct run *run);
 
+/* describe.c: reports what bounded the run. */
+void run_conclude(struct run *run, const struct time_spent *spent);
+
 /* train.c: trains, saves and evaluates, or leaves early on request. */
 int run_train(struct run *run, struct error *error);
 
@@ -47,6 +53,9 @@ int run_evaluate_only(struct run *run, struct error *error);
 int run_evaluate_midway(struct run *run, struct team *team, const lw_token *token,
                         struct error *error);
 int run_evaluate_final(struct run *run, struct error *error);
+
+/* worker.c: adds a slice that ends now to --trace, if that was given. */
+void run_trace(const struct run *run, const char *track, const char *name, uint64_t begin_ns);
 
 /* worker.c: writes --save, if it was given. */
 int run_save(struct run *run, struct team *team, struct error *error);

@@ -2,6 +2,7 @@
 
 #include "trainer/crew.h"
 #include "trainer/stop.h"
+#include "trainer/timeline.h"
 
 #include <stdlib.h>
 
@@ -22,7 +23,7 @@ static int open_feed(struct player *player, enum data_split split, struct error 
         .threads = team->task->data->height || team->task->data->synthetic ? 0 : team->decoders,
     };
     player->feeds[split] = feed_create(team->task->dataset, &options, team->devices[player->index],
-                                       instance_stream(player->instance), error);
+                                       instance_stream(player->instance), player->input, error);
     return player->feeds[split] ? 0 : -1;
 }
 
@@ -31,12 +32,13 @@ static int open_player(void *context, int index, struct error *error)
     struct team *team = context;
     const struct task *task = team->task;
     struct player *player = &team->players[index];
-    *player = (struct player){.team = team, .index = index};
     struct instance_options options = {
         .batch_size = team->batch_size,
         .training = !task->options->evaluate_only,
         .seed = (uint64_t)task->options->seed,
         .bucket_bytes = update_bucket_bytes(team->update),
+        .forward = player->forward,
+        .backward = player->backward,
     };
     player->instance = instance_create(task->graph, team->devices[index], &options, error);
     if (!player->instance || (options.training && open_feed(player, DATA_TRAIN, error) < 0))
@@ -44,17 +46,33 @@ static int open_player(void *context, int index, struct error *error)
     return task->test_count > 0 ? open_feed(player, DATA_TEST, error) : 0;
 }
 
+/* In the order of their tracks. */
+static void seat_player(struct team *team, int index)
+{
+    struct timeline timeline = {team->trace, team->devices[index], team->first_device + index};
+    struct player *player = &team->players[index];
+    *player = (struct player){.team = team, .index = index};
+    player->input.waits = timeline_host_probe(&timeline, "input waits");
+    player->input.copies = timeline_probe(&timeline, "input copies");
+    player->forward = timeline_probe(&timeline, "forward");
+    player->backward = timeline_probe(&timeline, "backward");
+}
+
 int team_open(struct team *team, const struct task *task, const struct devices *devices, int index,
-              struct error *error)
+              lw_trace *trace, struct error *error)
 {
     int size = devices->count / devices->teams;
     *team = (struct team){
         .task = task,
         .devices = &devices->items[(ptrdiff_t)index * size],
+        .first_device = index * size,
+        .trace = trace,
         .size = size,
         .batch_size = task_batch_size(task, devices->on_cpu),
         .decoders = devices->cores < MAX_DECODERS ? devices->cores : MAX_DECODERS,
     };
+    for (int i = 0; i < size; i++)
+        seat_player(team, i);
     struct update_options options = {
         .kind = devices->update,
         .resident = devices->resident,
@@ -64,6 +82,8 @@ int team_open(struct team *team, const struct task *task, const struct devices *
         .graph = task->graph,
         .devices = team->devices,
         .device_count = size,
+        .first_device = team->first_device,
+        .trace = trace,
         .job = task_job(task),
         /* An embedded shard dies with this process, so its values are worth waiting for. */
         .give_up = task->options->servers ? stop_requested : stop_overdue,
@@ -90,6 +110,10 @@ void team_close(struct team *team)
         feed_destroy(team->players[i].feeds[DATA_TRAIN]);
         feed_destroy(team->players[i].feeds[DATA_TEST]);
         instance_destroy(team->players[i].instance);
+        timeline_close_probe(team->players[i].input.waits);
+        timeline_close_probe(team->players[i].input.copies);
+        timeline_close_probe(team->players[i].forward);
+        timeline_close_probe(team->players[i].backward);
     }
 }
 
@@ -225,10 +249,10 @@ int team_evaluate(struct team *team, int part, int parts, struct score *score, s
     return play(team, evaluate_player, score, error);
 }
 
-int64_t team_input_wait_ns(const struct team *team)
+int64_t team_input_wait_ns(const struct team *team, enum data_split split)
 {
     int64_t sum_ns = 0;
     for (int i = 0; i < team->size; i++)
-        sum_ns += feed_wait_ns(team->players[i].feeds[DATA_TRAIN]);
+        sum_ns += feed_wait_ns(team->players[i].feeds[split]);
     return sum_ns / team->size;
 }

@@ -12,6 +12,8 @@ struct player {
     int index;
     struct instance *instance;
     struct feed *feeds[2]; /* by enum data_split; NULL where there is nothing to read */
+    struct probe *forward, *backward;
+    struct feed_probes input;
     struct score score;
     struct error *error; /* for the hooks */
 };
@@ -19,6 +21,8 @@ struct player {
 struct team {
     const struct task *task;
     struct device *const *devices;
+    int first_device; /* its number among the worker's */
+    lw_trace *trace;  /* may be NULL */
     int size, batch_size;
     int decoders; /* threads of each loader of photographs */
     struct update *update;
@@ -32,7 +36,7 @@ struct team {
 
 /* Does all slow preparation for team `index` of devices->teams. Close it after a failure too. */
 int team_open(struct team *team, const struct task *task, const struct devices *devices, int index,
-              struct error *error);
+              lw_trace *trace, struct error *error);
 void team_close(struct team *team);
 
 /* `host` is as for update_join(). */
@@ -46,8 +50,8 @@ int team_train(struct team *team, const lw_token *token, struct score *score, st
  * image once. It is cut short, with an error, by a request to stop. */
 int team_evaluate(struct team *team, int part, int parts, struct score *score, struct error *error);
 
-/* The time that a device has waited for training input, on average. */
-int64_t team_input_wait_ns(const struct team *team);
+/* The time that a device has waited for that input, on average. */
+int64_t team_input_wait_ns(const struct team *team, enum data_split split);
 
 void score_add(struct score *sum, const struct score *score);
 

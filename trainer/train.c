@@ -59,7 +59,8 @@ static int keep_time(struct loop *loop, struct error *error)
     stopwatch->start_ns = monotonic_ns();
     stopwatch->start_position = loop->token.position;
     stopwatch->start = stopwatch->latest = update_stats(loop->team->update);
-    stopwatch->start_input_wait_ns = team_input_wait_ns(loop->team);
+    stopwatch->start_input_wait_ns = team_input_wait_ns(loop->team, DATA_TRAIN);
+    update_take_waits(loop->team->update);
     pthread_mutex_unlock(&run->lock);
     return 0;
 }
@@ -86,7 +87,9 @@ static int do_chores(struct loop *loop, struct error *error)
         crossed(loop, run->options->eval_every_epochs) &&
         run_evaluate_midway(run, loop->team, &loop->token, error) < 0 && !stop_requested())
         return -1;
-    loop->step_start_ns += monotonic_ns() - start_ns;
+    uint64_t chores_ns = monotonic_ns() - start_ns;
+    loop->step_start_ns += chores_ns;
+    run->stopwatch.chores_ns += run->stopwatch.start_ns ? chores_ns : 0;
     return 0;
 }
 
@@ -125,6 +128,7 @@ static void note_step(struct loop *loop, double loss, double rate)
         };
         report_step(run->report, &step);
         run->stopwatch.images = 0;
+        run->stopwatch.steps++;
     }
     if (loop->leads)
         show_progress(loop, loss);
@@ -157,8 +161,11 @@ static int take_step(struct loop *loop, struct error *error)
     double rate = recipe_rate(&run->task.recipe, token, batch);
     update_set_learning_rate(team->update, rate);
     struct score score;
+    uint64_t start_ns = monotonic_ns();
     if (team_train(team, token, &score, error) < 0)
         return -1;
+    if (run->devices.resident) /* elsewhere libworker traces the steps */
+        run_trace(run, "steps", "step", start_ns);
     loop->steps++;
     double loss = score.loss / (double)score.samples;
     note_step(loop, loss, rate);
@@ -171,8 +178,11 @@ static int take_step(struct loop *loop, struct error *error)
 static int take_steps(struct loop *loop, struct error *error)
 {
     for (;;) {
-        int64_t last_step = loop->token.step;
+        int64_t last_step = loop->token.step, joins = loop->token.joins;
+        uint64_t start_ns = monotonic_ns();
         int result = update_next_step(loop->team->update, &loop->token, error);
+        if (loop->leads && loop->run->stopwatch.start_ns && loop->token.joins != joins)
+            loop->run->stopwatch.rejoins_ns += monotonic_ns() - start_ns;
         if (result == LW_DONE && loop->non_finite_steps > 0)
             return diverged(loop, last_step, error);
         if (result != LW_OK || stop_requested())
@@ -211,6 +221,33 @@ static int train_team(void *context, int index, struct error *error)
     return 0;
 }
 
+static struct time_spent account(struct run *run, const struct total_report *total,
+                                 const lw_stats *stats)
+{
+    const struct stopwatch *stopwatch = &run->stopwatch;
+    lw_waits waits = update_take_waits(run->teams[0].update);
+    struct time_spent spent = {
+        .seconds = total->timed_seconds,
+        .input_seconds = total->input_wait_seconds,
+        .exchange_seconds = total->server_wait_seconds,
+        .chore_seconds = (double)stopwatch->chores_ns / 1e9,
+        .rejoin_seconds = (double)stopwatch->rejoins_ns / 1e9,
+        .for_others_seconds = (double)waits.for_others_ns / 1e9,
+        .for_worker_seconds = (double)waits.for_worker_ns / 1e9,
+        .by_others_seconds = (double)waits.by_others_ns / 1e9,
+        .shard_cpu_seconds = (double)waits.shard_cpu_ns / 1e9,
+        .worker = waits.worker,
+        .shard = waits.shard,
+        .bytes_sent = stats->bytes_sent - stopwatch->start.bytes_sent,
+        .bytes_received = stats->bytes_received - stopwatch->start.bytes_received,
+        .steps = stopwatch->steps,
+        .late_steps = stats->late_steps - stopwatch->start.late_steps,
+        .rejoins = stats->joins - stopwatch->start.joins,
+    };
+    snprintf(spent.worker_name, sizeof spent.worker_name, "%s", waits.worker_name);
+    return spent;
+}
+
 static void report_outcome(struct run *run, const struct outcome *outcome, int64_t steps)
 {
     const struct stopwatch *stopwatch = &run->stopwatch;
@@ -227,7 +264,8 @@ static void report_outcome(struct run *run, const struct outcome *outcome, int64
     };
     if (stopwatch->start_ns) {
         int64_t end = outcome->finished ? stats.job_samples : outcome->position;
-        int64_t input_ns = team_input_wait_ns(&run->teams[0]) - stopwatch->start_input_wait_ns;
+        int64_t input_ns =
+            team_input_wait_ns(&run->teams[0], DATA_TRAIN) - stopwatch->start_input_wait_ns;
         total.timed_images = end > stopwatch->start_position ? end - stopwatch->start_position : 0;
         total.timed_seconds = (double)(outcome->end_ns - stopwatch->start_ns) / 1e9;
         total.input_wait_seconds = (double)input_ns / 1e9;
@@ -237,6 +275,8 @@ static void report_outcome(struct run *run, const struct outcome *outcome, int64
     }
     run_describe(run);
     report_total(run->report, &total);
+    struct time_spent spent = account(run, &total, &stats);
+    run_conclude(run, &spent);
 }
 
 /* The shards keep an unfinished job, but one that lives in this process has only --save. */

@@ -6,8 +6,9 @@
 #include "trainer/stop.h"
 #include "trainer/weights.h"
 
+#include <errno.h>
 #include <stdlib.h>
-#include <sys/stat.h>
+#include <string.h>
 
 static int list_models(struct error *error)
 {
@@ -30,14 +31,18 @@ static int list_models(struct error *error)
 /* A path that cannot be written should not cost a whole run. */
 static int check_output(const char *flag, const char *path, struct error *error)
 {
-    struct stat status;
-    if (!path || (stat(path, &status) == 0 && S_ISFIFO(status.st_mode)))
-        return 0;
-    struct atomic_file *file = atomic_file_open(path, error);
-    if (!file)
-        return error_wrap(error, "%s", flag);
-    atomic_file_discard(file);
-    return 0;
+    return path && atomic_file_check(path, error) < 0 ? error_wrap(error, "%s", flag) : 0;
+}
+
+static int trace_failed(const struct run *run, struct error *error)
+{
+    return error_set(error, "--trace: cannot write %s: %s", run->options->trace, strerror(errno));
+}
+
+void run_trace(const struct run *run, const char *track, const char *name, uint64_t begin_ns)
+{
+    if (run->trace)
+        lw_trace_add(run->trace, track, name, (int64_t)begin_ns, (int64_t)monotonic_ns());
 }
 
 int run_save(struct run *run, struct team *team, struct error *error)
@@ -45,18 +50,20 @@ int run_save(struct run *run, struct team *team, struct error *error)
     const struct task *task = &run->task;
     if (!run->options->save)
         return 0;
+    uint64_t start_ns = monotonic_ns();
     float **values = weights_allocate(task->graph, error);
     int result = values ? update_fetch(team->update, values, error) : -1;
     if (result == 0)
         result = weights_save(run->options->save, task->graph, task->model->name, values, error);
     free((void *)values);
+    run_trace(run, "chores", "save", start_ns);
     return result;
 }
 
 static int open_team(void *context, int index, struct error *error)
 {
     struct run *run = context;
-    return team_open(&run->teams[index], &run->task, &run->devices, index, error);
+    return team_open(&run->teams[index], &run->task, &run->devices, index, run->trace, error);
 }
 
 static int prepare(struct run *run, gpu_source gpus, struct error *error)
@@ -64,9 +71,14 @@ static int prepare(struct run *run, gpu_source gpus, struct error *error)
     const struct options *options = run->options;
     if (check_output("--save", options->save, error) < 0 ||
         check_output("--json", options->json, error) < 0 ||
+        check_output("--trace", options->trace, error) < 0 ||
         devices_open(&run->devices, options, gpus, run->log, error) < 0 ||
         task_open(&run->task, options, run->log, error) < 0)
         return -1;
+    run->trace = options->trace ? lw_trace_open(options->trace) : NULL;
+    if (options->trace && !run->trace)
+        return trace_failed(run, error);
+    lw_trace_add(run->trace, "steps", NULL, 0, 0);
     run->report = report_open(options->logdir, run->log, error);
     run->crew = run->report ? crew_create(run->devices.teams, error) : NULL;
     return run->crew ? crew_run(run->crew, open_team, run, error) : -1;
@@ -121,5 +133,9 @@ int worker_main(int argc, char **argv, gpu_source gpus)
     if (result < 0)
         log_error(&log, "%s", error.text);
     close_run(&run);
+    if (lw_trace_close(run.trace) < 0) { /* a run that failed needs its timeline most */
+        result = trace_failed(&run, &error);
+        log_error(&log, "%s", error.text);
+    }
     return result < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
 }

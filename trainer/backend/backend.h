@@ -9,6 +9,8 @@
 
 #include "trainer/backend/op_math.h"
 
+#include <string.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -105,6 +107,12 @@ struct backend {
     bool (*event_done)(struct event *event);                       /* also true after a failure */
     int (*event_finish)(struct event *event, struct error *error); /* sleeps until it is done */
 
+    /* Both, or neither if work is done when its call returns. A timer is an event that also notes
+     * when the stream came to it, and whose event_finish() may spin. The gap is between two that
+     * are done, the first not after the second; it is -1 after a failure. */
+    struct event *(*timer_create)(struct device *device, struct error *error);
+    int64_t (*timer_gap_ns)(struct event *from, struct event *to);
+
     /* Either side of a copy is the host or any device. The structures are read before the call
      * returns. Pointers need only the alignment of their type. */
     void (*copy)(struct stream *stream, void *to, const void *from, size_t bytes);
@@ -141,6 +149,11 @@ const struct backend *backend_cpu(void);
 /* For benchmarks of the exchange. Its streams are asynchronous and take the time that the work
  * would take, but it computes nothing and moves no bytes: what is copied from it stays as it is. */
 const struct backend *backend_emulated(void);
+
+static inline bool backend_is_emulated(const struct backend *backend)
+{
+    return strcmp(backend->name, "emulated") == 0;
+}
 
 /* Loads the CUDA module, or says why it cannot. */
 const struct backend *backend_cuda(struct error *error);

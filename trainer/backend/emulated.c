@@ -14,6 +14,7 @@ struct emulated_device {
 struct timeline {
     const struct emulated_device *device;
     _Atomic uint64_t end_ns;
+    bool timer;
 };
 
 static struct device *open_device(const struct device_options *options, struct error *error)
@@ -91,7 +92,22 @@ static void event_destroy(struct event *event)
 
 static void event_record(struct event *event, struct stream *stream)
 {
-    ((struct timeline *)event)->end_ns = ((struct timeline *)stream)->end_ns;
+    struct timeline *timeline = (struct timeline *)event;
+    timeline->end_ns =
+        max_u64(((struct timeline *)stream)->end_ns, timeline->timer ? monotonic_ns() : 0);
+}
+
+static struct event *timer_create_emulated(struct device *device, struct error *error)
+{
+    struct timeline *timeline = new_timeline(device, error);
+    if (timeline)
+        timeline->timer = true;
+    return (struct event *)timeline;
+}
+
+static int64_t timer_gap_ns(struct event *from, struct event *to)
+{
+    return (int64_t)(((struct timeline *)to)->end_ns - ((struct timeline *)from)->end_ns);
 }
 
 static void stream_wait(struct stream *stream, struct event *event)
@@ -191,6 +207,8 @@ const struct backend *backend_emulated(void)
         .stream_wait = stream_wait,
         .event_done = event_done,
         .event_finish = event_finish,
+        .timer_create = timer_create_emulated,
+        .timer_gap_ns = timer_gap_ns,
         .copy = copy,
         .zero = zero,
         .sum = sum,

@@ -248,10 +248,17 @@ static int begin_step(struct instance *instance, const struct device_batch *batc
     return 0;
 }
 
-static int run_forward(struct instance *instance, const struct hooks *hooks)
+static void run_stretch(struct instance *instance, int first, int end)
 {
     struct program *program = &instance->programs[0];
-    const struct plan *plan = program->plan;
+    bool forward = first < program->plan->forward_count;
+    program_run(program, instance->stream, &instance->addresses, first, end,
+                forward ? instance->options.forward : instance->options.backward);
+}
+
+static int run_forward(struct instance *instance, const struct hooks *hooks)
+{
+    const struct plan *plan = instance->programs[0].plan;
     int done = 0;
     int result = 0;
     for (int i = 0; hooks && hooks->need_values && i < instance->bucket_count; i++) {
@@ -262,10 +269,10 @@ static int run_forward(struct instance *instance, const struct hooks *hooks)
         int first = done;
         while (done < plan->forward_count && plan->calls[done].node < bucket->end_node)
             done++;
-        program_run(program, instance->stream, &instance->addresses, first, done);
+        run_stretch(instance, first, done);
     }
     if (result == 0) {
-        program_run(program, instance->stream, &instance->addresses, done, plan->forward_count);
+        run_stretch(instance, done, plan->forward_count);
         instance->backend->copy(instance->stream, instance->mailbox->scores,
                                 instance->addresses.scores,
                                 (size_t)plan->batch_size * sizeof(struct op_score));
@@ -277,8 +284,7 @@ static int run_forward(struct instance *instance, const struct hooks *hooks)
 
 static int run_backward(struct instance *instance, const struct hooks *hooks)
 {
-    struct program *program = &instance->programs[0];
-    const struct plan *plan = program->plan;
+    const struct plan *plan = instance->programs[0].plan;
     int done = plan->forward_count;
     for (int i = instance->bucket_count - 1; hooks && hooks->gradients_ready && i >= 0; i--) {
         const struct bucket *bucket = &instance->buckets[i];
@@ -286,13 +292,13 @@ static int run_backward(struct instance *instance, const struct hooks *hooks)
         int first = done;
         while (done < plan->call_count && plan->calls[done].node >= first_node)
             done++;
-        program_run(program, instance->stream, &instance->addresses, first, done);
+        run_stretch(instance, first, done);
         int result =
             hooks->gradients_ready(hooks->context, bucket->first_variable, bucket->end_variable);
         if (result != 0)
             return result;
     }
-    program_run(program, instance->stream, &instance->addresses, done, plan->call_count);
+    run_stretch(instance, done, plan->call_count);
     return 0;
 }
 

@@ -9,7 +9,7 @@
 #ifndef PSD_TRAINER_INSTANCE_H
 #define PSD_TRAINER_INSTANCE_H
 
-#include "trainer/backend/backend.h"
+#include "trainer/backend/probe.h"
 #include "trainer/graph/graph.h"
 
 #define INSTANCE_MAX_BATCH_SIZE (1 << 20)
@@ -25,6 +25,8 @@ struct instance_options {
      * 0 gives a bucket for each layer. A back end that records replays the work between two hooks
      * as one launch, so a GPU wants megabytes here. */
     size_t bucket_bytes;
+
+    struct probe *forward, *backward; /* time the layers; may be NULL, and stay the caller's */
 };
 
 /* In the device's memory, and unchanged until the work is done. */

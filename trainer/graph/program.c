@@ -1,6 +1,7 @@
 #include "trainer/graph/program.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 struct stretch {
     int end; /* where it ended when it first ran; 0 before */
@@ -86,19 +87,59 @@ static void run_call(const struct program *program, struct stream *stream,
     (call->backward ? backend->backward : backend->forward)(stream, call->prepared, &buffers);
 }
 
-static void run_calls(const struct program *program, struct stream *stream,
-                      const struct addresses *addresses, int first, int end)
+/* A layer is called as PyTorch's module is, or by its kind if it has no variables. Returns the end
+ * of the name, which takes less than VARIABLE_NAME_BYTES. */
+static char *name_call(const struct program *program, int call, char *name)
 {
-    for (int i = first; i < end; i++)
+    static const char *const kinds[] = {
+        [OP_INPUT] = "input",     [OP_CONV] = "convolution",
+        [OP_DENSE] = "dense",     [OP_AFFINE] = "activation",
+        [OP_BATCH_NORM] = "norm", [OP_MAX_POOL] = "max pool",
+        [OP_PLACE] = "place",     [OP_AVERAGE_POOL] = "average pool",
+        [OP_FLATTEN] = "flatten", [OP_DROPOUT] = "dropout",
+        [OP_LOSS] = "loss",
+    };
+    const struct node *node = &program->graph->nodes[program->plan->calls[call].node];
+    int variable = node->weight != NONE ? node->weight : node->bias;
+    if (variable == NONE)
+        return stpcpy(name, kinds[node->op.kind]);
+    char *end = stpcpy(name, graph_variable(program->graph, variable)->name);
+    char *dot = node->weight != NONE ? strrchr(name, '.') : NULL;
+    end = dot ? dot : end;
+    *end = '\0';
+    return end;
+}
+
+static void end_slice(const struct program *program, struct stream *stream, int first, int end,
+                      struct probe *probe)
+{
+    if (!probe)
+        return;
+    char name[PROBE_NAME_BYTES];
+    _Static_assert(sizeof name >= 2 * (size_t)VARIABLE_NAME_BYTES + sizeof " to ", "two names fit");
+    char *at = name_call(program, first, name);
+    if (end > first + 1)
+        name_call(program, end - 1, stpcpy(at, " to "));
+    probe_end(probe, stream, name);
+}
+
+static void run_calls(const struct program *program, struct stream *stream,
+                      const struct addresses *addresses, int first, int end, struct probe *probe)
+{
+    for (int i = first; i < end; i++) {
         run_call(program, stream, addresses, &program->plan->calls[i]);
+        end_slice(program, stream, i, i + 1, probe);
+    }
 }
 
 void program_run(struct program *program, struct stream *stream, const struct addresses *addresses,
-                 int first, int end)
+                 int first, int end, struct probe *probe)
 {
+    if (first < end)
+        probe_begin(probe, stream);
     /* The first call reads the caller's pixels, whose address no recording may hold. */
     if (first == 0 && end > 0)
-        run_call(program, stream, addresses, &program->plan->calls[first++]);
+        run_calls(program, stream, addresses, 0, ++first, probe);
     if (first >= end)
         return;
 
@@ -106,15 +147,17 @@ void program_run(struct program *program, struct stream *stream, const struct ad
     struct stretch *stretch = &program->stretches[first];
     if (backend->record_begin && stretch->end == end && !stretch->recording && !stretch->refused) {
         if (backend->record_begin(stream)) {
-            run_calls(program, stream, addresses, first, end);
+            run_calls(program, stream, addresses, first, end, NULL);
             stretch->recording = backend->record_end(stream);
         }
         stretch->refused = !stretch->recording;
     }
-    if (stretch->recording && stretch->end == end)
+    if (stretch->recording && stretch->end == end) {
         backend->replay(stream, stretch->recording);
-    else
-        run_calls(program, stream, addresses, first, end);
+        end_slice(program, stream, first, end, probe);
+    } else {
+        run_calls(program, stream, addresses, first, end, probe);
+    }
     if (!stretch->recording)
         stretch->end = end;
 }

@@ -3,6 +3,7 @@
 #ifndef PSD_TRAINER_PROGRAM_H
 #define PSD_TRAINER_PROGRAM_H
 
+#include "trainer/backend/probe.h"
 #include "trainer/graph/plan.h"
 
 /* The device memory that calls use. */
@@ -31,8 +32,9 @@ int program_init(struct program *program, const struct graph *graph, struct plan
 void program_forget(struct program *program);
 void program_free(struct program *program);
 
-/* Queues the calls from `first` to before `end`. */
+/* Queues the calls from `first` to before `end`. The probe, which may be NULL, gets a slice for
+ * each call, or one for all that a recording holds. */
 void program_run(struct program *program, struct stream *stream, const struct addresses *addresses,
-                 int first, int end);
+                 int first, int end, struct probe *probe);
 
 #endif

@@ -13,7 +13,7 @@ report_needs = [base_dep, record_dep, dependency('jansson'), dependency('libprot
 report_lib = static_library(
   'report',
   event_schema,
-  files('console.c', 'events.c', 'report.c', 'speed.c'),
+  files('bound.c', 'console.c', 'events.c', 'report.c', 'speed.c'),
   dependencies: report_needs,
 )
 report_dep = declare_dependency(link_with: report_lib, dependencies: report_needs)

@@ -148,6 +148,21 @@ void report_total(struct report *report, const struct total_report *total)
             (json_int_t)total->rejected_steps, "broken_images", (json_int_t)total->broken_images));
 }
 
+void report_bound(struct report *report, const struct time_spent *spent,
+                  const struct setting *setting)
+{
+    struct bound bound = {.share = NAN};
+    if (spent->seconds > 0) {
+        bound = bound_find(spent, setting);
+        console_print("%s", bound.sentence);
+    }
+    report_settings(report,
+                    json_pack("{so so so so}", "bound", report_text(bound.cause), "bound_share",
+                              real(bound.share), "bound_worker",
+                              bound.worker ? json_integer(bound.worker) : json_null(),
+                              "bound_sentence", report_text(bound.cause ? bound.sentence : NULL)));
+}
+
 void report_test(struct report *report, const struct test_report *test, bool final)
 {
     if (final) {

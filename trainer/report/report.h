@@ -5,6 +5,7 @@
 
 #include "proto/base/error.h"
 #include "proto/base/log.h"
+#include "trainer/report/bound.h"
 
 #include <jansson.h>
 #include <stdbool.h>
@@ -49,6 +50,10 @@ void report_heading(const char *name, const char *format, ...) PRINTF_LIKE(2, 3)
 void report_step(struct report *report, const struct step_report *step);
 
 void report_total(struct report *report, const struct total_report *total);
+
+/* The closing sentence. A run with no time spent has none, and its JSON says null. */
+void report_bound(struct report *report, const struct time_spent *spent,
+                  const struct setting *setting);
 
 /* The final evaluation gets a line for each figure, and ends the output with top-1. */
 void report_test(struct report *report, const struct test_report *test, bool final);

@@ -8,6 +8,16 @@ void replica_follow(struct stream *stream, struct replica *leader, struct stream
     backend->stream_wait(stream, leader->handover);
 }
 
+static void copy_floats(struct replica *replica, bool inbound, const char *name, float *to,
+                        const float *from, size_t count)
+{
+    struct stream *stream = inbound ? replica->inbound : replica->outbound;
+    struct probe *probe = inbound ? replica->inbound_probe : replica->outbound_probe;
+    probe_begin(probe, stream);
+    replica->device->backend->copy(stream, to, from, count * sizeof *to);
+    probe_end(probe, stream, name);
+}
+
 static void reduce_part(struct update *update, struct replica *owner, size_t offset, size_t count)
 {
     struct weighted_sum sum = {.to = owner->gradients + offset, .count = count};
@@ -18,13 +28,15 @@ static void reduce_part(struct update *update, struct replica *owner, size_t off
         const float *from = peer->gradients + offset;
         if (!owner->reaches[i]) {
             float *near = owner->scratch + (size_t)i * COLLECTIVE_SCRATCH_COUNT;
-            update->backend->copy(owner->outbound, near, from, count * sizeof *from);
+            copy_floats(owner, false, "copy from a peer", near, from, count);
             from = near;
         }
         sum.from[sum.terms] = from;
         sum.weights[sum.terms++] = (float)peer->samples / (float)update->samples;
     }
+    probe_begin(owner->outbound_probe, owner->outbound);
     update->backend->sum(owner->outbound, &sum);
+    probe_end(owner->outbound_probe, owner->outbound, "sum over devices");
 }
 
 void collective_reduce(struct update *update, int owner, struct place range)
@@ -59,8 +71,9 @@ void collective_share(struct update *update, int owner, struct place range, enum
         if (peer == source)
             continue;
         backend->stream_wait(carrier(peer, cargo), source->handover);
-        backend->copy(carrier(peer, cargo), hold(peer, cargo) + range.offset,
-                      hold(source, cargo) + range.offset, range.count * sizeof(float));
+        copy_floats(peer, cargo == CARGO_DELIVERED_VALUES, "copy from a peer",
+                    hold(peer, cargo) + range.offset, hold(source, cargo) + range.offset,
+                    range.count);
     }
 }
 
@@ -68,14 +81,14 @@ void collective_upload(struct update *update, int device, struct place range)
 {
     struct replica *replica = &update->replicas[device];
     if (range.count > 0 && replica->values != update->arena_values)
-        update->backend->copy(replica->inbound, replica->values + range.offset,
-                              update->arena_values + range.offset, range.count * sizeof(float));
+        copy_floats(replica, true, "copy to device", replica->values + range.offset,
+                    update->arena_values + range.offset, range.count);
 }
 
 void collective_download(struct update *update, int device, struct place range, float *host)
 {
     struct replica *replica = &update->replicas[device];
     if (range.count > 0 && replica->gradients != host)
-        update->backend->copy(replica->outbound, host + range.offset,
-                              replica->gradients + range.offset, range.count * sizeof(float));
+        copy_floats(replica, false, "copy to host", host + range.offset,
+                    replica->gradients + range.offset, range.count);
 }

@@ -6,6 +6,7 @@
 #ifndef TRAINER_UPDATE_METHOD_H
 #define TRAINER_UPDATE_METHOD_H
 
+#include "trainer/timeline.h"
 #include "trainer/update/placement.h"
 #include "trainer/update/update.h"
 
@@ -51,6 +52,7 @@ struct marks {
 struct replica {
     struct device *device;
     struct stream *inbound, *outbound;
+    struct probe *inbound_probe, *outbound_probe;
     struct event *handover; /* for replica_follow() */
     struct marks *marks;
     float *values, *gradients; /* in the device's memory; either may be an arena itself */

@@ -121,7 +121,9 @@ void resident_apply(struct update *update, int device, struct place range)
         .second = replica->state[1] ? replica->state[1] + range.offset : NULL,
         .count = range.count,
     };
+    probe_begin(replica->outbound_probe, replica->outbound);
     update->backend->optimize(replica->outbound, &pass);
+    probe_end(replica->outbound_probe, replica->outbound, "update");
 }
 
 static int fetch(struct update *update, float *const *values, struct error *error)

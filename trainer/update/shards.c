@@ -13,6 +13,7 @@
 
 struct shards {
     struct courier *courier;
+    struct probe *sums; /* of sum_landings() */
     int groups;
     int frozen_end;    /* the frozen variables before this one are on the devices */
     bool step_opened;  /* libworker has this step's rate and samples */
@@ -73,6 +74,7 @@ static void keep_pinned(struct update *update)
 /* Block by block, so that the sum stays in the cache while each device is added. */
 static void sum_landings(struct update *update, struct place range)
 {
+    probe_begin(update->shards->sums, NULL);
     for (size_t done = 0; done < range.count; done += SUM_BLOCK_COUNT) {
         size_t count = min_u64(SUM_BLOCK_COUNT, range.count - done);
         float *restrict sum = update->arena_gradients + range.offset + done;
@@ -85,6 +87,7 @@ static void sum_landings(struct update *update, struct place range)
                 sum[at] += weight * term[at];
         }
     }
+    probe_end(update->shards->sums, NULL, "sum over devices");
 }
 
 static int open_step(struct update *update, struct error *error)
@@ -135,6 +138,9 @@ static int prepare(struct update *update, struct error *error)
     if (!shards)
         return error_set(error, "out of memory");
     shards->pinned_at = -1;
+    struct timeline timeline = {update->options.trace, update->replicas[0].device,
+                                update->options.first_device};
+    shards->sums = timeline_host_probe(&timeline, "sums on the host");
     shards->courier = courier_create(push, update, update->placement.variables,
                                      !update->replicas[0].device->host_memory, error);
     return shards->courier ? 0 : -1;
@@ -204,7 +210,9 @@ static int join(struct update *update, float *const *initial, const struct updat
     update->worker = lw_create(&job);
     if (!update->worker)
         return error_set(error, "out of memory");
-    int result = declare(update, initial);
+    int result = lw_set_trace(update->worker, update->options.trace);
+    if (result >= 0)
+        result = declare(update, initial);
     if (result >= 0) {
         do {
             result = lw_join(update->worker);
@@ -284,6 +292,7 @@ static void close_shards(struct update *update)
     if (!update->shards)
         return;
     courier_destroy(update->shards->courier);
+    timeline_close_probe(update->shards->sums);
     unpin_all(update);
     lw_destroy(update->worker);
     for (int i = 0; i < update->count; i++)

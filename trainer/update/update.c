@@ -83,6 +83,10 @@ static int open_replica(struct update *update, int index, struct error *error)
     const struct backend *backend = update->backend;
     struct replica *replica = &update->replicas[index];
     struct device *device = replica->device = update->options.devices[index];
+    struct timeline timeline = {update->options.trace, device,
+                                update->options.first_device + index};
+    replica->inbound_probe = timeline_probe(&timeline, "values");
+    replica->outbound_probe = timeline_probe(&timeline, "gradients");
     replica->inbound = backend->stream_create(device, error);
     replica->outbound = replica->inbound ? backend->stream_create(device, error) : NULL;
     replica->handover = replica->outbound ? backend->event_create(device, error) : NULL;
@@ -149,6 +153,8 @@ static void close_replica(struct update *update, struct replica *replica)
         backend->event_destroy(replica->marks[i].landed);
     }
     free(replica->marks);
+    timeline_close_probe(replica->inbound_probe);
+    timeline_close_probe(replica->outbound_probe);
     backend->event_destroy(replica->handover);
     backend->stream_destroy(replica->inbound);
     backend->stream_destroy(replica->outbound);
@@ -297,6 +303,14 @@ lw_stats update_stats(const struct update *update)
     if (update->worker)
         lw_get_stats(update->worker, &stats);
     return stats;
+}
+
+lw_waits update_take_waits(struct update *update)
+{
+    lw_waits waits = LW_WAITS_INIT;
+    if (update->worker)
+        lw_take_waits(update->worker, &waits);
+    return waits;
 }
 
 int update_finish(struct update *update, struct error *error)

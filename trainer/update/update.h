@@ -36,6 +36,8 @@ struct update_options {
     const struct graph *graph;
     struct device *const *devices;
     int device_count;
+    int first_device; /* its number in the trace, */
+    lw_trace *trace;  /* which may be NULL */
 
     /* The job, also when it is resident. Its optimizer has no LW_DEFAULT left. */
     lw_options job;
@@ -85,6 +87,9 @@ int update_fetch(struct update *update, float *const *values, struct error *erro
 bool update_is_current(const struct update *update);
 
 lw_stats update_stats(const struct update *update);
+
+/* lw_take_waits(); zeros where there is no shard. */
+lw_waits update_take_waits(struct update *update);
 
 /* Leaves a job that is done. Without this call the shards keep the job for a later worker. */
 int update_finish(struct update *update, struct error *error);

@@ -79,6 +79,8 @@ void stream_copy(struct stream *stream, void *to, const void *from, size_t bytes
 void stream_zero(struct stream *stream, void *memory, size_t bytes);
 
 struct event *event_create(struct device *device, struct error *error);
+struct event *timer_event_create(struct device *device, struct error *error);
+int64_t timer_gap_ns(struct event *from, struct event *to);
 void event_destroy(struct event *event);
 void event_record(struct event *event, struct stream *stream);
 bool event_done(struct event *event);

@@ -87,7 +87,7 @@ int stream_finish(struct stream *stream, struct error *error)
     return event_finish(&idle, error);
 }
 
-struct event *event_create(struct device *device, struct error *error)
+static struct event *create_event(struct device *device, unsigned flags, struct error *error)
 {
     struct event *event = malloc(sizeof *event);
     if (!event) {
@@ -96,12 +96,31 @@ struct event *event_create(struct device *device, struct error *error)
     }
     event->gpu = (struct gpu *)device;
     if (gpu_select(event->gpu, error) < 0 ||
-        check_cuda(cudaEventCreateWithFlags(&event->cuda, EVENT_FLAGS), "creating an event",
-                   error) < 0) {
+        check_cuda(cudaEventCreateWithFlags(&event->cuda, flags), "creating an event", error) < 0) {
         free(event);
         return NULL;
     }
     return event;
+}
+
+struct event *event_create(struct device *device, struct error *error)
+{
+    return create_event(device, EVENT_FLAGS, error);
+}
+
+/* Waiting for it spins, so that the host's clock can be read right after it. */
+struct event *timer_event_create(struct device *device, struct error *error)
+{
+    return create_event(device, cudaEventDefault, error);
+}
+
+int64_t timer_gap_ns(struct event *from, struct event *to)
+{
+    float gap_ms = 0;
+    if (cudaSetDevice(to->gpu->index) != cudaSuccess ||
+        cudaEventElapsedTime(&gap_ms, from->cuda, to->cuda) != cudaSuccess)
+        return -1;
+    return gap_ms > 0 ? (int64_t)((double)gap_ms * 1e6) : 0;
 }
 
 void event_destroy(struct event *event)

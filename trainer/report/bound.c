@@ -1,0 +1,183 @@
+#include "trainer/report/bound.h"
+
+#include "proto/base/error.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+/* Input and the exchange run beside compute, so a wait for either that lasts means that it sets the
+ * pace. A shorter one than this is the jitter of any job. */
+#define NOTABLE_SHARE 0.2
+
+/* A shard whose thread was busy for this part of the wait for it was no faster than the link. */
+#define BUSY_SHARD 0.7
+
+struct finding {
+    const struct time_spent *spent;
+    const struct setting *setting;
+    struct bound bound;
+};
+
+static double share_of(const struct finding *finding, double seconds)
+{
+    return fmin(fmax(seconds / finding->spent->seconds, 0), 1);
+}
+
+static double percent(const struct finding *finding, double seconds)
+{
+    return 100 * share_of(finding, seconds);
+}
+
+static void PRINTF_LIKE(2, 3) say(struct finding *finding, const char *format, ...)
+{
+    char *sentence = finding->bound.sentence;
+    size_t length = strlen(sentence);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(sentence + length, sizeof finding->bound.sentence - length, format, arguments);
+    va_end(arguments);
+}
+
+static void conclude(struct finding *finding, const char *cause, double seconds)
+{
+    finding->bound.cause = cause;
+    finding->bound.share = share_of(finding, seconds);
+}
+
+/* Says so if this worker, for the reason that took `seconds`, was the job's slowest. */
+static bool tell_of_others(struct finding *finding, double seconds)
+{
+    const struct time_spent *spent = finding->spent;
+    bool holds = spent->by_others_seconds >= fmax(NOTABLE_SHARE * spent->seconds, seconds / 3);
+    bool late = spent->late_steps > 0 && 2 * spent->late_steps >= spent->steps;
+    if (holds)
+        say(finding, ", and other workers waited for it for %.0f%%",
+            percent(finding, spent->by_others_seconds));
+    else if (late)
+        say(finding, ", and came too late to count in %" PRId64 " step%s", spent->late_steps,
+            plural((uint64_t)spent->late_steps));
+    return holds || late;
+}
+
+static void blame_compute(struct finding *finding, double seconds)
+{
+    const struct setting *setting = finding->setting;
+    conclude(finding, "compute", seconds);
+    say(finding, "%scompute: this worker computed for %.0f%% of the time",
+        setting->emulated ? "emulated " : "", percent(finding, seconds));
+    if (share_of(finding, finding->spent->chore_seconds) >= NOTABLE_SHARE)
+        say(finding, ", with %.0f%% in evaluating and saving; raise --eval-every or --save-every",
+            percent(finding, finding->spent->chore_seconds));
+    else if (tell_of_others(finding, seconds))
+        say(finding, "; give it a smaller --batch-size than theirs, or a faster device");
+    else if (setting->evaluates_only)
+        say(finding, "; try %s", setting->on_cpu ? "a GPU or more cores" : "more GPUs");
+    else
+        say(finding, "; try %s or more workers",
+            setting->on_cpu ? "a GPU, more cores" : "more GPUs");
+}
+
+static void blame_input(struct finding *finding, double seconds)
+{
+    conclude(finding, "input", seconds);
+    say(finding, "input: this worker waited for images for %.0f%% of the time",
+        percent(finding, seconds));
+    tell_of_others(finding, seconds);
+    say(finding, "; store smaller images, or give it more cores or a faster disk");
+}
+
+static void blame_others(struct finding *finding, double seconds)
+{
+    const struct time_spent *spent = finding->spent;
+    double part = spent->for_worker_seconds / spent->for_others_seconds;
+    char name[sizeof spent->worker_name];
+    for (size_t i = 0; i < sizeof name; i++) { /* a peer's text must not steer a terminal */
+        char c = spent->worker_name[i];
+        name[i] = (char)(c && (c < ' ' || c > '~') ? '?' : c);
+    }
+    conclude(finding, "worker", seconds);
+    finding->bound.worker = spent->worker;
+    if (part >= 0.5)
+        say(finding,
+            "worker %d (%s): this worker waited for it for %.0f%% of the time; its own closing "
+            "line says why it is slow, or",
+            spent->worker, name, percent(finding, part * seconds));
+    else
+        say(finding,
+            "other workers in turn: this worker waited for them for %.0f%% of the time, most of "
+            "all for worker %d (%s);",
+            percent(finding, seconds), spent->worker, name);
+    if (finding->setting->async)
+        say(finding, " raise --max-staleness");
+    else
+        say(finding, " use --aggregate or --mode async, which do not wait for the slowest");
+}
+
+static void blame_link(struct finding *finding, double seconds)
+{
+    const struct time_spent *spent = finding->spent;
+    double mbit = 8e-6 / spent->seconds;
+    conclude(finding, "link", seconds);
+    say(finding,
+        "the link: this worker waited for the network for %.0f%% of the time, with %.*f Mbit/s out "
+        "and %.*f in",
+        percent(finding, seconds), mbit * (double)spent->bytes_sent < 10,
+        mbit * (double)spent->bytes_sent, mbit * (double)spent->bytes_received < 10,
+        mbit * (double)spent->bytes_received);
+    bool own = tell_of_others(finding, seconds);
+    say(finding, "; %s %sa larger --batch-size%s", own ? "check its own link, or try" : "try",
+        finding->setting->bf16_wire ? ""
+        : own                       ? "--wire bf16 or "
+                                    : "--wire bf16, ",
+        own ? "" : " or, if a shard's link is full, more shards on hosts of their own");
+}
+
+static void blame_shards(struct finding *finding, double seconds)
+{
+    const struct time_spent *spent = finding->spent;
+    conclude(finding, "shards", seconds);
+    say(finding,
+        "the shards' CPU: this worker waited for updates for %.0f%% of the time, and a thread of "
+        "shard %d ran for %.0f%%; %s",
+        percent(finding, seconds), spent->shard, percent(finding, spent->shard_cpu_seconds),
+        finding->setting->embedded
+            ? "try a larger --batch-size, or --ps with a psd that has more --threads"
+            : "give psd more --threads and free cores, add shards, or try a larger --batch-size");
+}
+
+static void blame_exchange(struct finding *finding, double seconds)
+{
+    const struct time_spent *spent = finding->spent;
+    if (spent->rejoins > 0 && spent->rejoin_seconds >= seconds / 2) {
+        conclude(finding, "shards", spent->rejoin_seconds);
+        say(finding,
+            "lost shards: this worker joined again %" PRId64 " time%s, which took %.0f%% of the "
+            "time; its log and theirs say why",
+            spent->rejoins, plural((uint64_t)spent->rejoins),
+            percent(finding, spent->rejoin_seconds));
+    } else if (!finding->setting->over_tcp || spent->shard_cpu_seconds >= BUSY_SHARD * seconds) {
+        blame_shards(finding, seconds);
+    } else {
+        blame_link(finding, seconds);
+    }
+}
+
+struct bound bound_find(const struct time_spent *spent, const struct setting *setting)
+{
+    struct finding finding = {spent, setting, {.sentence = "bounded by "}};
+    double others = fmin(spent->for_others_seconds, spent->exchange_seconds);
+    double exchange = spent->exchange_seconds - others, input = spent->input_seconds;
+    double longest = fmax(input, fmax(others, exchange));
+    if (share_of(&finding, longest) < NOTABLE_SHARE)
+        blame_compute(&finding, spent->seconds - input - spent->exchange_seconds);
+    else if (longest == input)
+        blame_input(&finding, input);
+    else if (longest == others)
+        blame_others(&finding, others);
+    else
+        blame_exchange(&finding, exchange);
+    say(&finding, ".");
+    return finding.bound;
+}

@@ -1,0 +1,40 @@
+/* What bounded a run, from where its time went, and what to try. */
+#ifndef TRAINER_REPORT_BOUND_H
+#define TRAINER_REPORT_BOUND_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Of this worker's timed steps. What it did not spend waiting, it computed. */
+struct time_spent {
+    double seconds;
+    double input_seconds, exchange_seconds; /* waiting for each */
+    double chore_seconds;                   /* evaluating and saving */
+    double rejoin_seconds;                  /* of the exchange, in calls that joined again */
+
+    /* As the shards tell it: see lw_waits. */
+    double for_others_seconds, for_worker_seconds, by_others_seconds, shard_cpu_seconds;
+    int worker, shard;
+    char worker_name[80];
+
+    int64_t bytes_sent, bytes_received;
+    int64_t steps, late_steps, rejoins;
+};
+
+/* What the advice depends on. */
+struct setting {
+    bool on_cpu, emulated, evaluates_only;
+    bool embedded, over_tcp, bf16_wire, async;
+};
+
+struct bound {
+    const char *cause; /* "compute", "input", "link", "worker" or "shards" */
+    double share;      /* of the time, from 0 to 1 */
+    int worker;        /* the id of the one to blame, or 0 */
+    char sentence[768];
+};
+
+/* `spent->seconds` is above 0. */
+struct bound bound_find(const struct time_spent *spent, const struct setting *setting);
+
+#endif
