@@ -23,12 +23,12 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/psd
 build=(
     build-essential meson ninja-build pkg-config
     libuv1-dev libprotobuf-c-dev protobuf-c-compiler libjemalloc-dev libjansson-dev
-    libsodium-dev libxxhash-dev
+    libsodium-dev libxxhash-dev libhttp-parser-dev
     libdnnl-dev zlib1g-dev libjpeg-dev libpng-dev
 )
 demo=("${build[@]}" dataset-fashion-mnist)
 gpu=("${demo[@]}" libcmocka-dev)
-test=("${gpu[@]}" strace systemd iproute2 iperf3 python3-venv abigail-tools mandoc zsh fish)
+test=("${gpu[@]}" strace systemd iproute2 iperf3 prometheus python3-venv abigail-tools mandoc zsh fish)
 test+=(openmpi-bin slurmctld slurmd slurm-client munge)
 lint=("${test[@]}" clang-format clang-tidy libomp-dev shellcheck git)
 

@@ -7,6 +7,7 @@
 #include "psd/checkpoint/checkpoint.h"
 #include "psd/disk.h"
 #include "psd/machine.h"
+#include "psd/metrics/exporter.h"
 #include "psd/systemd.h"
 
 #define DEFAULT_CHECKPOINT_SECS 300
@@ -14,7 +15,8 @@
 
 struct settings {
     struct shard_config config;
-    struct address listen;
+    struct address listen, metrics;
+    bool serves_metrics;
     const char *checkpoint_dir, *secret_file;
     struct log log;
 };
@@ -23,6 +25,7 @@ struct daemon {
     struct settings settings;
     struct server server;
     struct disk disk;
+    struct exporter exporter;
     struct secret secret;
     struct systemd systemd;
     uv_signal_t signals[2];
@@ -47,10 +50,20 @@ static void parse_shard(const struct command *command, const char *text,
     config->count = (uint32_t)count;
 }
 
+static void parse_address(const struct command *command, const char *flag, const char *text,
+                          struct address *address)
+{
+    struct error error;
+    if (address_parse(address, text, &error) < 0)
+        flags_fail(command, "%s: %s", flag, error.text);
+    if (address->local)
+        flags_fail(command, "%s takes host:port or :port, not '%s'", flag, text);
+}
+
 static void parse_settings(struct settings *settings, int argc, char **argv)
 {
     struct shard_config *config = &settings->config;
-    const char *shard = "0/1", *listen = ":50000";
+    const char *shard = "0/1", *listen = ":50000", *metrics = NULL;
     int64_t threads = server_default_lanes(), steps = 0;
     double timeout = DEFAULT_TIMEOUT_MS / 1000.0, seconds = 0;
     config->max_bytes = (uint64_t)(DEFAULT_MEMORY_SHARE * (double)machine_memory_bytes());
@@ -81,6 +94,10 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
          "serve only clients that hold the same secret. Traffic is not "
          "encrypted",
          .string = &settings->secret_file},
+        {"metrics", "ADDR",
+         "serve Prometheus metrics at /metrics and a health check at /healthz, "
+         "such as :9500. They need no secret",
+         .string = &metrics, .given = &settings->serves_metrics},
         {.heading = "Checkpoints"},
         {"checkpoint-dir", "DIR",
          "write checkpoints here, and resume from them. Give every shard "
@@ -106,11 +123,10 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
     };
     flags_parse_or_exit(&command, argc, argv);
     parse_shard(&command, shard, config);
-    struct error error;
-    if (address_parse(&settings->listen, listen, &error) < 0)
-        flags_fail(&command, "--listen: %s", error.text);
-    if (settings->listen.local)
-        flags_fail(&command, "--listen takes host:port or :port, not '%s'", listen);
+    parse_address(&command, "--listen", listen, &settings->listen);
+    if (metrics)
+        parse_address(&command, "--metrics", metrics, &settings->metrics);
+    config->other_descriptors = metrics ? EXPORTER_DESCRIPTORS : 0;
     if ((steps > 0 || seconds > 0) && !settings->checkpoint_dir)
         flags_fail(&command, "--checkpoint-%s needs --checkpoint-dir", steps ? "steps" : "secs");
     settings->log = (struct log){log_to_stderr, "psd", command.log_level};
@@ -177,9 +193,16 @@ static int start(struct daemon *daemon, struct error *error)
     /* The port comes first: if another psd has it, that one's folder must stay untouched. */
     if (server_open(&daemon->server, *config, &settings->listen, error) < 0)
         return -1;
+    struct exporter *exporter = settings->serves_metrics ? &daemon->exporter : NULL;
+    if (exporter)
+        net_await_own_name(&settings->metrics, config->timeout_ms, config->log);
+    if (exporter && exporter_open(exporter, &daemon->server, config, &settings->metrics, error) < 0)
+        return -1;
     if (folder &&
         (checkpoint_prepare(folder, config->index, error) < 0 ||
          checkpoint_scan(folder, config->log, shard_found, daemon->server.shard, error) < 0))
+        return -1;
+    if (exporter && exporter_start(exporter, error) < 0)
         return -1;
     watch_signals(daemon);
     if (!config->secret && !daemon->server.tcp.loopback)
@@ -207,6 +230,7 @@ int main(int argc, char **argv)
         status = server_run(&daemon.server);
     else
         log_error(&daemon.settings.log, "%s", error.text);
+    exporter_close(&daemon.exporter);
     server_close(&daemon.server);
     return status;
 }

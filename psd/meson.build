@@ -32,13 +32,15 @@ server_dep = declare_dependency(link_with: server_lib, dependencies: [core_dep, 
 programs += executable(
   'psd',
   files('disk.c', 'machine.c', 'main.c', 'systemd.c'),
-  dependencies: [server_dep, checkpoint_dep, jemalloc_dep],
+  files('metrics/exporter.c', 'metrics/http.c', 'metrics/page.c'),
+  dependencies: [server_dep, checkpoint_dep, http_parser_dep, jemalloc_dep],
   install: true,
 )
 
 programs += executable(
   'psctl',
   files('psctl/commands.c', 'psctl/console.c', 'psctl/main.c', 'psctl/status.c'),
+  files('psctl/trend.c', 'psctl/view.c', 'psctl/watch.c'),
   dependencies: [net_dep, checkpoint_dep, jansson_dep],
   install: true,
 )

@@ -135,11 +135,12 @@ static void accept_channel(struct listener *listener, struct channel *channel)
     shard_accept(CONTAINER_OF(listener->net, struct server, net)->shard, channel);
 }
 
-static uint32_t connection_limit(uint32_t lane_count)
+static uint32_t connection_limit(const struct shard_config *config)
 {
     struct rlimit files = {.rlim_cur = 1024};
     getrlimit(RLIMIT_NOFILE, &files);
-    uint64_t spare = SPARE_DESCRIPTORS + (uint64_t)DESCRIPTORS_PER_LOOP * lane_count;
+    uint64_t spare = SPARE_DESCRIPTORS + config->other_descriptors +
+                     (uint64_t)DESCRIPTORS_PER_LOOP * config->lane_count;
     return (uint32_t)min_u64(max_u64(files.rlim_cur, spare + 4) - spare, MAX_CONNECTIONS);
 }
 
@@ -190,7 +191,7 @@ int server_open(struct server *server, struct shard_config config, const struct 
     config.thread_cpu_ns = thread_cpu_ns;
     config.instance = net_entropy();
     config.local_address = server->local.address;
-    config.max_connections = connection_limit(config.lane_count);
+    config.max_connections = connection_limit(&config);
     server->shard = shard_create(&config, uv_now(loop));
     if (!server->shard)
         return error_set(error, "out of memory");

@@ -1,6 +1,7 @@
 # The outside libraries and tools of everything but the trainer, and one error for all that are missing.
 # Each row has a library's name for pkg-config, its Debian package, and the name of its archive.
 outside_libraries = [
+  ['http_parser', 'libhttp-parser-dev', 'http_parser'],
   ['jansson', 'libjansson-dev', 'jansson'],
   ['libprotobuf-c', 'libprotobuf-c-dev', 'protobuf-c'],
   ['libsodium', 'libsodium-dev', 'sodium'],
@@ -57,6 +58,7 @@ if get_option('wheel')
   endforeach
 endif
 
+http_parser_dep = linked_deps['http_parser']
 jansson_dep = linked_deps['jansson']
 jemalloc_dep = linked_deps.get('jemalloc', declare_dependency())
 protobuf_dep = linked_deps['libprotobuf-c']

@@ -256,13 +256,14 @@ void net_await_own_name(const struct address *address, uint32_t patience_ms, con
 static const char *advice(int status)
 {
     if (status == UV_EADDRINUSE)
-        return "; stop the program that has this port, or choose another with --listen";
+        return "; stop the program that has this port, or choose another with ";
     if (status == UV_EADDRNOTAVAIL || status == UV_EAI_NONAME)
         return "; give an address of this host, or only :PORT";
     return status == UV_EACCES ? "; choose a port above 1023" : "";
 }
 
-int net_listen(struct listener *listener, const struct address *address, struct error *error)
+int net_listen_bare(struct listener *listener, const struct address *address, const char *flag,
+                    uv_connection_cb connected, struct error *error)
 {
     int fd = bind_host(*address->host ? address->host : "::", address->port);
     if (fd < 0 && fd != -EADDRINUSE && !*address->host)
@@ -273,14 +274,19 @@ int net_listen(struct listener *listener, const struct address *address, struct 
         status = uv_tcp_open(&listener->tcp, fd);
     }
     if (status == 0)
-        status = uv_listen((uv_stream_t *)&listener->tcp, BACKLOG, on_connection);
+        status = uv_listen((uv_stream_t *)&listener->tcp, BACKLOG, connected);
     if (status < 0)
-        return error_set(error, "cannot listen on %s: %s%s", address->text, describe(status),
-                         advice(status));
+        return error_set(error, "cannot listen on %s: %s%s%s", address->text, describe(status),
+                         advice(status), status == UV_EADDRINUSE ? flag : "");
     struct sockaddr_storage bound = {0};
     int size = sizeof bound;
     uv_tcp_getsockname(&listener->tcp, (struct sockaddr *)&bound, &size);
     sockaddr_text(&bound, listener->address, sizeof listener->address);
     listener->loopback = sockaddr_is_loopback(&bound);
     return 0;
+}
+
+int net_listen(struct listener *listener, const struct address *address, struct error *error)
+{
+    return net_listen_bare(listener, address, "--listen", on_connection, error);
 }

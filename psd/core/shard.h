@@ -44,6 +44,7 @@ struct shard_config {
     uint32_t lane_count;
     uint32_t timeout_ms;
     uint32_t max_connections;
+    uint32_t other_descriptors; /* of the process, which that limit leaves room for */
     uint64_t max_bytes;
     bool exit_when_done;
     uint64_t checkpoint_steps, checkpoint_ms; /* 0: never. Only shard 0's count */

@@ -7,6 +7,9 @@
 /* Shows what the shards that can be reached know, and then fails if any cannot. */
 int command_status(struct console *console, bool json, struct error *error);
 
+/* The same every second, with rates. Needs only console_init(), and rides out lost shards. */
+int command_watch(struct console *console, bool json, struct error *error);
+
 int command_checkpoint(struct console *console, struct error *error);
 int command_export(struct console *console, const char *path, struct error *error);
 void print_exported(struct point point, const char *path);

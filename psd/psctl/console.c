@@ -13,7 +13,9 @@ static void lose(void *owner, enum loss loss, const char *reason)
 {
     struct terminal *terminal = owner;
     terminal->exited = loss == LOSS_REFUSED && strcmp(reason, EXIT_REASON) == 0;
+    terminal->rejected = loss == LOSS_REJECTED;
     terminal->remote.channel = NULL;
+    terminal->report = NULL;
     terminal->expected = false;
     error_format(&terminal->loss, "%s", reason);
 }
@@ -162,11 +164,20 @@ int console_check(const struct console *console, struct error *error)
     return 0;
 }
 
-int console_open(struct console *console, const struct address *addresses, uint32_t count,
+int console_check_lasting(const struct console *console, struct error *error)
+{
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        const struct terminal *terminal = &console->terminals[i];
+        if (terminal->rejected)
+            return error_set(error, "cannot reach %s: %s", terminal->remote.address.text,
+                             terminal->loss.text);
+    }
+    return console->wrong_set.text[0] ? error_set(error, "%s", console->wrong_set.text) : 0;
+}
+
+int console_init(struct console *console, const struct address *addresses, uint32_t count,
                  struct error *error)
 {
-    static const struct channel_handler handler = {
-        .opened = introduce, .receive = receive, .lost = lose};
     if (net_init(&console->net, error) < 0)
         return -1;
     uv_timer_init(&console->net.loop, &console->tick);
@@ -178,13 +189,34 @@ int console_open(struct console *console, const struct address *addresses, uint3
         struct terminal *terminal = &console->terminals[i];
         console->shards.listed[i] = &terminal->remote;
         terminal->console = console;
-        terminal->expected = true;
         terminal->remote.address = addresses[i];
-        terminal->remote.channel = net_dial(&console->net, &addresses[i], -1);
+    }
+    return 0;
+}
+
+int console_dial(struct console *console, struct error *error)
+{
+    static const struct channel_handler handler = {
+        .opened = introduce, .receive = receive, .lost = lose};
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        struct terminal *terminal = &console->terminals[i];
+        if (terminal->remote.channel)
+            continue;
+        terminal->expected = true;
+        terminal->silent_ms = 0;
+        terminal->remote.welcomed = false;
+        terminal->remote.channel = net_dial(&console->net, &terminal->remote.address, -1);
         if (!terminal->remote.channel)
             return error_set(error, "out of memory");
         channel_start(terminal->remote.channel, SIDE_CLIENT, console->secret, &handler, terminal);
     }
+    return 0;
+}
+
+int console_connect(struct console *console, struct error *error)
+{
+    if (console_dial(console, error) < 0)
+        return -1;
     await_answers(console);
     return console->wrong_set.text[0] ? error_set(error, "%s", console->wrong_set.text) : 0;
 }

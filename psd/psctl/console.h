@@ -13,9 +13,10 @@ struct terminal {
     uint32_t silent_ms;
     struct error loss; /* why it has no channel */
     bool exited;       /* in good order */
+    bool rejected;     /* so that dialling again is useless */
     bool expected;     /* an answer */
 
-    Pb__ShardReport *report; /* the newest */
+    Pb__ShardReport *report; /* the newest, on this connection */
     struct scratch scratch;
     struct job job; /* from a State */
 
@@ -36,11 +37,20 @@ struct console {
     struct error awaited;   /* what a shard says that it waits for */
 };
 
-/* Returns once each shard has answered or failed. Fails if those that answered are no set. Call
- * console_close() whatever the result. */
-int console_open(struct console *console, const struct address *addresses, uint32_t count,
+/* Call console_close() whatever the result. */
+int console_init(struct console *console, const struct address *addresses, uint32_t count,
                  struct error *error);
 void console_close(struct console *console);
+
+/* Starts a connection to each shard that has none, and returns at once. */
+int console_dial(struct console *console, struct error *error);
+
+/* Dials, and returns once each shard has answered or failed. Fails if those that answered are no
+ * set. */
+int console_connect(struct console *console, struct error *error);
+
+/* Fails for what waiting will not cure: shards that are no set, or one that rejects this client. */
+int console_check_lasting(const struct console *console, struct error *error);
 
 /* Fails, naming it, if a shard cannot be reached. */
 int console_check(const struct console *console, struct error *error);

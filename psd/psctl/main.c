@@ -21,7 +21,7 @@ struct request {
     const char *file, *secret_file;
     struct address *addresses;
     uint32_t address_count;
-    bool json;
+    bool json, watch;
     struct words folders;
     struct log log;
 };
@@ -54,6 +54,10 @@ static void parse_request(struct request *request, int argc, char **argv)
          .rivals = {"from"}},
         {"json", NULL, "status: print one JSON object", .boolean = &request->json,
          .variable = FLAGS_NO_VARIABLE},
+        {"watch", NULL,
+         "status: show it every second until Ctrl-C, with rates and the straggler. With --json, "
+         "one object a line",
+         .boolean = &request->watch, .variable = FLAGS_NO_VARIABLE},
         {"from", "DIR", "export: read these checkpoint folders instead of a running job",
          .list = &request->folders, .variable = FLAGS_NO_VARIABLE},
         {"secret-file", "FILE", "the file that psd was given", .string = &request->secret_file},
@@ -70,6 +74,7 @@ static void parse_request(struct request *request, int argc, char **argv)
             "  checkpoint   write a checkpoint now, and wait until every shard has it\n"
             "  stop         end the job after this step, and then the shards",
         .examples = "psctl status --ps host0:50000,host1:50000\n"
+                    "psctl status --watch --ps host0:50000,host1:50000\n"
                     "psctl export model.safetensors --ps host0:50000,host1:50000\n"
                     "psctl export model.safetensors --from checkpoints0 checkpoints1\n",
         .flags = flags,
@@ -79,8 +84,8 @@ static void parse_request(struct request *request, int argc, char **argv)
     flags_parse_or_exit(&command, argc, argv);
     read_words(&command, request);
     request->log = (struct log){log_to_stderr, "psctl", command.log_level};
-    if (request->json && request->verb != VERB_STATUS)
-        flags_fail(&command, "--json belongs to status");
+    if ((request->json || request->watch) && request->verb != VERB_STATUS)
+        flags_fail(&command, "--%s belongs to status", request->json ? "json" : "watch");
     if (request->folders.count > 0 && (request->verb != VERB_EXPORT || servers))
         flags_fail(&command, "--from belongs to export, and takes the place of --ps");
     if (request->folders.count > 0)
@@ -105,6 +110,10 @@ static int export_folders(const struct request *request, struct error *error)
 
 static int run_command(const struct request *request, struct console *console, struct error *error)
 {
+    if (request->watch)
+        return command_watch(console, request->json, error);
+    if (console_connect(console, error) < 0)
+        return -1;
     switch (request->verb) {
     case VERB_STATUS:
         return command_status(console, request->json, error);
@@ -124,7 +133,7 @@ static int talk_to_shards(const struct request *request, struct error *error)
         return -1;
     struct console console = {.log = &request->log,
                               .secret = request->secret_file ? &secret : NULL};
-    int result = console_open(&console, request->addresses, request->address_count, error);
+    int result = console_init(&console, request->addresses, request->address_count, error);
     if (result == 0)
         result = run_command(request, &console, error);
     console_close(&console);

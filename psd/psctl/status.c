@@ -1,11 +1,11 @@
-/* psctl status. The shards' reports are merged into one JSON object, and the text is made from it.
- */
+#include "psd/psctl/status.h"
+
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto/base/text.h"
 #include "psd/psctl/commands.h"
 
 /* A peer's text may be any bytes, and must neither break JSON nor steer a terminal. */
@@ -13,12 +13,7 @@ static json_t *text_of(const char *bytes)
 {
     struct error copy;
     error_format(&copy, "%s", bytes);
-    json_t *valid = json_string(copy.text);
-    for (char *c = copy.text; *c; c++) {
-        if ((unsigned char)*c < ' ' || *c == 0x7F || (!valid && (unsigned char)*c > 0x7F))
-            *c = '?';
-    }
-    json_decref(valid);
+    text_clean(copy.text);
     return json_string(copy.text);
 }
 
@@ -32,41 +27,38 @@ static json_t *number_or_null(uint64_t number, bool known)
     return known ? json_integer((json_int_t)number) : json_null();
 }
 
-static json_int_t integer_at(const json_t *object, const char *key)
-{
-    return json_integer_value(json_object_get(object, key));
-}
-
-static const char *string_at(const json_t *object, const char *key)
-{
-    return json_string_value(json_object_get(object, key));
-}
-
-static double real_at(const json_t *object, const char *key)
-{
-    return json_number_value(json_object_get(object, key));
-}
-
 static void raise_integer(json_t *object, const char *key, uint64_t value)
 {
     json_object_set_new(
         object, key, json_integer((json_int_t)max_u64((uint64_t)integer_at(object, key), value)));
 }
 
-static void raise_real(json_t *object, const char *key, double value)
+/* ---- Merging */
+
+/* Workers are kept in the order of their ids. */
+static size_t place_of(const json_t *workers, uint32_t id)
 {
-    if (value > real_at(object, key) || !json_object_get(object, key))
-        json_object_set_new(object, key, json_real(value));
+    size_t low = 0, high = json_array_size(workers);
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (integer_at(json_array_get(workers, middle), "id") < id)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
 }
 
-/* ---- Merging */
+json_t *status_worker(const json_t *status, uint32_t id)
+{
+    const json_t *workers = json_object_get(status, "workers");
+    json_t *worker = json_array_get(workers, place_of(workers, id));
+    return integer_at(worker, "id") == id ? worker : NULL;
+}
 
 static json_t *find_worker(json_t *workers, const Pb__WorkerReport *report)
 {
-    size_t at = 0;
-    while (at < json_array_size(workers) &&
-           integer_at(json_array_get(workers, at), "id") < report->id)
-        at++;
+    size_t at = place_of(workers, report->id);
     json_t *worker = json_array_get(workers, at);
     if (worker && integer_at(worker, "id") == report->id)
         return worker;
@@ -86,6 +78,7 @@ static void merge_workers(json_t *status, const Pb__ShardReport *shard)
         if (report->awaited)
             json_object_set_new(worker, "awaited", json_true());
         raise_real(worker, "awaited_seconds", (double)report->awaited_ms / 1000);
+        raise_real(worker, "waited_for_seconds", (double)report->waited_ns / 1e9);
         raise_real(worker, "silent_seconds", (double)report->silent_ms / 1000);
         raise_real(worker, "samples_per_second", report->samples_per_second);
         raise_integer(worker, "lag_steps", report->lag);
@@ -155,7 +148,7 @@ static const Pb__ShardReport *find_lead(const struct console *console)
     return lead ? lead->report : &nothing;
 }
 
-static json_t *merge(const struct console *console)
+json_t *status_merge(const struct console *console)
 {
     const Pb__ShardReport *lead = find_lead(console);
     struct point point = point_from(lead->point), checkpoint = point_from(lead->checkpoint);
@@ -217,7 +210,7 @@ static void print_worker(const json_t *worker)
            string_at(worker, "host"), real_at(worker, "samples_per_second"),
            integer_at(worker, "lag_steps"), integer_at(worker, "late_steps"),
            integer_at(worker, "non_finite_steps"));
-    if (json_is_true(json_object_get(worker, "observer")))
+    if (true_at(worker, "observer"))
         printf("  observer");
     if (real_at(worker, "awaited_seconds") >= 1)
         printf("  awaited for %.0f s", real_at(worker, "awaited_seconds"));
@@ -262,7 +255,7 @@ int command_status(struct console *console, bool json, struct error *error)
         any |= console->terminals[i].report != NULL;
     if (!any)
         return console_check(console, error);
-    json_t *status = merge(console);
+    json_t *status = status_merge(console);
     if (!status)
         return error_set(error, "out of memory");
     if (json) {

@@ -59,6 +59,17 @@ def start(
     return processes.start(sys.executable, __file__, servers, json.dumps(options), host=host)
 
 
+def start_named(processes: "Processes", servers: str, name: bytes, **options: Any) -> "Process":
+    """start(), on a host of that name. Only the kernel's call takes any bytes for one."""
+    rename = (
+        f"import os, socket, sys; socket.sethostname({name!r}); os.execv(sys.argv[1], sys.argv[1:])"
+    )
+    return processes.start(
+        *("unshare", "--map-root-user", "--uts", sys.executable, "-c", rename),
+        *(sys.executable, __file__, servers, json.dumps(options)),
+    )
+
+
 def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     options = json.loads(sys.argv[2])

@@ -1,0 +1,9 @@
+/* Text that came from a peer or a file may be any bytes. */
+#ifndef PSD_BASE_TEXT_H
+#define PSD_BASE_TEXT_H
+
+/* Leaves valid UTF-8 that cannot steer a terminal, in place. A '?' stands for each byte that is no
+ * part of a character, and for each control character, line separator and change of direction. */
+void text_clean(char *text);
+
+#endif
