@@ -163,6 +163,8 @@ static size_t make_payload(struct input *input, enum message_type type, uint8_t 
         return pack_job(input, to);
     const struct chunk *chunk = &world.layout->chunks[kind / 4 % world.layout->chunk_count];
     size_t size = kind % 4 == 3 ? input_take(input) : chunk_wire_bytes(chunk, kind % 4 == 2);
+    if ((type == MESSAGE_PUT || type == MESSAGE_GOT) && kind % 4 == 1)
+        size *= 1 + input_take(input) % IMAGE_MAX_ARRAYS;
     memset(to, input_take(input), size);
     return size;
 }

@@ -151,8 +151,9 @@ static void hear_log(void *context, int level, const char *line)
         CASE_LIST(X)
 #undef X
     };
-    static const char *const accusations[] = {": it sent ", ": it pushed ", ": it went back ",
-                                              ": it told of ", ": it left at "};
+    static const char *const accusations[] = {": it sent ",     ": it pushed ",  ": it went back ",
+                                              ": it told of ",  ": it left at ", ": it put ",
+                                              ": it asked for "};
     struct process *process = context;
     if (process->dead)
         return;
@@ -163,7 +164,7 @@ static void hear_log(void *context, int level, const char *line)
         sim_cases[i] += phrases[i] && strstr(line, phrases[i]);
     require(world.harmed || !strstr(line, "older ones stay"), "a checkpoint fails without a fault");
     for (size_t i = 0; i < COUNT_OF(accusations); i++)
-        require(!strstr(line, accusations[i]) || strstr(line, "stranger"),
+        require(world.garbled || !strstr(line, accusations[i]) || strstr(line, "stranger"),
                 "%s takes an honest peer's frame for nonsense: %s", process->name, line);
 }
 

@@ -91,6 +91,22 @@ const struct version *model_snapshot(struct epoch *epoch, const struct image *im
                                      uint32_t index);
 void model_check_stored(const struct image *image, uint32_t index, const struct version *version);
 
+/* ---- transfers.c */
+
+/* What a worker does with a variable that it has just pulled. */
+struct errand {
+    uint32_t variable;
+    bool put;
+    const struct turn *turn;
+    const struct version *const *bases; /* what it saw, by chunk */
+};
+
+/* Sets `put`, and returns whether there is to be an errand. */
+bool errand_choose(struct errand *errand, const struct client *client);
+
+/* Returns CLIENT_WAIT until it is over. */
+int errand_run(const struct errand *errand, struct client *client, struct error *error);
+
 /* ---- Between model.c and updates.c */
 
 struct epoch {

@@ -6,6 +6,7 @@
  *   servers.c   the shell of a shard
  *   disk.c      checkpoint folders
  *   trainers.c  the shell of a client, and a training loop
+ *   transfers.c its reads and writes of optimizer state
  *   consoles.c  psctl
  *   strangers.c connections that are no part of the job
  *   model.c     what every chunk must hold (model.h)
@@ -102,6 +103,8 @@ extern unsigned sim_verbosity;
     X(DAMAGE, "damaged checkpoints skipped", "skipping this checkpoint")                           \
     X(RESTART, "jobs discarded by --restart", "the old job is discarded")                          \
     X(EXPORT, "chunks exported from a running job", NULL)                                          \
+    X(GET, "reads of optimizer state", NULL)                                                       \
+    X(PUT, "variables set in step 0", NULL)                                                        \
     X(STOP, "requests to stop", "asks to stop")                                                    \
     X(MISSED_END, "workers told of an end that they missed", "while this worker was away")         \
     X(REMINDER, "long waits explained", " s): ")
@@ -257,6 +260,7 @@ void faults_consider(void);
 
 struct world {
     uint64_t seed, now_us, random;
+    bool garbled;   /* a test has put nonsense into a worker's connection */
     bool unchecked; /* a fuzzer speaks for a member of the job, so no guarantee holds */
 
     /* The job and its cluster. */
@@ -267,6 +271,7 @@ struct world {
     bool checkpoints, shared_folder, exit_when_done;
     uint32_t latency_us, compute_us, disk_us, buffer_bytes;
     uint32_t split_odds, mapped_odds, abstain_odds, infinite_odds, own_rate_odds; /* 0: never */
+    uint32_t errand_odds;
 
     struct server *servers[SIM_SHARDS]; /* NULL while down */
     struct timer revivals[SIM_SHARDS];

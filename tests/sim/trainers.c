@@ -35,6 +35,8 @@ struct trainer {
     uint64_t waiting_since_us; /* 0 unless it waits */
     uint64_t connected_us, claimed_us, checked_stamp;
     struct turn *turn;
+    struct errand errand;
+    bool on_errand;
     bool held[SIM_VARIABLES]; /* the buffers are the loop's */
     float *seen;              /* and the values were these */
     const struct version *bases[SIM_CHUNKS];
@@ -247,8 +249,27 @@ static int next_step(struct trainer *trainer, struct error *error)
     return LW_OK;
 }
 
+static void consider_errand(struct trainer *trainer)
+{
+    trainer->errand = (struct errand){
+        .variable = trainer->cursor, .turn = trainer->turn, .bases = trainer->bases};
+    trainer->on_errand = errand_choose(&trainer->errand, trainer->client);
+    if (trainer->on_errand && trainer->errand.put)
+        give_buffers(trainer, trainer->cursor);
+}
+
+/* After a Put, the push reads the variable again. */
+static int run_errand(struct trainer *trainer, struct error *error)
+{
+    int result = errand_run(&trainer->errand, trainer->client, error);
+    trainer->on_errand = result == CLIENT_WAIT;
+    return result;
+}
+
 static int pull(struct trainer *trainer, struct error *error)
 {
+    if (trainer->on_errand)
+        return run_errand(trainer, error);
     bool final = trainer->doing == ENDING;
     if (trainer->cursor == trainer->spec.n_variables) {
         trainer->doing = final ? FINISHING : trainer->habits.observer ? STEPPING : PUSHING;
@@ -256,8 +277,10 @@ static int pull(struct trainer *trainer, struct error *error)
     }
     bool skips = !final && !trainer->waiting_since_us && one_in(world.abstain_odds);
     int result = skips ? LW_OK : client_pull(trainer->client, trainer->cursor, error);
-    if (result == LW_OK && !skips)
+    if (result == LW_OK && !skips) {
         read_variable(trainer, trainer->cursor, final);
+        consider_errand(trainer);
+    }
     trainer->cursor += result == LW_OK;
     return result;
 }
@@ -427,6 +450,7 @@ struct trainer *trainer_start(struct habits habits)
         .quorum = habits.quorum,
         .restart = habits.restart,
         .observer = habits.observer,
+        .keeps_state = world.errand_odds && trainer->number % 2,
         .tcp_only = trainer->arenas.fd < 0,
         .seed = below(UINT64_MAX),
         .log = &process->log,

@@ -16,6 +16,7 @@ unit_tests = {
   'optimizer': [optimizer_dep],
   'queue': [core_dep],
   'safetensors': [base_dep],
+  'transfers': [sim_dep],
 }
 foreach name, dependencies : unit_tests
   program = executable('test_' + name, 'test_@0@.c'.format(name), dependencies: dependencies + cmocka_dep)

@@ -1,0 +1,101 @@
+/* A training loop's reads and writes of optimizer state. What it sets is what the chunks began the
+ * job with, so the model needs no news of it: a Put that overwrote an update would show there. */
+#include "libworker/core/client_state.h"
+#include "tests/sim/model.h"
+
+static bool may_put(const struct client *client, const struct errand *errand)
+{
+    const struct extent *extent = &world.layout->variables[errand->variable];
+    bool may = !client->config.observer && client->token.step < client_opening_steps(client);
+    for (uint32_t i = 0; may && !world.unchecked && i < extent->chunk_count; i++) {
+        const struct version *basis = errand->bases[extent->first_chunk + i];
+        may = basis && basis->updates == 0 && basis->epoch == errand->turn->epoch;
+    }
+    return may && !client_is_stale(client);
+}
+
+bool errand_choose(struct errand *errand, const struct client *client)
+{
+    if (!one_in(world.errand_odds))
+        return false;
+    errand->put = !client->done && may_put(client, errand);
+    return errand->put || (world.spec.variables[errand->variable]->kind == VARIABLE_TRAINED &&
+                           (!client->done || client->config.keeps_state));
+}
+
+/* Where the chunk lies in an array of its variable. */
+static uint64_t start_of(const struct chunk *chunk)
+{
+    return chunk->offset - world.layout->variables[chunk->variable].offset;
+}
+
+static struct transfer *make_transfer(const struct errand *errand)
+{
+    const struct extent *extent = &world.layout->variables[errand->variable];
+    bool trained = world.spec.variables[errand->variable]->kind == VARIABLE_TRAINED;
+    struct transfer *transfer = transfer_create(&(struct transfer){
+        .variable = errand->variable,
+        .put = errand->put,
+        .has_value = errand->put,
+        .has_state = trained,
+        .elements = extent->count,
+        .array_count = errand->put + (trained ? job_slots(&world.spec) : 0),
+    });
+    if (!transfer)
+        sim_fail("out of memory");
+    memset(transfer->arrays, 0, transfer->array_count * extent->count * sizeof(float));
+    for (uint32_t i = 0; errand->put && !world.unchecked && i < extent->chunk_count; i++) {
+        const struct chunk *chunk = &world.layout->chunks[extent->first_chunk + i];
+        memcpy(transfer->arrays + start_of(chunk),
+               errand->bases[extent->first_chunk + i]->arrays[0], chunk->count * sizeof(float));
+    }
+    return transfer;
+}
+
+static bool has_state_of(struct transfer *got, uint32_t number, const struct version *version)
+{
+    const struct chunk *chunk = &world.layout->chunks[number];
+    bool same = version->updates <= got->updates;
+    for (unsigned i = 0; same && i < got->array_count; i++)
+        same = memcmp(transfer_array(got, i) + start_of(chunk), version->arrays[i + 1],
+                      chunk->count * sizeof(float)) == 0;
+    return same;
+}
+
+static void check_got(const struct errand *errand, struct transfer *got, bool exact)
+{
+    const struct extent *extent = &world.layout->variables[errand->variable];
+    uint64_t updates = 0;
+    for (uint32_t i = extent->first_chunk; i < extent->first_chunk + extent->chunk_count; i++) {
+        const struct version *version =
+            exact ? errand->bases[i] : errand->turn->epoch->chunks[i].newest;
+        while (!exact && version && !has_state_of(got, i, version))
+            version = version->parent;
+        if (!version || !has_state_of(got, i, version))
+            sim_fail("worker %u reads wrong or torn state of chunk %u", errand->turn->worker, i);
+        updates = max_u64(updates, version->updates);
+    }
+    require(!exact || updates == got->updates, "worker %u reads a wrong count of updates",
+            errand->turn->worker);
+}
+
+int errand_run(const struct errand *errand, struct client *client, struct error *error)
+{
+    struct transfer *ended = NULL;
+    int result = LW_OK;
+    while ((result = client_await_transfer(client, errand->variable, errand->put, &ended, error)) ==
+               LW_OK &&
+           !ended)
+        client_begin_transfer(client, make_transfer(errand));
+    require(result != LW_ELOST || world.harmed || client_is_stale(client),
+            "optimizer state is lost without a fault");
+    /* A shard that has given this worker up may go on without it, before the worker hears so. */
+    bool exact =
+        !world.spec.async && !world.spec.aggregate && !client->config.observer && !world.harmed;
+    if (ended && !errand->put && !world.unchecked)
+        check_got(errand, ended, exact);
+    if (ended)
+        sim_cases[errand->put ? CASE_PUT : CASE_GET]++;
+    free(ended);
+    return result == LW_ELOST ? LW_OK : result;
+}
