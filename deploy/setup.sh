@@ -4,14 +4,16 @@ set -euo pipefail
 
 usage() {
     cat <<'END'
-Usage: deploy/setup.sh [build|demo|gpu|test|lint|bench]
+Usage: deploy/setup.sh [build|deb|demo|gpu|test|lint|bench|packages]
 
-  build   a compiler and the libraries, from Debian's packages (the default)
-  demo    build, and Fashion-MNIST
-  gpu     demo, and what deploy/gpu-check builds its tests with
-  test    demo, and a Python environment with pytest and PyTorch (about 6 GB)
-  lint    test, and the linters
-  bench   test, and a Python environment with TensorFlow (about 2 GB)
+  build     a compiler and the libraries, from Debian's packages (the default)
+  deb       build, and what deploy/debian/build.sh packages it with
+  demo      build, and Fashion-MNIST
+  gpu       demo, and what deploy/gpu-check builds its tests with
+  test      demo, and a Python environment with pytest and PyTorch (about 6 GB)
+  lint      test, and the linters
+  bench     test, and a Python environment with TensorFlow (about 2 GB)
+  packages  test, and what tests/packages/run.sh makes and checks chroots with
 
 Python environments go under ${XDG_CACHE_HOME:-~/.cache}/psd. The CUDA toolkit is never installed.
 END
@@ -90,9 +92,11 @@ purpose=${1:-build}
 (($# <= 1)) || purpose=wrong
 case $purpose in
 build) install_packages "${build[@]}" ;;
+deb) install_packages "${build[@]}" debhelper ;;
 demo) install_packages "${demo[@]}" ;;
 gpu) install_packages "${gpu[@]}" ;;
 test | bench) install_packages "${test[@]}" ;;
+packages) install_packages "${test[@]}" debootstrap git lintian ;;
 lint) install_packages "${lint[@]}" ;;
 -h | --help)
     usage
@@ -104,7 +108,7 @@ lint) install_packages "${lint[@]}" ;;
     ;;
 esac
 
-if [[ $purpose != build && $purpose != demo && $purpose != gpu ]]; then
+if [[ $purpose == @(test|lint|bench|packages) ]]; then
     install_python "$cache/venv" "$root/tests/requirements.txt"
 fi
 if [[ $purpose == bench ]]; then
