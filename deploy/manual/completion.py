@@ -125,6 +125,6 @@ def fish(page: Page) -> str:
         rules += [f"-n '{seen} {verb.name}' -F"] if verb.takes == "files" else []
     if page.runs_a_program:
         valued = " ".join(flag.name for flag in page.flags if flag.value)
-        rules += [f"-a '(__fish_complete_subcommand {valued})'"]
+        rules += [f"-a '(__fish_complete_subcommand -- {valued})'"]
     lines = [f"complete -c {page.name} {rule}\n" for rule in rules]
     return f"# Completion for {page.name}, generated from its --help.\n" + "".join(lines)
