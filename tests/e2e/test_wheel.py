@@ -87,6 +87,12 @@ def test_a_job_runs_on_the_libraries_of_the_wheel(processes, venv):
     assert len(loaded) == 4 and all(path.startswith(str(venv)) for path in loaded)
 
 
+def test_the_sweep_finds_psrun_and_that_finds_psd(processes, venv):
+    script = ("/bin/sh", "-c", "echo total images/sec: 4$PSD_WORKERS")
+    run = processes.run("env", "-i", venv / "bin/pssweep", "run", "out", "--", *script)
+    assert "| samples/s | 41.00 |" in run.stdout
+
+
 def test_missing_libraries_are_named_with_the_next_step(processes, tmp_path):
     (tmp_path / "pkgconfig").mkdir()
     for name in ("jansson", "jemalloc", "libprotobuf-c", "libxxhash"):

@@ -1,0 +1,5 @@
+import sys
+
+from libworker.sweep import main
+
+sys.exit(main())

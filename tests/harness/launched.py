@@ -1,0 +1,62 @@
+"""A program for psrun that names no shards, and a way to see what a launch has left behind.
+
+Its one argument is a JSON object: `steps`, `workers`, `step_s`, and by rank what happens `before`
+joining or `at_step_3`: a line of Python.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from harness.processes import wait_until
+
+
+def command(**plan: Any) -> list[str]:
+    return [sys.executable, __file__, json.dumps(plan)]
+
+
+def running_in(folder: Path) -> dict[int, str]:
+    """The psrun, psd, shell and Python processes that work in `folder`, by id."""
+    found = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            name = (entry / "comm").read_text().strip()
+            if name.startswith(("ps", "sh", "python", "tail")) and (entry / "cwd").samefile(folder):
+                found[int(entry.name)] = (entry / "cmdline").read_text().replace("\0", " ")
+        except OSError:
+            continue
+    return found
+
+
+def shard_id(folder: Path, shard: str) -> int:
+    """Of the psd that runs in `folder` as `shard`, such as 1/2."""
+    [pid] = (pid for pid, line in running_in(folder).items() if f"--shard {shard} " in line)
+    return pid
+
+
+def wait_until_all_gone(folder: Path) -> None:
+    wait_until(lambda: not running_in(folder), f"the end of {running_in(folder)}", 30)
+
+
+def main() -> None:
+    from harness import counting
+
+    plan, rank = json.loads(sys.argv[1]), os.environ["PSD_RANK"]
+    exec(plan.get("before", {}).get(rank, ""))
+    with counting.join(None, steps=plan.get("steps", 10), workers=plan.get("workers", 0)) as worker:
+        for token in worker.tokens():
+            if token.step == 0:
+                print(f"world {token.world} on {os.uname().nodename} with {os.environ['PSD_PS']}")
+            if token.step == 3:
+                exec(plan.get("at_step_3", {}).get(rank, ""))
+                print("under way")
+            time.sleep(plan.get("step_s", 0))
+            counting.push_ones(worker)
+        print(f"done {sorted(counting.values(worker))}")
+
+
+if __name__ == "__main__":
+    main()
