@@ -1,8 +1,9 @@
 #include "psd/server.h"
 
-#include <sched.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+
+#include "proto/base/cores.h"
 
 /* Kept free of connections, so that a checkpoint can always be written. */
 #define SPARE_DESCRIPTORS 32
@@ -161,10 +162,7 @@ static int listen_on(struct server *server, const struct address *address, const
 
 uint32_t server_default_lanes(void)
 {
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) < 0)
-        return 1;
-    return (uint32_t)min_u64(divide_up((uint64_t)CPU_COUNT(&allowed), 4), 4);
+    return (uint32_t)min_u64(divide_up((uint64_t)usable_cores(), 4), 4);
 }
 
 int server_open(struct server *server, struct shard_config config, const struct address *listen,

@@ -1,5 +1,7 @@
 #include "trainer/backend/host.h"
 
+#include "proto/base/cgroup.h"
+
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,20 +20,19 @@ bool host_reach(struct device *device, struct device *peer)
     return device->backend == peer->backend;
 }
 
-/* The kernel's estimate, which counts the page cache as free. */
+/* The kernel's estimate, which counts the page cache as free, or what a container has left. */
 size_t host_available_bytes(struct device *device)
 {
     static const char key[] = "MemAvailable:";
     size_t bytes = device->memory_bytes;
     FILE *file = fopen("/proc/meminfo", "re");
-    if (!file)
-        return bytes;
-    for (char line[128]; fgets(line, sizeof(line), file);) {
+    for (char line[128]; file && fgets(line, sizeof(line), file);) {
         if (strncmp(line, key, strlen(key)) == 0)
             bytes = strtoull(line + strlen(key), NULL, 10) * 1024;
     }
-    (void)fclose(file);
-    return bytes;
+    if (file)
+        (void)fclose(file);
+    return min_u64(bytes, cgroup_free_bytes());
 }
 
 void *host_allocate(UNUSED struct device *device, size_t bytes, struct error *error)

@@ -9,6 +9,7 @@
 #include <unistd.h>
 #include <zlib.h>
 
+#include "proto/base/cgroup.h"
 #include "trainer/data/format.h"
 
 enum {
@@ -134,6 +135,7 @@ static int open_file(struct idx_file *file, const char *path, struct error *erro
 static int read_data(struct idx_file *file, uint8_t **data, struct error *error)
 {
     uint64_t memory_bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    memory_bytes = min_u64(memory_bytes, cgroup_memory_bytes());
     *data = file->data_bytes < memory_bytes / 2 ? malloc(file->data_bytes + 1) : NULL;
     if (!*data)
         return error_set(error,

@@ -4,11 +4,11 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
+#include "proto/base/cores.h"
 #include "trainer/data/sample.h"
 #include "trainer/data/synthetic.h"
 
@@ -403,11 +403,8 @@ static int start_threads(struct loader *loader, struct error *error)
         only_copies ? (int)divide_up(RAW_BYTES_PER_TURN, loader->image_bytes) : 1;
 
     int count = options->threads;
-    if (count == 0) {
-        cpu_set_t cpus;
-        int usable = sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : INT32_MAX;
-        count = only_copies ? 1 : (int)min_u64(usable, MAX_DEFAULT_THREADS);
-    }
+    if (count == 0)
+        count = only_copies ? 1 : (int)min_u64(usable_cores(), MAX_DEFAULT_THREADS);
     for (; loader->thread_count < count; loader->thread_count++) {
         int code = pthread_create(&loader->threads[loader->thread_count], NULL, stage, loader);
         if (code != 0)
