@@ -7,8 +7,10 @@
 #include "proto/base/error.h"
 #include "trainer/backend/op_math.h"
 
-/* Compiles a function's loops for each width of vector, and picks one at run time. */
-#if defined(__x86_64__) && !defined(__clang__)
+/* Compiles a function's loops for each width of vector, and picks one at run time. The loader
+ * picks before ThreadSanitizer has started, which code that it has instrumented does not survive.
+ */
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
 #define VECTORISED __attribute__((target_clones("avx512f", "avx2", "default")))
 #else
 #define VECTORISED
