@@ -158,13 +158,18 @@ static void receive_heartbeat(struct control *control, const Pb__Heartbeat *hear
     }
 }
 
+void client_send_end(struct client *client, struct point end)
+{
+    Pb__Point point = point_message(end);
+    Pb__End message = PB__END__INIT;
+    message.point = &point;
+    shard_set_send(&client->shards, NULL, &message.base);
+}
+
 static void tell_end(struct client *client)
 {
-    Pb__Point point = point_message(client->last);
-    Pb__End end = PB__END__INIT;
-    end.point = &point;
     if (!client->member.end_told)
-        shard_set_send(&client->shards, NULL, &end.base);
+        client_send_end(client, client->last);
     client->member.end_told = true;
 }
 
@@ -364,14 +369,20 @@ static void send_leave(struct client *client)
     client_enter(client, PHASE_LEAVING);
 }
 
-static bool has_left(const struct client *client)
+bool client_all_answered(const struct client *client)
 {
     for (uint32_t i = 0; i < client->shards.count; i++) {
         if (client->controls[i].expected)
             return false;
     }
-    return !client->member.end_told || client->shards.settled_serial == FINAL_SERIAL ||
-           !shard_set_is_whole(&client->shards);
+    return true;
+}
+
+static bool has_left(const struct client *client)
+{
+    return client_all_answered(client) &&
+           (!client->member.end_told || client->shards.settled_serial == FINAL_SERIAL ||
+            !shard_set_is_whole(&client->shards));
 }
 
 static uint64_t advance_leaving(struct client *client)

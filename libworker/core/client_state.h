@@ -226,6 +226,10 @@ static inline uint64_t client_opening_steps(const struct client *client)
 void client_enter(struct client *client, enum phase phase);
 void client_fail(struct client *client, int code, const char *format, ...) PRINTF_LIKE(3, 4);
 void client_close(struct client *client);
+bool client_all_answered(const struct client *client);
+
+/* Tells every shard that a job ended there. */
+void client_send_end(struct client *client, struct point end);
 
 /* Leaves every shard, to join again under a new id. */
 void client_start_over(struct client *client, const struct control *lost, const char *reason);

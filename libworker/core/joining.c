@@ -16,13 +16,12 @@ static void request(struct control *control, const ProtobufCMessage *message)
     channel_send(control->remote.channel, message);
 }
 
-static bool all_answered(const struct client *client)
+/* The caller frees it. NULL when out of memory. */
+static uint8_t *pack_job(const struct client *client, size_t *size)
 {
-    for (uint32_t i = 0; i < client->shards.count; i++) {
-        if (client->controls[i].expected)
-            return false;
-    }
-    return true;
+    uint8_t *job = malloc(pb__job__get_packed_size(client->config.spec));
+    *size = job ? pb__job__pack(client->config.spec, job) : 0;
+    return job;
 }
 
 /* ---- Looking */
@@ -163,12 +162,12 @@ static void log_reset(const struct client *client)
 static void reset(struct client *client)
 {
     const struct plan *plan = &client->plan;
-    uint8_t *job = malloc(pb__job__get_packed_size(client->config.spec));
+    size_t size = 0;
+    uint8_t *job = pack_job(client, &size);
     if (!job) {
         client_fail(client, LW_ENOMEM, "out of memory");
         return;
     }
-    size_t size = pb__job__pack(client->config.spec, job);
     Pb__Point point = point_message(plan->point), restored = point_message(plan->restored);
     Pb__Reset message = PB__RESET__INIT;
     message.point = &point;
@@ -263,12 +262,12 @@ static void fetch_next_part(struct client *client)
     while (!view_has(&client->views[holder], part))
         holder++;
     struct error error = {"out of memory"};
-    uint8_t *job = malloc(pb__job__get_packed_size(client->config.spec));
+    size_t size = 0;
+    uint8_t *job = pack_job(client, &size);
     if (!member->parts)
         member->parts = calloc(part.count + 1, sizeof(struct image *));
     if (job && member->parts)
-        member->parts[part.index] =
-            image_create(part, job, pb__job__pack(client->config.spec, job), UINT64_MAX, &error);
+        member->parts[part.index] = image_create(part, job, size, UINT64_MAX, &error);
     free(job);
     if (!member->parts || !member->parts[part.index]) {
         client_fail(client, LW_ENOMEM, "cannot deal the checkpoint over these shards: %s",
@@ -321,15 +320,6 @@ static bool should_yield(struct client *client)
     return true;
 }
 
-static void tell_old_end(struct client *client)
-{
-    Pb__Point point = point_message(client->plan.point);
-    Pb__End end = PB__END__INIT;
-    end.point = &point;
-    shard_set_send(&client->shards, NULL, &end.base);
-    error_format(&client->plan.reason, "a shard to take note of the end of the previous job");
-}
-
 static void make_plan(struct client *client)
 {
     struct plan *plan = &client->plan;
@@ -347,8 +337,10 @@ static void make_plan(struct client *client)
         .fresh_job = random_next(&client->random) | 1,
     };
     plan_make(plan, &planner, client->views, client->shards.count);
-    if (plan->verdict == PLAN_END)
-        tell_old_end(client);
+    if (plan->verdict == PLAN_END) {
+        client_send_end(client, plan->point);
+        error_format(&plan->reason, "a shard to take note of the end of the previous job");
+    }
     if (plan->verdict == PLAN_REFUSE) {
         client_fail(client, LW_EREFUSED, "%s", plan->reason.text);
     } else if (plan->verdict == PLAN_DONE) {
@@ -448,7 +440,8 @@ static void advance_once(struct client *client)
 
 void joining_advance(struct client *client)
 {
-    for (enum phase before = PHASE_DORMANT; client->phase != before && all_answered(client);) {
+    for (enum phase before = PHASE_DORMANT;
+         client->phase != before && client_all_answered(client);) {
         before = client->phase;
         advance_once(client);
     }
