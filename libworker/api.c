@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "libworker/handle.h"
+#include "libworker/trace/trace.h"
 
 /* Writes no more of a struct than the caller's release has. */
 static int fill_sized(lw_worker *worker, void *to, const void *from, size_t size)
@@ -87,12 +88,29 @@ int lw_set_learning_rate(lw_worker *worker, int group, double rate)
 int lw_set_trace(lw_worker *worker, lw_trace *trace)
 {
     int result = enter(worker, __func__, DECLARING);
+    if (result == LW_OK && trace && trace->pid != worker->pid)
+        result =
+            error_set(&worker->error, "this trace belongs to the parent process; open one here");
     if (result == LW_OK)
         worker->tracer.trace = trace;
     return leave(worker, result);
 }
 
 /* ---- Joining */
+
+static void disown_arenas(struct fork_guard *guard)
+{
+    arenas_disown(&CONTAINER_OF(guard, lw_worker, arenas_guard)->arenas);
+}
+
+static int create_arenas(lw_worker *worker)
+{
+    forks_hold();
+    int result = arenas_create(&worker->arenas, worker->layout.arena_bytes, true, &worker->error);
+    fork_guard_add(&worker->arenas_guard, disown_arenas);
+    forks_allow();
+    return result;
+}
 
 static int start(lw_worker *worker)
 {
@@ -102,7 +120,7 @@ static int start(lw_worker *worker)
     struct error *error = &worker->error;
     if (layout_init(&worker->layout, &declaration->spec,
                     (uint32_t)max_u64(declaration->address_count, 1), error) < 0 ||
-        arenas_create(&worker->arenas, worker->layout.arena_bytes, true, error) < 0)
+        create_arenas(worker) < 0)
         return LW_ENOMEM;
     if (!declaration->addresses) {
         worker->embedded = embedded_start(&worker->log, secret, error);
@@ -283,6 +301,8 @@ const char *lw_embedded_address(lw_worker *worker)
 
 const char *lw_error(lw_worker *worker)
 {
+    if (worker && is_inherited(worker))
+        return "this worker belongs to the parent process; make a new one here";
     return worker ? worker->error.text : "there is no worker: lw_create ran out of memory";
 }
 
@@ -335,7 +355,7 @@ int lw_finish(lw_worker *worker)
 
 void lw_abort(lw_worker *worker)
 {
-    if (!worker || worker->pid != getpid())
+    if (!worker || is_inherited(worker))
         return;
     pthread_mutex_lock(&worker->lock);
     bool first = worker->stage != ABORTED;
@@ -355,10 +375,13 @@ void lw_abort(lw_worker *worker)
 
 void lw_destroy(lw_worker *worker)
 {
-    if (!worker || worker->pid != getpid())
+    if (!worker || is_inherited(worker))
         return;
     lw_abort(worker);
+    forks_hold();
+    fork_guard_remove(&worker->arenas_guard);
     arenas_free(&worker->arenas);
+    forks_allow();
     layout_free(&worker->layout);
     declaration_free(&worker->declaration);
     pthread_cond_destroy(&worker->progress);

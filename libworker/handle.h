@@ -30,12 +30,19 @@ struct lw_worker {
     bool keeps_state;
     struct layout layout;
     struct arenas arenas;
+    struct fork_guard arenas_guard;
     struct embedded *embedded;
     struct address embedded_address;
     struct driver driver;
     struct exchange_tracer tracer;
     lw_stats stats; /* wait_ns always; the rest once the client is gone */
 };
+
+/* A forked child has none of the worker's threads, and one of them may have held the lock. */
+static inline bool is_inherited(const lw_worker *worker)
+{
+    return worker->pid != getpid();
+}
 
 static inline int misplaced(lw_worker *worker, const char *call)
 {
@@ -49,12 +56,14 @@ static inline int misplaced(lw_worker *worker, const char *call)
     return LW_EORDER;
 }
 
-/* Takes the lock, unless `worker` is NULL. The call goes on only if this returns LW_OK, and ends
- * with leave() in any case. */
+/* Takes the lock, unless `worker` is NULL or inherited. The call goes on only if this returns
+ * LW_OK, and ends with leave() in any case. */
 static inline int enter(lw_worker *worker, const char *call, unsigned stages)
 {
     if (!worker)
         return LW_EINVAL;
+    if (is_inherited(worker))
+        return LW_EORDER;
     pthread_mutex_lock(&worker->lock);
     if (worker->failure)
         return worker->failure;
@@ -70,7 +79,7 @@ static inline int enter_with(lw_worker *worker, const char *call, int variable)
 
 static inline int leave(lw_worker *worker, int result)
 {
-    if (!worker)
+    if (!worker || is_inherited(worker))
         return result;
     if (worker->driver.client)
         driver_kick(&worker->driver);
@@ -96,11 +105,6 @@ static inline bool wait_again(lw_worker *worker, int *result, uint64_t *since_ns
         return false;
     uint64_t now_ns = monotonic_ns(),
              limit_ns = (uint64_t)worker->declaration.options.wait_ms * 1000000;
-    if (!*since_ns && worker->pid != getpid()) {
-        *result = LW_EORDER;
-        error_format(&worker->error, "a forked child cannot use its parent's worker");
-        return false;
-    }
     if (!*since_ns)
         *since_ns = now_ns;
     if (limit_ns && now_ns >= *since_ns + limit_ns) {

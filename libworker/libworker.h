@@ -9,6 +9,11 @@
  * rides out lost shards and evictions by joining again. A process may hold several workers. Any
  * thread may call any function on a worker, except that lw_destroy() must be alone and last.
  *
+ * A forked child inherits no worker: it holds none of the library's connections, each call fails at
+ * once with LW_EORDER, and lw_abort() and lw_destroy() do nothing. It may create workers of its
+ * own. The library's buffers stay readable there, though they may still change, and the child's
+ * writes to them stay its own.
+ *
  * Values and gradients are dense arrays of float in the declared shape. */
 #ifndef LIBWORKER_H
 #define LIBWORKER_H
@@ -194,7 +199,8 @@ LW_API lw_worker *lw_create(const lw_options *options);
 
 /* Before lw_join(): adds a variable to group 0 and returns its number: 0, 1, 2, ... Declare in the
  * order of first use, since lower numbers travel first. `initial` (NULL for zeros) is read until
- * lw_join() has succeeded; the job starts from the initial values of one of its workers. */
+ * lw_join() has succeeded; the job starts from the initial values of one of its workers.
+ * A name that starts with "." marks a wrapper's bookkeeping, which `psctl export` leaves out. */
 LW_API int lw_declare(lw_worker *worker, const char *name, int kind, int rank, const int64_t *shape,
                       const float *initial);
 
@@ -287,7 +293,7 @@ LW_API int lw_finish(lw_worker *worker);
 
 /* Leaves within a few seconds, without finishing: the shards keep the job for a later worker. Calls
  * that wait on other threads, and later ones, fail with LW_EORDER, and nothing more is logged. The
- * buffers stay until lw_destroy(). It may be repeated, and does nothing in a forked child. */
+ * buffers stay until lw_destroy(). It may be repeated. */
 LW_API void lw_abort(lw_worker *worker);
 
 /* lw_abort(), and frees the worker, which may be NULL. */
@@ -307,7 +313,7 @@ LW_API int lw_take_waits(lw_worker *worker, lw_waits *waits);
 
 /* A timeline in Chrome's JSON format, which Perfetto opens. It keeps the newest 524,288 slices, in
  * 25 MiB, until lw_trace_close() writes them. Returns NULL and sets errno if `path` cannot be
- * written. A forked child must not add to it. */
+ * written. In a forked child, adding to it and closing it do nothing. */
 LW_API lw_trace *lw_trace_open(const char *path);
 
 /* Before lw_join(): the trace gets this worker's steps, waits, pushes and pulls, and what its

@@ -27,8 +27,9 @@
 #define ROWS 16
 #define DEPTH 32
 
-#define WORKER_PIDS 1000000 /* for each generation, in which ids start again. Shards come before   \
-                             */
+#define WORKER_PIDS                                                                                \
+    1000000 /* for each generation, in which ids start again. Shards come before                   \
+             */
 #define GENERATIONS 2000
 
 /* What two workers make of one shard's clock may differ by this much, and their slices with it. */
@@ -381,8 +382,10 @@ int trace_write(lw_trace *trace)
         atomic_file_discard(writer.file);
     else if (atomic_file_commit(writer.file, &ignored) < 0)
         writer.failure = errno;
-    if (lock)
+    if (lock) {
+        flock(fileno(lock), LOCK_UN); /* a child forked meanwhile would keep it */
         fclose(lock);
+    }
     errno = writer.failure;
     return writer.failure ? -1 : 0;
 }

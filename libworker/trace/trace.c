@@ -89,7 +89,7 @@ lw_trace *lw_trace_open(const char *path)
 int lw_trace_add(lw_trace *trace, const char *track, const char *name, int64_t begin_ns,
                  int64_t end_ns)
 {
-    if (!trace)
+    if (!trace || trace->pid != getpid())
         return LW_OK;
     if (!track || begin_ns < 0 || end_ns < begin_ns || (uint64_t)end_ns >= MAX_COUNTER)
         return LW_EINVAL;

@@ -12,6 +12,8 @@
 
 #include "proto/net/socket.h"
 
+#define ACCEPT_PAUSE_MS 100
+
 struct greeting {
     char byte;
     struct iovec part;
@@ -137,20 +139,6 @@ static void on_greeting(uv_poll_t *poll, int status UNUSED, int events UNUSED)
     net_leave(net);
 }
 
-/* libuv accepts only into a stream, and the greeting must be read before libuv reads. */
-static int accept_fd(uv_stream_t *server, struct socket *self)
-{
-    struct stream *stream = socket_new_stream(self);
-    if (!stream)
-        return -1;
-    int fd = -1;
-    uv_pipe_init(&self->net->loop, &stream->pipe, 0);
-    if (uv_accept(server, &stream->stream) == 0 && uv_fileno(&stream->handle, &fd) == 0)
-        fd = is_same_user(fd) ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : -1;
-    socket_drop_stream(self);
-    return fd;
-}
-
 static bool await_greeting(struct socket *self)
 {
     struct stream *stream = socket_new_stream(self);
@@ -161,22 +149,45 @@ static bool await_greeting(struct socket *self)
     return false;
 }
 
-static void on_connection(uv_stream_t *server, int status)
+static void on_connection(uv_poll_t *poll, int status, int events);
+
+static void resume_listening(uv_timer_t *timer)
 {
-    struct listener *listener = CONTAINER_OF(server, struct listener, pipe);
-    net_enter(listener->net);
-    struct socket *self = status == 0 ? socket_create(listener->net) : NULL;
-    if (self) {
-        snprintf(self->channel.peer, sizeof self->channel.peer, "this host");
-        forks_hold();
-        self->greeting_fd = accept_fd(server, self);
-        bool taken = self->greeting_fd >= 0 && await_greeting(self);
-        forks_allow();
-        if (taken)
-            listener->accepted(listener, &self->channel);
-        else
-            channel_close(&self->channel);
+    uv_poll_start(&CONTAINER_OF(timer, struct listener, pause)->poll, UV_READABLE, on_connection);
+}
+
+/* Returns NULL if there is nobody to accept. This does not leave it to libuv, which would read past
+ * the greeting, and would hold the descriptor where a fork cannot find it. */
+static struct socket *accept_one(struct listener *listener)
+{
+    int fd = accept4(listener->net->local_listener_fd, NULL, NULL, SOCK_CLOEXEC);
+    if (fd < 0 && errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
+        uv_poll_stop(&listener->poll); /* out of descriptors or memory, and it must not spin */
+        uv_timer_start(&listener->pause, resume_listening, ACCEPT_PAUSE_MS, 0);
     }
+    struct socket *self = fd >= 0 && is_same_user(fd) ? socket_create(listener->net) : NULL;
+    if (!self) {
+        if (fd >= 0)
+            close(fd);
+        return NULL;
+    }
+    snprintf(self->channel.peer, sizeof self->channel.peer, "this host");
+    self->greeting_fd = fd;
+    if (await_greeting(self))
+        return self;
+    channel_close(&self->channel);
+    return NULL;
+}
+
+static void on_connection(uv_poll_t *poll, int status UNUSED, int events UNUSED)
+{
+    struct listener *listener = CONTAINER_OF(poll, struct listener, poll);
+    net_enter(listener->net);
+    forks_hold();
+    struct socket *self = accept_one(listener);
+    forks_allow();
+    if (self)
+        listener->accepted(listener, &self->channel);
     net_leave(listener->net);
 }
 
@@ -186,20 +197,17 @@ int net_listen_locally(struct listener *listener, struct error *error)
     listener->loopback = true;
     struct sockaddr_un address;
     socklen_t size = abstract_address(&address, listener->address + 1);
+    struct net *net = listener->net;
     forks_hold();
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    int status = fd < 0 || bind(fd, (struct sockaddr *)&address, size) < 0 ? -errno : 0;
-    if (status == 0) {
-        uv_pipe_init(&listener->net->loop, &listener->pipe, 0);
-        listener->net->local_listener = &listener->pipe;
-        status = uv_pipe_open(&listener->pipe, fd);
-    }
-    if (status == 0)
-        status = uv_listen((uv_stream_t *)&listener->pipe, SOMAXCONN, on_connection);
-    else if (fd >= 0)
-        close(fd);
+    int fd = net->local_listener_fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     forks_allow();
+    int status =
+        fd < 0 || bind(fd, (struct sockaddr *)&address, size) < 0 || listen(fd, SOMAXCONN) < 0
+            ? -errno
+            : uv_poll_init(&net->loop, &listener->poll, fd);
     if (status < 0)
         return error_set(error, "cannot listen on a local socket: %s", uv_strerror(status));
+    uv_timer_init(&net->loop, &listener->pause);
+    resume_listening(&listener->pause);
     return 0;
 }

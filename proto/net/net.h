@@ -38,7 +38,7 @@ struct net {
     size_t write_budget_bytes;
     uint32_t running_lookups;
     struct fork_guard guard;
-    uv_pipe_t *local_listener;
+    int local_listener_fd;
 };
 
 /* Until net_free(), a forked child closes the loop's descriptors, but for a TCP listener. */
@@ -70,8 +70,9 @@ struct listener {
     bool loopback;
     union {
         uv_tcp_t tcp;
-        uv_pipe_t pipe;
+        uv_poll_t poll;
     };
+    uv_timer_t pause;
 };
 
 /* Blocks until the name in `address` leads to this host, or for about `patience_ms`: a name server
@@ -86,7 +87,8 @@ int net_listen(struct listener *listener, const struct address *address, struct 
 int net_listen_bare(struct listener *listener, const struct address *address, const char *flag,
                     uv_connection_cb connected, struct error *error);
 
-/* Listens on an abstract socket with a random name, for processes of this user. */
+/* Listens on an abstract socket with a random name, for processes of this user. A loop has at most
+ * one such listener. */
 int net_listen_locally(struct listener *listener, struct error *error);
 
 /* Starts a thread that takes no signal, so that neither SIGPIPE nor the host program's signals

@@ -18,7 +18,9 @@ int net_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), 
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (status != 0)
         return error_set(error, "cannot start a thread: %s", strerror(status));
+    forks_hold(); /* it opens a file in /proc */
     pthread_setname_np(*thread, name);
+    forks_allow();
     return 0;
 }
 

@@ -362,10 +362,7 @@ static void close_in_child(struct fork_guard *guard)
         close(socket->stream ? socket_fd(socket) : -1);
         close(socket->greeting_fd);
     }
-    if (net->local_listener) {
-        close(net->local_listener->io_watcher.fd);
-        close(net->local_listener->accepted_fd);
-    }
+    close(net->local_listener_fd);
     const uv_loop_t *loop = &net->loop;
     const int own[] = {loop->backend_fd, loop->async_io_watcher.fd, loop->signal_pipefd[0],
                        loop->signal_pipefd[1], loop->emfile_fd};
@@ -375,7 +372,7 @@ static void close_in_child(struct fork_guard *guard)
 
 int net_init(struct net *net, struct error *error)
 {
-    *net = (struct net){0};
+    *net = (struct net){.local_listener_fd = -1};
     forks_hold();
     int status = uv_loop_init(&net->loop);
     if (status == 0)
@@ -404,8 +401,10 @@ void net_stop(struct net *net)
         net->first_due = NULL; /* or the next close would link itself to this freed socket */
     }
     forks_hold();
-    net->local_listener = NULL;
     uv_walk(&net->loop, close_handle, NULL);
+    if (net->local_listener_fd >= 0)
+        close(net->local_listener_fd);
+    net->local_listener_fd = -1;
     forks_allow();
 }
 

@@ -9,6 +9,7 @@ unit_tests = {
   'checkpoint': [checkpoint_dep],
   'cores': [sim_dep, counted_allocations_dep],
   'flags': [base_dep],
+  'fork': [libworker_dep, base_dep],
   'job': [proto_dep],
   'layout': [proto_dep],
   'libworker': [libworker_dep, base_dep],
