@@ -9,6 +9,8 @@
 #include <string.h>
 
 #define MARKS 512
+#define SHORTEST_SLICE_NS                                                                          \
+    1000 /* Perfetto draws one of no length as an arrow, on a row of its own */
 
 /* A device's clock is compared with the host's this often, which drains the stream. The two drift
  * apart, and CUDA gives a gap as a float. */
@@ -36,7 +38,7 @@ struct track {
 
 static void pass(struct track *track, const char *name, int64_t at_ns)
 {
-    if (name)
+    if (name && at_ns - track->begin_ns >= SHORTEST_SLICE_NS)
         lw_trace_add(track->trace, track->name, name, track->begin_ns, at_ns);
     track->begin_ns = at_ns;
 }

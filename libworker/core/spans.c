@@ -10,8 +10,11 @@
 void spans_begin(struct client *client, struct span *span, enum span_kind kind, uint32_t variable)
 {
     const struct tracer *tracer = client->config.tracer;
-    if (tracer)
-        *span = (struct span){tracer->now_ns(), kind, client->token.step, .variable = variable};
+    if (!tracer)
+        return;
+    *span = (struct span){tracer->now_ns(), kind, client->token.step, .variable = variable};
+    span->for_token = kind == SPAN_WAIT && client->member.asked && !client->member.has_last &&
+                      client->caller == CALLER_BETWEEN;
 }
 
 void spans_begin_frame(struct link *link, struct span *span, enum span_kind kind, uint64_t step,

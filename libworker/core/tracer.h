@@ -10,7 +10,7 @@
 enum span_kind {
     SPAN_JOIN, /* from the start, or from a loss, to the roster */
     SPAN_STEP, /* from one token to the next */
-    SPAN_WAIT, /* the caller's, for a variable or else a token */
+    SPAN_WAIT, /* the caller's */
     SPAN_PUSH, /* a frame, until the kernel has its last byte */
     SPAN_PULL, /* a frame, from its header to its last byte */
 };
@@ -19,6 +19,7 @@ struct span {
     uint64_t begin_ns; /* 0: it has not begun, or there is no tracer */
     enum span_kind kind;
     uint64_t step;
+    bool for_token;    /* of a wait */
     uint32_t variable; /* a frame's first, or NO_VARIABLE */
 
     /* Of a frame. */

@@ -24,19 +24,16 @@ static uint16_t name_variable(struct exchange_tracer *self, const char *before, 
     return trace_name(self->trace, name);
 }
 
-static uint16_t name_track(struct exchange_tracer *self, const struct span *span)
+static uint16_t name_track(struct exchange_tracer *self, enum span_kind kind, uint32_t shard)
 {
     static const char *const tracks[] = {
         [SPAN_JOIN] = "joins",         [SPAN_STEP] = "steps",           [SPAN_WAIT] = "waits",
         [SPAN_PUSH] = "push to shard", [SPAN_PULL] = "pull from shard",
     };
     char name[80];
-    char *end = stpcpy(stpcpy(name, self->prefix), tracks[span->kind]);
-    size_t room = (size_t)(name + sizeof name - end);
-    if (span->shard && span->shard->lanes > 1)
-        snprintf(end, room, " %u, lane %u", span->shard->index, span->lane);
-    else if (span->shard)
-        snprintf(end, room, " %u", span->shard->index);
+    char *end = stpcpy(stpcpy(name, self->prefix), tracks[kind]);
+    if (kind == SPAN_PUSH || kind == SPAN_PULL)
+        snprintf(end, (size_t)(name + sizeof name - end), " %u", shard);
     return trace_name(self->trace, name);
 }
 
@@ -44,7 +41,7 @@ static void span_ended(struct tracer *tracer, const struct span *span)
 {
     struct exchange_tracer *self = self_of(tracer);
     static const char *const names[] = {
-        [SPAN_JOIN] = "join", [SPAN_STEP] = "step", [SPAN_WAIT] = "wait for shard 0",
+        [SPAN_JOIN] = "join", [SPAN_STEP] = "step", [SPAN_WAIT] = "wait for the shards",
         [SPAN_PUSH] = "",     [SPAN_PULL] = "",
     };
     struct slice slice = {
@@ -52,12 +49,14 @@ static void span_ended(struct tracer *tracer, const struct span *span)
         .end_ns = (int64_t)monotonic_ns(),
         .step = span->kind == SPAN_JOIN ? -1 : (int64_t)span->step,
         .bytes = span->bytes,
+        .lane = span->shard && span->shard->lanes > 1 ? (uint8_t)(span->lane + 1) : 0,
         .numbered = span->kind == SPAN_STEP,
     };
     pthread_mutex_lock(&self->trace->lock);
-    slice.track = name_track(self, span);
-    slice.name = name_variable(self, span->kind == SPAN_WAIT ? "wait for " : "", span->variable,
-                               span->several, names[span->kind]);
+    slice.track = name_track(self, span->kind, span->shard ? span->shard->index : 0);
+    slice.name =
+        name_variable(self, span->kind == SPAN_WAIT ? "wait for " : "", span->variable,
+                      span->several, span->for_token ? "wait for a token" : names[span->kind]);
     trace_keep(self->trace, slice);
     pthread_mutex_unlock(&self->trace->lock);
 }
@@ -104,7 +103,8 @@ static void keep_lane_slice(struct exchange_tracer *self, const struct remote *r
         .name = waits ? name_wait(self->trace, answer, theirs->worker)
                       : name_variable(self, adds ? "add " : "update ", theirs->variable,
                                       theirs->several, "update"),
-        .track = (uint16_t)(theirs->lane * LANE_TRACKS + (waits ? LANE_WAITS : LANE_WORK)),
+        .track = waits ? LANE_WAITS : LANE_WORK,
+        .lane = remote->lanes > 1 ? (uint8_t)(theirs->lane + 1) : 0,
         .shard = (uint16_t)(remote->index + 1),
     };
     trace_keep(self->trace, slice);
@@ -155,6 +155,10 @@ struct tracer *exchange_tracer_start(struct exchange_tracer *self, const Pb__Job
     if (!self->prefix[0] && trace->shards) {
         trace->shard_count = shard_count;
         self->tracer.slices_came = slices_came;
+    }
+    for (enum span_kind kind = SPAN_JOIN; kind <= SPAN_PULL; kind++) { /* to fix their order */
+        for (uint32_t shard = 0; shard < shard_count; shard++)
+            name_track(self, kind, shard);
     }
     pthread_mutex_unlock(&trace->lock);
     return &self->tracer;

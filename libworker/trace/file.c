@@ -16,6 +16,7 @@
 
 #include "libworker/trace/trace.h"
 #include "proto/base/atomic_file.h"
+#include "proto/base/text.h"
 #include "proto/net/net.h"
 
 #define METADATA(name) "{\"ph\":\"M\",\"name\":\"" name "\",\"pid\":%u,\"tid\":%u,\"args\":{"
@@ -27,9 +28,8 @@
 #define ROWS 16
 #define DEPTH 32
 
-#define WORKER_PIDS                                                                                \
-    1000000 /* for each generation, in which ids start again. Shards come before                   \
-             */
+/* Shards have the first pids. Then each generation, in which ids start again, has this many. */
+#define WORKER_PIDS 1000000
 #define GENERATIONS 2000
 
 /* What two workers make of one shard's clock may differ by this much, and their slices with it. */
@@ -73,45 +73,24 @@ static void PRINTF_LIKE(2, 3) put_format(struct writer *writer, const char *form
     put(writer, line.text, strlen(line.text));
 }
 
-/* Of the UTF-8 character that starts here; 0 if none does. */
-static size_t character_bytes(const uint8_t *text)
-{
-    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000};
-    if (text[0] < 0x80)
-        return 1;
-    size_t size = text[0] >= 0xF8 ? 0 : text[0] >= 0xF0 ? 4 : text[0] >= 0xE0 ? 3 : 2;
-    uint32_t code = text[0] & (0x7FU >> size);
-    for (size_t i = 1; i < size; i++) {
-        if ((text[i] & 0xC0) != 0x80)
-            return 0;
-        code = code << 6 | (text[i] & 0x3F);
-    }
-    bool valid = text[0] >= 0xC0 && code >= smallest[size] && code <= 0x10FFFF &&
-                 (code < 0xD800 || code > 0xDFFF);
-    return valid ? size : 0;
-}
-
-/* The inside of a JSON string, in up to 6 bytes for each of `text`, and returns its end. A byte
- * that is not UTF-8 becomes '?'. This is all that the library needs of JSON, so it links no parser.
- */
+/* Makes the inside of a JSON string of clean text, in up to twice its bytes, and returns its end.
+ * This is all that the library needs of JSON, so it links no parser. */
 static char *escape(char *to, const char *text)
 {
-    for (const uint8_t *at = (const uint8_t *)text; *at;) {
-        size_t size = character_bytes(at);
-        if (*at < ' ' || *at == '"' || *at == '\\')
-            to += snprintf(to, sizeof "\\u0000", "\\u%04x", *at);
-        else
-            to = size ? mempcpy(to, at, size) : stpcpy(to, "?");
-        at += size ? size : 1;
+    for (; *text; text++) {
+        if (*text == '"' || *text == '\\')
+            *to++ = '\\';
+        *to++ = *text;
     }
     return to;
 }
 
 /* `what` is "process" or "thread". */
 static void put_name(struct writer *writer, const char *what, uint32_t pid, uint32_t tid,
-                     const struct error *name, uint32_t place)
+                     struct error *name, uint32_t place)
 {
-    char escaped[6 * sizeof name->text];
+    char escaped[2 * sizeof name->text];
+    text_clean(name->text);
     put_format(writer, "," METADATA("%s_name") "\"name\":\"", what, pid, tid);
     put(writer, escaped, (size_t)(escape(escaped, name->text) - escaped));
     put_format(writer, "\"}}\n," METADATA("%s_sort_index") "\"sort_index\":%u}}\n", what, pid, tid,
@@ -120,11 +99,22 @@ static void put_name(struct writer *writer, const char *what, uint32_t pid, uint
 
 /* ---- Slices. From here on their times are the file's. */
 
+static uint32_t track_number(const struct slice *slice)
+{
+    return (uint32_t)slice->track * (MAX_LANES + 1) + slice->lane;
+}
+
+static bool same_track(const struct slice *a, const struct slice *b)
+{
+    return a->shard == b->shard && track_number(a) == track_number(b);
+}
+
 static int compare_slices(const void *left, const void *right)
 {
     const struct slice *a = left, *b = right;
-    if (a->shard != b->shard || a->track != b->track)
-        return a->shard != b->shard ? a->shard - b->shard : a->track - b->track;
+    if (!same_track(a, b))
+        return a->shard != b->shard ? a->shard - b->shard
+                                    : (int)track_number(a) - (int)track_number(b);
     if (a->begin_ns != b->begin_ns)
         return a->begin_ns < b->begin_ns ? -1 : 1;
     return (a->end_ns < b->end_ns) - (a->end_ns > b->end_ns);
@@ -172,7 +162,7 @@ static char *append_number(char *to, const char *label, uint64_t number)
 /* Half a million of these may stand between a job's end and the exit, so it avoids printf(). */
 static void put_slice(struct writer *writer, const struct slice *slice, uint32_t pid, uint32_t tid)
 {
-    char line[6 * TRACE_NAME_BYTES + 320];
+    char line[2 * TRACE_NAME_BYTES + 320];
     char *end = stpcpy(line, ",{\"ph\":\"X\",\"name\":\"");
     end = escape(end, trace_text(writer->trace, slice->name));
     if (slice->numbered)
@@ -215,10 +205,11 @@ static void name_row(struct writer *writer, const struct slice *slice, uint32_t 
 {
     struct error name;
     if (slice->shard)
-        error_format(&name, "lane %d: %s", slice->track / LANE_TRACKS,
-                     slice->track % LANE_TRACKS == LANE_WORK ? "work" : "waits");
+        error_format(&name, "%s", slice->track == LANE_WORK ? "work" : "waits");
     else
         error_format(&name, "%s", trace_text(writer->trace, slice->track));
+    if (slice->lane)
+        error_format(&name, "%s, lane %d", name.text, slice->lane - 1);
     if (row > 0)
         error_format(&name, "%s (%u)", name.text, row + 1);
     put_name(writer, "thread", pid, tid, &name, tid);
@@ -249,7 +240,7 @@ static void put_track(struct writer *writer, struct slice *first, const struct s
             writer->crowded_out++;
             continue;
         }
-        uint32_t tid = MAX_SHARDS + 1 + (uint32_t)slice->track * ROWS + row; /* no shard's pid */
+        uint32_t tid = MAX_SHARDS + 1 + track_number(slice) * ROWS + row; /* no shard's pid */
         if (!rows[row].named)
             name_row(writer, slice, pid, tid, row);
         rows[row].named = true;
@@ -341,6 +332,8 @@ static void put_events(struct writer *writer)
 {
     lw_trace *trace = writer->trace;
     size_t count = min_u64(trace->added, TRACE_SLICES);
+    for (uint32_t i = 0; i < trace->name_count; i++)
+        text_clean(trace->text + trace->name_starts[i]);
     struct period own = put_on_common_clock(trace, count), old = writer->covered;
     put_format(writer, "%s%" PRId64 ",%" PRId64 "]}}\n", writer->opening,
                own.from_us < old.from_us ? own.from_us : old.from_us,
@@ -349,8 +342,7 @@ static void put_events(struct writer *writer)
         copy_old_events(writer);
     for (struct slice *first = trace->slices, *end = first; first < trace->slices + count;
          first = end) {
-        while (end < trace->slices + count && end->shard == first->shard &&
-               end->track == first->track)
+        while (end < trace->slices + count && same_track(end, first))
             end++;
         put_track(writer, first, end);
     }
@@ -383,7 +375,7 @@ int trace_write(lw_trace *trace)
     else if (atomic_file_commit(writer.file, &ignored) < 0)
         writer.failure = errno;
     if (lock) {
-        flock(fileno(lock), LOCK_UN); /* a child forked meanwhile would keep it */
+        flock(fileno(lock), LOCK_UN); /* a child that was forked meanwhile has it open too */
         fclose(lock);
     }
     errno = writer.failure;

@@ -18,11 +18,10 @@
 #define TRACE_TEXT_BYTES (4 * MIB) /* of all names */
 #define TRACE_NAME_BYTES 320       /* of one, with its zero */
 
-/* A shard's track is its lane's number times LANE_TRACKS, plus one of these. */
+/* The tracks of a shard. */
 enum {
     LANE_WORK,
     LANE_WAITS,
-    LANE_TRACKS,
 };
 
 struct slice {
@@ -32,6 +31,7 @@ struct slice {
     uint16_t name;
     uint16_t track; /* this process's: its name */
     uint16_t shard; /* 0 for this process, else 1 + the shard's number */
+    uint8_t lane;   /* 1 + its number where a track has one for each lane, else 0 */
     bool numbered;  /* the step is part of its name */
 };
 

@@ -10,7 +10,9 @@
 static void keep(struct lane *lane, struct lane_slice slice)
 {
     slice.lane = (uint16_t)lane->config.index;
-    lane->journal.slices[lane->journal.added++ % JOURNAL_SLICES] = slice;
+    pthread_mutex_lock(&lane->journal->lock);
+    lane->journal->slices[lane->journal->added++ % JOURNAL_SLICES] = slice;
+    pthread_mutex_unlock(&lane->journal->lock);
 }
 
 void journal_note_work(struct peer *peer, const Pb__Work *work, uint64_t begin_ns)
@@ -22,25 +24,44 @@ void journal_note_work(struct peer *peer, const Pb__Work *work, uint64_t begin_n
         .step = work->step,
         .worker = peer->id,
         .variable = work->n_pushes ? lane->slots[work->pushes[0]].chunk->variable : UINT32_MAX,
-        .kind = lane->journal.updated ? LANE_SLICE_UPDATE : LANE_SLICE_ADD,
+        .kind = lane->updated ? LANE_SLICE_UPDATE : LANE_SLICE_ADD,
     };
     for (size_t i = 0; i < work->n_pushes; i++) {
         const struct chunk *chunk = lane->slots[work->pushes[i]].chunk;
         slice.bytes += chunk->count * (uint32_t)sizeof(float);
         slice.several |= chunk->variable != slice.variable;
     }
-    if (work->n_pushes > 0 || lane->journal.updated)
+    if (work->n_pushes > 0 || lane->updated)
         keep(lane, slice);
 }
 
 void journal_note_wait(struct peer *peer)
 {
     struct lane *lane = peer->lane;
-    if (lane->journal.slices)
+    if (lane->journal)
         keep(lane,
              (struct lane_slice){lane->pace.first_ns, lane->pace.last_ns, lane->pace.next_step - 1,
                                  peer->id, UINT32_MAX, .kind = LANE_SLICE_WAIT});
 }
+
+static void start_lane(struct lane *lane, void *context UNUSED)
+{
+    if (lane->journal)
+        return;
+    lane->journal = malloc(sizeof *lane->journal);
+    if (lane->journal) {
+        lane->journal->added = 0;
+        pthread_mutex_init(&lane->journal->lock, NULL);
+    }
+}
+
+static void stop_lane(struct lane *lane, void *context UNUSED)
+{
+    free(lane->journal);
+    lane->journal = NULL;
+}
+
+/* ---- On the shard's */
 
 struct reading {
     struct session *session;
@@ -49,33 +70,34 @@ struct reading {
     uint64_t lost;
 };
 
-static void read_lane(struct lane *lane, void *context)
+/* A session's first reading only finds its place. */
+static void read_journal(struct reading *reading, struct journal *journal, uint64_t *cursor)
 {
-    struct reading *reading = context;
-    struct journal *journal = &lane->journal;
-    uint64_t *cursor = &reading->session->journal_cursors[lane->config.index];
-    if (!journal->slices)
-        journal->slices = malloc(JOURNAL_SLICES * sizeof *journal->slices);
+    pthread_mutex_lock(&journal->lock);
     uint64_t unread = reading->session->reads_journal ? journal->added - *cursor : 0;
     size_t count = min_u64(unread, JOURNAL_SLICES);
     struct lane_slice *slices =
         count ? realloc(reading->slices, (reading->count + count) * sizeof *slices) : NULL;
     reading->lost += unread - (slices ? count : 0);
-    *cursor = journal->added;
-    if (!slices)
-        return;
-    reading->slices = slices;
-    for (uint64_t i = journal->added - count; i < journal->added; i++)
+    reading->slices = slices ? slices : reading->slices;
+    for (uint64_t i = journal->added - count; slices && i < journal->added; i++)
         slices[reading->count++] = journal->slices[i % JOURNAL_SLICES];
+    *cursor = journal->added;
+    pthread_mutex_unlock(&journal->lock);
 }
 
-static void stop_lane(struct lane *lane, void *context UNUSED)
+static void read_journals(struct reading *reading)
 {
-    free(lane->journal.slices);
-    lane->journal.slices = NULL;
+    struct session *session = reading->session;
+    struct shard *shard = session->shard;
+    if (!session->reads_journal)
+        lanes_visit(shard, start_lane, NULL);
+    for (uint32_t i = 0; i < shard->config.lane_count && shard->lanes[i]; i++) {
+        if (shard->lanes[i]->journal)
+            read_journal(reading, shard->lanes[i]->journal, &session->journal_cursors[i]);
+    }
+    session->reads_journal = true;
 }
-
-/* ---- On the shard's */
 
 static void name_awaited(const struct reading *reading, Pb__Slices *answer)
 {
@@ -107,8 +129,7 @@ void journal_answer(struct session *session, const Pb__Heartbeat *heartbeat)
     answer.names = names;
     struct reading reading = {.session = session};
     if (session->state == SESSION_ATTACHED) {
-        lanes_visit(shard, read_lane, &reading);
-        session->reads_journal = true;
+        read_journals(&reading);
         name_awaited(&reading, &answer);
     }
     answer.lost = reading.lost;

@@ -3,7 +3,7 @@
 #ifndef PSD_CORE_JOURNAL_H
 #define PSD_CORE_JOURNAL_H
 
-#include <stdbool.h>
+#include <pthread.h>
 
 #include "proto/lane_slice.h"
 #include "proto/psd.pb-c.h"
@@ -13,13 +13,15 @@
 struct peer;
 struct session;
 
+/* Asking a busy lane would hold up the shard's thread, and tokens with it. So that thread reads the
+ * ring itself, under the one lock that a lane ever takes. */
 struct journal {
-    struct lane_slice *slices; /* NULL while nobody reads them */
+    pthread_mutex_t lock;
     uint64_t added;
-    bool updated; /* the optimizer has run since the frame began */
+    struct lane_slice slices[JOURNAL_SLICES];
 };
 
-/* Only while there are slices. */
+/* Only while the lane has a journal. */
 void journal_note_work(struct peer *peer, const Pb__Work *work, uint64_t begin_ns);
 
 /* The lane's newest step has been waiting for this peer. */

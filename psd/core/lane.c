@@ -134,10 +134,10 @@ static int receive_frame(void *owner, const struct frame *frame, struct error *e
 {
     struct peer *peer = owner;
     struct lane *lane = peer->lane;
-    if (!lane->journal.slices || frame->type != MESSAGE_WORK)
+    if (!lane->journal || frame->type != MESSAGE_WORK)
         return receive_work(peer, frame, error);
     uint64_t begin_ns = lane->config.now_ns();
-    lane->journal.updated = false;
+    lane->updated = false;
     int result = receive_work(peer, frame, error);
     if (result == 0)
         journal_note_work(peer, frame->header, begin_ns);
@@ -451,6 +451,6 @@ void lane_destroy(struct lane *lane)
         free_peer(lane->peers[i]);
     }
     slots_destroy(lane);
-    free(lane->journal.slices);
+    free(lane->journal);
     free(lane);
 }

@@ -116,8 +116,9 @@ struct lane {
     bool copy_missed;
 
     struct lane_pace pace;
-    struct arrival last; /* of the newest step that has been delivered whole */
-    struct journal journal;
+    struct arrival last;     /* of the newest step that has been delivered whole */
+    struct journal *journal; /* NULL while nobody reads it */
+    bool updated;            /* for the journal: the optimizer has run since the frame began */
 };
 
 int slots_create(struct lane *lane);

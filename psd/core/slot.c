@@ -209,7 +209,7 @@ static void apply(struct lane *lane, struct slot *slot, struct term earlier, str
         update.narrowed = lane->config.narrowed + chunk->shard_offset;
     slot_evict_readers(lane, slot);
     slot->updated = true;
-    lane->journal.updated = true;
+    lane->updated = true;
     if (!lane->kernels->apply(&update) && lane->horizon >= lane->quiet_overflow_until) {
         lane->quiet_overflow_until = lane->horizon + QUIET_STEPS;
         log_warning(lane->config.log,

@@ -7,6 +7,7 @@
  *   disk.c      checkpoint folders
  *   trainers.c  the shell of a client, and a training loop
  *   transfers.c its reads and writes of optimizer state
+ *   tracer.c    the timeline of some trainers
  *   consoles.c  psctl
  *   strangers.c connections that are no part of the job
  *   model.c     what every chunk must hold (model.h)
@@ -22,6 +23,7 @@
 
 #include "libworker/arena.h"
 #include "libworker/core/client.h"
+#include "libworker/core/tracer.h"
 #include "psd/core/shard.h"
 
 #define MS ((uint64_t)1000) /* the clock counts microseconds */
@@ -219,6 +221,10 @@ struct client *trainer_client(struct trainer *trainer);
 
 /* Fails if it has long waited in silence. */
 void trainer_check_wait(struct trainer *trainer);
+
+/* ---- tracer.c */
+
+extern struct tracer sim_tracer;
 
 /* ---- consoles.c */
 

@@ -454,6 +454,7 @@ struct trainer *trainer_start(struct habits habits)
         .tcp_only = trainer->arenas.fd < 0,
         .seed = below(UINT64_MAX),
         .log = &process->log,
+        .tracer = trainer->number % 4 == 1 ? &sim_tracer : NULL,
         .host = &trainer->host,
     };
     trace("%s starts: quorum %u, quota %u%s%s", process->name, habits.quorum, habits.quota,

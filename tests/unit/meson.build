@@ -7,6 +7,7 @@ unit_tests = {
   'bf16': [base_dep],
   'channel': [proto_dep, sodium_dep],
   'checkpoint': [checkpoint_dep],
+  'clock': [declare_dependency(sources: '../../libworker/trace/clock.c'), base_dep],
   'cores': [sim_dep, counted_allocations_dep],
   'flags': [base_dep],
   'fork': [libworker_dep, base_dep],

@@ -41,6 +41,7 @@ static void begin_long_job(uint64_t seed)
 /* A buffer may still meet a larger frame than it has held, once. */
 static void a_step_allocates_nothing(void **state UNUSED)
 {
+    sim_tracer.slices_came = NULL; /* fetching a journal does allocate, ten times a second */
     for (uint64_t seed = 0; seed < 12; seed++) {
         begin_long_job(seed);
         uint64_t before = allocations - sim_allocations;

@@ -1,0 +1,39 @@
+/* A tracer for some of the trainers, so that every fault also meets the code behind a timeline. */
+#include "proto/lane_slice.h"
+#include "tests/sim/sim.h"
+
+static uint64_t now_ns(void)
+{
+    return world.now_us * 1000;
+}
+
+static void span_ended(struct tracer *tracer UNUSED, const struct span *span)
+{
+    bool frame = span->kind == SPAN_PUSH || span->kind == SPAN_PULL;
+    require(span->begin_ns <= now_ns(), "a span ends before it begins");
+    require(span->variable == NO_VARIABLE ? !frame : span->variable < world.spec.n_variables,
+            "a span names variable %u", span->variable);
+    require(!frame || (span->shard->index < world.layout->shard_count && span->bytes > 0),
+            "a frame's span has no shard or no bytes");
+}
+
+static void joined(struct tracer *tracer UNUSED, uint32_t worker, struct point point)
+{
+    require(worker && point.job, "a trace has no worker or no job");
+}
+
+static void slices_came(struct tracer *tracer UNUSED, const struct remote *shard,
+                        const Pb__Slices *answer, const uint8_t *payload, size_t size_bytes)
+{
+    require(answer->asked_ns <= answer->heard_ns && answer->answered_ns <= now_ns(),
+            "Slices came before they were asked for");
+    struct lane_slice slice;
+    for (size_t at = 0; at + sizeof slice <= size_bytes; at += sizeof slice) {
+        memcpy(&slice, payload + at, sizeof slice);
+        require(slice.begin_ns <= slice.end_ns && slice.end_ns <= answer->answered_ns &&
+                    slice.lane < shard->lanes && slice.worker,
+                "shard %u tells of an impossible slice", shard->index);
+    }
+}
+
+struct tracer sim_tracer = {now_ns, span_ended, joined, slices_came};
