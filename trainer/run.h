@@ -13,7 +13,8 @@ struct stopwatch {
     int64_t start_position;
     lw_stats start, latest; /* of the first team */
     int64_t start_input_wait_ns;
-    uint64_t chores_ns, rejoins_ns; /* of the first team too */
+    uint64_t chores_ns; /* of the first team too, */
+    int64_t rejoins_ns; /* as are its waits in steps that ended with joining again */
     int64_t steps;
     int64_t images; /* trained on by this worker since its last step was reported */
 };

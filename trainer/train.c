@@ -49,9 +49,13 @@ static int keep_time(struct loop *loop, struct error *error)
     struct stopwatch *stopwatch = &run->stopwatch;
     if (!loop->leads || loop->token.step < run->task.recipe.untimed_steps)
         return 0;
-    stopwatch->latest = update_stats(loop->team->update);
-    if (stopwatch->start_ns)
+    if (stopwatch->start_ns) {
+        lw_stats stats = update_stats(loop->team->update);
+        if (stats.joins != stopwatch->latest.joins)
+            stopwatch->rejoins_ns += stats.wait_ns - stopwatch->latest.wait_ns;
+        stopwatch->latest = stats;
         return 0;
+    }
     loop->step_start_ns = monotonic_ns();
     if (update_fetch(loop->team->update, NULL, error) < 0)
         return -1;
@@ -178,11 +182,8 @@ static int take_step(struct loop *loop, struct error *error)
 static int take_steps(struct loop *loop, struct error *error)
 {
     for (;;) {
-        int64_t last_step = loop->token.step, joins = loop->token.joins;
-        uint64_t start_ns = monotonic_ns();
+        int64_t last_step = loop->token.step;
         int result = update_next_step(loop->team->update, &loop->token, error);
-        if (loop->leads && loop->run->stopwatch.start_ns && loop->token.joins != joins)
-            loop->run->stopwatch.rejoins_ns += monotonic_ns() - start_ns;
         if (result == LW_DONE && loop->non_finite_steps > 0)
             return diverged(loop, last_step, error);
         if (result != LW_OK || stop_requested())
@@ -221,17 +222,21 @@ static int train_team(void *context, int index, struct error *error)
     return 0;
 }
 
-static struct time_spent account(struct run *run, const struct total_report *total,
+static struct time_spent account(const struct outcome *outcome, const struct total_report *total,
                                  const lw_stats *stats)
 {
+    struct run *run = outcome->run;
     const struct stopwatch *stopwatch = &run->stopwatch;
     lw_waits waits = update_take_waits(run->teams[0].update);
+    double last_wait_s = (double)(stats->wait_ns - stopwatch->latest.wait_ns) / 1e9;
+    bool rejoined = stats->joins != stopwatch->latest.joins && outcome->has_values;
     struct time_spent spent = {
         .seconds = total->timed_seconds,
         .input_seconds = total->input_wait_seconds,
         .exchange_seconds = total->server_wait_seconds,
         .chore_seconds = (double)stopwatch->chores_ns / 1e9,
-        .rejoin_seconds = (double)stopwatch->rejoins_ns / 1e9,
+        .rejoin_seconds = (double)stopwatch->rejoins_ns / 1e9 + (rejoined ? last_wait_s : 0),
+        .stall_seconds = outcome->has_values ? 0 : last_wait_s,
         .for_others_seconds = (double)waits.for_others_ns / 1e9,
         .for_worker_seconds = (double)waits.for_worker_ns / 1e9,
         .by_others_seconds = (double)waits.by_others_ns / 1e9,
@@ -275,7 +280,7 @@ static void report_outcome(struct run *run, const struct outcome *outcome, int64
     }
     run_describe(run);
     report_total(run->report, &total);
-    struct time_spent spent = account(run, &total, &stats);
+    struct time_spent spent = account(outcome, &total, &stats);
     run_conclude(run, &spent);
 }
 

@@ -1,9 +1,11 @@
 #include "trainer/report/bound.h"
 
-#include "proto/base/error.h"
+#include "proto/base/text.h"
+#include "proto/base/util.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -13,6 +15,9 @@
 
 /* A shard whose thread was busy for this part of the wait for it was no faster than the link. */
 #define BUSY_SHARD 0.7
+
+/* With no link in between, one that ran for less than this part was kept from running. */
+#define STARVED_SHARD 0.3
 
 struct finding {
     const struct time_spent *spent;
@@ -93,10 +98,8 @@ static void blame_others(struct finding *finding, double seconds)
     const struct time_spent *spent = finding->spent;
     double part = spent->for_worker_seconds / spent->for_others_seconds;
     char name[sizeof spent->worker_name];
-    for (size_t i = 0; i < sizeof name; i++) { /* a peer's text must not steer a terminal */
-        char c = spent->worker_name[i];
-        name[i] = (char)(c && (c < ' ' || c > '~') ? '?' : c);
-    }
+    memcpy(name, spent->worker_name, sizeof name);
+    text_clean(name);
     conclude(finding, "worker", seconds);
     finding->bound.worker = spent->worker;
     if (part >= 0.5)
@@ -139,45 +142,55 @@ static void blame_shards(struct finding *finding, double seconds)
     const struct time_spent *spent = finding->spent;
     conclude(finding, "shards", seconds);
     say(finding,
-        "the shards' CPU: this worker waited for updates for %.0f%% of the time, and a thread of "
-        "shard %d ran for %.0f%%; %s",
-        percent(finding, seconds), spent->shard, percent(finding, spent->shard_cpu_seconds),
-        finding->setting->embedded
-            ? "try a larger --batch-size, or --ps with a psd that has more --threads"
-            : "give psd more --threads and free cores, add shards, or try a larger --batch-size");
+        "the shards' CPU: this worker waited for updates for %.0f%% of the time, and their busiest "
+        "thread, on shard %d, ran for %.0f%%; ",
+        percent(finding, seconds), spent->shard, percent(finding, spent->shard_cpu_seconds));
+    if (spent->shard_cpu_seconds < STARVED_SHARD * seconds)
+        say(finding, "it lacked a free core or stood still, so leave it one, or try a larger "
+                     "--batch-size");
+    else if (finding->setting->embedded)
+        say(finding, "try a larger --batch-size, or --ps with a psd that has more --threads");
+    else
+        say(finding, "give psd more --threads, add shards, or try a larger --batch-size");
 }
 
-static void blame_exchange(struct finding *finding, double seconds)
+static void blame_faults(struct finding *finding, double seconds)
 {
     const struct time_spent *spent = finding->spent;
-    if (spent->rejoins > 0 && spent->rejoin_seconds >= seconds / 2) {
-        conclude(finding, "shards", spent->rejoin_seconds);
+    conclude(finding, "fault", seconds);
+    if (spent->rejoin_seconds >= spent->stall_seconds)
         say(finding,
             "lost shards: this worker joined again %" PRId64 " time%s, which took %.0f%% of the "
             "time; its log and theirs say why",
             spent->rejoins, plural((uint64_t)spent->rejoins),
             percent(finding, spent->rejoin_seconds));
-    } else if (!finding->setting->over_tcp || spent->shard_cpu_seconds >= BUSY_SHARD * seconds) {
-        blame_shards(finding, seconds);
-    } else {
-        blame_link(finding, seconds);
-    }
+    else
+        say(finding,
+            "a stall: this worker was stopped in a wait that had taken %.0f%% of the time; its log "
+            "or psctl status says for whom",
+            percent(finding, spent->stall_seconds));
 }
 
 struct bound bound_find(const struct time_spent *spent, const struct setting *setting)
 {
     struct finding finding = {spent, setting, {.sentence = "bounded by "}};
-    double others = fmin(spent->for_others_seconds, spent->exchange_seconds);
-    double exchange = spent->exchange_seconds - others, input = spent->input_seconds;
-    double longest = fmax(input, fmax(others, exchange));
+    double input = spent->input_seconds;
+    double faults = fmin(spent->rejoin_seconds + spent->stall_seconds, spent->exchange_seconds);
+    double others = fmin(spent->for_others_seconds, spent->exchange_seconds - faults);
+    double rest = spent->exchange_seconds - faults - others;
+    double longest = fmax(fmax(input, faults), fmax(others, rest));
     if (share_of(&finding, longest) < NOTABLE_SHARE)
         blame_compute(&finding, spent->seconds - input - spent->exchange_seconds);
     else if (longest == input)
         blame_input(&finding, input);
+    else if (longest == faults)
+        blame_faults(&finding, faults);
     else if (longest == others)
         blame_others(&finding, others);
+    else if (!setting->over_tcp || spent->shard_cpu_seconds >= BUSY_SHARD * rest)
+        blame_shards(&finding, rest);
     else
-        blame_exchange(&finding, exchange);
+        blame_link(&finding, rest);
     say(&finding, ".");
     return finding.bound;
 }

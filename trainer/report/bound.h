@@ -10,7 +10,10 @@ struct time_spent {
     double seconds;
     double input_seconds, exchange_seconds; /* waiting for each */
     double chore_seconds;                   /* evaluating and saving */
-    double rejoin_seconds;                  /* of the exchange, in calls that joined again */
+
+    /* Parts of the wait for the exchange. */
+    double rejoin_seconds; /* in steps that ended with joining again */
+    double stall_seconds;  /* in a step that never ended */
 
     /* As the shards tell it: see lw_waits. */
     double for_others_seconds, for_worker_seconds, by_others_seconds, shard_cpu_seconds;
@@ -28,7 +31,7 @@ struct setting {
 };
 
 struct bound {
-    const char *cause; /* "compute", "input", "link", "worker" or "shards" */
+    const char *cause; /* "compute", "input", "link", "worker", "shards" or "fault" */
     double share;      /* of the time, from 0 to 1 */
     int worker;        /* the id of the one to blame, or 0 */
     char sentence[768];

@@ -47,7 +47,7 @@ static struct rig open_on(const struct backend *table, struct graph *graph, int 
                           size_t bucket_bytes)
 {
     struct rig rig;
-    struct instance_options options = {batch_size, true, 9, bucket_bytes};
+    struct instance_options options = {batch_size, true, 9, .bucket_bytes = bucket_bytes};
     assert_true(rig_open(&rig, graph, cpu(table), &options, &error) == 0);
     return rig;
 }
@@ -306,7 +306,7 @@ static void recording_destroy(struct recording *recording)
     free(recording);
 }
 
-static void replays_follow_the_batch_and_the_bindings(UNUSED void **state)
+static struct backend taping_backend(void)
 {
     struct backend table = *backend_cpu();
     table.forward = tape_forward;
@@ -315,6 +315,12 @@ static void replays_follow_the_batch_and_the_bindings(UNUSED void **state)
     table.record_end = record_end;
     table.replay = replay;
     table.recording_destroy = recording_destroy;
+    return table;
+}
+
+static void replays_follow_the_batch_and_the_bindings(UNUSED void **state)
+{
+    struct backend table = taping_backend();
     struct rig plain = open_on(backend_cpu(), sampler(true), 8, 0);
     struct rig rig = open_on(&table, sampler(true), 8, 20000);
     for (int step = 0; step < 8; step++) {
@@ -334,6 +340,34 @@ static void replays_follow_the_batch_and_the_bindings(UNUSED void **state)
     rig_close(&rig);
     rig_close(&plain);
     assert_int_equal(recordings, 0);
+}
+
+static char marks[4096];
+
+static void note_mark(UNUSED struct probe *probe, UNUSED struct stream *stream, const char *name)
+{
+    assert_null(taping);
+    size_t length = strlen(marks);
+    (void)snprintf(marks + length, sizeof marks - length, "%s|", name ? name : "");
+}
+
+static void a_probe_gets_each_layer_or_recording(UNUSED void **state)
+{
+    struct backend table = taping_backend();
+    struct probe probe = {note_mark};
+    struct instance_options options = {.batch_size = 2, .training = true, .forward = &probe};
+    struct rig rig;
+    assert_true(rig_open(&rig, sampler(false), cpu(&table), &options, &error) == 0);
+    refusals = 1;
+    train(&rig, NULL);
+    assert_contains(marks, "|input|stem|stem.bias|max pool|");
+    assert_contains(marks, "|g|g.bias|loss|");
+    for (int step = 0; step < 2; step++) {
+        marks[0] = '\0';
+        train(&rig, NULL);
+        assert_string_equal(marks, "|input|stem to loss|");
+    }
+    rig_close(&rig);
 }
 
 static size_t little_memory(UNUSED struct device *device)
@@ -417,6 +451,7 @@ int main(void)
         cmocka_unit_test(dropout_follows_the_place_in_the_stream),
         cmocka_unit_test(bf16_is_close_to_fp32),
         cmocka_unit_test(replays_follow_the_batch_and_the_bindings),
+        cmocka_unit_test(a_probe_gets_each_layer_or_recording),
         cmocka_unit_test(too_little_memory_names_a_batch_that_fits),
         cmocka_unit_test(the_emulated_device_takes_the_time_of_its_flops),
         cmocka_unit_test(blocks_that_live_together_never_overlap),

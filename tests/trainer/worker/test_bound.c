@@ -1,0 +1,71 @@
+/* The closing sentence, in the cases that tests/e2e/test_bound.py cannot plant reliably. */
+#include "proto/base/util.h"
+#include "tests/unit/testing.h"
+#include "trainer/report/bound.h"
+
+static const struct setting remote = {.over_tcp = true};
+
+static void short_waits_are_not_blamed(UNUSED void **state)
+{
+    struct time_spent spent = {.seconds = 10, .input_seconds = 1.5, .exchange_seconds = 1.9};
+    assert_string_equal(bound_find(&spent, &remote).sentence,
+                        "bounded by compute: this worker computed for 66% of the time; try more "
+                        "GPUs or more workers.");
+    spent.input_seconds = 2.1;
+    assert_string_equal(bound_find(&spent, &remote).cause, "input");
+}
+
+static void a_busy_shard_is_told_from_a_slow_link(UNUSED void **state)
+{
+    struct time_spent spent = {
+        .seconds = 10,
+        .exchange_seconds = 6,
+        .shard_cpu_seconds = 2,
+        .shard = 3,
+        .bytes_sent = 1250000000,
+        .bytes_received = 2500000,
+    };
+    struct bound bound = bound_find(&spent, &(struct setting){.over_tcp = true, .bf16_wire = true});
+    assert_string_equal(bound.cause, "link");
+    assert_contains(bound.sentence, "60% of the time, with 1000 Mbit/s out and 2.0 in; try a larg");
+    spent.shard_cpu_seconds = 5.5;
+    bound = bound_find(&spent, &remote);
+    assert_string_equal(bound.cause, "shards");
+    assert_contains(bound.sentence, "on shard 3, ran for 55%; give psd more --threads");
+    spent.shard_cpu_seconds = 0.5;
+    assert_contains(bound_find(&spent, &(struct setting){0}).sentence, "ran for 5%; it lacked a");
+}
+
+static void workers_that_take_turns_share_the_blame(UNUSED void **state)
+{
+    struct time_spent spent = {
+        .seconds = 10,
+        .exchange_seconds = 4,
+        .for_others_seconds = 5,
+        .for_worker_seconds = 1,
+        .worker = 7,
+        .worker_name = "\033[2J%s\n\xff",
+    };
+    struct bound bound = bound_find(&spent, &remote);
+    assert_contains(bound.sentence, "by other workers in turn: this worker waited for them for 40% "
+                                    "of the time, most of all for worker 7 (?[2J%s?\?); use");
+    assert_int_equal(bound.worker, 7);
+}
+
+static void evaluation_is_named_where_it_takes_the_time(UNUSED void **state)
+{
+    struct time_spent spent = {.seconds = 10, .chore_seconds = 7, .by_others_seconds = 7};
+    assert_contains(bound_find(&spent, &remote).sentence,
+                    "with 70% in evaluating and saving; raise --eval-every");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(short_waits_are_not_blamed),
+        cmocka_unit_test(a_busy_shard_is_told_from_a_slow_link),
+        cmocka_unit_test(workers_that_take_turns_share_the_blame),
+        cmocka_unit_test(evaluation_is_named_where_it_takes_the_time),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
