@@ -19,6 +19,10 @@ struct worker_counts {
     uint64_t probes, stale_updates;
 };
 
+/* Waits are brought up to date at every tick, so a longer gap means that this process stood still.
+ * That is no worker's fault. */
+#define STANDSTILL_NS ((uint64_t)3000000000)
+
 #define STEP_BUCKETS 17
 
 /* The upper bounds of all buckets but the last, which has none. */

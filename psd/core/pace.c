@@ -29,7 +29,8 @@ bool pace_owes_newest_step(const struct peer *peer)
 static void charge(struct peer *peer, uint64_t now_ns)
 {
     const struct lane *lane = peer->lane;
-    if (!job_adds_in_turn(lane->spec))
+    bool awake = now_ns - max_u64(lane->pace.first_ns, lane->pace.caught_up_ns) < STANDSTILL_NS;
+    if (awake && !job_adds_in_turn(lane->spec))
         peer->pace.counts.waited_ns += now_ns - max_u64(lane->pace.first_ns, peer->pace.charged_ns);
     peer->pace.charged_ns = now_ns;
 }
@@ -127,11 +128,11 @@ void pace_note_going(struct peer *peer)
 
 void pace_catch_up(struct lane *lane)
 {
-    if (lane->pace.next_step == 0 || has_backups(lane, lane->pace.next_step - 1))
-        return;
     uint64_t now_ns = lane->config.now_ns();
-    for (uint32_t i = 0; i < lane->peer_count; i++) {
+    bool certain = lane->pace.next_step > 0 && !has_backups(lane, lane->pace.next_step - 1);
+    for (uint32_t i = 0; certain && i < lane->peer_count; i++) {
         if (pace_owes_newest_step(lane->peers[i]))
             charge(lane->peers[i], now_ns);
     }
+    lane->pace.caught_up_ns = now_ns;
 }

@@ -31,6 +31,8 @@ struct lane_pace {
     uint64_t next_step;
     uint32_t deliveries;
     uint64_t first_ns, last_ns;
+
+    uint64_t caught_up_ns;
 };
 
 void pace_init(struct lane *lane);

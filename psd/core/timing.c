@@ -62,7 +62,7 @@ void timing_catch_up(struct shard *shard)
     if (!shard_has_queue(shard) || !(spec->async ? spec->max_staleness : job_adds_in_turn(spec)))
         return;
     uint64_t now_ns = shard->config.now_ns(), elapsed_ns = now_ns - shard->job.charged_ns;
-    if (shard->job.charged_ns)
+    if (shard->job.charged_ns && elapsed_ns < STANDSTILL_NS)
         queue_visit_laggards(&shard->queue, charge, &elapsed_ns);
     shard->job.charged_ns = now_ns;
 }

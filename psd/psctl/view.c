@@ -119,12 +119,12 @@ static void put_verdict(struct view *view, const json_t *status)
     struct error line;
     error_format(&line, "Straggler: %s", json_is_array(ids) ? "none" : "not known yet");
     if (worst) {
-        error_format(&line, "Straggler: worker %lld, waited for in %.0f%% of the last ",
+        error_format(&line, "Straggler: worker %lld held up others for %.0f%% of the last ",
                      integer_at(worst, "id"), 100 * real_at(worst, "waited_for_share"));
         append_duration(&line, real_at(worst, "window_seconds"));
     }
     if (json_array_size(ids) > 1)
-        append(&line, ", and %zu more", json_array_size(ids) - 1);
+        append(&line, " (and %zu more)", json_array_size(ids) - 1);
     put_line(view, line.text, false);
 }
 

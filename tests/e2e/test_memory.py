@@ -1,11 +1,13 @@
 """Memory and descriptors level off, however long a job runs and however often workers reconnect."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
 
 from harness import SHAPES, in_threads, read_shapes, wait_until
 from harness.counting import count, join, values
+from harness.metrics import METRICS, Page
 
 SLACK_BYTES = 1 << 20
 
@@ -52,7 +54,7 @@ def test_a_shard_holds_little_beyond_values_and_accumulator(processes):
 
 
 def test_a_thousand_reconnections_leave_nothing_behind(processes):
-    (shard,) = shards = processes.shards(1)
+    (shard,) = shards = processes.shards(1, *METRICS)
 
     def reconnect(times):
         for visit in range(times):
@@ -60,11 +62,19 @@ def test_a_thousand_reconnections_leave_nothing_behind(processes):
             count(worker, 1)
             worker.close()
 
+    def page_of_one_worker():
+        with contextlib.closing(join(shards.servers)):
+            return Page(shard)
+
     reconnect(100)
+    early = page_of_one_worker()
     size, theirs, ours = shard.memory_bytes("RssAnon"), shard.descriptors(), own_descriptors()
     reconnect(900)
     wait_until(lambda: shard.descriptors() <= theirs, "descriptors to close")
     assert own_descriptors() <= ours
     assert shard.memory_bytes("RssAnon") - size < 2 * SLACK_BYTES
+    late = page_of_one_worker()
+    assert (len(late), late["psd_joins_total"]) == (len(early), 1002)
+    assert late["psd_gradient_bytes_total"] == 10 * early["psd_gradient_bytes_total"] > 0
     with join(shards.servers) as worker:
         assert values(worker) == {-1000}

@@ -1,0 +1,48 @@
+# For `promtool test rules`: each example alert fires on its fault, and none on a sound job.
+rule_files: [../../deploy/prometheus/alerts.yml]
+tests:
+  - name: a sound job whose two workers take turns to be last, and a shard that exited when done
+    interval: 1m
+    input_series:
+      - { series: 'up{job="a",instance="0"}', values: 1x60 }
+      - { series: 'psd_shard_info{job="a",instance="0",shard="0"}', values: 1x60 }
+      - { series: 'psd_job_state{job="a",instance="0",state="running"}', values: 1x60 }
+      - { series: 'psd_job_step{job="a",instance="0"}', values: 0+100x60 }
+      - { series: 'psd_workers{job="a",instance="0"}', values: 2x60 }
+      - { series: 'psd_worker_waited_for_seconds_total{job="a",worker="1",name="x"}', values: 0+15x60 }
+      - { series: 'psd_worker_waited_for_seconds_total{job="a",worker="2",name="y"}', values: 0+18x60 }
+      - { series: 'psd_evictions_total{job="a",instance="0"}', values: 0x45 1x14 }
+      - { series: 'psd_dropped_gradients_total{job="a",instance="0",reason="not_finite"}', values: 0x48 1x11 }
+      - { series: 'psd_checkpoint_failures_total{job="a",instance="0"}', values: 1x60 }
+      - { series: 'psd_checkpoint_timestamp_seconds{job="a",instance="0"}', values: 0+60x60 }
+      - { series: 'up{job="b",instance="0"}', values: 1x10 0x49 }
+      - { series: 'psd_job_state{job="b",instance="0",state="running"}', values: 1x8 0 0 stale }
+    promql_expr_test:
+      - { expr: 'ALERTS{alertstate="firing"}', eval_time: 50m, exp_samples: [] }
+
+  - name: every fault at once
+    interval: 1m
+    input_series:
+      - { series: 'up{job="a",instance="1"}', values: 1x10 0x49 }
+      - { series: 'psd_job_state{job="a",instance="1",state="running"}', values: 1x10 stale }
+      - { series: 'psd_shard_info{job="a",instance="0",shard="0"}', values: 1x60 }
+      - { series: 'psd_job_state{job="a",instance="0",state="running"}', values: 1x60 }
+      - { series: 'psd_job_step{job="a",instance="0"}', values: 7x60 }
+      - { series: 'psd_workers{job="a",instance="0"}', values: 2x60 }
+      - { series: 'psd_worker_waited_for_seconds_total{job="a",worker="1",name="x"}', values: 0+1x60 }
+      - { series: 'psd_worker_waited_for_seconds_total{job="a",worker="2",name="y"}', values: 0+30x60 }
+      - { series: 'psd_evictions_total{job="a",instance="0"}', values: 0+1x60 }
+      - { series: 'psd_dropped_gradients_total{job="a",instance="0",reason="not_finite"}', values: 0+1x60 }
+      - { series: 'psd_checkpoint_failures_total{job="a",instance="0"}', values: 0x45 1x14 }
+      - { series: 'psd_checkpoint_timestamp_seconds{job="a",instance="0"}', values: 0x60 }
+    promql_expr_test:
+      - expr: count by (alertname, worker) (ALERTS{alertstate="firing"})
+        eval_time: 50m
+        exp_samples:
+          - { labels: '{alertname="PsdShardDown"}', value: 1 }
+          - { labels: '{alertname="PsdJobStalled"}', value: 1 }
+          - { labels: '{alertname="PsdStraggler",worker="2"}', value: 1 }
+          - { labels: '{alertname="PsdWorkersEvicted"}', value: 1 }
+          - { labels: '{alertname="PsdGradientsNotFinite"}', value: 1 }
+          - { labels: '{alertname="PsdCheckpointFailed"}', value: 1 }
+          - { labels: '{alertname="PsdCheckpointOld"}', value: 1 }
