@@ -1,0 +1,240 @@
+"""deploy/containers and deploy/kubernetes: their validators, and a job from their very commands.
+
+harness/containers.py stands in for the engine. The few rules of Compose and Kubernetes that the
+files rely on are written out here.
+"""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness import ROOT
+from harness.containers import DOCKERFILE, Container, Engine
+from harness.names import NameServer
+
+CONTAINERS, KUBERNETES = ROOT / "deploy/containers", ROOT / "deploy/kubernetes"
+KUSTOMIZATION = yaml.safe_load((KUBERNETES / "kustomization.yaml").read_text())
+TOOLS = Path(sys.executable).parent
+DOMAIN = "default.svc.cluster.local"
+STEP_LINE = r"^\d+\timages/sec"
+
+
+@pytest.fixture
+def names(network, tmp_path) -> Iterator[NameServer]:
+    with NameServer(network.hosts(1)[0], tmp_path / "etc", search=[DOMAIN]) as server:
+        yield server
+
+
+@pytest.fixture
+def engine(processes, names, tmp_path_factory) -> Engine:
+    if os.geteuid() != 0:
+        pytest.skip("only root can run a container as another user")
+    return Engine(processes, names, tmp_path_factory.getbasetemp() / "images")
+
+
+def make_volume(path: Path, owner: str, mode: int) -> Path:
+    if not path.exists():
+        path.mkdir()
+        os.chown(path, *map(int, owner.split(":")))
+        path.chmod(mode)
+    return path
+
+
+def checkpoint_steps(engine, shard: Container, host) -> list[int]:
+    """By psctl, as `exec` runs it in a shard's container."""
+    psctl = replace(shard, command=["psctl"], args=["status", "--json"])
+    status = json.loads(engine.start(psctl, host).wait().stdout)
+    return [each["checkpoint_step"] for each in status["shards"]]
+
+
+def test_hadolint_accepts_the_dockerfile(processes):
+    processes.run(TOOLS / "hadolint", DOCKERFILE)
+
+
+# ---- Compose
+
+
+def compose_services(processes, *files: str):
+    flags = [f"--file={CONTAINERS / file}" for file in files]
+    return yaml.safe_load(processes.run("docker-compose", *flags, "config").stdout)["services"]
+
+
+def compose_container(service, folder: Path) -> Container:
+    """A new volume gets the owner of the folder that it covers."""
+    target, mounts = service["build"]["target"], []
+    for volume in service["volumes"]:
+        if isinstance(volume, str):  # as Compose 1 prints it
+            source, place, access = volume.split(":")
+        else:
+            source, place = volume["source"], volume["target"]
+            access = "ro" if volume.get("read_only") else "rw"
+        made = make_volume(folder / source, Engine.owner(target, place), 0o755)
+        mounts.append((made, place, access == "ro"))
+    settings = (service.get(key) for key in ("entrypoint", "command"))
+    command, args = (words or () for words in settings)
+    env, user = service.get("environment", {}), service.get("user", "")
+    return Container(target, command, args, env, user, mounts)
+
+
+def test_the_gpu_file_makes_the_cuda_image_ask_for_gpus(processes):
+    worker = compose_services(processes, "compose.yaml", "compose.gpu.yaml")["worker"]
+    assert worker["build"]["target"] == "worker"
+    assert worker["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert int(worker["environment"]["PSD_WORKERS"]) == worker["deploy"]["replicas"]
+
+
+def test_compose_runs_a_job_that_survives_down_and_up(processes, network, names, engine, tmp_path):
+    services = compose_services(processes, "compose.yaml")
+    containers = {name: compose_container(service, tmp_path) for name, service in services.items()}
+
+    def start(name):
+        (host,) = network.hosts(1)
+        names.addresses[name] = [host.address]
+        return engine.start(containers[name], host)
+
+    def up():
+        start("secret").wait()
+        workers = [start("worker") for _ in range(services["worker"]["deploy"]["replicas"])]
+        shards = [start(name) for name in services if name.startswith("shard")]
+        for shard in shards:
+            shard.wait_for("is listening")
+        return workers, shards
+
+    workers, shards = up()
+    secret = (tmp_path / "secret/secret").read_text()
+    workers[0].wait_for(STEP_LINE, count=2)
+    for container in (*workers, *shards):
+        engine.terminate(container)
+    for container in (*workers, *shards):
+        container.wait()
+    assert not any("anyone who reaches" in shard.stderr for shard in shards)
+
+    workers, shards = up()
+    assert (tmp_path / "secret/secret").read_text() == secret
+    logs = "".join(worker.wait().stderr for worker in workers)
+    assert int(re.findall(r"resuming the job from the checkpoint of step (\d+)", logs)[0]) >= 9
+    assert all("True, 2 workers" in worker.stdout for worker in workers)
+    assert checkpoint_steps(engine, containers["shard1"], *network.hosts(1)) == [200, 200]
+
+
+# ---- Kubernetes
+
+
+class Cluster:
+    def __init__(self, network, names, engine, folder: Path) -> None:
+        self.network, self.names, self.engine, self.folder = network, names, engine, folder
+        texts = ((KUBERNETES / file).read_text() for file in KUSTOMIZATION["resources"])
+        self.objects = {each["kind"]: each for text in texts for each in yaml.safe_load_all(text)}
+
+    def start_shard(self, ordinal: int):
+        """Returns the process, its container, and its host, which has a new address."""
+        owner, service = self.objects["StatefulSet"], self.objects["Service"]
+        template, name = owner["spec"]["template"], f"{owner['metadata']['name']}-{ordinal}"
+        assert service["spec"]["clusterIP"] == "None"
+        assert service["metadata"]["name"] == owner["spec"]["serviceName"]
+        assert service["spec"]["selector"].items() <= template["metadata"]["labels"].items()
+        fields = {"metadata.labels['apps.kubernetes.io/pod-index']": str(ordinal)}
+        claims = [claim["metadata"]["name"] for claim in owner["spec"]["volumeClaimTemplates"]]
+        container = self._container(template["spec"], fields, {c: f"{c}-{name}" for c in claims})
+        (host,) = self.network.hosts(1)
+        self.names.addresses[f"{name}.{service['metadata']['name']}.{DOMAIN}"] = [host.address]
+        return self.engine.start(container, host), container, host
+
+    def start_worker(self):
+        container = self._container(self.objects["Job"]["spec"]["template"]["spec"], {}, {})
+        return self.engine.start(container, self.network.hosts(1)[0])
+
+    def probe_urls(self, host) -> set[str]:
+        (container,) = self.objects["StatefulSet"]["spec"]["template"]["spec"]["containers"]
+        ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+        gets = (container[f"{k}Probe"]["httpGet"] for k in ("startup", "readiness", "liveness"))
+        return {f"http://{host.address}:{ports[get['port']]}{get['path']}" for get in gets}
+
+    def _container(self, pod, fields: dict[str, str], claims: dict[str, str]) -> Container:
+        """Volumes are root's, and open to the pod's fsGroup."""
+        (spec,), security = pod["containers"], pod["securityContext"]
+        config = self.objects["ConfigMap"]
+        assert spec["envFrom"] == [{"configMapRef": {"name": config["metadata"]["name"]}}]
+        env = dict(config["data"])
+
+        def expand(text: str) -> str:
+            return re.sub(r"\$\$|\$\((\w+)\)", lambda m: env.get(m[1], m[0]) if m[1] else "$", text)
+
+        for variable in spec["env"]:
+            source = variable.get("valueFrom")
+            value = fields[source["fieldRef"]["fieldPath"]] if source else expand(variable["value"])
+            env[variable["name"]] = value
+        owner = f"0:{security.get('fsGroup', 0)}"
+        volumes = {
+            key: make_volume(self.folder / name, owner, 0o2770) for key, name in claims.items()
+        }
+        volumes |= {each["name"]: self._secret(each["secret"], owner) for each in pod["volumes"]}
+        return Container(
+            {"psd": "psd", "psd-worker": "worker"}[spec["image"]],
+            [expand(word) for word in spec.get("command", ())],
+            [expand(word) for word in spec.get("args", ())],
+            env,
+            f"{security['runAsUser']}:{security['runAsGroup']}",
+            [(volumes[m["name"]], m["mountPath"], "readOnly" in m) for m in spec["volumeMounts"]],
+        )
+
+    def _secret(self, volume, owner: str) -> Path:
+        (generator,) = KUSTOMIZATION["secretGenerator"]
+        assert generator["name"] == volume["secretName"]
+        folder = make_volume(self.folder / f"secret-{owner}-{volume['defaultMode']}", owner, 0o2755)
+        for file in (folder / key for key in generator["files"]):
+            if not file.exists():
+                file.write_text("only for this test")
+                file.chmod(volume["defaultMode"])
+        return folder
+
+
+@pytest.mark.parametrize("version", ["1.29", "1.37"])
+def test_the_manifests_fit_the_schema(processes, version):
+    files = [KUBERNETES / file for file in KUSTOMIZATION["resources"]]
+    verdict = processes.run(TOOLS / "kubernetes-validate", "--strict", "-k", version, *files)
+    assert (verdict.stdout + verdict.stderr).count(" passed for resource ") == 4
+
+
+def test_the_manifests_run_a_job_through_lost_pods(processes, network, names, engine, tmp_path):
+    cluster = Cluster(network, names, engine, tmp_path)
+    job = cluster.objects["Job"]["spec"]
+    workers = [cluster.start_worker() for _ in range(job["parallelism"])]
+    workers[0].wait_for("its name does not resolve")
+
+    # Each shard is ready by itself, before there is a job or a later shard.
+    shards = []
+    for ordinal in range(cluster.objects["StatefulSet"]["spec"]["replicas"]):
+        shard, container, host = cluster.start_shard(ordinal)
+        shard.wait_for(f"shard {ordinal}/\\d+ is listening")
+        for url in cluster.probe_urls(host):
+            get = f"import urllib.request as u; u.build_opener(u.ProxyHandler({{}})).open({url!r})"
+            processes.run(sys.executable, "-c", get, host=host)
+        assert "anyone who reaches" not in shard.stderr
+        shards.append(shard)
+
+    # A node is drained. It had the last shard, and a worker.
+    workers[0].wait_for(STEP_LINE, count=2)
+    engine.terminate(shards[-1])
+    shards[-1].wait()
+    assert list(tmp_path.glob(f"checkpoints-psd-{ordinal}/*.safetensors"))
+    engine.terminate(workers[0])
+    ignored = [r for r in job["podFailurePolicy"]["rules"] if r["action"] == "Ignore"]
+    assert workers[0].wait(None).status in ignored[-1]["onExitCodes"]["values"]
+    workers[0] = cluster.start_worker()
+    _, container, host = cluster.start_shard(ordinal)
+    assert len([worker.wait() for worker in workers]) == job["completions"]
+    assert re.search("the checkpoint of step [1-9]", "".join(each.stderr for each in workers))
+    assert checkpoint_steps(engine, container, host) == [200, 200]
+
+    # A pod that starts after the end neither waits for others nor trains again.
+    late = cluster.start_worker().wait()
+    assert not re.search(STEP_LINE, late.stdout, re.MULTILINE)
+    assert "the checkpoint of step 200" in late.stderr
