@@ -10,7 +10,7 @@
 #include "psd/psrun/seat.h"
 
 #define REDIAL_MS 200
-#define DOOR_MS 5000 /* for one door to answer */
+#define ANSWER_MS 5000 /* for a door or a shard */
 #define WORKER_GRACE_MS 15000
 #define SHARD_GRACE_MS 120000 /* it may be writing a checkpoint */
 #define MAX_RESTARTS 3
@@ -45,8 +45,6 @@ static void stop_workers(struct agent *agent, int number)
     agent->preparing = false;
     for (size_t i = 0; i < agent->worker_count; i++)
         ask_to_stop(agent, &agent->workers[i].child, number, WORKER_GRACE_MS);
-    for (size_t i = 0; i < agent->shard_count && !number; i++)
-        agent->shards[i].child.signalled = true;
 }
 
 static void report_fault(struct agent *agent, int status, bool fatal, int number, const char *text)
@@ -188,6 +186,37 @@ static bool on_start(void *owner, json_t *note)
     return agent->workers;
 }
 
+/* A worker may save or evaluate for long after the job, but a frozen one would never end. */
+static bool on_idle(void *owner, json_t *note UNUSED)
+{
+    struct agent *agent = owner;
+    for (size_t i = 0; i < agent->worker_count; i++) {
+        struct worker_process *worker = &agent->workers[i];
+        if (!child_is_frozen(&worker->child))
+            continue;
+        log_warning(&agent->settings->log,
+                    "rank %d is frozen and the job has ended without it, so it is killed",
+                    worker->rank);
+        child_signal(&worker->child, SIGKILL);
+    }
+    return true;
+}
+
+static bool on_save(void *owner, json_t *note)
+{
+    struct agent *agent = owner;
+    const char *servers;
+    struct error error;
+    if (agent->saver.pid || json_unpack(note, "{ss}", "servers", &servers) < 0)
+        return false;
+    if (shards_order_checkpoint(&agent->saver, servers, agent->secret_file, &error) != 0) {
+        log_warning(&agent->settings->log, "%s; the last checkpoint may not be whole", error.text);
+        note_send(agent->channel, "saved", "{}");
+    }
+    agent->saver.kill_at_ms = now_ms(agent) + SHARD_GRACE_MS;
+    return true;
+}
+
 static bool on_stop(void *owner, json_t *note)
 {
     stop_workers(owner, (int)json_integer_value(json_object_get(note, "signal")));
@@ -235,13 +264,9 @@ static bool on_refusal(void *owner, json_t *note)
 static int receive(void *owner, const struct frame *frame, struct error *error)
 {
     static const struct note_handler handlers[] = {
-        {"plan", on_plan},
-        {"start", on_start},
-        {"stop", on_stop},
-        {"end", on_end},
-        {"verdict", on_verdict},
-        {"refusal", on_refusal},
-        {0},
+        {"plan", on_plan},       {"start", on_start},     {"idle", on_idle},
+        {"save", on_save},       {"stop", on_stop},       {"end", on_end},
+        {"verdict", on_verdict}, {"refusal", on_refusal}, {0},
     };
     return note_receive(handlers, owner, frame, error);
 }
@@ -284,7 +309,7 @@ static void seek_chief(struct agent *agent)
     if (!agent->began_ms)
         agent->began_ms = agent->reminded_ms = now_ms(agent);
     bool late = now_ms(agent) - agent->began_ms >= settings_start_ms(agent->settings);
-    if (agent->channel && (late || now_ms(agent) >= agent->dial_ms + DOOR_MS)) {
+    if (agent->channel && (late || now_ms(agent) >= agent->dial_ms + ANSWER_MS)) {
         channel_close(agent->channel);
         lose(agent, LOSS_BROKEN, "no answer");
     }
@@ -340,6 +365,25 @@ static void shard_ended(struct agent *agent, struct shard_process *shard, int st
     }
 }
 
+/* A job whose last checkpoint is missing has not succeeded, and only the shard knows. */
+static void end_shard(struct agent *agent, struct shard_process *shard)
+{
+    if (!shard->child.pid || shard->child.signalled)
+        return;
+    if (agent->settings->checkpoint_dir && !shard->last_asked_ms) {
+        shard->last_asked_ms = now_ms(agent);
+        shard_process_ask(shard, agent->net, &agent->secret);
+    }
+    if (shard->probe.channel && now_ms(agent) - shard->last_asked_ms < ANSWER_MS)
+        return;
+    if (*shard->checkpoint_failure.text) {
+        error_prepend(&shard->checkpoint_failure, "the last checkpoint of shard %d failed",
+                      shard->index);
+        report_fault(agent, EXIT_FAILURE, false, 0, shard->checkpoint_failure.text);
+    }
+    ask_to_stop(agent, &shard->child, shards_stop_signal(), SHARD_GRACE_MS);
+}
+
 static void watch_shard(struct agent *agent, struct shard_process *shard)
 {
     struct error error;
@@ -347,7 +391,7 @@ static void watch_shard(struct agent *agent, struct shard_process *shard)
     if (status >= 0)
         shard_ended(agent, shard, status, error.text);
     if (agent->ending)
-        ask_to_stop(agent, &shard->child, SIGTERM, SHARD_GRACE_MS);
+        end_shard(agent, shard);
     if (agent->stopping || !shard->restart_at_ms || now_ms(agent) < shard->restart_at_ms)
         return;
     shard->restart_at_ms = 0;
@@ -398,6 +442,8 @@ void agent_tick(struct agent *agent)
             report_exit(agent, worker->rank, status, how.text);
         running |= worker->child.pid != 0;
     }
+    if (watch_child(agent, &agent->saver, "psctl in task", 0, &(struct error){0}) >= 0)
+        note_send(agent->channel, "saved", "{}");
     agent->ending |= !agent->channel && !running;
     for (size_t i = 0; i < agent->shard_count; i++) {
         watch_shard(agent, &agent->shards[i]);

@@ -28,6 +28,7 @@ struct agent {
     struct secret secret;
     struct shard_process *shards;
     struct worker_process *workers;
+    struct child saver; /* psctl, which orders the last checkpoint of an unfinished job */
     size_t shard_count, worker_count;
 
     bool connected; /* ever */

@@ -52,8 +52,7 @@ static void enter(struct chief *chief, enum stage stage)
 
 /* ---- Failures */
 
-/* What goes wrong while the job is being stopped is mostly a result of that, and keeps no status.
- */
+/* Later failures mostly follow from the first, so that one gives the status. */
 static void note_failure(struct chief *chief, int status, const char *cause)
 {
     if (chief->status)
@@ -118,6 +117,7 @@ static void start_workers(struct chief *chief)
              plural((uint64_t)deal->shard_count), deal->host_count,
              plural((uint64_t)deal->host_count));
     chief->live_workers = deal->worker_count;
+    chief->started = true;
     enter(chief, STAGE_RUNNING);
     EACH_TASK(caller, chief)
         note_send(caller->channel, "start", "{so so}", "servers", deal_servers(deal, caller->task),
@@ -138,6 +138,27 @@ static void give_verdict(struct chief *chief)
         note_send(caller->channel, "verdict", "{si}", "status", chief->status);
 }
 
+static void end_shards(struct chief *chief)
+{
+    enter(chief, STAGE_ENDING);
+    EACH_TASK(caller, chief)
+        note_send(caller->channel, "end", "{}");
+}
+
+/* Workers that die in mid-step leave the shards at different steps, and the last checkpoints that
+ * those write on their own would not belong together. One that is ordered for all of them does. */
+static void after_workers(struct chief *chief)
+{
+    const struct caller *first = find_task(chief, 0);
+    bool may_be_unfinished = chief->started && chief->status;
+    if (!may_be_unfinished || !chief->settings->checkpoint_dir || !first || !first->channel) {
+        end_shards(chief);
+        return;
+    }
+    enter(chief, STAGE_SAVING);
+    note_send(first->channel, "save", "{so}", "servers", deal_servers(&chief->deal, 0));
+}
+
 /* Runs after every event. */
 static void advance(struct chief *chief)
 {
@@ -151,11 +172,8 @@ static void advance(struct chief *chief)
         send_plans(chief);
     else if (chief->stage == STAGE_PREPARING && ready == chief->deal.task_count)
         start_workers(chief);
-    if ((chief->stage == STAGE_RUNNING || chief->stage == STAGE_STOPPING) && !chief->live_workers) {
-        enter(chief, STAGE_ENDING);
-        EACH_TASK(caller, chief)
-            note_send(caller->channel, "end", "{}");
-    }
+    if ((chief->stage == STAGE_RUNNING || chief->stage == STAGE_STOPPING) && !chief->live_workers)
+        after_workers(chief);
     if (chief->stage == STAGE_ENDING && done == present)
         give_verdict(chief);
 }
@@ -248,6 +266,14 @@ static bool on_fault(void *owner, json_t *note)
     return true;
 }
 
+static bool on_saved(void *owner, json_t *note UNUSED)
+{
+    struct chief *chief = ((struct caller *)owner)->chief;
+    if (chief->stage == STAGE_SAVING)
+        end_shards(chief);
+    return true;
+}
+
 static bool on_done(void *owner, json_t *note UNUSED)
 {
     ((struct caller *)owner)->done = true;
@@ -258,7 +284,8 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
 {
     static const struct note_handler greeting[] = {{"hello", on_hello}, {0}};
     static const struct note_handler later[] = {
-        {"ready", on_ready}, {"exited", on_exited}, {"fault", on_fault}, {"done", on_done}, {0},
+        {"ready", on_ready}, {"exited", on_exited}, {"fault", on_fault},
+        {"saved", on_saved}, {"done", on_done},     {0},
     };
     struct caller *caller = owner;
     int result = note_receive(caller->task < 0 ? greeting : later, caller, frame, error);
@@ -320,9 +347,8 @@ static void accept_caller(struct listener *listener, struct channel *channel)
 /* ---- Waits */
 
 /* A recovery also holds a step, but only for one timeout. */
-static void check_quorum(struct probe *probe, const Pb__ShardReport *report)
+static void check_quorum(struct chief *chief, const Pb__ShardReport *report)
 {
-    struct chief *chief = CONTAINER_OF(probe, struct chief, probe);
     int joined = 0, missing = (int)report->quorum_missing, live = chief->live_workers;
     for (size_t i = 0; i < report->n_workers; i++)
         joined += !report->workers[i]->observer;
@@ -344,6 +370,16 @@ static void check_quorum(struct probe *probe, const Pb__ShardReport *report)
                             : "are started; let the program leave its "
                               "number of workers to PSD_WORKERS");
     stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
+}
+
+static void on_report(struct probe *probe, const Pb__ShardReport *report)
+{
+    struct chief *chief = CONTAINER_OF(probe, struct chief, probe);
+    check_quorum(chief, report);
+    if (report->n_workers > 0 || chief->live_workers == chief->deal.worker_count)
+        return;
+    EACH_TASK(caller, chief)
+        note_send(caller->channel, "idle", "{}");
 }
 
 static void check_gathering(struct chief *chief)
@@ -418,7 +454,7 @@ int chief_init(struct chief *chief, struct error *error)
     struct deal *deal = &chief->deal;
     const struct settings *settings = chief->settings;
     chief->listener.accepted = accept_caller;
-    chief->probe.answered = check_quorum;
+    chief->probe.answered = on_report;
     deal->task_count = chief->place->tasks;
     deal->shard_count = (int)settings->shards;
     deal->worker_count = settings->workers ? (int)settings->workers : deal->task_count;

@@ -11,8 +11,9 @@ enum stage {
     STAGE_GATHERING,
     STAGE_PREPARING, /* the shards start */
     STAGE_RUNNING,
-    STAGE_STOPPING, /* the workers have been told to */
-    STAGE_ENDING,   /* the shards have */
+    STAGE_STOPPING, /* the workers have been told to stop */
+    STAGE_SAVING,
+    STAGE_ENDING, /* the shards have been */
     STAGE_OVER,
 };
 
@@ -28,6 +29,7 @@ struct chief {
     enum stage stage;
     uint64_t stage_ms, second_ms, reminded_ms;
     int live_workers, failed_workers;
+    bool started; /* the workers */
     bool has_exited[MAX_WORKERS];
 
     int status;         /* of the first failure */

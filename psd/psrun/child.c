@@ -107,10 +107,12 @@ static int become(const struct child_plan *plan, const int output_fds[2], pid_t 
     setrlimit(RLIMIT_NOFILE, &file_limit);
     signal(SIGPIPE, SIG_DFL);
     signal(SIGINT, SIG_DFL); /* a shell ignores it in its background jobs, but we pass it on */
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    if (plan->deaf_to)
+        sigaddset(&blocked, plan->deaf_to);
     plan->prepare(plan->context);
-    sigset_t none;
-    sigemptyset(&none);
-    sigprocmask(SIG_SETMASK, &none, NULL);
+    sigprocmask(SIG_SETMASK, &blocked, NULL);
     if (plan->ours)
         exec_beside_psrun(plan->argv);
     execvp(plan->argv[0], plan->argv);
@@ -180,6 +182,13 @@ void child_signal(const struct child *child, int number)
 {
     if (child->pid)
         kill(groups ? -child->pid : child->pid, number);
+}
+
+bool child_is_frozen(const struct child *child)
+{
+    siginfo_t news = {0};
+    return child->pid &&
+           waitid(P_PID, (id_t)child->pid, &news, WSTOPPED | WNOHANG | WNOWAIT) == 0 && news.si_pid;
 }
 
 int child_reap(struct child *child, struct error *how)

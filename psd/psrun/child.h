@@ -24,6 +24,7 @@ struct child_plan {
     bool ours;       /* look beside psrun first, not last */
     const char *tag; /* goes before each line of output. NULL: it writes to ours directly */
     bool has_input;
+    int deaf_to;                          /* a signal that it starts with blocked, or 0 */
     void (*prepare)(const void *context); /* runs in the child, to set its environment */
     const void *context;
 };
@@ -41,6 +42,9 @@ int child_start(struct child *child, uv_loop_t *loop, const struct child_plan *p
 
 /* Does nothing unless it runs. */
 void child_signal(const struct child *child, int number);
+
+/* Whether a signal such as SIGSTOP holds it. */
+bool child_is_frozen(const struct child *child);
 
 /* If the child has just ended: kills what it left behind, and gives its status as a shell would,
  * with a phrase such as "was killed by signal 9 (Killed)". Otherwise -1. */

@@ -106,12 +106,12 @@ static void on_tick(uv_timer_t *timer)
 
 /* ---- Signals */
 
-/* Slurm signals every process of a step itself, and psd takes a second signal as an order to drop
- * its last checkpoint. */
-static bool comes_from_slurm(const struct launcher *launcher, pid_t sender)
+/* Slurm signals every process of a step itself, and a worker may take a second signal as an order
+ * to drop everything. */
+static bool comes_from_slurm(pid_t sender)
 {
     char path[64], name[16] = "";
-    if (launcher->place.scheduler != SCHEDULER_SLURM)
+    if (!getenv("SLURM_JOB_ID"))
         return false;
     snprintf(path, sizeof path, "/proc/%d/comm", sender);
     int fd = open(path, O_RDONLY | O_CLOEXEC);
@@ -128,7 +128,7 @@ static void handle_signal(struct launcher *launcher, int number, pid_t sender)
     uint64_t now_ms = uv_now(&launcher->net.loop);
     if (number == SIGCHLD)
         return;
-    bool everywhere = comes_from_slurm(launcher, sender);
+    bool everywhere = comes_from_slurm(sender);
     if (number == SIGUSR1 || number == SIGUSR2) {
         agent_signal(agent, everywhere ? 0 : number, false);
     } else if (number == SIGTSTP) {
@@ -179,7 +179,7 @@ static int start(struct launcher *launcher, struct error *error)
     struct place *place = &launcher->place;
     struct chief *chief = &launcher->chief;
     if (place_find(place, settings, error) < 0 ||
-        children_init(place->scheduler != SCHEDULER_SLURM, error) < 0 ||
+        children_init(place->scheduler != SCHEDULER_SLURM || place->tasks == 1, error) < 0 ||
         net_init(&launcher->net, error) < 0)
         return -1;
     seat_unbind();

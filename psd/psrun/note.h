@@ -7,9 +7,12 @@
  *   ready: their ports                      ->
  *                                           <-     start: all addresses, and its workers
  *   exited: a worker, and its status        ->
- *   fault: a status, and whether it is fatal ->
+ *   fault: a status, perhaps a fatal one    ->
+ *                                           <-     idle: the shards have no worker any more
  *                                           <-     stop: a signal for its workers
- *                                           <-     end: no worker is left, so stop the shards
+ *                                           <-     save: no worker is left; order a checkpoint
+ *   saved                                   ->
+ *                                           <-     end: stop the shards
  *   done                                    ->
  *                                           <-     verdict: the status of the job
  *

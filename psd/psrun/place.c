@@ -136,7 +136,8 @@ int place_find(struct place *place, const struct settings *settings, struct erro
         place->scheduler = SCHEDULER_MPIRUN;
         return read_tasks(place, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", error);
     }
-    if (number_of("SLURM_STEP_NUM_TASKS") > 0 && number_of("SLURM_STEP_ID") < SLURM_SPECIAL_STEPS &&
+    bool in_shell = number_of("SLURM_STEP_ID") >= SLURM_SPECIAL_STEPS || getenv("SLURM_PTY_PORT");
+    if (number_of("SLURM_STEP_NUM_TASKS") > 0 && !in_shell &&
         number_of("PMI_SIZE") <= number_of("SLURM_STEP_NUM_TASKS")) {
         place->scheduler = SCHEDULER_SLURM;
         if (*text_of("SLURMD_NODENAME"))

@@ -1,5 +1,6 @@
 #include "psd/psrun/shards.h"
 
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -60,6 +61,12 @@ static void prepare(const void *context)
     pass("PSD_METRICS", *settings->metrics.text ? text : NULL);
 }
 
+/* Slurm sends SIGTERM to all processes at once, but the shards must outlast the workers. */
+int shards_stop_signal(void)
+{
+    return getenv("SLURM_JOB_ID") ? SIGINT : SIGTERM;
+}
+
 int shard_process_start(struct shard_process *shard, uv_loop_t *loop, struct error *error)
 {
     if (shard->port <= 0)
@@ -77,12 +84,15 @@ int shard_process_start(struct shard_process *shard, uv_loop_t *loop, struct err
     place_join_address(listen, shard->host, (unsigned)shard->port);
     char *argv[] = {"psd", "--shard", number, "--listen", listen, NULL};
     struct child_plan plan = {argv, .ours = true, .tag = tag, .prepare = prepare, .context = shard};
+    plan.deaf_to = shards_stop_signal() == SIGTERM ? 0 : SIGTERM;
     return child_start(&shard->child, loop, &plan, error);
 }
 
-static void on_answer(struct probe *probe, const Pb__ShardReport *report UNUSED)
+static void on_answer(struct probe *probe, const Pb__ShardReport *report)
 {
-    CONTAINER_OF(probe, struct shard_process, probe)->answered = true;
+    struct shard_process *shard = CONTAINER_OF(probe, struct shard_process, probe);
+    shard->answered = true;
+    error_format(&shard->checkpoint_failure, "%s", report->checkpoint_failure);
 }
 
 void shard_process_ask(struct shard_process *shard, struct net *net, const struct secret *secret)
@@ -91,4 +101,20 @@ void shard_process_ask(struct shard_process *shard, struct net *net, const struc
     place_join_address(address, *shard->host ? shard->host : "127.0.0.1", (unsigned)shard->port);
     shard->probe.answered = on_answer;
     probe_ask(&shard->probe, net, address, secret);
+}
+
+static void silence(const void *context UNUSED)
+{
+    int fd = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    dup2(fd, STDOUT_FILENO);
+    dup2(fd, STDERR_FILENO);
+}
+
+int shards_order_checkpoint(struct child *psctl, const char *servers, const char *secret_file,
+                            struct error *error)
+{
+    char *argv[] = {"psctl",         "checkpoint",        "--ps", (char *)servers,
+                    "--secret-file", (char *)secret_file, NULL};
+    return child_start(psctl, NULL, &(struct child_plan){argv, .ours = true, .prepare = silence},
+                       error);
 }

@@ -16,7 +16,9 @@ struct shard_process {
     struct child child;
     int port;
     struct probe probe;
-    bool answered; /* at least once */
+    bool answered;                   /* at least once */
+    struct error checkpoint_failure; /* in its newest answer */
+    uint64_t last_asked_ms;          /* at the job's end; 0 before */
     int restarts;
     uint64_t restart_at_ms; /* unless 0 */
 };
@@ -26,5 +28,13 @@ int shard_process_start(struct shard_process *shard, uv_loop_t *loop, struct err
 
 /* Sets `answered` later, if it does. */
 void shard_process_ask(struct shard_process *shard, struct net *net, const struct secret *secret);
+
+/* The signal that stops a shard. */
+int shards_stop_signal(void);
+
+/* Starts `psctl checkpoint`, without its output: the shards log the outcome, and a job that has
+ * ended needs none. Returns an exit status. */
+int shards_order_checkpoint(struct child *psctl, const char *servers, const char *secret_file,
+                            struct error *error);
 
 #endif

@@ -108,16 +108,32 @@ def test_psd_is_found_beside_psrun_and_then_on_the_path(processes, tmp_path):
 
 def test_a_signal_ends_the_job_with_a_checkpoint_that_the_next_resumes(processes):
     flags = ("--shards", 2, "--checkpoint-dir", "saved")
-    run = processes.start("psrun", *flags, *FOREVER)
-    run.wait_for("under way")
-    run.send(signal.SIGINT)
-    run.wait(130)
-    again = processes.run("psrun", *flags, *launched.command(steps=1000))
-    assert int(again.wait_for(r"resumes from the checkpoint of step (\d+)")[1]) >= 3
-    assert "done [-1000.0]" in again.stdout
+    plan = launched.command(at_step_3={"0": "push_to_one_shard(worker)"})
+    run = processes.start("psrun", *flags, *plan)
+    run.wait_for("held")
+    run.send(signal.SIGTERM)
+    run.wait(143)
+    again = processes.run("psrun", *flags, *launched.command(steps=10))
+    assert "resumes from the checkpoint of step 4" in again.stderr
+    assert again.stdout in ("done [-10.0, -9.0]\n", "done [-9.0]\n")  # step 3 was cut short
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
+def test_the_status_tells_of_a_last_checkpoint_that_failed(processes):
+    plan = launched.command(at_step_3={"0": "os.rename('saved', 'gone'); Path('saved').touch()"})
+    run = processes.run("psrun", "--checkpoint-dir", "saved", *plan, expect=1)
+    assert "status is 1 because the last checkpoint of shard 0 failed" in run.stderr
+
+
+def test_a_frozen_worker_does_not_outlast_the_others_but_a_busy_one_may(processes, tmp_path):
+    busy = "until [ -e go ]; do sleep 0.05; done; echo saved"
+    script = f"case $PSD_RANK in 0) {busy} ;; 1) kill -STOP $$ ;; esac"
+    run = processes.start("psrun", "--workers", 3, "sh", "-c", script)
+    run.wait_for("rank 1 is frozen")
+    (tmp_path / "go").touch()
+    assert run.wait(137).stdout == "saved\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGHUP])
 def test_grandchildren_end_too(processes, number):
     script = "(trap '' TERM; echo up; exec tail -f /dev/null) & wait"
     run = processes.start("psrun", "--workers", 2, "sh", "-c", script)

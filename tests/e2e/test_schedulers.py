@@ -93,9 +93,9 @@ def test_mpirun_puts_shards_on_spare_hosts_and_the_chosen_interface(mpirun):
 
 
 def test_under_mpirun_a_shard_outlives_its_dead_worker(mpirun):
-    plan = launched.command(steps=100, step_s=0.01, at_step_3={"1": "os._exit(5)"})
+    plan = launched.command(steps=30, step_s=0.01, at_step_3={"1": "os._exit(5)"})
     run = mpirun("node08,node09", *plan).wait(5)
-    assert "done [-100.0]" in run.stdout
+    assert "done [-30.0]" in run.stdout
     assert "because rank 1 on node09 exited with status 5" in run.stderr
 
 
@@ -153,13 +153,18 @@ def test_under_srun_a_task_that_never_comes_is_named(processes, slurm):
 def test_the_sample_batch_job_keeps_a_checkpoint_when_it_is_cancelled(processes, slurm, tmp_path):
     env = {**slurm.environment, "PATH": f"{program('psrun').parent}:{os.environ['PATH']}"}
     sample = ROOT / "deploy/slurm/train.sbatch"
-    submitted = processes.run(*slurm.enter, "sbatch", "--parsable", sample, *FOREVER, env=env)
+    slow_exit = "lambda *_: [print('signalled'), time.sleep(1), os._exit(0)]"
+    plan = launched.command(
+        before={"1": f"import signal; signal.signal(signal.SIGTERM, {slow_exit})"},
+        at_step_3=dict.fromkeys("01", "push_to_one_shard(worker)"),
+    )
+    submitted = processes.run(*slurm.enter, "sbatch", "--parsable", sample, *plan, env=env)
     job = submitted.stdout.strip()
     log = tmp_path / f"slurm-{job}.out"
-    wait_until(lambda: log.exists() and log.read_text().count("under way") == 2, "the job")
+    wait_until(lambda: log.exists() and log.read_text().count("held") == 2, "the job")
     processes.run(*slurm.enter, "scancel", job, env=env)
     launched.wait_until_all_gone(tmp_path)
-    assert "second signal" not in log.read_text()
+    assert log.read_text().count("signalled") == 1
     run = processes.run("psctl", "export", "model", "--from", f"checkpoints/{job}")
     assert int(re.search(r"step (\d+)", run.stdout)[1]) >= 3
 

@@ -64,6 +64,7 @@ def mpi_environment(folder: Path, nodes: Sequence[Node]) -> dict[str, str]:
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMPI_MCA_plm_rsh_agent": str(agent),
         "OMPI_MCA_oob_tcp_if_include": "eth0",
+        "OMPI_MCA_odls_base_sigkill_timeout": "0",
         "OMPI_MCA_rtc_hwloc_vmhole": "none",
     }
 

@@ -41,6 +41,14 @@ def wait_until_all_gone(folder: Path) -> None:
     wait_until(lambda: not running_in(folder), f"the end of {running_in(folder)}", 30)
 
 
+def push_to_one_shard(worker: Any) -> None:
+    """Then waits, so that a signal finds the shards at different steps."""
+    worker.pull(0)
+    worker.push(0, worker.gradient(0))
+    print("held")
+    wait_until(lambda: False, "a signal")
+
+
 def main() -> None:
     from harness import counting
 
