@@ -135,7 +135,7 @@ def test_a_frozen_worker_does_not_outlast_the_others_but_a_busy_one_may(processe
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT, signal.SIGHUP])
 def test_grandchildren_end_too(processes, number):
-    script = "(trap '' TERM; echo up; exec tail -f /dev/null) & wait"
+    script = "(trap '' TERM; echo up; exec tail -f /dev/null >/dev/null 2>&1) & wait"
     run = processes.start("psrun", "--workers", 2, "sh", "-c", script)
     run.wait_for("up$", 2)
     run.send(number)
