@@ -33,7 +33,12 @@ def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if report.failed and (started := item.stash.get(_PROCESSES, None)):
+    # By the teardown, the folder with the output may be gone.
+    if (
+        report.failed
+        and report.when != "teardown"
+        and (started := item.stash.get(_PROCESSES, None))
+    ):
         text = "\n".join(process.report() for process in started.started[-12:])
         report.sections.append(("processes", text))
     return report

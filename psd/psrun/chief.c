@@ -295,9 +295,9 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
 
 /* ---- Connections */
 
-static void forget(struct caller *caller)
+static void forget(struct chief *chief, struct caller *caller)
 {
-    struct caller **link = &caller->chief->callers;
+    struct caller **link = &chief->callers;
     while (*link != caller)
         link = &(*link)->next;
     *link = caller->next;
@@ -312,7 +312,7 @@ static void lose(void *owner, enum loss loss UNUSED, const char *reason)
     const struct deal *deal = &chief->deal;
     caller->channel = NULL;
     if (caller->task < 0) {
-        forget(caller);
+        forget(chief, caller);
         return;
     }
     if (caller->done)
@@ -430,7 +430,7 @@ void chief_tick(struct chief *chief)
         next = caller->next;
         if (caller->task < 0 && now_ms(chief) - caller->since_ms > HANDSHAKE_TIMEOUT_MS) {
             channel_close(caller->channel);
-            forget(caller);
+            forget(chief, caller);
         }
     }
     /* Only a sender learns from TCP that a host has vanished. */

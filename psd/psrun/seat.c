@@ -73,7 +73,7 @@ static void list_gpus(char *list, size_t size)
 /* Workers get equally many, since the slowest sets the pace. With too few, they take turns. */
 static void take_gpus(struct share share)
 {
-    char list[MAX_GPUS * 48], *names[MAX_GPUS];
+    char list[MAX_GPUS * 48], *names[MAX_GPUS] = {0};
     int count = 0;
     list_gpus(list, sizeof list);
     for (char *rest = list; rest && *rest && count < MAX_GPUS;)
@@ -81,9 +81,13 @@ static void take_gpus(struct share share)
     if (count == 0)
         return;
     int each = count > share.count ? count / share.count : 1, first = share.index * each % count;
-    for (int i = first + 1; i < first + each && i < count; i++)
-        names[i][-1] = ',';
-    setenv("CUDA_VISIBLE_DEVICES", names[first], true);
+    char own[sizeof list] = "";
+    for (int i = 0, used = 0; i < count; i++) {
+        if (i >= first && i < first + each)
+            used +=
+                snprintf(own + used, sizeof own - (size_t)used, "%s%s", used ? "," : "", names[i]);
+    }
+    setenv("CUDA_VISIBLE_DEVICES", own, true);
 }
 
 void seat_take(const void *context)

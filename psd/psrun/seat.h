@@ -23,6 +23,6 @@ int seat_cpu_mark(void);
 int seat_gpu_mark(const struct place *place);
 
 /* Sets the variables of this process for a `struct seat`. */
-void seat_take(const void *seat);
+void seat_take(const void *context);
 
 #endif
