@@ -4,6 +4,7 @@
 
 #include <signal.h>
 #include <stdatomic.h>
+#include <unistd.h>
 
 #define PATIENCE_NS 10000000000
 
@@ -21,6 +22,8 @@ void stop_request(void)
 static void on_signal(int number)
 {
     if (requested_ns && monotonic_ns() - requested_ns > ECHO_NS) {
+        if (getpid() == 1) /* of a container, which the kernel shields from the default action */
+            _exit(128 + number);
         sigaction(number, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
         raise(number);
     }

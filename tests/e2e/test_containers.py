@@ -4,6 +4,7 @@ harness/containers.py stands in for the engine. The few rules of Compose and Kub
 files rely on are written out here.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -15,7 +16,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from harness import ROOT
+from harness import ROOT, wait_until
 from harness.containers import DOCKERFILE, Container, Engine
 from harness.names import NameServer
 
@@ -56,6 +57,25 @@ def checkpoint_steps(engine, shard: Container, host) -> list[int]:
 
 def test_hadolint_accepts_the_dockerfile(processes):
     processes.run(TOOLS / "hadolint", DOCKERFILE)
+
+
+@pytest.mark.parametrize(("target", "status"), [("psd", 0), ("worker-cpu", 143)])
+def test_signals_end_a_process_1_that_is_stuck(network, engine, tmp_path, target, status):
+    """The kernel drops a signal that process 1 does not handle. This secret never comes."""
+    secret = make_volume(tmp_path / "slow", "0:0", 0o755) / "secret"
+    os.mkfifo(secret, 0o644)
+    env = {"PSD_SECRET_FILE": "/slow/secret", "PSD_PS": ":1", "PSD_MODEL": "lenet"}
+    container = Container(target, env=env, mounts=[(secret.parent, "/slow", True)])
+    stuck = engine.start(container, *network.hosts(1))
+
+    def ended() -> bool:
+        with contextlib.suppress(ProcessLookupError, ValueError):  # it has just ended
+            engine.terminate(stuck)
+        return stuck.status is not None
+
+    with secret.open("w"):  # returns once it reads
+        wait_until(ended, "its end", pause_s=0.2)
+    assert stuck.status == status
 
 
 # ---- Compose
