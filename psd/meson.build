@@ -37,13 +37,15 @@ programs += executable(
   install: true,
 )
 
-programs += executable(
-  'psctl',
-  files('psctl/commands.c', 'psctl/console.c', 'psctl/main.c', 'psctl/status.c'),
+psctl_needs = [net_dep, checkpoint_dep, jansson_dep]
+psctl_lib = static_library(
+  'commands',
+  files('psctl/commands.c', 'psctl/console.c', 'psctl/status.c'),
   files('psctl/trend.c', 'psctl/view.c', 'psctl/watch.c'),
-  dependencies: [net_dep, checkpoint_dep, jansson_dep],
-  install: true,
+  dependencies: psctl_needs,
 )
+psctl_dep = declare_dependency(link_with: psctl_lib, dependencies: psctl_needs)
+programs += executable('psctl', files('psctl/main.c'), dependencies: psctl_dep, install: true)
 
 # It loads libpmix only under mpirun.
 programs += executable(

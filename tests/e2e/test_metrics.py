@@ -1,12 +1,15 @@
 """psd --metrics: what it counts, what Prometheus makes of it, and clients that misbehave."""
 
 import contextlib
+import ctypes
 import json
+import os
 import re
 import socket
 import subprocess
 import time
 import urllib.parse
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from harness.counting import SHAPES, count, join, push_ones
 from harness.metrics import METRICS, Page, address_of, connect, request
 
 MODEL_BYTES = 4 * sum(int(np.prod(shape)) for shape in SHAPES)
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_THREADS = 17, 0x4206, 0x4207, 0x40000000
 
 
 def check_with_promtool(page):
@@ -287,6 +291,25 @@ def test_routes_and_methods(processes):
             client.send(bytes([byte]))
             time.sleep(0.001)
         assert client.makefile("rb").read().endswith(b"\r\n\r\nok\n")
+
+
+def test_health_fails_while_a_lane_hangs(processes):
+    (shard,) = shards = processes.shards(1, *METRICS, "--timeout", 1)
+    address, threads = address_of(shard), Path(f"/proc/{shard.pid}/task").iterdir()
+    lane = next(int(path.name) for path in threads if "psd-lane" in (path / "comm").read_text())
+    ptrace = ctypes.CDLL(None).ptrace
+    with contextlib.closing(join(shards.servers)):
+        if ptrace(PTRACE_SEIZE, lane, None, None) < 0:
+            pytest.skip("this system does not let a process trace its child")
+        try:
+            ptrace(PTRACE_INTERRUPT, lane, None, None)
+            os.waitpid(lane, WAIT_FOR_THREADS)
+            assert request(address, "/metrics")[0].status == 503
+            wait_until(lambda: request(address, "/healthz")[0].status == 503, "the probe to fail")
+        finally:
+            ptrace(PTRACE_DETACH, lane, None, None)
+    wait_until(lambda: request(address, "/healthz")[0].status == 200, "the probe to pass")
+    assert "psd_workers" in Page(shard)
 
 
 def test_bad_clients_keep_out_neither_scrapes_nor_the_job(processes):

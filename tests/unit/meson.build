@@ -18,6 +18,8 @@ unit_tests = {
   'optimizer': [optimizer_dep],
   'queue': [core_dep],
   'safetensors': [base_dep],
+  'text': [base_dep],
+  'trend': [psctl_dep],
   'transfers': [sim_dep],
 }
 foreach name, dependencies : unit_tests
