@@ -52,7 +52,14 @@ static int open_data(struct task *task, const struct safetensors *file, struct e
     return 0;
 }
 
-static struct graph_options choose_input(const struct task *task, const struct safetensors *file)
+static void turn_grey(float values[3])
+{
+    values[0] = values[1] = values[2] = luma(values[0], values[1], values[2]);
+}
+
+/* `channels` is 0 for the data's own. */
+static struct graph_options choose_input(const struct task *task, const struct safetensors *file,
+                                         int channels)
 {
     const struct data_info *data = task->data;
     struct graph_options input = model_usual_options(task->model);
@@ -64,6 +71,11 @@ static struct graph_options choose_input(const struct task *task, const struct s
         memcpy(input.mean, data->mean, sizeof data->mean);
         memcpy(input.std, data->std, sizeof data->std);
     }
+    if (channels == 1) {
+        turn_grey(input.mean);
+        turn_grey(input.std);
+    }
+    input.channels = channels ? channels : input.channels;
     if (file && task->options->evaluate_only)
         weights_saved_input(file, &input);
     if (task->options->image_size)
@@ -72,16 +84,27 @@ static struct graph_options choose_input(const struct task *task, const struct s
     return input;
 }
 
+/* Images are shown to weights as those were trained, in grey or in colour. */
+static int stored_channels(const struct task *task, const struct safetensors *file)
+{
+    const char *name = graph_variable(task->graph, 0)->name;
+    const struct stored_tensor *first = safetensors_find(file, name);
+    int64_t stored = first && first->rank == 4 ? first->shape[1] : 0;
+    if (stored == 3 || (stored == 1 && !weights_match(task->options->init_exclude, name)))
+        return (int)stored;
+    return graph_options(task->graph)->channels;
+}
+
 static int build_graph(struct task *task, const struct safetensors *file, struct error *error)
 {
-    struct graph_options input = choose_input(task, file);
+    struct graph_options input = choose_input(task, file, 0);
     task->graph = model_build(task->model, &input, error);
-    const struct stored_tensor *first =
-        task->graph && file ? safetensors_find(file, graph_variable(task->graph, 0)->name) : NULL;
-    if (first && first->rank == 4 && first->shape[1] == 3 && input.channels == 1) {
-        /* Weights that were trained on colour see grey images as colour. */
+    int channels = task->graph && file ? stored_channels(task, file) : input.channels;
+    if (channels != input.channels) {
+        if (channels == 1)
+            log_info(task->log, "the weights are for grey images, so any colour is dropped");
         graph_destroy(task->graph);
-        input.channels = 3;
+        input = choose_input(task, file, channels);
         task->graph = model_build(task->model, &input, error);
     }
     if (!task->graph)

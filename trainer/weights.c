@@ -51,7 +51,7 @@ static bool pattern_matches(const struct pattern *pattern, const char *name)
     return fnmatch(pattern->text, name, 0) == 0 || fnmatch(within, name, 0) == 0;
 }
 
-static bool any_matches(const char *patterns, const char *name)
+bool weights_match(const char *patterns, const char *name)
 {
     struct pattern pattern;
     while (patterns && next_pattern(&patterns, &pattern)) {
@@ -86,7 +86,7 @@ int weights_train_only(struct graph *graph, const char *patterns, struct error *
         const struct variable *variable = graph_variable(graph, i);
         if (variable->kind != VARIABLE_TRAINED)
             continue;
-        if (any_matches(patterns, variable->name))
+        if (weights_match(patterns, variable->name))
             trained++;
         else
             graph_freeze(graph, i);
@@ -149,7 +149,7 @@ static void warn_of_unused(const struct graph *graph, const struct safetensors *
     const char *example = NULL;
     for (size_t i = 0; i < safetensors_count(file); i++) {
         const struct stored_tensor *tensor = safetensors_at(file, i);
-        bool known = tensor->dtype == DTYPE_I64 || any_matches(exclude, tensor->name);
+        bool known = tensor->dtype == DTYPE_I64 || weights_match(exclude, tensor->name);
         for (int j = 0; j < graph_variable_count(graph) && !known; j++)
             known = strcmp(graph_variable(graph, j)->name, tensor->name) == 0;
         if (!known && unused++ == 0)
@@ -166,7 +166,7 @@ int weights_initialize(const struct graph *graph, float *const *values, uint64_t
 {
     for (int i = 0; i < graph_variable_count(graph); i++) {
         const struct variable *variable = graph_variable(graph, i);
-        if (!file || any_matches(exclude, variable->name))
+        if (!file || weights_match(exclude, variable->name))
             graph_initialize(graph, i, seed, values[i]);
         else if (read_variable(graph, variable, file, values[i], error) < 0)
             return -1;

@@ -12,6 +12,9 @@
 /* An array for each variable, all released by one free(). Untouched pages cost no memory. */
 float **weights_allocate(const struct graph *graph, struct error *error);
 
+/* `patterns` may be NULL. */
+bool weights_match(const char *patterns, const char *name);
+
 /* Fails if a pattern matches no variable. */
 int weights_check_patterns(const struct graph *graph, const char *patterns, struct error *error);
 

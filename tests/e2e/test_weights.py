@@ -97,6 +97,25 @@ def test_a_head_of_another_size_names_the_flag_that_then_works(processes, traine
     assert_same_bits({name: after[name] for name in kept}, {name: old[name] for name in kept})
 
 
+def test_grey_weights_see_an_image_folder_as_grey(processes, trained, tmp_path):
+    """The test set again as PNG files. A tint changes the colours, and keeps their grey."""
+    flags, before = trained
+    images, labels = (part[-101:] for part in fashion())
+    for number, (image, label) in enumerate(zip(images[:, ::2, ::2], labels, strict=True)):
+        tint = np.multiply.outer((image > 40) & (image < 215), [30, -20, 24])
+        path = tmp_path / f"a\nfolder/{label}/{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image[..., None] + tint).astype(np.uint8)).save(path)
+    words = (*flags, "--data", tmp_path / "a\nfolder", "--init-from", before.file)
+    after = start_worker(processes, *words, "--eval")
+    tuned = start_worker(processes, *words, "--steps", 1)
+    fresh = start_worker(processes, *words, "--steps", 1, "--init-exclude", "conv1")
+    assert after.results["test_loss"] == pytest.approx(before.results["test_loss"], rel=1e-4)
+    assert "a?folder" in after.process.stdout
+    assert [run.values["conv1.weight"].shape[1] for run in (tuned, fresh)] == [1, 3]
+    assert "colour is dropped" in tuned.process.stderr
+
+
 def test_files_that_do_not_fit_are_explained(processes, trained, tmp_path):
     flags, before = trained
     values = before.values

@@ -50,10 +50,16 @@ struct data_info {
     struct augment augment; /* what suits this data */
 };
 
+/* The grey of a colour, by ITU-R BT.601. */
+static inline float luma(float red, float green, float blue)
+{
+    return 0.299F * red + 0.587F * green + 0.114F * blue;
+}
+
 struct dataset;
 
 /* Recognises the format of a folder or file from its contents, and indexes it. `log` must outlive
- * the data set. Returns NULL on failure. */
+ * the data set, and hears on any thread of a read that hangs. Returns NULL on failure. */
 struct dataset *dataset_open(const char *path, const struct log *log, struct error *error);
 
 /* Random images, grey or colour, of any size a loader asks for, with no test set. `train_count`
@@ -77,7 +83,7 @@ struct loader_options {
     enum data_split split;
     int batch_size;         /* the rows of a batch, and so the longest slice */
     int height, width;      /* images of another size are resized */
-    int channels;           /* 0: the data's own. 3 turns grey data into colour */
+    int channels;           /* 0: the data's own. 3 turns grey into colour, and 1 the reverse */
     struct augment augment; /* ignored for DATA_TEST */
     uint64_t seed;          /* the same for all workers of a job */
     int threads;            /* that stage ahead. 0: what suits the data and the host */

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 #include "trainer/data/format.h"
@@ -33,12 +33,25 @@ int split_add_file(struct split *split, const char *path, struct error *error)
     return 0;
 }
 
+const uint8_t *split_raw_image(const struct split *split, int64_t index, size_t image_bytes,
+                               struct buffer *buffer, struct error *error)
+{
+    uint64_t offset = (uint64_t)index * image_bytes;
+    if (split->pixels)
+        return split->pixels + offset;
+    uint8_t *image = buffer_reserve(buffer, image_bytes, error);
+    if (!image || file_read(split->pixel_file.fd, split->pixel_file.path,
+                            split->pixel_file.offset + offset, image, image_bytes, error) < 0)
+        return NULL;
+    return image;
+}
+
 int split_blame(const struct split *split, int64_t index, struct error *error)
 {
     if (split->places)
         return error_wrap(error, "%s, record at offset %" PRIu64,
                           split->files[split->places[index].file], split->places[index].offset);
-    if (split->pixels)
+    if (split->pixels || split->pixel_file.path)
         return error_wrap(error, "%s, item %" PRId64, split->files[0], index);
     return error_wrap(error, "%s", split->files[index]);
 }
@@ -83,7 +96,7 @@ static inline void add_moments(const uint8_t *pixels, size_t count, int channels
     }
 }
 
-static void study_raw(struct data_info *info, struct split *split)
+static int study_raw(struct data_info *info, struct split *split, struct error *error)
 {
     size_t area = (size_t)info->height * info->width;
     size_t image_bytes = area * info->channels;
@@ -91,8 +104,13 @@ static void study_raw(struct data_info *info, struct split *split)
     uint64_t sums[3] = {0};
     uint64_t squares[3] = {0};
     double total = 0;
+    struct buffer buffer = {0};
     for (int64_t i = 0; i < split->count; i += interval) {
-        const uint8_t *image = split->pixels + i * image_bytes;
+        const uint8_t *image = split_raw_image(split, i, image_bytes, &buffer, error);
+        if (!image) {
+            free(buffer.bytes);
+            return -1;
+        }
         split->digest = XXH3_64bits_withSeed(image, image_bytes, split->digest);
         if (info->channels == 1)
             add_moments(image, area, 1, sums, squares);
@@ -100,6 +118,7 @@ static void study_raw(struct data_info *info, struct split *split)
             add_moments(image, area, 3, sums, squares);
         total += (double)area;
     }
+    free(buffer.bytes);
     for (int c = 0; c < 3; c++) {
         int from = info->channels == 1 ? 0 : c;
         double mean = (double)sums[from] / total;
@@ -109,6 +128,7 @@ static void study_raw(struct data_info *info, struct split *split)
     }
     if (info->channels == 3)
         info->augment.kind = AUGMENT_CROP;
+    return 0;
 }
 
 /* Encoded images get ImageNet's statistics, which pretrained models expect. */
@@ -181,8 +201,8 @@ static int study(struct dataset *dataset, const char *folder, struct error *erro
         }
         if (study_encoded(dataset, main_split, error) < 0)
             return -1;
-    } else {
-        study_raw(info, main_split);
+    } else if (study_raw(info, main_split, error) < 0) {
+        return -1;
     }
 
     uint64_t id = XXH3_64bits_withSeed(main_split->labels, main_split->count * sizeof(int32_t),
@@ -194,6 +214,19 @@ static int study(struct dataset *dataset, const char *folder, struct error *erro
     return 0;
 }
 
+/* Such a link may stand for a class or a split on storage that is not mounted. */
+static void warn_of_dangling_links(const struct listing *listing, const struct log *log)
+{
+    size_t count = 0;
+    const char *first = NULL;
+    for (size_t i = 0; i < listing->count; i++)
+        if (listing->entries[i].dangles && count++ == 0)
+            first = listing->entries[i].path;
+    if (count > 0)
+        log_warning(log, "%zu link%s nowhere, such as %s", count, count == 1 ? " leads" : "s lead",
+                    first);
+}
+
 struct dataset *dataset_open(const char *path, const struct log *log, struct error *error)
 {
     struct dataset *dataset = calloc(1, sizeof *dataset);
@@ -203,8 +236,11 @@ struct dataset *dataset_open(const char *path, const struct log *log, struct err
     }
     dataset->log = log;
     dataset->spoke_ns = monotonic_ns();
-    struct survey survey;
-    int result = survey_take(&survey, path, error);
+    struct survey survey = {0};
+    int result = stall_watcher_start(&dataset->watcher, log, error);
+    if (result == 0)
+        result = survey_take(&survey, path, error);
+    warn_of_dangling_links(&survey.listing, log);
     if (result == 0) {
         dataset->format = survey.format;
         result = survey.format->open(dataset, &survey, error);
@@ -231,12 +267,15 @@ int64_t dataset_broken(const struct dataset *dataset)
 
 void dataset_close(struct dataset *dataset)
 {
-    for (int s = DATA_TRAIN; dataset && s <= DATA_TEST; s++) {
+    if (!dataset)
+        return;
+    stall_watcher_stop(&dataset->watcher);
+    for (int s = DATA_TRAIN; s <= DATA_TEST; s++) {
         struct split *split = &dataset->splits[s];
-        if (split->mapping)
-            munmap(split->mapping, split->mapping_bytes);
-        else
-            free(split->pixels);
+        if (split->pixel_file.path)
+            close(split->pixel_file.fd);
+        free(split->pixel_file.path);
+        free(split->pixels);
         for (size_t i = 0; i < split->file_count; i++)
             free(split->files[i]);
         free(split->files);

@@ -12,6 +12,8 @@
 #include <unistd.h>
 #include <zlib.h>
 
+#include "trainer/data/stalls.h"
+
 void *buffer_reserve(struct buffer *buffer, size_t size, struct error *error)
 {
     if (buffer->bytes && size <= buffer->capacity)
@@ -34,13 +36,31 @@ void *array_extend(void *array, size_t count, size_t item_bytes, struct error *e
     return larger;
 }
 
+int path_is_folder(const char *path, bool *is_folder)
+{
+    struct stall stall;
+    struct stat status;
+    stall_begin(&stall, path);
+    int result = stat(path, &status);
+    stall_end(&stall);
+    *is_folder = result == 0 && S_ISDIR(status.st_mode);
+    return result;
+}
+
 int file_open(const char *path, uint64_t *size, struct error *error)
 {
+    struct stall stall;
+    struct stat status;
+    stall_begin(&stall, path);
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a pipe must not hang us */
+    /* A file server on this host has lent the file to a client, and is now calling it back. */
+    while (fd < 0 && (errno == EWOULDBLOCK || errno == EINTR))
+        fd = open(path, O_RDONLY | O_CLOEXEC);
+    bool regular = fd >= 0 && fstat(fd, &status) == 0 && S_ISREG(status.st_mode);
+    stall_end(&stall);
     if (fd < 0)
         return error_set(error, "cannot open %s: %s", path, strerror(errno));
-    struct stat status;
-    if (fstat(fd, &status) < 0 || !S_ISREG(status.st_mode)) {
+    if (!regular) {
         close(fd);
         return error_set(error, "%s is not a regular file", path);
     }
@@ -51,7 +71,10 @@ int file_open(const char *path, uint64_t *size, struct error *error)
 int file_read(int fd, const char *path, uint64_t offset, void *to, size_t size, struct error *error)
 {
     for (size_t done = 0; done < size;) {
+        struct stall stall;
+        stall_begin(&stall, path);
         ssize_t got = pread(fd, (uint8_t *)to + done, size - done, (off_t)(offset + done));
+        stall_end(&stall);
         if (got < 0 && errno == EINTR)
             continue;
         if (got <= 0)
@@ -113,9 +136,8 @@ static int add_entry(struct listing *listing, const char *folder, const struct d
     if (length < 0)
         return error_set(error, "out of memory while listing %s", folder);
     entry.name = entry.path + length - strlen(found->d_name);
-    struct stat status;
-    if ((found->d_type == DT_LNK || found->d_type == DT_UNKNOWN) && stat(entry.path, &status) == 0)
-        entry.is_folder = S_ISDIR(status.st_mode);
+    if (found->d_type == DT_LNK || found->d_type == DT_UNKNOWN)
+        entry.dangles = path_is_folder(entry.path, &entry.is_folder) < 0;
     entries[listing->count++] = entry;
     return 0;
 }
@@ -123,7 +145,10 @@ static int add_entry(struct listing *listing, const char *folder, const struct d
 int listing_add(struct listing *listing, const char *folder, struct error *error)
 {
     struct dirent **found;
+    struct stall stall;
+    stall_begin(&stall, folder);
     int count = scandir(folder, &found, is_wanted, by_bytes);
+    stall_end(&stall);
     if (count < 0)
         return error_set(error, "cannot list %s: %s", folder, strerror(errno));
     int result = 0;
@@ -155,9 +180,13 @@ int entry_sniff(struct entry *entry, struct error *error)
         close(fd);
         return error_set(error, "out of memory while opening %s", entry->path);
     }
+    struct stall stall;
+    stall_begin(&stall, entry->path);
     entry->gzip = !gzdirect(file);
+    int got = gzread(file, entry->head, sizeof entry->head);
+    stall_end(&stall);
     int result = 0;
-    if (gzread(file, entry->head, sizeof entry->head) < 0) {
+    if (got < 0) {
         /* Damaged gzip, or a plain file that happens to start like it. */
         entry->gzip = false;
         result = file_read(fd, entry->path, 0, entry->head,

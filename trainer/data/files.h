@@ -1,4 +1,5 @@
-/* Looking at files and folders before their format is known. */
+/* Looking at files and folders before their format is known. A call that hangs is told of through
+ * stalls.h. */
 #ifndef PSD_DATA_FILES_H
 #define PSD_DATA_FILES_H
 
@@ -21,6 +22,9 @@ void *buffer_reserve(struct buffer *buffer, size_t size, struct error *error);
  * Returns the array, or NULL with the old one still in place. */
 void *array_extend(void *array, size_t count, size_t item_bytes, struct error *error);
 
+/* Follows links. Returns -1 with errno if nothing is there. */
+int path_is_folder(const char *path, bool *is_folder);
+
 /* Opens a regular file for reading, and returns its descriptor. */
 int file_open(const char *path, uint64_t *size, struct error *error);
 
@@ -36,6 +40,7 @@ struct entry {
     char *path;
     const char *name; /* the end of `path`, below the folder that was listed */
     bool is_folder;
+    bool dangles; /* a link that leads nowhere */
 
     /* Set by entry_sniff(). */
     bool gzip;

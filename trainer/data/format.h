@@ -7,6 +7,7 @@
 
 #include "trainer/data/data.h"
 #include "trainer/data/files.h"
+#include "trainer/data/stalls.h"
 
 enum {
     MAX_CLASSES = 100000,
@@ -27,10 +28,14 @@ struct split {
     int64_t count;
     int32_t *labels;
 
-    /* A raw format has all images end to end, NHWC: from malloc(), or inside `mapping`. */
+    /* A raw format has all images end to end, NHWC: in memory, or else in a file that stays open.
+     */
     uint8_t *pixels;
-    void *mapping;
-    size_t mapping_bytes;
+    struct {
+        char *path;
+        int fd;
+        uint64_t offset;
+    } pixel_file;
 
     /* An encoded format has a file for each image, or else a place in one of them. A raw format
      * may name the file of its labels. */
@@ -49,6 +54,7 @@ struct dataset {
     struct data_info info;
     struct split splits[2];    /* by enum data_split */
     _Atomic uint64_t spoke_ns; /* when opening began, or last told how far it is */
+    struct stall_watcher watcher;
 };
 
 /* A folder that may hold a data set. */
@@ -99,6 +105,10 @@ int survey_split_of(const struct survey *survey, const struct entry *entry);
 
 /* Appends a copy of `path` to split->files. */
 int split_add_file(struct split *split, const char *path, struct error *error);
+
+/* An image of a raw format, read into `buffer` unless it is in memory. NULL on failure. */
+const uint8_t *split_raw_image(const struct split *split, int64_t index, size_t image_bytes,
+                               struct buffer *buffer, struct error *error);
 
 /* Puts the image's file, and its place there, before the sentence. Returns -1. */
 int split_blame(const struct split *split, int64_t index, struct error *error);

@@ -1,11 +1,11 @@
 /* IDX, the format of MNIST and its kin: a file of images and one of labels for each split, plain or
- * gzipped. Plain images are mapped, so that they may be larger than memory. */
+ * gzipped. Plain images are read as they are needed, so that they may be larger than memory. */
 #include <endian.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 #include <zlib.h>
 
@@ -17,6 +17,7 @@ enum {
     TYPE_LAST = 0x0E,
     MAX_SIDE = 8192,
     MAX_DEFLATE_RATIO = 1032,
+    BYTES_PER_READ = 1 << 20, /* so that a large file is not taken for one that hangs */
 };
 
 struct idx_file {
@@ -71,7 +72,13 @@ static int check_stream(const struct idx_file *file, struct error *error)
 
 static int read_exactly(struct idx_file *file, void *to, size_t size, struct error *error)
 {
-    size_t got = gzfread(to, 1, size, file->stream);
+    size_t got = 0;
+    for (size_t more = 1; got < size && more > 0; got += more) {
+        struct stall stall;
+        stall_begin(&stall, file->path);
+        more = gzfread((uint8_t *)to + got, 1, min_u64(size - got, BYTES_PER_READ), file->stream);
+        stall_end(&stall);
+    }
     if (check_stream(file, error) < 0)
         return -1;
     return got == size ? 0 : truncated(file, error);
@@ -152,13 +159,16 @@ static int read_images(struct idx_file *file, struct split *split, struct error 
 {
     if (!gzdirect(file->stream))
         return read_data(file, &split->pixels, error);
-    void *mapping = mmap(NULL, file->disk_bytes, PROT_READ, MAP_SHARED, file->fd, 0);
-    if (mapping == MAP_FAILED)
-        return error_set(error, "cannot map %s: %s", file->path, strerror(errno));
-    split->mapping = mapping;
-    split->mapping_bytes = file->disk_bytes;
-    split->pixels = (uint8_t *)mapping + file->header_bytes;
-    return 0;
+    int fd = fcntl(file->fd, F_DUPFD_CLOEXEC, 0);
+    if (fd < 0)
+        return error_set(error, "cannot keep %s open: %s", file->path, strerror(errno));
+    split->pixel_file.fd = fd;
+    split->pixel_file.offset = file->header_bytes;
+    split->pixel_file.path = strdup(file->path);
+    if (split->pixel_file.path)
+        return 0;
+    close(fd);
+    return error_set(error, "out of memory");
 }
 
 static int read_labels(struct idx_file *file, struct split *split, struct error *error)

@@ -57,12 +57,18 @@ static int read_text(const char *path, struct buffer *text, struct error *error)
     return 0;
 }
 
+static bool is_background(const char *name)
+{
+    return strncmp(name, "background", strlen("background")) == 0;
+}
+
 static void add_line(struct class_list *list, const char *line, int line_number)
 {
     char *end;
     long number = strtol(line, &end, 10);
     end += strspn(end, " \t");
-    list->lines++;
+    if (list->lines++ == 0)
+        list->background = is_background(line);
     if (!isdigit((unsigned char)*line) || *end != ':') {
         if (list->first_bare_line == 0)
             list->first_bare_line = line_number;
@@ -73,7 +79,7 @@ static void add_line(struct class_list *list, const char *line, int line_number)
     if (number > list->highest)
         list->highest = number;
     if (number == 0)
-        list->background = strncmp(end + 1 + strspn(end + 1, " "), "background", 10) == 0;
+        list->background = is_background(end + 1 + strspn(end + 1, " "));
 }
 
 static void parse_list(const char *text, struct class_list *list)
@@ -91,7 +97,7 @@ static void parse_list(const char *text, struct class_list *list)
     }
 }
 
-static int range_from_list(const char *path, int lowest_used, struct range *range,
+static int range_from_list(const char *path, int lowest_used, int highest_used, struct range *range,
                            struct error *error)
 {
     struct buffer text = {0};
@@ -114,7 +120,9 @@ static int range_from_list(const char *path, int lowest_used, struct range *rang
                          "%s has %d classes numbered %ld to %ld. Number them from 0 or 1, each "
                          "once and with no gap",
                          path, list.lines, list.lowest, list.highest);
-    range->first = list.numbered > 0 ? (int)list.lowest : lowest_used > 0;
+    /* A bare list that starts with a background counts from 0, unless labels then lack a line. */
+    bool from_one = lowest_used > 0 && !(list.background && highest_used < list.lines);
+    range->first = list.numbered > 0 ? (int)list.lowest : from_one;
     range->last = range->first + list.lines - 1;
     if (list.background && lowest_used > 0 && range->last > 0)
         range->first = 1;
@@ -216,7 +224,7 @@ int labels_settle(struct dataset *dataset, const struct survey *survey, int usua
     free(counts);
 
     const char *list = find_list(survey);
-    if (list && range_from_list(list, lowest, &range, error) < 0)
+    if (list && range_from_list(list, lowest, highest, &range, error) < 0)
         return -1;
     if (!list && usual_classes > 0)
         range = (struct range){lowest > 0, (lowest > 0) + usual_classes - 1,

@@ -351,10 +351,8 @@ static int check_options(const struct data_info *info, const struct loader_optio
         options->width > MAX_SIDE)
         return error_set(error, "a batch's images have 1 to %d pixels a side, not %dx%d", MAX_SIDE,
                          options->height, options->width);
-    int fewest_channels = info->synthetic ? 1 : info->channels;
-    if (options->channels != 0 && options->channels != 3 && options->channels != fewest_channels)
-        return error_set(error, "the images of %s have %d channels, and cannot be given %d",
-                         info->name, info->channels, options->channels);
+    if (options->channels != 0 && options->channels != 1 && options->channels != 3)
+        return error_set(error, "a batch's images have 1 or 3 channels, not %d", options->channels);
     int pad = options->augment.kind == AUGMENT_CROP ? options->augment.pad : 0;
     if (pad < 0 || pad >= options->height || pad >= options->width)
         return error_set(error,

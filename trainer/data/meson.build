@@ -17,6 +17,7 @@ data_sources = files(
   'png.c',
   'resize.c',
   'sample.c',
+  'stalls.c',
   'stream.c',
   'survey.c',
   'synthetic.c',

@@ -13,6 +13,7 @@ void workspace_free(struct workspace *workspace)
     free(workspace->decoded.bytes);
     free(workspace->filters.bytes);
     free(workspace->resized.bytes);
+    free(workspace->colour.bytes);
 }
 
 static inline void copy_reversed(uint8_t *restrict to, const uint8_t *restrict from, size_t pixels,
@@ -72,13 +73,16 @@ static int render(const struct picture *picture, const struct framing *framing,
 }
 
 static int view_raw(const struct data_info *info, const struct split *split, int64_t index,
-                    int channels, struct buffer *buffer, struct picture *picture,
+                    int channels, struct workspace *workspace, struct picture *picture,
                     struct error *error)
 {
     size_t area = (size_t)info->height * info->width;
-    const uint8_t *pixels = split->pixels + index * area * info->channels;
+    const uint8_t *pixels =
+        split_raw_image(split, index, area * info->channels, &workspace->encoded, error);
+    if (!pixels)
+        return -1;
     if (channels != info->channels) {
-        uint8_t *colour = buffer_reserve(buffer, 3 * area, error);
+        uint8_t *colour = buffer_reserve(&workspace->decoded, 3 * area, error);
         if (!colour)
             return -1;
         for (size_t i = 0; i < area; i++)
@@ -90,7 +94,8 @@ static int view_raw(const struct data_info *info, const struct split *split, int
     return 0;
 }
 
-int sample_make(struct dataset *dataset, const struct loader_options *options, int64_t position,
+/* Never with fewer channels than the data has. */
+static int make(struct dataset *dataset, const struct loader_options *options, int64_t position,
                 struct workspace *workspace, uint8_t *image, int32_t *label, struct error *error)
 {
     const struct data_info *info = &dataset->info;
@@ -103,8 +108,8 @@ int sample_make(struct dataset *dataset, const struct loader_options *options, i
     *label = split->labels[index];
 
     if (!dataset->format->fetch) {
-        if (view_raw(info, split, index, options->channels, &workspace->decoded, &picture, error) <
-            0)
+        int channels = options->channels > info->channels ? options->channels : info->channels;
+        if (view_raw(info, split, index, channels, workspace, &picture, error) < 0)
             return -1;
         framing = augment_frame(options, position, info->width, info->height, false);
         return render(&picture, &framing, workspace, image, error);
@@ -125,5 +130,19 @@ int sample_make(struct dataset *dataset, const struct loader_options *options, i
         split_blame(split, index, error); /* a failed fetch has named the file itself */
     dataset_mark_broken(dataset, split, index, error);
     *label = -1;
+    return 0;
+}
+
+int sample_make(struct dataset *dataset, const struct loader_options *options, int64_t position,
+                struct workspace *workspace, uint8_t *image, int32_t *label, struct error *error)
+{
+    if (options->channels >= dataset->info.channels)
+        return make(dataset, options, position, workspace, image, label, error);
+    size_t area = (size_t)options->height * options->width;
+    uint8_t *colour = buffer_reserve(&workspace->colour, 3 * area, error);
+    if (!colour || make(dataset, options, position, workspace, colour, label, error) < 0)
+        return -1;
+    for (size_t i = 0; i < area && *label >= 0; i++)
+        image[i] = (uint8_t)(luma(colour[3 * i], colour[3 * i + 1], colour[3 * i + 2]) + 0.5F);
     return 0;
 }

@@ -6,7 +6,7 @@
 
 /* One thread's working memory. Start from zeros. */
 struct workspace {
-    struct buffer encoded, decoded, filters, resized;
+    struct buffer encoded, decoded, filters, resized, colour;
 };
 
 void workspace_free(struct workspace *workspace);

@@ -3,7 +3,6 @@
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "trainer/data/format.h"
 
@@ -151,11 +150,10 @@ static int take_folder(struct survey *survey, const char *path, struct error *er
 int survey_take(struct survey *survey, const char *path, struct error *error)
 {
     *survey = (struct survey){0};
-    struct stat status;
-    if (stat(path, &status) < 0)
+    bool is_folder;
+    if (path_is_folder(path, &is_folder) < 0)
         return error_set(error, "cannot open the data at %s: %s", path, strerror(errno));
-    return S_ISDIR(status.st_mode) ? take_folder(survey, path, error)
-                                   : take_file(survey, path, error);
+    return is_folder ? take_folder(survey, path, error) : take_file(survey, path, error);
 }
 
 void survey_free(struct survey *survey)

@@ -257,7 +257,7 @@ static int open_tfrecord(struct dataset *dataset, const struct survey *survey, s
                              entry->path);
         if (split_add_file(&dataset->splits[s], entry->path, error) < 0)
             return -1;
-        declared[s] = declared_shards(entry->name);
+        declared[s] = (long)max_u64(declared[s], declared_shards(entry->name));
     }
     for (int s = DATA_TRAIN; s <= DATA_TEST; s++) {
         struct split *split = &dataset->splits[s];
@@ -266,6 +266,12 @@ static int open_tfrecord(struct dataset *dataset, const struct survey *survey, s
         if (!survey->chosen && split->file_count < (size_t)declared[s])
             log_warning(dataset->log, "%s has only %zu of the %ld %s shards", survey->folder,
                         split->file_count, declared[s], s == DATA_TRAIN ? "training" : "test");
+        if (declared[s] > 0 && split->file_count > (size_t)declared[s])
+            log_warning(
+                dataset->log,
+                "%s has %zu %s shards, though their names say %ld; a copy of one counts twice",
+                survey->folder, split->file_count, s == DATA_TRAIN ? "training" : "test",
+                declared[s]);
         if (index_split(dataset, split, error) < 0)
             return -1;
     }

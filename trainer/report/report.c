@@ -1,6 +1,7 @@
 #include "trainer/report/report.h"
 
 #include "proto/base/atomic_file.h"
+#include "proto/base/text.h"
 #include "trainer/report/console.h"
 #include "trainer/report/events.h"
 #include "trainer/report/speed.h"
@@ -79,6 +80,7 @@ void report_heading(const char *name, const char *format, ...)
     va_start(arguments, format);
     vsnprintf(value, sizeof value, format, arguments);
     va_end(arguments);
+    text_clean(value); /* a folder's name must not add a line that scripts would read */
     console_print("%s:%*s %s", name, (int)(sizeof "Variable update" - 1 - strlen(name)), "", value);
 }
 

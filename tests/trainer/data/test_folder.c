@@ -149,11 +149,21 @@ static void broken_images_are_named_once_and_skipped(UNUSED void **state)
     dataset_close(dataset);
 }
 
+static void a_class_on_storage_that_is_gone_is_named(UNUSED void **state)
+{
+    write_png("set/train/a/0.png", 9, 9, 5);
+    write_png("set/train/c/0.png", 9, 9, 15);
+    assert_int_equal(symlink("../../unmounted/b", "set/train/b"), 0);
+    dataset_close(open_data("set"));
+    assert_string_equal(logged, "1 link leads nowhere, such as set/train/b\n");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         scratch_test(names_and_stray_files_do_not_matter),
         scratch_test(splits_share_their_class_numbers),
+        scratch_test(a_class_on_storage_that_is_gone_is_named),
         scratch_test(wrong_layouts_are_explained),
         scratch_test(broken_images_are_named_once_and_skipped),
     };

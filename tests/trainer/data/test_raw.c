@@ -127,6 +127,17 @@ static void idx_labels_count_from_zero_or_one(UNUSED void **state)
     assert_contains(open_failure("."), LABELS ", item 42: label 18 is out of range: 0 to 9");
 }
 
+static void plain_idx_that_shrinks_during_the_run_is_an_error(UNUSED void **state)
+{
+    write_idx_pair("train", "", 1000, 8, 8);
+    struct dataset *dataset = open_data(".");
+    assert_int_equal(truncate(IMAGES, 100), 0);
+    const char *message = load_failure(dataset, DATA_TRAIN);
+    assert_contains(message, IMAGES " at offset");
+    assert_contains(message, "it has shrunk since the run began");
+    dataset_close(dataset);
+}
+
 /* The file is sparse: 200 GB that take no room. */
 static void plain_idx_may_be_larger_than_memory(UNUSED void **state)
 {
@@ -237,6 +248,7 @@ int main(void)
         scratch_test(idx_cut_anywhere_is_refused),
         scratch_test(idx_faults_are_named),
         scratch_test(idx_labels_count_from_zero_or_one),
+        scratch_test(plain_idx_that_shrinks_during_the_run_is_an_error),
         scratch_test(plain_idx_may_be_larger_than_memory),
         scratch_test(cifar_is_read_as_unpacked),
         scratch_test(cifar_faults_are_named),

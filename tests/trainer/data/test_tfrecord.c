@@ -246,12 +246,23 @@ static void labels_txt_is_read_as_people_save_it(UNUSED void **state)
     assert_int_equal(classes_with_list("a\nb\nc\nd\ne\n", 0), 5);
     assert_int_equal(classes_with_list("1:a\n2:b\n3:c\n4:d\n5:e\n", 0), 5);
     assert_int_equal(classes_with_list("0:background\n1:a\n2:b\n3:c\n4:d\n5:e\n", 0), 5);
+    assert_int_equal(classes_with_list("background\na\nb\nc\nd\ne\n", 0), 5);
+    assert_int_equal(classes_with_list("background\nb\nc\nd\ne\n", 0), 5);
+}
+
+static void a_copy_of_a_shard_is_noticed(UNUSED void **state)
+{
+    write_shard("train-00000-of-00001", 0, 5, 0);
+    write_shard("train-00000-of-00001 (1)", 0, 5, 0);
+    dataset_close(open_data("."));
+    assert_contains(logged, "has 2 training shards, though their names say 1");
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(checksums_match_the_known_value),
+        scratch_test(a_copy_of_a_shard_is_noticed),
         scratch_test(uneven_shards_count_every_sample_once),
         scratch_test(imagenet_has_more_shards_than_descriptors),
         scratch_test(any_damaged_byte_names_the_file_and_offset),
