@@ -36,9 +36,12 @@ struct embedded *embedded_start(const struct log *log, const struct secret *secr
     embedded->log = *log;
     if (log->level == LOG_INFO)
         embedded->log.level = LOG_WARNING;
+    forks_hold(); /* this reads the cgroup's files */
+    uint32_t lane_count = server_default_lanes();
+    forks_allow();
     struct shard_config config = {
         .count = 1,
-        .lane_count = server_default_lanes(),
+        .lane_count = lane_count,
         .timeout_ms = TIMEOUT_MS,
         .max_bytes = UINT64_MAX,
         .secret = secret,
