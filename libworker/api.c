@@ -172,6 +172,7 @@ int lw_join(lw_worker *worker)
     do
         result = client_join(worker->driver.client, &worker->error);
     while (wait_again(worker, &result, &since_ns));
+    worker->joined_ns = monotonic_ns();
     if (result == LW_OK)
         worker->stage = JOINED;
     else if (result != LW_EAGAIN && result != LW_EORDER)
@@ -181,6 +182,15 @@ int lw_join(lw_worker *worker)
 
 /* ---- Steps */
 
+static void note_own_time(lw_worker *worker, bool ending)
+{
+    if (!client_wants_own_time(worker->driver.client, ending))
+        return;
+    uint64_t age_ns = monotonic_ns() - worker->joined_ns; /* several threads may wait for longer */
+    client_note_own_time(worker->driver.client,
+                         age_ns - min_u64(age_ns, (uint64_t)worker->stats.wait_ns));
+}
+
 int lw_next_step(lw_worker *worker, lw_token *token)
 {
     int result = enter(worker, __func__, JOINED);
@@ -188,6 +198,7 @@ int lw_next_step(lw_worker *worker, lw_token *token)
         result = fill_sized(worker, token, NULL, 0);
     if (result < 0)
         return leave(worker, result);
+    note_own_time(worker, true);
     lw_token whole = LW_TOKEN_INIT;
     uint64_t since_ns = 0;
     do
@@ -241,8 +252,10 @@ int lw_push(lw_worker *worker, int variable, const float *gradient)
         memmove(own, gradient, extent->count * sizeof *own);
         result = enter(worker, __func__, JOINED);
     }
-    if (result == LW_OK)
+    if (result == LW_OK) {
         client_end_push(worker->driver.client, (uint32_t)variable);
+        note_own_time(worker, false);
+    }
     return leave(worker, result);
 }
 

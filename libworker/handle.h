@@ -35,6 +35,7 @@ struct lw_worker {
     struct address embedded_address;
     struct driver driver;
     struct exchange_tracer tracer;
+    uint64_t joined_ns;
     lw_stats stats; /* wait_ns always; the rest once the client is gone */
 };
 

@@ -138,7 +138,7 @@ typedef struct lw_options {
      0, 0, 0, 0, 0, NULL, 0, LW_AUTO, 1, 0, 0, NULL, 0, LW_LOG_INFO, NULL, NULL}
 #define LW_TOKEN_INIT {sizeof(lw_token), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 #define LW_STATS_INIT {sizeof(lw_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
-#define LW_WAITS_INIT {sizeof(lw_waits), 0, 0, 0, 0, 0, 0, {0}}
+#define LW_WAITS_INIT {sizeof(lw_waits), 0, 0, 0, 0, 0, 0, {0}, 0, 0}
 /* clang-format on */
 
 /* The right to one contribution. The job's data is one endless stream of samples numbered from 0:
@@ -182,13 +182,17 @@ typedef struct lw_stats {
  * the link and to the shards' own work. */
 typedef struct lw_waits {
     size_t size;
-    int64_t for_others_ns; /* its gradients were in, and those of other workers were not */
-    int64_t for_worker_ns; /* the part of that which is due to `worker` */
-    int64_t by_others_ns;  /* other workers waited so for this one */
+    int64_t for_others_ns; /* its gradients were in, and other workers still computed theirs */
+    int64_t for_worker_ns; /* the part of that and of for_last_ns which is due to `worker` */
+    int64_t by_others_ns;  /* other workers waited in those two ways for this one */
     int64_t shard_cpu_ns;  /* the CPU time of the busiest thread of any shard, */
     int shard;             /* which is this one's */
     int worker;            /* the id of the one that it waited for most, or 0 */
     char worker_name[80];  /* "host pid 123", as that worker says */
+
+    /* Its gradients were in, and those of others were computed but still on their way. */
+    int64_t for_links_ns; /* over the network */
+    int64_t for_last_ns;  /* from one last worker, whose way is like this one's */
 } lw_waits;
 
 /* The library's version, as "major.minor.patch". */

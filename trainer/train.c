@@ -239,6 +239,8 @@ static struct time_spent account(const struct outcome *outcome, const struct tot
         .stall_seconds = outcome->has_values ? 0 : last_wait_s,
         .for_others_seconds = (double)waits.for_others_ns / 1e9,
         .for_worker_seconds = (double)waits.for_worker_ns / 1e9,
+        .for_links_seconds = (double)waits.for_links_ns / 1e9,
+        .for_last_seconds = (double)waits.for_last_ns / 1e9,
         .by_others_seconds = (double)waits.by_others_ns / 1e9,
         .shard_cpu_seconds = (double)waits.shard_cpu_ns / 1e9,
         .worker = waits.worker,

@@ -1,4 +1,5 @@
-/* Adds up what the shards tell of each step's delays, for lw_take_waits(). */
+/* Tells the shards what each step took the caller, and adds up what they tell of its delays. */
+#include <math.h>
 #include <stdio.h>
 
 #include "libworker/core/client_state.h"
@@ -28,7 +29,7 @@ static void blame(struct causes *causes, const Pb__Delays *delays)
         chosen->worker = delays->worker;
         snprintf(chosen->name, sizeof chosen->name, "%s", delays->name);
     }
-    chosen->ns += plausible(delays->held_ns);
+    chosen->ns += plausible(delays->held_ns) + plausible(delays->alone_ns);
 }
 
 void causes_note(struct client *client, struct delay_sums *sums, const Pb__Delays *delays)
@@ -37,24 +38,29 @@ void causes_note(struct client *client, struct delay_sums *sums, const Pb__Delay
         return;
     sums->told = true;
     sums->held_ns += plausible(delays->held_ns);
+    sums->crossing_ns += plausible(delays->crossing_ns);
+    sums->alone_ns += plausible(delays->alone_ns);
     sums->holding_ns += plausible(delays->holding_ns);
     sums->busy_ns += plausible(delays->busy_ns);
-    if (delays->held_ns > 0)
+    if (delays->worker)
         blame(&client->causes, delays);
 }
 
-/* A shard beside a worker has that one's gradients long before the others', however fast those are.
- * So a worker waits for others only as long as all lanes agree. */
+/* A worker that is slow is so on every lane. Where only some wait for it, the fault lies on the way
+ * to those, so it gets only the blame that all lanes agree on. */
 void causes_gather(struct client *client)
 {
     struct causes *causes = &client->causes;
-    struct delay_sums agreed = {UINT64_MAX, UINT64_MAX, .busy_ns = 0};
+    struct delay_sums agreed = {
+        .held_ns = UINT64_MAX, .alone_ns = UINT64_MAX, .holding_ns = UINT64_MAX};
     for (uint32_t i = 0; i < client->member.link_count; i++) {
         struct link *link = &client->member.links[i];
         if (!link->delays.told)
             continue;
         agreed.told = true;
         agreed.held_ns = min_u64(agreed.held_ns, link->delays.held_ns);
+        agreed.crossing_ns = max_u64(agreed.crossing_ns, link->delays.crossing_ns);
+        agreed.alone_ns = min_u64(agreed.alone_ns, link->delays.alone_ns);
         agreed.holding_ns = min_u64(agreed.holding_ns, link->delays.holding_ns);
         if (link->delays.busy_ns > agreed.busy_ns) {
             agreed.busy_ns = link->delays.busy_ns;
@@ -64,6 +70,8 @@ void causes_gather(struct client *client)
     }
     if (agreed.told) {
         causes->sums.held_ns += agreed.held_ns;
+        causes->sums.crossing_ns += agreed.crossing_ns;
+        causes->sums.alone_ns += agreed.alone_ns;
         causes->sums.holding_ns += agreed.holding_ns;
         causes->sums.busy_ns += agreed.busy_ns;
     }
@@ -80,14 +88,30 @@ void client_take_waits(struct client *client, lw_waits *waits)
         worst = culprit->ns > worst->ns ? culprit : worst;
     }
     waits->for_others_ns = (int64_t)min_u64(causes->sums.held_ns, MAX_COUNTER);
+    waits->for_links_ns = (int64_t)min_u64(causes->sums.crossing_ns, MAX_COUNTER);
+    waits->for_last_ns = (int64_t)min_u64(causes->sums.alone_ns, MAX_COUNTER);
     waits->by_others_ns = (int64_t)min_u64(causes->sums.holding_ns, MAX_COUNTER);
     waits->shard_cpu_ns = (int64_t)min_u64(causes->sums.busy_ns, MAX_COUNTER);
     waits->shard = (int)causes->busiest_shard;
-    if (waits->for_others_ns > 0 && blamed_ns > 0) {
+    double own_doing_ns = (double)waits->for_others_ns + (double)waits->for_last_ns;
+    if (own_doing_ns > 0 && blamed_ns > 0) {
         waits->worker = (int)worst->worker;
         waits->for_worker_ns =
-            (int64_t)((double)waits->for_others_ns * ((double)worst->ns / blamed_ns));
+            (int64_t)fmin(own_doing_ns * ((double)worst->ns / blamed_ns), (double)MAX_COUNTER);
         snprintf(waits->worker_name, sizeof waits->worker_name, "%s", worst->name);
     }
     *causes = (struct causes){0};
+}
+
+bool client_wants_own_time(const struct client *client, bool ending)
+{
+    return client->caller == CALLER_IN_STEP && client->own_stage != client->stage &&
+           (ending || client->pushed == client->pushable);
+}
+
+void client_note_own_time(struct client *client, uint64_t clock_ns)
+{
+    client->own_ns = clock_ns - min_u64(clock_ns, client->own_clock_ns);
+    client->own_clock_ns = clock_ns;
+    client->own_stage = client->stage;
 }

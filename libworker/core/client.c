@@ -348,6 +348,7 @@ static void send_requests(struct client *client)
     if (member->ask_due) {
         Pb__Ask ask = PB__ASK__INIT;
         ask.flushed = member->flush_due;
+        ask.own_ns = client->own_ns;
         channel_send(queue, &ask.base);
     } else if (member->flush_due) {
         channel_send(queue, &((Pb__Flushed)PB__FLUSHED__INIT).base);

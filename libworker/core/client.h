@@ -71,6 +71,12 @@ bool client_is_stale(const struct client *client);
 void client_stats(const struct client *client, lw_stats *stats);
 void client_take_waits(struct client *client, lw_waits *waits); /* which starts as zeros */
 
+/* Once a step, the shards hear how long the caller worked on it. The first says whether it is time
+ * for that: after its last push, or else when it is `ending`. `clock_ns` counts from the join, and
+ * stands still while the caller waits. */
+bool client_wants_own_time(const struct client *client, bool ending);
+void client_note_own_time(struct client *client, uint64_t clock_ns);
+
 /* A push has two halves, between which the caller fills the gradient's buffer. */
 int client_begin_push(struct client *client, uint32_t variable, struct error *error);
 void client_end_push(struct client *client, uint32_t variable);

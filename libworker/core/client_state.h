@@ -60,7 +60,7 @@ struct stage {
 
 /* Of Delays. */
 struct delay_sums {
-    uint64_t held_ns, holding_ns, busy_ns;
+    uint64_t held_ns, crossing_ns, alone_ns, holding_ns, busy_ns;
     bool told;
 };
 
@@ -195,6 +195,7 @@ struct client {
     uint64_t late_step, rejected_step; /* 1 + the last that was counted */
     uint64_t seen_roster;
     struct causes causes;
+    uint64_t own_ns, own_clock_ns, own_stage; /* see client_note_own_time() */
 
     struct span join_span, step_span;
     uint64_t ask_slices_ms;

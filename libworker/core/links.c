@@ -153,6 +153,7 @@ static void send_work(void *owner)
     work.samples = stage->samples;
     work.roster = client->shards.roster_version;
     work.order = client->shards.order_serial;
+    work.own_ns = client->own_ns;
     work.exact = client->member.exact;
     spans_begin_frame(link, &link->push_span, SPAN_PUSH, work.step, pushes, work.n_pushes);
     channel_send_gather(link->channel, &work.base, &link->gather);

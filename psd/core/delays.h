@@ -2,7 +2,8 @@
  * what bounds it. This rides on frames that go to it anyway.
  *
  * A lane knows who delivered a step last. In async mode and where a lane adds in rank order, the
- * token queue knows who asked last. */
+ * token queue knows who asked last. Being last is not being slow: on a full link somebody is. So a
+ * wait is a worker's doing only as far as its own loop took longer. */
 #ifndef PSD_CORE_DELAYS_H
 #define PSD_CORE_DELAYS_H
 
@@ -19,15 +20,16 @@ struct session;
 struct arrival {
     uint32_t worker;
     char name[WORKER_NAME_BYTES];
-    uint64_t next_step, at_ns;
+    uint64_t next_step, at_ns, own_ns;
 };
 
 /* What a worker has not been told yet. */
 struct delays {
     bool due;
-    uint64_t held_ns;
-    uint64_t told_holding_ns, told_busy_ns;
-    uint64_t asked_ns; /* the queue's only */
+    uint64_t held_ns, crossing_ns, alone_ns, holding_ns; /* as in Delays */
+    uint64_t own_ns;                                     /* as it last said */
+    uint64_t told_busy_ns;                               /* a lane's only */
+    uint64_t asked_ns, told_waited_ns;                   /* the queue's only */
 };
 
 void delays_attach(struct peer *peer, const char *name);
@@ -40,6 +42,6 @@ Pb__Delays *delays_of_peer(struct peer *peer, Pb__Delays *room);
 Pb__Delays *delays_of_session(struct session *session, Pb__Delays *room);
 
 /* Before the queue hears of an Ask or a Flushed. */
-void delays_note_ask(struct session *session);
+void delays_note_ask(struct session *session, uint64_t own_ns);
 
 #endif

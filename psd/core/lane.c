@@ -110,6 +110,7 @@ static int receive_work(void *owner, const struct frame *frame, struct error *er
         return error_set(error, "it went back from step %" PRIu64, peer->floor);
     bool advances = floor > peer->floor || work->horizon > lane->horizon;
     uint32_t taken_before = peer->taken;
+    peer->delays.own_ns = work->own_ns;
     pace_note_floor(peer, floor);
     peer->floor = floor;
     peer->exact |= work->exact;

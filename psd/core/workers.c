@@ -261,13 +261,13 @@ int workers_receive(struct session *session, const struct frame *frame, struct e
     if (frame->type == MESSAGE_ASK && session->enlisted) {
         const Pb__Ask *ask = frame->header;
         timing_ask(session);
-        delays_note_ask(session);
+        delays_note_ask(session, ask->own_ns);
         queue_ask(&shard->queue, &session->member, ask->flushed, shard->now_ms);
         return 0;
     }
     if (frame->type == MESSAGE_FLUSHED && session->enlisted) {
         if (session->member.asking) {
-            delays_note_ask(session);
+            delays_note_ask(session, 0);
             queue_ask(&shard->queue, &session->member, true, shard->now_ms);
         }
         return 0;

@@ -74,11 +74,21 @@ def test_with_nothing_planted_it_is_compute(processes):
 def test_a_slow_worker_is_named(processes, flags, advice):
     shards = processes.shards(2, "--threads", 2)
     steps = 15 if "async" in flags else 5
-    step_ms = [FAST_MS, 3 * FAST_MS, SLOW_MS]
+    step_ms = [FAST_MS, 2 * FAST_MS, SLOW_MS]
     *others, slow = run_job(processes, shards, *RESNET20, *flags, step_ms=step_ms, steps=steps)
     for results in others:
         assert_blames(results, slow, shards, advice)
     assert_bound(slow, "compute", "other workers waited for it for .*smaller --batch-size")
+
+
+def test_two_slow_workers_are_not_taken_for_the_link(processes):
+    shards = processes.shards(1)
+    step_ms = [FAST_MS, SLOW_MS, SLOW_MS]
+    fast, *slow = run_job(
+        processes, shards, *RESNET20, "--transport", "tcp", step_ms=step_ms, steps=4
+    )
+    assert_bound(fast, "worker", rf"pid ({slow[0]['pid']}|{slow[1]['pid']})\)")
+    assert [each["bound"] for each in slow] == ["compute", "compute"]
 
 
 @pytest.mark.parametrize(
@@ -110,6 +120,14 @@ def test_a_slow_link_between_hosts_that_each_have_a_shard(processes, network):
     shards = processes.shards(2, hosts=hosts)
     for each in run_job(processes, shards, *RESNET20, step_ms=[FAST_MS] * 2, hosts=hosts, steps=4):
         assert_bound(each, "link", " in; try --wire bf16")
+
+
+def test_one_shard_with_a_full_link_beside_one_of_its_workers(processes, network):
+    """Somebody's gradients always come last, and the worker on the shard's host waits for all."""
+    hosts = network.hosts(5, mbit=3 * SLOW_MBIT)
+    shards = processes.shards(1, hosts=hosts[:1])
+    for each in run_job(processes, shards, *RESNET20, step_ms=[FAST_MS] * 5, hosts=hosts, steps=4):
+        assert_bound(each, "link", "more shards")
 
 
 def test_one_worker_with_a_slow_link(processes, network):

@@ -16,6 +16,10 @@
 /* A shard whose thread was busy for this part of the wait for it was no faster than the link. */
 #define BUSY_SHARD 0.7
 
+/* On a link that all share, somebody is last too. One that is so for this part of the wait has a
+ * slow link of its own. */
+#define OWN_LINK 0.5
+
 /* With no link in between, one that ran for less than this part was kept from running. */
 #define STARVED_SHARD 0.3
 
@@ -55,7 +59,8 @@ static void conclude(struct finding *finding, const char *cause, double seconds)
 static bool tell_of_others(struct finding *finding, double seconds)
 {
     const struct time_spent *spent = finding->spent;
-    bool holds = spent->by_others_seconds >= fmax(NOTABLE_SHARE * spent->seconds, seconds / 3);
+    bool holds =
+        spent->by_others_seconds >= fmax(NOTABLE_SHARE * spent->seconds, OWN_LINK * seconds);
     bool late = spent->late_steps > 0 && 2 * spent->late_steps >= spent->steps;
     if (holds)
         say(finding, ", and other workers waited for it for %.0f%%",
@@ -96,7 +101,7 @@ static void blame_input(struct finding *finding, double seconds)
 static void blame_others(struct finding *finding, double seconds)
 {
     const struct time_spent *spent = finding->spent;
-    double part = spent->for_worker_seconds / spent->for_others_seconds;
+    double part = spent->for_worker_seconds / (spent->for_others_seconds + spent->for_last_seconds);
     char name[sizeof spent->worker_name];
     memcpy(name, spent->worker_name, sizeof name);
     text_clean(name);
@@ -135,6 +140,17 @@ static void blame_link(struct finding *finding, double seconds)
         : own                       ? "--wire bf16 or "
                                     : "--wire bf16, ",
         own ? "" : " or, if a shard's link is full, more shards on hosts of their own");
+}
+
+static void blame_links_of_others(struct finding *finding, double seconds)
+{
+    conclude(finding, "link", seconds);
+    say(finding,
+        "the link: this worker shares memory with the shards, and waited for other workers' "
+        "gradients to cross the network for %.0f%% of the time; try %sa larger --batch-size or "
+        "more "
+        "shards on hosts of their own",
+        percent(finding, seconds), finding->setting->bf16_wire ? "" : "--wire bf16, ");
 }
 
 static void blame_shards(struct finding *finding, double seconds)
@@ -178,6 +194,11 @@ struct bound bound_find(const struct time_spent *spent, const struct setting *se
     double faults = fmin(spent->rejoin_seconds + spent->stall_seconds, spent->exchange_seconds);
     double others = fmin(spent->for_others_seconds, spent->exchange_seconds - faults);
     double rest = spent->exchange_seconds - faults - others;
+    bool busy_shard = spent->shard_cpu_seconds >= BUSY_SHARD * rest;
+    if (!busy_shard && spent->for_last_seconds >= OWN_LINK * rest) {
+        others += fmin(spent->for_last_seconds, rest);
+        rest -= fmin(spent->for_last_seconds, rest);
+    }
     double longest = fmax(fmax(input, faults), fmax(others, rest));
     if (share_of(&finding, longest) < NOTABLE_SHARE)
         blame_compute(&finding, spent->seconds - input - spent->exchange_seconds);
@@ -187,10 +208,12 @@ struct bound bound_find(const struct time_spent *spent, const struct setting *se
         blame_faults(&finding, faults);
     else if (longest == others)
         blame_others(&finding, others);
-    else if (!setting->over_tcp || spent->shard_cpu_seconds >= BUSY_SHARD * rest)
-        blame_shards(&finding, rest);
-    else
+    else if (!busy_shard && setting->over_tcp)
         blame_link(&finding, rest);
+    else if (!busy_shard && spent->for_links_seconds >= rest / 2)
+        blame_links_of_others(&finding, rest);
+    else
+        blame_shards(&finding, rest);
     say(&finding, ".");
     return finding.bound;
 }

@@ -16,7 +16,8 @@ struct time_spent {
     double stall_seconds;  /* in a step that never ended */
 
     /* As the shards tell it: see lw_waits. */
-    double for_others_seconds, for_worker_seconds, by_others_seconds, shard_cpu_seconds;
+    double for_others_seconds, for_worker_seconds, for_links_seconds, for_last_seconds;
+    double by_others_seconds, shard_cpu_seconds;
     int worker, shard;
     char worker_name[80];
 

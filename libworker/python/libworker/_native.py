@@ -100,6 +100,8 @@ class WaitsStruct(ctypes.Structure):
         ("shard", c_int),
         ("worker", c_int),
         ("worker_name", ctypes.c_char * 80),
+        ("for_links_ns", c_int64),
+        ("for_last_ns", c_int64),
     )
 
 

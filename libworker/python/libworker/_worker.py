@@ -72,6 +72,8 @@ class Waits:
     shard: int
     worker: int
     worker_name: str
+    for_links_ns: int
+    for_last_ns: int
 
 
 Record = TypeVar("Record", Token, Stats, Waits)
