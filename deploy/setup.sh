@@ -30,7 +30,8 @@ build=(
 )
 demo=("${build[@]}" dataset-fashion-mnist)
 gpu=("${demo[@]}" libcmocka-dev)
-test=("${gpu[@]}" strace systemd iproute2 iperf3 prometheus python3-venv abigail-tools mandoc zsh fish)
+test=("${gpu[@]}" jq strace systemd iproute2 iperf3 prometheus python3-venv abigail-tools mandoc zsh fish)
+test+=(docker-compose)
 test+=(openmpi-bin slurmctld slurmd slurm-client munge)
 lint=("${test[@]}" clang-format clang-tidy libomp-dev shellcheck git)
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import exchange, limits, pytorch
+from bench import exchange, limits, pytorch, tracing
 from bench.session import Session
 from harness import ROOT, Network, NoNamespacesError
 
@@ -36,6 +36,7 @@ CASES = {
         limits.idle,
         limits.backup_workers,
         limits.checkpoints,
+        tracing.tracing,
     )
 }
 CONTENDERS = [
