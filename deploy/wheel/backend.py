@@ -9,13 +9,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import mesonpy
 
-build_editable = mesonpy.build_editable
 build_sdist = mesonpy.build_sdist
-get_requires_for_build_editable = mesonpy.get_requires_for_build_editable
 get_requires_for_build_sdist = mesonpy.get_requires_for_build_sdist
 get_requires_for_build_wheel = mesonpy.get_requires_for_build_wheel
 
@@ -40,3 +38,10 @@ def build_wheel(
         _run_module("auditwheel", "repair", "--wheel-dir", Path(scratch, "repaired"), tagged)
         (repaired,) = Path(scratch, "repaired").glob("*.whl")
         return repaired.replace(Path(wheel_directory, repaired.name)).name
+
+
+def build_editable(*_: object, **__: object) -> NoReturn:
+    sys.exit(
+        "an editable install would lack the library and the programs. Leave out -e, or put "
+        "libworker/python on PYTHONPATH as docs/install.md shows"
+    )

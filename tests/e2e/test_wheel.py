@@ -102,3 +102,9 @@ def test_missing_libraries_are_named_with_the_next_step(processes, tmp_path):
     environment = {**TOOLS, "PKG_CONFIG_LIBDIR": str(tmp_path / "pkgconfig")}
     failed = processes.run(*BUILD_WHEEL, env=environment, expect=1)
     assert "sudo apt-get install libsodium-dev libuv1-dev\n" in failed.stdout + failed.stderr
+
+
+def test_an_editable_install_is_refused_with_the_next_step(processes):
+    install = ("install", "--no-build-isolation", "--no-deps", "--no-index", "--target", "here")
+    failed = processes.run(*PIP, *install, "-e", ROOT, env=TOOLS, expect=1)
+    assert "Leave out -e" in failed.stdout + failed.stderr
