@@ -136,7 +136,9 @@ int place_find(struct place *place, const struct settings *settings, struct erro
         place->scheduler = SCHEDULER_MPIRUN;
         return read_tasks(place, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", error);
     }
-    bool in_shell = number_of("SLURM_STEP_ID") >= SLURM_SPECIAL_STEPS || getenv("SLURM_PTY_PORT");
+    /* The steps that a shell of `srun --pty` starts inherit its variable, but not its terminal. */
+    bool in_shell = number_of("SLURM_STEP_ID") >= SLURM_SPECIAL_STEPS ||
+                    (getenv("SLURM_PTY_PORT") && isatty(STDIN_FILENO));
     if (number_of("SLURM_STEP_NUM_TASKS") > 0 && !in_shell &&
         number_of("PMI_SIZE") <= number_of("SLURM_STEP_NUM_TASKS")) {
         place->scheduler = SCHEDULER_SLURM;

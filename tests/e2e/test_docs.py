@@ -10,7 +10,13 @@ PROGRAMS = ("psd", "psctl", "psrun", "worker")
 FLAG = r"(?<![\w-])--[a-z][\w-]*"
 
 # Scripts whose flags the pages may name without naming the script.
-SCRIPTS = ("deploy", "libworker/examples", "libworker/sweep", "tests/bench", "tests/chaos")
+SCRIPTS = (
+    "deploy",
+    "libworker/examples",
+    "libworker/python/libworker/sweep",
+    "tests/bench",
+    "tests/chaos",
+)
 
 
 def code_in(page: str) -> list[str]:

@@ -54,6 +54,24 @@ def test_two_jobs_run_side_by_side_and_each_has_a_secret(processes, tmp_path):
         assert run.wait().stdout.count("done [-10.0]") == 2
 
 
+def test_slurm_steps_that_want_the_same_port_do_not_mix(processes, network, tmp_path):
+    """Real steps collide too rarely for a test, so these variables are ours."""
+    [host] = network.hosts(1)
+    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    step |= {"SLURM_STEP_NODELIST": "127.0.[0-1].[1,3-5],other[1-2]", "SLURM_PTY_PORT": "1"}
+    script = "echo $PSD_PS; until [ -e go ]; do sleep 0.05; done"
+    tasks, servers = [], []
+    for srun_port in "12":
+        for task in "01":
+            env = step | {"SLURM_SRUN_COMM_PORT": srun_port, "SLURM_PROCID": task}
+            tasks.append(processes.start("psrun", "sh", "-c", script, host=host, env=env))
+        servers += [task.wait_for(r"^(?:\[rank 1\] )?(127\S+)$")[1] for task in tasks[-2:]]
+    assert servers[0] == servers[1] != servers[2] == servers[3]
+    (tmp_path / "go").touch()
+    for task in tasks:
+        task.wait()
+
+
 def test_a_dead_worker_sets_the_status_but_the_job_finishes(processes):
     plan = launched.command(at_step_3={"0": KILL_SELF})
     run = processes.run("psrun", "--workers", 2, *plan, expect=137)

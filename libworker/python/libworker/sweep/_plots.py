@@ -50,7 +50,7 @@ def _draw_ideal(axes: Axes, series: Sequence[Series]) -> list[Line2D]:
     ends = sorted({workers for one in series for workers in one.points})
     if not ideals or max(ideals) > 1.05 * min(ideals):
         return []
-    return axes.plot(ends, [max(ideals) * x for x in ends], ":", color="grey", zorder=1)
+    return list(axes.plot(ends, [max(ideals) * x for x in ends], ":", color="grey", zorder=1))
 
 
 def _name(one: Series, compared: bool) -> str:
@@ -85,7 +85,7 @@ def _figure(axis: str, series: Sequence[Series], sweeps: Sequence[Sweep]) -> Fig
         panel.set_ylim(0, 1.05 * panel.get_ylim()[1])
         panel.grid(alpha=0.3)
         panel.spines[["top", "right"]].set_visible(False)
-    columns = 3 if max(map(len, names)) < 36 else 2 if max(map(len, names)) < 60 else 1
+    columns = 3 if max(map(len, names)) < 28 else 2 if max(map(len, names)) < 48 else 1
     figure.legend(lines, names, loc="outside lower center", ncols=columns, frameon=False)
     return figure
 

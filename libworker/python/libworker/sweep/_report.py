@@ -33,6 +33,7 @@ def _facts(sweep: Sweep) -> dict[str, str]:
     facts = {
         "command": shlex.join(setup.command),
         "launcher": shlex.join(setup.launcher) or f"psrun alone, on {setup.machine}",
+        "hosts": ", ".join(map(str, sorted({run.hosts for run in runs} - {0}))),
         "shards": "in tasks of their own" if setup.apart else "beside the workers",
         "variables": shlex.join(f"{name}={value}" for name, value in setup.environment.items()),
         "timed steps": f"{setup.steps} for each worker" if setup.steps else "",
