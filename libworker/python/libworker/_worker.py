@@ -85,7 +85,7 @@ def version() -> str:
 
 
 class Worker:
-    """One worker of a job. Without `servers` it embeds a shard.
+    """One worker of a job. Without `servers` it takes PSD_PS, or else embeds a shard.
 
     The options are those of lw_options, and three more. `keep_state` lets get_state() work after
     the job's end, by holding the shards until finish(). `trace` names a file for a timeline, which
