@@ -6,7 +6,7 @@ import torch
 import libworker
 from harness import in_threads
 from harness.torch_jobs import assert_same, batch, make_model, train_step
-from libworker.torch import DistributedOptimizer, LocalOptimizer
+from libworker.torch import DataLoader, DistributedOptimizer, LocalOptimizer
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -74,3 +74,47 @@ def test_every_50_steps_sends_a_fiftieth_of_the_bytes(processes):
         return end.bytes_sent + end.bytes_received - start.bytes_sent - start.bytes_received
 
     assert bytes_of(DistributedOptimizer) / bytes_of(LocalOptimizer, every=50) > 49
+
+
+def descend(servers, steps, slope=1, every=4, dtype=torch.float32, start=0, **options):
+    model = torch.nn.Linear(1, 1, bias=False, dtype=dtype)
+    torch.nn.init.constant_(model.weight, start)
+    sgd = torch.optim.SGD(model.parameters(), lr=1)
+    with LocalOptimizer(model, sgd, servers, every=every, **options) as optimizer:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            with optimizer.no_sync():
+                (slope * model.weight.sum()).backward()
+            optimizer.step()
+    return model.weight.item()
+
+
+def test_a_short_round_weighs_less(processes):
+    servers = processes.shards(1).servers
+    ends = in_threads(*(lambda n=n: descend(servers, n, workers=2) for n in (1, 3)))
+    assert ends == [-(1 * 1 + 3 * 3) / 4] * 2
+
+
+def test_async_rounds_add_up_to_the_mean(processes):
+    job = {"workers": 2, "mode": "async", "max_staleness": 1}
+    servers = processes.shards(1).servers
+    assert min(in_threads(*[lambda: descend(servers, 8, **job)] * 2)) == -8
+
+
+def test_rounding_to_bfloat16_does_not_undo_small_outer_steps():
+    outer = libworker.SGD(lr=2**-8)
+    assert descend(None, 128, 2**-4, 1, torch.bfloat16, 1, outer=outer) == 1 - 2**-5
+    assert descend(None, 1, 0, 1, torch.bfloat16, 1, outer=outer) == 1
+
+
+def test_a_grad_scaler_skips_a_step_and_the_round_goes_on():
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    sgd, scaler = torch.optim.SGD(model.parameters(), lr=1), torch.amp.GradScaler("cpu")
+    with LocalOptimizer(model, sgd, every=2, samples=1, total_samples=4) as optimizer:
+        for slope in DataLoader(torch.tensor([1, torch.inf, 2, 4]), optimizer):
+            optimizer.zero_grad()
+            scaler.scale((slope * model.weight).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert model.weight.item() == -7

@@ -278,6 +278,45 @@ def test_a_stray_backward_between_steps_as_in_a_gan():
     compare(loop, make_model())
 
 
+def test_hooks_of_the_wrapped_optimizer_run():
+    calls = []
+
+    def optimizer_of(model):
+        optimizer = sgd(model)
+        optimizer.register_step_pre_hook(lambda *_: CHANGES["clip-values"](model, optimizer))
+        optimizer.register_step_post_hook(lambda *_: calls.append(model[6].bias.sum().item()))
+        return optimizer
+
+    compare(plain_loop, None, optimizer_of)
+    assert calls[STEPS:] == pytest.approx(calls[:STEPS], abs=1e-6)
+
+
+def test_no_gradient_from_a_function_is_no_gradient():
+    class Blocked(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda *_: None)
+
+    def loop(model, optimizer):
+        for _ in range(STEPS):
+            optimizer.zero_grad()
+            (Blocked.apply(model.weight).sum() + model.bias.sum()).backward()
+            optimizer.step()
+
+    compare(loop, nn.Linear(2, 2))
+
+
+def test_a_compiled_model_keeps_its_names():
+    model, reference = make_model(), make_model()
+    compiled = torch.compile(model, backend="eager")
+    with pytest.raises(ValueError, match="leave out overlap"):
+        DistributedOptimizer(compiled, sgd(model), overlap=True)
+    with DistributedOptimizer(compiled, sgd(model)) as optimizer:
+        plain_loop(compiled, optimizer)
+    plain_loop(reference, sgd(reference))
+    assert_same(model, reference)
+    assert [each.name for each in optimizer._variables] == list(reference.state_dict())
+
+
 def test_a_closure_and_step_hooks():
     def loop(model, optimizer):
         calls = itertools.count()

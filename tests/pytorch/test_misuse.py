@@ -2,15 +2,18 @@
 
 import copy
 import gc
+import logging
+import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
 from torch import nn
 
 import libworker
-from harness import in_threads
+from harness import free_port, in_threads, wait_until
 from harness.torch_jobs import assert_same, batch, loss_of, make_model, make_optimizer, train_step
 from libworker.torch import DistributedOptimizer, LocalOptimizer
 
@@ -153,6 +156,7 @@ def test_changes_to_the_model_are_not_lost_in_silence():
         model[6].bias.data = torch.zeros(4)
         with pytest.raises(ValueError, match=r"had the shape \(5.*now has \(4"):
             optimizer.step()
+        optimizer.close()
 
     model = make_model()
     model[0].requires_grad_(False)
@@ -180,13 +184,13 @@ def test_a_worker_that_gives_up_does_not_hold_the_others(processes, how):
     def give_up():
         kept.append(model := make_model())
         optimizer = wrapped(model, servers, workers=2)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
         loss_of(model, batch(0)).backward()
         if how == "with":
             kept.append(optimizer)
             with pytest.raises(KeyError), optimizer:
                 raise KeyError
-        del optimizer
-        gc.collect()
+        del optimizer, scheduler
 
     def go_on():
         model = make_model()
@@ -195,7 +199,87 @@ def test_a_worker_that_gives_up_does_not_hold_the_others(processes, how):
                 train_step(model, optimizer, batch(step))
             return optimizer.world
 
-    assert in_threads(give_up, go_on)[1] == 1
+    gc.disable()  # an idle program collects nothing
+    try:
+        assert in_threads(give_up, go_on)[1] == 1
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("same_model", [False, True])
+def test_a_cell_that_runs_again_replaces_its_wrapper(processes, same_model):
+    servers = None if same_model else processes.shards(1).servers
+    model = make_model()
+    first = wrapped(model, servers)
+    for step in range(3):
+        train_step(model, first, batch(step))
+    model = model if same_model else make_model(seed=1)
+    with wrapped(model, servers) as second:
+        train_step(model, second, batch(3))
+        assert first.done and second.world == 1
+
+
+@pytest.mark.parametrize(
+    "wrap", [DistributedOptimizer, lambda *both: LocalOptimizer(*both, every=2)]
+)
+def test_the_wrapped_optimizer_cannot_be_stepped_past_the_job(wrap):
+    model = make_model()
+    inner = make_optimizer("sgd", model)
+    with wrap(model, inner), pytest.raises(libworker.OrderError, match="train this worker alone"):
+        train_step(model, inner, batch(0))
+    train_step(model, inner, batch(0))
+
+
+def test_a_pass_too_many_is_seen_after_a_cast():
+    model = make_model()
+    with wrapped(model, push="backward"):
+        model.bfloat16().float()
+        loss_of(model, batch(0)).backward()
+        with pytest.raises(libworker.OrderError, match="backward came again"):
+            loss_of(model, batch(1)).backward()
+
+
+@pytest.mark.parametrize(
+    ("layer", "outcome"), [(0, "make it a buffer"), (4, "the values on its shards stand")]
+)
+def test_a_change_through_data_draws_a_warning(layer, outcome):
+    model = make_model()
+    model[0].requires_grad_(False)
+    with wrapped(model) as optimizer:
+        train_step(model, optimizer, batch(0))
+        model[layer].weight.data.mul_(0.5)
+        with pytest.warns(UserWarning, match=f"'{layer}.weight' was changed .*{outcome}"):
+            train_step(model, optimizer, batch(1))
+
+
+def interrupt_when(condition):
+    def interrupt():
+        wait_until(condition, "the wait to be interrupted")
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    return pytest.raises(KeyboardInterrupt)
+
+
+def test_a_wait_speaks_without_any_logging_set_up(caplog):
+    with interrupt_when(lambda: caplog.records):
+        wrapped(make_model(), f"127.0.0.1:{free_port()}")
+    assert caplog.records[0].levelno == logging.WARNING
+    assert "waiting for 127.0.0.1" in caplog.records[0].message
+
+
+def test_after_ctrl_c_the_state_can_be_saved(processes, caplog):
+    shards = processes.shards(1, "--timeout", 1000)
+    model, reference = make_model(), make_model()
+    expected = make_optimizer("sgd", reference)
+    train_step(reference, expected, batch(0))
+    with wrapped(model, shards.servers) as optimizer:
+        shards[0].freeze()
+        with interrupt_when(lambda: "waiting for" in caplog.text):
+            train_step(model, optimizer, batch(0))
+        shards[0].thaw()
+        torch.testing.assert_close(optimizer.state_dict()["state"], expected.state_dict()["state"])
+        assert_same(model, reference)
 
 
 def test_without_pytorch_only_the_wrapper_is_missing():

@@ -6,11 +6,26 @@ from torch.optim import lr_scheduler
 
 from harness import in_threads, wait_until
 from harness.psctl import status
-from libworker.torch import DistributedOptimizer, LocalOptimizer
+from libworker.torch import DataLoader, DistributedOptimizer, LocalOptimizer
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+
+class Around(lr_scheduler.LRScheduler):
+    """As the packages for warming up are written."""
+
+    def __init__(self, optimizer):
+        self.after = lr_scheduler.ExponentialLR(optimizer, 0.9)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        if self.last_epoch > 3:
+            self.after.step()
+        return self.after.get_last_lr()
+
+
 SCHEDULERS = {
+    "around": Around,
     "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 40),
     "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
     "one-cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1, 40, cycle_momentum=False),
@@ -98,6 +113,56 @@ def test_a_rollback_takes_the_scheduler_back(processes, tmp_path):
     assert trainer.steps > 25
     assert trainer.rates == alone.rates
     assert trainer.model.weight.item() == pytest.approx(alone.model.weight.item(), rel=1e-6)
+
+
+def rates_by_epoch(servers, stop=None, at_step=None):
+    """Epochs of 10 samples in batches of 4, so of 3 steps or 2."""
+    model = torch.nn.Linear(1, 1)
+    inner = torch.optim.SGD(model.parameters(), lr=1)
+    optimizer = DistributedOptimizer(model, inner, servers, samples=4, total_samples=70)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    loader, seen = DataLoader(range(10), optimizer), set()
+    while not optimizer.done:
+        for _ in loader:
+            step, epoch = optimizer.token.step, loader.epoch
+            if step == stop:
+                optimizer.close()
+                return seen
+            if action := (at_step or {}).pop(step, None):
+                action()
+            optimizer.step()
+            seen.add((epoch, inner.param_groups[0]["lr"]))
+        scheduler.step()
+    optimizer.finish()
+    return seen
+
+
+HALVING = {(epoch, 0.5**epoch) for epoch in range(7)}
+
+
+@pytest.mark.parametrize("stop", [3, 7, 8, 10, 12])
+def test_a_scheduler_of_uneven_epochs_resumes(processes, stop):
+    servers = processes.shards(1).servers
+    assert rates_by_epoch(servers, stop) | rates_by_epoch(servers) == HALVING
+
+
+def test_a_rollback_into_an_earlier_epoch(processes, tmp_path):
+    shards = processes.shards(1, "--checkpoint-dir", tmp_path, "--checkpoint-steps", 7)
+
+    def crash():
+        shards[0].wait_for(r"checkpoint.* step 7\b")
+        shards.restart(0)
+
+    assert rates_by_epoch(shards.servers, at_step={11: crash}) == HALVING
+
+
+def test_in_async_mode_a_scheduler_counts_its_own_batches(processes):
+    servers = processes.shards(1).servers
+    early, late = in_threads(*[lambda: Trainer(servers, mode="async", workers=2)] * 2)
+    with early.optimizer, late.optimizer:
+        early.run_to(12)
+        late.run_to(16)
+        assert late.scheduler.last_epoch == late.steps
 
 
 def test_a_rate_that_follows_a_metric_is_taken_over(processes):

@@ -1,7 +1,10 @@
 """Several PyTorch workers: they match one process, and they come and go."""
 
+import functools
 import re
 import signal
+import threading
+import warnings
 
 import pytest
 import torch
@@ -15,7 +18,7 @@ from harness.torch_jobs import (
     make_scheduler,
     train_step,
 )
-from libworker.torch import DistributedOptimizer
+from libworker.torch import DistributedOptimizer, LocalOptimizer
 
 LINE = re.compile(r"^step (\d+) world (\d+) join (\d+) (\w+) (\S+)\n", re.MULTILINE)
 
@@ -124,6 +127,82 @@ def test_batch_norm_statistics_are_the_weighted_mean(processes):
     assert_same(first, second, 0)
     assert first.running_mean.tolist() == [0.5 * (2 * 1 + 10 * 3) / 4] * 3
     assert first.num_batches_tracked == 1
+
+
+def test_which_buffers_are_shared(processes):
+    servers = processes.shards(1).servers
+
+    def work(rank, samples):
+        model = torch.nn.Linear(1, 1)
+        model.register_buffer("changed_by_one", torch.zeros(1))
+        model.register_buffer("cache", torch.tensor([float(rank)]), persistent=False)
+        model.register_buffer("mask", torch.tensor([rank, -torch.inf]))
+        model.register_buffer("indices", torch.tensor([2**40 + rank]))
+        model.register_buffer("num_batches_tracked", torch.tensor(0))
+        inner = torch.optim.SGD(model.parameters())
+        with DistributedOptimizer(model, inner, servers, workers=2, samples=samples) as optimizer:
+            model.changed_by_one += 5 * rank
+            model.num_batches_tracked += 1 + rank
+            optimizer.step()
+        return [buffer[0].item() if buffer.ndim else buffer.item() for buffer in model.buffers()]
+
+    first, second = in_threads(lambda: work(0, 1), lambda: work(1, 3))
+    assert (first, second) == ([5, 0, 0, 2**40, 2], [5, 1, 1, 2**40 + 1, 2])
+
+
+def test_a_backup_worker_that_stalls_holds_nobody_up(processes):
+    job = {"servers": processes.shards(2).servers, "workers": 2, "aggregate": 1, "steps": 12}
+
+    def join():
+        model = make_model()
+        model.register_buffer("constant", torch.ones(3))
+        optimizer = DistributedOptimizer(model, make_optimizer("sgd", model), wire="bf16", **job)
+        return model, optimizer, make_scheduler(optimizer)
+
+    def train(model, optimizer, scheduler, steps):
+        for step in range(steps):
+            train_step(model, optimizer, batch(step))
+            rate = optimizer.param_groups[0]["lr"]
+            scheduler.step()
+        return rate
+
+    slow, fast = sorted(in_threads(join, join), key=lambda each: each[1].rank)
+    with slow[1], fast[1]:
+        train(*fast, 8)
+        train(*slow, 1)  # too late; its next token is the fast one's
+        step, rates = (
+            slow[1].token.step,
+            in_threads(lambda: train(*slow, 1), lambda: train(*fast, 1)),
+        )
+        assert step == 8 and rates[0] == rates[1]
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("every", [None, 2])
+def test_weights_that_are_loaded_after_wrapping_start_the_job(processes, mode, every):
+    job = {"servers": processes.shards(1).servers, "workers": 2, "mode": mode}
+    wanted = make_model(seed=5)
+    loaded = threading.Barrier(2)
+
+    def work():
+        model = make_model()
+        model[0].requires_grad_(False)
+        inner = torch.optim.SGD(model.parameters(), lr=0)
+        wrap = functools.partial(LocalOptimizer, every=every) if every else DistributedOptimizer
+        optimizer = wrap(model, inner, **job)
+        model.load_state_dict(wanted.state_dict())
+        loaded.wait()
+        for step in range(2):
+            train_step(model, optimizer, batch(step))
+        optimizer.close()
+        return wrap
+
+    with warnings.catch_warnings(action="error"):
+        wrap = in_threads(work, work)[0]
+    later = make_model(seed=6)
+    later[0].requires_grad_(False)
+    wrap(later, torch.optim.SGD(later.parameters(), lr=0), job["servers"], mode=mode).finish()
+    assert_same(later, wanted, 0)
 
 
 def test_a_returning_script_that_loads_its_old_checkpoint_harms_nothing(processes):

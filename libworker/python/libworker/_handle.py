@@ -91,6 +91,8 @@ class Handle:
                 level, line = self._lines.popleft()
             except IndexError:  # another thread took it
                 return
+            if line.startswith(b"waiting "):  # by default Python shows nothing below a warning
+                level = min(level, _LEVELS.index(logging.WARNING))
             logger.log(_LEVELS[level], "%s", line.decode(errors="replace"))
 
 

@@ -43,5 +43,5 @@ class Downloads:
     def wait(self) -> None:
         """Until all have been delivered."""
         while self._pending:
-            self._pending[0].result()
-            del self._pending[0]
+            self._pending[0].exception()  # waits, and Ctrl-C leaves it pending
+            self._pending.pop(0).result()

@@ -2,9 +2,8 @@
 
 import collections
 import functools
-import logging
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from libworker._errors import ArgumentError, OrderError
+from libworker._handle import logger
 from libworker.torch._member import Member, Slice
-
-logger = logging.getLogger("libworker")
 
 
 @functools.lru_cache(maxsize=4)
@@ -56,6 +54,7 @@ class Sampler:
             raise ArgumentError(
                 f"batch_size={batch_size} must divide the optimizer's samples={self._step_samples}"
             )
+        optimizer._epoch_samples = self._size
 
     @property
     def position(self) -> int:
@@ -90,7 +89,7 @@ class Sampler:
                     "in async mode a loader cannot ask this far ahead of step(); "
                     "use libworker.torch.DataLoader, or num_workers=0"
                 )
-            if ahead is None or ahead.position // self._size > epoch:
+            if ahead is None or ahead.position // self._size != epoch:
                 return
             given.append(ahead)
             yield from self._batches(ahead)
@@ -105,24 +104,6 @@ class Sampler:
         count = self._step_samples // self._batch
         parts = np.array_split(np.resize(indices, max(len(indices), count)), count)
         return [part.tolist() for part in parts]
-
-
-class _Batches:
-    """The data set of the inner loader. Its keys are whole batches, which may be empty."""
-
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
-        self.dataset, self._collate = dataset, collate
-
-    def __getitem__(self, indices: list[int]) -> Any:
-        if not indices:
-            return None
-        if fetch_all := getattr(self.dataset, "__getitems__", None):
-            return self._collate(fetch_all(indices))
-        return self._collate([self.dataset[index] for index in indices])
-
-
-def _as_it_is(batch: Any) -> Any:
-    return batch
 
 
 class _Requests:
@@ -144,7 +125,7 @@ class _Requests:
                 self.aim()
             data = optimizer._slice(self._step - optimizer._steps_taken)
             batches = self._sampler._batches(data) if data else []
-            self.made.append(batches[self._batch] if batches else [])
+            self.made.append(batches[self._batch] if batches else [0])  # or any filler
             if batches:
                 self._batch += 1
                 if self._batch >= len(batches):
@@ -168,7 +149,6 @@ class DataLoader:
         batch_size: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
         **options: Any,
     ) -> None:
         for name in {"sampler", "batch_sampler", "drop_last", "in_order"} & options.keys():
@@ -178,13 +158,7 @@ class DataLoader:
             dataset, optimizer, batch_size=batch_size, shuffle=shuffle, seed=seed
         )
         self._requests = _Requests(self.sampler)
-        self._loader = torch.utils.data.DataLoader(
-            _Batches(dataset, collate_fn or torch.utils.data.default_collate),
-            batch_size=None,
-            sampler=self._requests,
-            collate_fn=_as_it_is,
-            **options,
-        )
+        self._loader = torch.utils.data.DataLoader(dataset, batch_sampler=self._requests, **options)
         self._loaded: Iterator[Any] | None = None
 
     @property
@@ -200,7 +174,7 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         optimizer, epoch = self.sampler._optimizer, self.epoch
-        while (data := optimizer._slice(0)) and self.epoch <= epoch:
+        while (data := optimizer._slice(0)) and self.epoch == epoch:
             steps, batches = optimizer._steps_taken, self.sampler._batches(data)
             for taken, indices in enumerate(batches):
                 if optimizer._steps_taken != steps:

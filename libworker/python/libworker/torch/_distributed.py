@@ -1,7 +1,6 @@
 """An exchange in every step, with the optimizer on the shards."""
 
 import contextlib
-import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -9,12 +8,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from libworker._errors import ArgumentError, LostError, OrderError
+from libworker._handle import logger
 from libworker._worker import State
 from libworker.torch._member import Member, check_arguments
 from libworker.torch._settings import Settings
 from libworker.torch._variables import Parameter, to_array
-
-logger = logging.getLogger("libworker")
 
 _WATCHED_STEPS = 2  # the second shows what the loop does between step() and zero_grad()
 _PUSH_AT_STEP = 'wrap the optimizer with push="step"'
@@ -27,6 +25,14 @@ class _Mark(NamedTuple):
     version: int
     rate: float
     total: torch.Tensor
+
+
+def _is_compiled(module: torch.nn.Module) -> bool:
+    return (
+        isinstance(module, torch.jit.ScriptModule)
+        or "_orig_mod" in module._modules
+        or getattr(module, "_compiled_call_impl", None) is not None
+    )
 
 
 class DistributedOptimizer(Member):
@@ -43,8 +49,6 @@ class DistributedOptimizer(Member):
     With `overlap`, step() does not wait for the new values: each is awaited at its first use.
     """
 
-    _step_supports_amp_scaling = True  # so a GradScaler leaves the skipping of a step to us
-
     def __init__(
         self,
         model: torch.nn.Module,
@@ -59,6 +63,8 @@ class DistributedOptimizer(Member):
         check_arguments(model, optimizer, options)
         if push not in ("auto", "backward", "step"):
             raise ArgumentError(f"push must be 'auto', 'backward' or 'step', not {push!r}")
+        if overlap and any(map(_is_compiled, model.modules())):
+            raise ArgumentError("compiled code cannot wait for each value; leave out overlap=True")
         self._settings = Settings(optimizer)
         self._push, self._overlap = push, overlap
         self._passes = 1  # of backward in a step, outside no_sync()
@@ -88,8 +94,8 @@ class DistributedOptimizer(Member):
         """The hooks hold this optimizer weakly, so that dropping it leaves the job."""
         owner = weakref.ref(self)
 
-        def before(_: object) -> None:
-            if (optimizer := owner()) and not optimizer.done:
+        def before(gradients: Sequence[torch.Tensor | None]) -> None:
+            if (optimizer := owner()) and not optimizer.done and gradients[0] is not None:
                 optimizer._before_accumulating(parameter)
 
         def after(_: object) -> None:
@@ -102,8 +108,7 @@ class DistributedOptimizer(Member):
         parameter.hooks.append(accumulator.register_prehook(before))
         parameter.hooks.append(parameter.tensor.register_post_accumulate_grad_hook(after))
 
-    def _before_accumulating(self, parameter: Parameter) -> None:
-        tensor = parameter.tensor
+    def _check_may_accumulate(self, parameter: Parameter) -> None:
         if parameter.awaited:
             raise OrderError(
                 f"{parameter.name!r} was used by compiled code that did not wait for its new "
@@ -114,6 +119,11 @@ class DistributedOptimizer(Member):
                 f"the gradient of {parameter.name!r} has left, and backward came again before "
                 f"step(); run all passes but the last under optimizer.no_sync(), or {_PUSH_AT_STEP}"
             )
+
+    def _before_accumulating(self, parameter: Parameter) -> None:
+        self._catch_up()
+        self._check_may_accumulate(parameter)
+        tensor = parameter.tensor
         if parameter in self._marks:
             self._note_changes([parameter])
         is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
@@ -121,6 +131,7 @@ class DistributedOptimizer(Member):
             tensor.grad = parameter.gradient.zero_().detach()  # autograd adds into the arena
 
     def _after_accumulating(self, parameter: Parameter) -> None:
+        self._check_may_accumulate(parameter)  # a cast of the model drops the other hook
         self._marks.pop(parameter, None)
         gradient = parameter.tensor.grad
         if self._push == "step" or not self._syncing or gradient is None:
@@ -130,6 +141,7 @@ class DistributedOptimizer(Member):
         if self._push == "auto" or count == self._passes:
             self._marks[parameter] = self._mark(parameter, gradient)
         if self._push == "backward" and count == self._passes:
+            self._heed_overwrite(parameter)
             self._send(parameter)
 
     def _mark(self, parameter: Parameter, gradient: torch.Tensor) -> _Mark:
@@ -143,16 +155,13 @@ class DistributedOptimizer(Member):
 
     def _open_step(self) -> None:
         if not self._opened:
-            self._schedule.follow(self._token.step, self)
+            self._follow_schedule()
             self._settings.check_unchanged()
             for parameter in self._frozen:
                 self._heed_overwrite(parameter)
             self._opened = True
 
     def _send(self, parameter: Parameter) -> None:
-        if parameter.awaited:
-            parameter.load()
-        self._heed_overwrite(parameter)
         group, rate = parameter.group or 0, self._rate(parameter)
         if rate != self._rates[group]:
             self._worker.set_learning_rate(rate, group)
@@ -209,10 +218,10 @@ class DistributedOptimizer(Member):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.optimizer._opt_called = True  # which a scheduler of the wrapped optimizer looks for
         if not self._may_step():
             return loss
         self._open_step()
+        self._run_hooks(self.optimizer._optimizer_step_pre_hooks)
         self._note_changes(list(self._marks))
         if hasattr(self, "found_inf"):
             self._change = "the gradients, which a GradScaler has scaled,"
@@ -225,25 +234,21 @@ class DistributedOptimizer(Member):
         for parameter in self._trained:
             if parameter not in self._sent:
                 self._heed_overwrite(parameter)
-        self._unscale()
+        self._sits_out |= not self._unscale()
         for parameter in self._trained:
             if parameter not in self._sent and parameter.tensor.grad is not None:
                 self._send(parameter)
         self._choose_when_to_push()
         self._steps_taken += 1
         self._end_step()
-        self._begin_step()
+        self._run_hooks(self.optimizer._optimizer_step_post_hooks)
         return loss
 
-    def _unscale(self) -> None:
-        """A GradScaler sets these two for the time of the call."""
-        if getattr(self, "found_inf", False):
-            self._sits_out = True
-        elif (scale := getattr(self, "grad_scale", None)) is not None:
-            inverse = 1 / float(scale)
-            for parameter in self._trained:
-                if parameter.tensor.grad is not None:
-                    parameter.tensor.grad.detach().mul_(inverse)
+    def _run_hooks(self, hooks: dict[int, Callable[..., Any]]) -> None:
+        """Those of the wrapped optimizer, whose own step() never runs."""
+        for number, hook in list(hooks.items()):
+            if number != self._guard_id:
+                hook(self.optimizer, (self.optimizer,), {})
 
     def _choose_when_to_push(self) -> None:
         if self._push != "auto":
@@ -255,18 +260,20 @@ class DistributedOptimizer(Member):
         elif self._steps_taken + 1 >= _WATCHED_STEPS and self._counts:
             self._push = "backward"
 
-    def _begin_step(self) -> None:
+    def _turn(self) -> None:
         self._opened, self._change = False, None
         for table in (self._counts, self._marks, self._sent):
             table.clear()
-        if self._overlap and not self._done:
-            for parameter in self._trained:
-                parameter.tensor.grad = None  # its memory is the library's until the value is back
-            for variable in self._changing:
-                variable.load_on_first_use()
-        else:
-            for variable in self._changing:
-                variable.load()
+        super()._turn()
+
+    def _take_values(self) -> None:
+        if not self._overlap or self._done:
+            super()._take_values()
+            return
+        for parameter in self._trained:
+            parameter.tensor.grad = None  # its memory is the library's until the value is back
+        for variable in self._changing:
+            variable.load_on_first_use()
 
     def _settle(self) -> None:
         for variable in self._changing:
@@ -290,6 +297,7 @@ class DistributedOptimizer(Member):
                 "the optimizer's state is on the shards; "
                 "call state_dict() after a step(), and before finish()"
             )
+        self._catch_up()
         try:
             for parameter, state in zip(self._trained, self._fetch_state(), strict=True):
                 if state.updates and state.arrays:
@@ -317,8 +325,7 @@ class DistributedOptimizer(Member):
                 if self._done:
                     raise
             self._settle()
-            self._next_token()  # which joins again
-            self._begin_step()
+            self._turn()  # which joins again
 
     def _hand_over_state(self) -> None:
         if self.state and not self._job_is_new():

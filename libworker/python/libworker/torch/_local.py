@@ -1,5 +1,6 @@
 """An exchange every so many steps, for slow links: local SGD and DiLoCo."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -45,13 +46,17 @@ class LocalOptimizer(Member):
             return None
         if self._inner_step == 0:
             self._take_up_overwrites()
-        self._schedule.follow(self._token.step * self._steps_per_token + self._inner_step, self)
-        loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        self._follow_schedule(self._inner_step)
+        loss = self._step_inner(closure) if self._unscale() else None
         self._steps_taken += 1
         self._inner_step += 1
         if self._inner_step >= self._steps_in(self._token.samples):
             self._exchange()
         return loss
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """For loops that were written for the other wrappers. Backward sends nothing here."""
+        return contextlib.nullcontext()
 
     def state_dict(self) -> Any:
         """The wrapped optimizer's. The state of the outer one is in psd's checkpoints."""
@@ -59,6 +64,13 @@ class LocalOptimizer(Member):
 
     def load_state_dict(self, state_dict: Any) -> None:
         self.optimizer.load_state_dict(state_dict)
+
+    def _step_inner(self, closure: Callable[[], Any] | None) -> Any:
+        self._steps_inner = True
+        try:
+            return self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        finally:
+            self._steps_inner = False
 
     def _take_up_overwrites(self) -> None:
         """Later on, a change to a trained parameter is simply part of this worker's."""
@@ -76,11 +88,11 @@ class LocalOptimizer(Member):
                 torch.sub(
                     parameter.value.to(local.dtype).float(), local.cpu(), out=parameter.gradient
                 )
+                if self._is_async and self.world > 1:  # each change is applied alone
+                    parameter.gradient /= self.world
                 parameter.push(parameter.gradient, self._downloads)
         self._inner_step = 0
         self._end_step()
-        for variable in self._changing:
-            variable.load()
 
     def _settle(self) -> None:
         """The steps since the last exchange count too, by their samples."""

@@ -1,21 +1,19 @@
 """What both wrappers are: a torch optimizer on the outside, and a worker that holds a token."""
 
 import contextlib
-import sys
+import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
-from types import TracebackType
 from typing import Any, NamedTuple, Self
 
 import torch
 
 from libworker._errors import ArgumentError, Error, OrderError
 from libworker._worker import Stats, Token, Worker
-from libworker.torch import _cuda
-from libworker.torch._schedule import Schedule
-from libworker.torch._variables import Buffer, Parameter, Variable, find_variables, to_array
+from libworker.torch import _cuda, _leaving
+from libworker.torch._schedule import Moment, Schedule
+from libworker.torch._variables import Buffer, Parameter, find_variables, to_array
 
 
 class Slice(NamedTuple):
@@ -27,6 +25,9 @@ class Slice(NamedTuple):
 
 
 class Member(torch.optim.Optimizer):
+    _step_supports_amp_scaling = True  # so a GradScaler leaves the skipping of a step to us
+    _when_dropped: weakref.finalize  # type: ignore[type-arg]
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -58,26 +59,37 @@ class Member(torch.optim.Optimizer):
         self._limits = (options.get("steps", 0), options.get("total_samples", 0))
         self._steps_taken = 0  # calls of step() that counted
         self._tokens_used = 0
-        self._sits_out = self._done = self._left = self._warned = False
+        self._epoch_samples = 0  # which a Sampler sets
+        self._has_backups = bool(options.get("aggregate"))
+        self._place = (threading.current_thread(), options["servers"] or os.environ.get("PSD_PS"))
+        self._sits_out = self._done = self._left = self._steps_inner = False
+        self._needs_token = self._needs_values = False
+        self._warned: set[str] = set()
         self._downloads = _cuda.Downloads()
         batch = 1 if samples is None else samples
         self._worker = Worker(samples=batch * steps_per_token, **options)
         self._last_stats = self._worker.stats
-        self._when_dropped = weakref.finalize(self, _abandon, self._variables, self._worker)
-        self._when_dropped.atexit = False
+        wrapper = weakref.ref(self)
+        guard = optimizer.register_step_pre_hook(lambda *_: _refuse_direct_step(wrapper()))
+        self._guard_id = guard.id
+        self._releases = [guard.remove, *(variable.release for variable in self._variables)]
+        _leaving.watch(self, self._worker, self._releases)
         try:
             self._join()
         except BaseException:
             self.close()
             raise
-        _leave_on_uncaught_exception(self)
 
     def _join(self) -> None:
+        ours = {each.tensor for each in self._trained}
+        _leaving.close_earlier(self, lambda it: any(each.tensor in ours for each in it._trained))
         self._schedule = Schedule(self._worker, self.optimizer)
         for variable in self._variables:
             variable.declare(self._worker)
         self._declare_groups()
         self._worker.join()
+        if self._place[1] and not self._is_async:  # one thread cannot be two workers of a step
+            _leaving.close_earlier(self, lambda other: other._place == self._place)
         self._token = Token(self._worker.stats.job_steps, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0)
         self._next_token()
         for variable in self._variables:
@@ -103,6 +115,7 @@ class Member(torch.optim.Optimizer):
         return self.optimizer.state
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._catch_up()
         self.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -141,6 +154,7 @@ class Member(torch.optim.Optimizer):
     def finish(self) -> None:
         """Leaves the job, with its newest values in the model. The last worker to do so ends it."""
         if not self._left:
+            self._catch_up()
             self._settle()
             self._worker.finish()
             self.close()
@@ -153,8 +167,8 @@ class Member(torch.optim.Optimizer):
         self._when_dropped.detach()
         with contextlib.suppress(Error):
             self._last_stats = self._worker.stats
-        for variable in self._variables:
-            variable.release()
+        for release in self._releases:
+            release()
         self._worker.close()
 
     def __enter__(self) -> Self:
@@ -174,6 +188,8 @@ class Member(torch.optim.Optimizer):
         raise NotImplementedError
 
     def _may_step(self) -> bool:
+        self._catch_up()
+        self.optimizer._opt_called = True  # which a scheduler of the wrapped optimizer looks for
         if self._left:
             raise OrderError("step() comes after finish() or close(): this worker has left its job")
         if self._done:
@@ -194,9 +210,27 @@ class Member(torch.optim.Optimizer):
         steps = 2 * self.world if self._is_async else 1
         return self._tokens_used == 0 and self._token.step < steps and not self._done
 
+    def _follow_schedule(self, inner_step: int = 0) -> None:
+        data, size = self._slice(0), self._epoch_samples
+        epoch = data.position // size if data and size else -1
+        now = Moment(self._token.step * self._steps_per_token + inner_step, epoch)
+        self._schedule.follow(now, self._token.step, self)
+
+    def _unscale(self) -> bool:
+        """False if the step is to be skipped. A GradScaler sets these two during its call."""
+        if getattr(self, "found_inf", False):
+            return False
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            inverse = 1 / float(scale)
+            for parameter in self._trained:
+                if parameter.tensor.grad is not None:
+                    parameter.tensor.grad.detach().mul_(inverse)
+        return True
+
     def _heed_overwrite(self, parameter: Parameter) -> None:
         """Before its push. A script that resumes often loads its weights after it has wrapped."""
-        if not parameter.was_overwritten():
+        is_power_of_two = self._tokens_used & (self._tokens_used - 1) == 0
+        if not parameter.was_overwritten(thorough=is_power_of_two):
             return
         if self._job_is_new():
             self._worker.set_state(parameter.number, value=to_array(parameter.tensor))
@@ -205,37 +239,60 @@ class Member(torch.optim.Optimizer):
             self._sits_out = True
             if parameter.kind == "frozen":
                 parameter.load()
-        if not self._warned:
-            self._warned = True
+        if parameter.kind not in self._warned:
+            self._warned.add(parameter.kind)
+            outcome = (
+                f"the job is at step {self._token.step}, and the values on its shards stand"
+                if parameter.kind == "trained" or self._tokens_used == 0
+                else "only this worker has the change; to share it, make it a buffer"
+            )
             warnings.warn(
-                f"{parameter.name!r} was changed outside the optimizer, which the job does not "
-                f"see: it is at step {self._token.step}, and the values on its shards stand",
-                stacklevel=2,
+                f"{parameter.name!r} was changed outside the optimizer: {outcome}", stacklevel=2
             )
 
     def _end_step(self) -> None:
         """Once the gradients are pushed."""
+        # With backup workers, to abstain is to make the step wait for the slowest.
         if not self._sits_out:
             for buffer in self._buffers:
-                buffer.push_current(self._downloads)
-        if self.rank == 0:
+                buffer.push_current(self._downloads, if_changed=not self._has_backups)
+        if self.rank == 0 or (self._has_backups and not self._schedule.looks_left):
             self._schedule.push()
         self._downloads.wait()
         self._tokens_used += 1
         self._sits_out = False
-        self._next_token()
+        self._turn()
+
+    def _turn(self) -> None:
+        self._needs_token = self._needs_values = True
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Goes on to the next step. If Ctrl-C interrupts its waits, the next call completes it."""
+        if self._needs_token and not self._left:
+            self._next_token()
+            self._needs_token = False
+        if self._needs_values and not self._left:
+            self._take_values()
+            self._needs_values = False
 
     def _next_token(self) -> None:
         before, token = self._token, self._worker.next_step()
         if token is None:
             self._done = True
             return
-        if token.joins != before.joins or not (self._is_async or token.step == before.step + 1):
-            self._schedule.lose_track()
         self._token = token
+        follows = token.joins == before.joins and (self._is_async or token.step == before.step + 1)
+        if not follows and not self._job_is_new():
+            self._schedule.lose_track(in_lockstep=not self._is_async)
+
+    def _take_values(self) -> None:
+        for variable in self._changing:
+            variable.load()
 
     def _forecast(self, tokens: int) -> Slice | None:
         """The slice of this token or of a later one. None past the end, and where nobody knows."""
+        self._catch_up()
         token = self._token
         if self.done:
             return None
@@ -259,11 +316,12 @@ class Member(torch.optim.Optimizer):
         return self._forecast(ahead)
 
 
-def _abandon(variables: list[Variable], worker: Worker) -> None:
-    """The collector may run on the library's own thread, which cannot wait for its own end."""
-    for variable in variables:
-        variable.release()
-    threading.Thread(target=worker.close).start()
+def _refuse_direct_step(wrapper: Member | None) -> None:
+    if wrapper and not wrapper._steps_inner:
+        raise OrderError(
+            "the loop called step() of the wrapped optimizer, which would train this worker alone; "
+            f"call that of the {type(wrapper).__name__}"
+        )
 
 
 def check_arguments(model: object, optimizer: object, options: dict[str, Any]) -> None:
@@ -278,25 +336,3 @@ def check_arguments(model: object, optimizer: object, options: dict[str, Any]) -
         raise ArgumentError("psd takes the place of DistributedDataParallel; pass the plain model")
     for name in {"observer", "timeout"} & options.keys():
         raise TypeError(f"{name} is an option of libworker.Worker alone")
-
-
-_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
-_next_hook: Callable[..., object] | None = None
-
-
-def _leave_on_uncaught_exception(member: Member) -> None:
-    """Python waits for its other threads before it exits, and the job must not wait with it."""
-    global _next_hook
-    _members.add(member)
-    if _next_hook is None:
-        _next_hook, sys.excepthook = sys.excepthook, _on_uncaught_exception
-
-
-def _on_uncaught_exception(
-    kind: type[BaseException], exception: BaseException, traceback: TracebackType | None
-) -> None:
-    if not hasattr(sys, "ps1"):  # at a prompt, the user goes on
-        for member in list(_members):
-            member.close()
-    if _next_hook:
-        _next_hook(kind, exception, traceback)

@@ -1,40 +1,54 @@
 """Keeps PyTorch's learning-rate schedulers at the job's place.
 
 A scheduler counts its own calls, so it is wrong in a worker that has just joined, and after a
-rollback. The job therefore holds one more variable, in which rank 0 notes how far its schedulers
-are and how often they advance. Checkpoints keep it like any other.
+rollback. The job therefore holds one more variable, a record of how far its schedulers are and
+how often they advance. Checkpoints keep it like any other.
 """
 
 import copy
 import gc
-import logging
 import warnings
+import weakref
+import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from libworker._handle import logger
 from libworker._worker import Worker
 
-logger = logging.getLogger("libworker")
-
-NAME = ".schedule"
+_NAME = ".schedule"
 _FORMAT = 1
 _MAX_SCHEDULERS = 4
+
+
+class Moment(NamedTuple):
+    step: int
+    epoch: int  # -1 unless the tokens choose the data
 
 
 class _Pace(NamedTuple):
     calls: int
     advanced_at: int  # the first step that used this many
     period: int  # in steps; 0 until it has advanced
+    by_epoch: int  # whether it has advanced with the epochs so far, and only with them
 
-    def calls_at(self, step: int, known_at: int) -> int:
+    def forecast(self, then: Moment, now: Moment) -> int:
+        if self.by_epoch and min(then.epoch, now.epoch) >= 0:
+            return self.calls + now.epoch - then.epoch
         if self.period == 0:
             return self.calls
-        before, after = ((at - self.advanced_at) // self.period for at in (known_at, step))
+        before, after = ((each.step - self.advanced_at) // self.period for each in (then, now))
         return self.calls + after - before
+
+    def observed(self, calls: int, then: Moment, now: Moment) -> "_Pace":
+        by_epoch = self.by_epoch and calls - self.calls == now.epoch - then.epoch
+        if calls == self.calls:
+            return self._replace(by_epoch=by_epoch)
+        return _Pace(calls, now.step, max(now.step - self.advanced_at, 0), by_epoch)
 
 
 def _calls(scheduler: LRScheduler) -> int:
@@ -49,9 +63,30 @@ def _find_schedulers(optimizers: Sequence[torch.optim.Optimizer]) -> list[LRSche
         for thing in gc.get_objects()
         if LRScheduler in type(thing).__mro__ and getattr(thing, "optimizer", None) in optimizers
     ]
-    parts = [part for whole in found for part in getattr(whole, "_schedulers", ())]
-    wholes = (scheduler for scheduler in found if scheduler not in parts)
+    parts = {
+        id(part)
+        for whole in found
+        for held in vars(whole).values()
+        for part in (held if isinstance(held, list | tuple) else [held])
+    }
+    wholes = (scheduler for scheduler in found if id(scheduler) not in parts)
     return sorted(wholes, key=lambda scheduler: type(scheduler).__name__)
+
+
+def _copy_state(state: Any, scheduler: LRScheduler) -> Any:
+    """That of a scheduler around another one leads to the optimizer."""
+    return copy.deepcopy(state, {id(scheduler.optimizer): scheduler.optimizer})
+
+
+class _Track:
+    def __init__(self, scheduler: LRScheduler, step: int) -> None:
+        self.scheduler: Any = weakref.ref(scheduler)  # which holds the wrapper
+        self.first_state = _copy_state(scheduler.state_dict(), scheduler)
+        self.pace = self.first_pace = _Pace(_calls(scheduler), step, 0, True)
+
+    @property
+    def calls(self) -> int:
+        return _calls(self.scheduler())
 
 
 class Schedule:
@@ -59,94 +94,110 @@ class Schedule:
         self._worker, self._optimizer = worker, optimizer
         self._record = np.dtype(
             [
-                ("format", "<i8"),  # 0 until the first step is over
-                ("step", "<i8"),
-                ("count", "<i8"),
-                ("paces", "<i8", (_MAX_SCHEDULERS, 3)),
+                ("checksum", "<u4"),  # of the rest, which a mean of different records fails
+                ("format", "<u2"),
+                ("count", "<u2"),
+                ("moment", "<i8", (2,)),
+                ("paces", "<i8", (_MAX_SCHEDULERS, 4)),
                 ("rates", "<f8", (len(optimizer.param_groups),)),
             ]
         )
         # Each float holds 16 bits of the record, which the rounding of a mean cannot harm.
-        self._number = worker.declare(NAME, shape=[self._record.itemsize // 2], kind="averaged")
-        self._schedulers: list[LRScheduler] | None = None
-        self._step = self._followed_step = -1
-        self._looks_left = 0
+        self._number = worker.declare(_NAME, shape=[self._record.itemsize // 2], kind="averaged")
+        self._tracks: list[_Track] = []
+        self._moment: Moment | None = None
+        self._looked_at: int | None = None
+        self.looks_left = 0
 
-    def lose_track(self) -> None:
-        """The first look forecasts from the record. The second compares one step, and is exact."""
-        self._looks_left = 2
+    def lose_track(self, *, in_lockstep: bool) -> None:
+        """The first look forecasts from the record. A second compares one step, and is exact."""
+        self.looks_left, self._looked_at = 2 if in_lockstep else 1, None
 
-    def follow(self, step: int, wrapper: torch.optim.Optimizer) -> None:
+    def follow(self, now: Moment, token_step: int, wrapper: torch.optim.Optimizer) -> None:
         """Once in each step, before its rates are read. By the first, the schedulers exist."""
-        if self._schedulers is None:
-            found = _find_schedulers([self._optimizer, wrapper])
-            counted = [each for each in found if not isinstance(each, ReduceLROnPlateau)]
-            self._follows_metric = len(counted) < len(found)
-            self._schedulers = counted[:_MAX_SCHEDULERS]
-            self._paces = [_Pace(_calls(each), step, 0) for each in self._schedulers]
-            self._first_states = [copy.deepcopy(each.state_dict()) for each in self._schedulers]
-            self._first_paces, self._first_rates = list(self._paces), self._rates()
-        if self._looks_left:
-            self._look(step, self._schedulers)
-        for index, (scheduler, pace) in enumerate(zip(self._schedulers, self._paces, strict=True)):
-            if (calls := _calls(scheduler)) != pace.calls:
-                self._paces[index] = _Pace(calls, step, max(step - pace.advanced_at, 0))
-        self._step = step
+        if self._moment is None:
+            self._discover(now, wrapper)
+        self._tracks = [track for track in self._tracks if track.scheduler()]
+        then = self._moment or now
+        if self.looks_left and token_step != self._looked_at:
+            then = self._look(now) or then
+            self.looks_left, self._looked_at = self.looks_left - 1, token_step
+        for track in self._tracks:
+            track.pace = track.pace.observed(track.calls, then, now)
+        self._moment = now
 
     def push(self) -> None:
         record = np.zeros(1, self._record)
-        record["format"], record["step"], record["count"] = _FORMAT, self._step, len(self._paces)
-        for index, pace in enumerate(self._paces):
-            record["paces"][0, index] = pace
-        record["rates"] = self._rates()
+        record["format"], record["count"] = _FORMAT, len(self._tracks)
+        record["moment"] = self._moment
+        for index, track in enumerate(self._tracks):
+            record["paces"][0, index] = track.pace
+        if self._follows_metric:
+            record["rates"] = self._rates()
+        record["checksum"] = zlib.crc32(record.tobytes()[4:])
         self._worker.push(self._number, record.view("<u2").astype(np.float32))
 
-    def _look(self, step: int, schedulers: list[LRScheduler]) -> None:
-        record = self._worker.pull(self._number).round().astype("<u2").view(self._record)[0]
-        known_at = int(record["step"])
-        if record["format"] == 0:
-            paces, targets = self._first_paces, [pace.calls for pace in self._first_paces]
-            if step > 0:
-                return
-        elif record["format"] != _FORMAT or record["count"] != len(schedulers):
+    def _discover(self, now: Moment, wrapper: torch.optim.Optimizer) -> None:
+        found = _find_schedulers([self._optimizer, wrapper])
+        counted = [each for each in found if not isinstance(each, ReduceLROnPlateau)]
+        self._follows_metric = len(counted) < len(found)
+        self._tracks = [_Track(each, now.step) for each in counted[:_MAX_SCHEDULERS]]
+        self._first_rates = self._rates()
+        if self.looks_left and not found and "initial_lr" in self._optimizer.param_groups[0]:
+            logger.warning(
+                "the job is at step %d, and no scheduler of torch.optim was found to move there; "
+                "let the learning rate follow optimizer.token.step",
+                now.step,
+            )
+
+    def _look(self, now: Moment) -> Moment | None:
+        """Takes over the job's paces if it can, and returns the moment that they are from."""
+        if now.step == 0:
+            self._move([(track.first_pace, track.first_pace.calls) for track in self._tracks])
+            return now
+        words = self._worker.pull(self._number).round().astype("<u2")
+        record = words.view(self._record)[0]
+        then = Moment(*map(int, record["moment"]))
+        whole = record["checksum"] == zlib.crc32(words.tobytes()[4:])
+        if not whole or record["format"] != _FORMAT or then.step >= now.step:
+            return None
+        if record["count"] != len(self._tracks):
             logger.warning(
                 "the job was running with %d learning-rate scheduler(s) and this worker has %d, "
-                "so they start where they stand",
+                "so they go on from where they stand",
                 record["count"],
-                len(schedulers),
+                len(self._tracks),
             )
-            self._looks_left = 0
-            return
-        elif known_at >= step or (self._looks_left == 1 and known_at == self._followed_step):
-            return  # this worker is late, or has seen this record
-        else:
-            paces = [_Pace(*map(int, pace)) for pace in record["paces"][: len(schedulers)]]
-            targets = [
-                _calls(scheduler) + theirs.calls - ours.calls
-                if known_at == self._step
-                else theirs.calls_at(step, known_at)
-                for scheduler, theirs, ours in zip(schedulers, paces, self._paces, strict=True)
-            ]
-        self._move(schedulers, targets)
-        if self._follows_metric and record["format"] and self._looks_left == 2:
+            self.looks_left = 1
+            return None
+        goals = []
+        for track, numbers in zip(self._tracks, record["paces"], strict=False):
+            theirs = _Pace(*map(int, numbers))
+            if self._moment and then.step == self._moment.step:
+                goals.append((theirs, track.calls + theirs.calls - track.pace.calls))
+            else:
+                goals.append((theirs, theirs.forecast(then, now)))
+        self._move(goals)
+        if self._follows_metric and self._looked_at is None and record["rates"].any():
             self._set_rates(record["rates"].tolist())
-        self._paces, self._followed_step = list(paces), known_at
-        self._looks_left = self._looks_left - 1 if record["format"] else 0
+        return then
 
-    def _move(self, schedulers: list[LRScheduler], targets: list[int]) -> None:
+    def _move(self, goals: Sequence[tuple[_Pace, int]]) -> None:
         """Most schedulers compute a rate from the last one, so the only way is to replay."""
-        pairs = list(zip(schedulers, targets, strict=True))
-        if any(_calls(scheduler) > target for scheduler, target in pairs):
-            for scheduler, state in zip(schedulers, self._first_states, strict=True):
-                scheduler.load_state_dict(copy.deepcopy(state))
+        pairs = [(track, calls) for track, (_, calls) in zip(self._tracks, goals, strict=True)]
+        if any(track.calls > calls for track, calls in pairs):
+            for track in self._tracks:
+                scheduler = track.scheduler()
+                scheduler.load_state_dict(_copy_state(track.first_state, scheduler))
             self._set_rates(self._first_rates)
-        if any(_calls(scheduler) > target for scheduler, target in pairs):
+        if any(track.calls > calls for track, calls in pairs):
             logger.warning("this worker's scheduler starts ahead of the job's, and cannot go back")
         with warnings.catch_warnings():  # that the optimizer has not stepped yet
             warnings.simplefilter("ignore", UserWarning)
-            for scheduler, target in pairs:
-                for _ in range(target - _calls(scheduler)):
-                    scheduler.step()
+            for track, (pace, calls) in zip(self._tracks, goals, strict=True):
+                track.pace = pace
+                for _ in range(calls - track.calls):
+                    track.scheduler().step()
 
     def _rates(self) -> list[float]:
         return [float(group["lr"]) for group in self._optimizer.param_groups]

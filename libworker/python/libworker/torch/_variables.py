@@ -76,21 +76,24 @@ class Variable:
         _lazy.restore(self.tensor)
         self.awaited = False
 
-    def was_overwritten(self) -> bool:
-        """Whether somebody has changed the tensor since load() or the last call. Before a push."""
+    def was_overwritten(self, *, thorough: bool) -> bool:
+        """Before a push. Only a thorough look sees a change that was made through `.data`."""
         before, self._loaded_version = self._loaded_version, self.tensor._version
-        return before != self._loaded_version and not self._holds(self.tensor.detach().cpu())
+        suspect = thorough or before != self._loaded_version
+        return suspect and not self._holds(self.tensor.detach().cpu())
 
-    def push(self, tensor: torch.Tensor, downloads: _cuda.Downloads) -> None:
+    def push(
+        self, tensor: torch.Tensor, downloads: _cuda.Downloads, *, if_changed: bool = False
+    ) -> None:
         self._check_shape(tensor)
         tensor = tensor.detach().to_dense()
         if tensor.is_cuda:
-            downloads.start(tensor, self._push_from_host)
+            downloads.start(tensor, lambda copy: self._push_from_host(copy, if_changed))
         else:
-            self._push_from_host(tensor)
+            self._push_from_host(tensor, if_changed)
 
-    def _push_from_host(self, tensor: torch.Tensor) -> None:
-        if self.kind == "averaged" and self._holds(tensor):
+    def _push_from_host(self, tensor: torch.Tensor, if_changed: bool) -> None:
+        if if_changed and self._holds(tensor):
             return  # or a constant would drift by the rounding of its mean
         if tensor.data_ptr() != self.gradient.data_ptr():
             self.gradient.copy_(tensor)
@@ -125,10 +128,10 @@ class Buffer(Variable):
         super().__init__(name, "averaged", module._buffers[attribute])
         self._module, self._attribute = module, attribute
 
-    def push_current(self, downloads: _cuda.Downloads) -> None:
+    def push_current(self, downloads: _cuda.Downloads, *, if_changed: bool) -> None:
         """A module may have assigned a new tensor instead of writing to the old one."""
         self.tensor = self._module._buffers[self._attribute]
-        self.push(self.tensor, downloads)
+        self.push(self.tensor, downloads, if_changed=if_changed)
 
 
 def _is_shared(module: torch.nn.Module, attribute: str, buffer: torch.Tensor) -> bool:
