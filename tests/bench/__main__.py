@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import exchange, limits, pytorch, tracing
+from bench import exchange, limits, pytorch, sizing, tracing
 from bench.session import Session
 from harness import ROOT, Network, NoNamespacesError
 
@@ -27,6 +27,9 @@ CASES = {
         pytorch.ddp,
         pytorch.ddp_loopback,
         pytorch.local_sgd,
+        sizing.sizing,
+        sizing.sizing_beside,
+        sizing.sizing_overlap,
         limits.many_workers,
         limits.ten_models,
         limits.tiny_variables,

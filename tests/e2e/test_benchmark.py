@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from bench.models import Model, emulated_resnet50
-from harness import program
+from harness import ROOT, program
 
 
 @pytest.mark.usefixtures("network")
@@ -33,3 +33,17 @@ def test_emulated_compute_follows_the_multiplications_of_resnet50():
     assert sum(map(sum, times_ns.values())) == pytest.approx(300e6, abs=200)
     # torchvision gives 4.089 G for the whole; the first layer has 64 x 3 x 7 x 7 x 112 x 112.
     assert times_ns["conv1.weight"][0] == pytest.approx(100e6 * 118013952 / 4.089e9, rel=1e-3)
+
+
+def test_the_code_of_the_sizing_page_gives_its_table():
+    page = (ROOT / "docs/sizing.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    for workers in (8, 64, 256, 1000):
+        sizes = [
+            names["size"](workers, 102e6, 25, compute_s, **options)
+            for compute_s in (0.3, 1)
+            for options in ({}, {"bf16": True}, {"beside": True})
+        ]
+        cells = [" \N{MULTIPLICATION SIGN} ".join(map(str, size or ["none"])) for size in sizes]
+        assert f"| {workers:,} | {' | '.join(cells)} |" in page
