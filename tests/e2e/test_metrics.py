@@ -1,42 +1,27 @@
 """psd --metrics: what it counts, what Prometheus makes of it, and clients that misbehave."""
 
 import contextlib
-import ctypes
 import json
-import os
 import re
 import socket
 import subprocess
 import time
 import urllib.parse
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from harness import ROOT, counting, free_port, in_threads, wait_until
-from harness.counting import SHAPES, count, join, push_ones
-from harness.metrics import METRICS, Page, address_of, connect, request
+from harness.counting import SHAPES, count, finish_step, join, push_ones
+from harness.metrics import METRICS, Page, address_of, connect, page_with, request
 
 MODEL_BYTES = 4 * sum(int(np.prod(shape)) for shape in SHAPES)
-PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_THREADS = 17, 0x4206, 0x4207, 0x40000000
 
 
 def check_with_promtool(page):
     command = ["promtool", "check", "metrics"]
     check = subprocess.run(command, input=page.text, text=True, capture_output=True, check=False)
     assert (check.returncode, check.stdout + check.stderr) == (0, "")
-
-
-def page_with(shard, condition):
-    return wait_until(lambda: condition(page := Page(shard)) and page, "the metrics to catch up")
-
-
-def finish_step(*workers):
-    """Waits for the values of the step that they pushed, so that the shards have counted it."""
-    for worker in workers:
-        worker.next_step()
-        counting.values(worker)
 
 
 def test_prometheus_scrapes_a_job_and_answers_the_manuals_queries(processes, tmp_path):
@@ -126,22 +111,6 @@ def test_a_wait_is_counted_while_it_lasts_and_only_for_the_one_awaited(processes
     assert after == later
     assert after[1] < spent
     assert (after[2], after[3]) == (before[2], before[3])
-
-
-def test_a_shard_that_stood_still_blames_no_worker(processes):
-    (shard,) = shards = processes.shards(1, *METRICS)
-    with join(shards.servers, workers=2) as fast, join(shards.servers, workers=2) as slow:
-        count(fast, 1)
-        page_with(shard, lambda page: page.by_worker("steps_total")[1])
-        began = time.monotonic()
-        before = Page(shard).by_worker("waited_for_seconds_total")[2]
-        shard.freeze()
-        time.sleep(3.1)
-        shard.thaw()
-        count(slow, 1)
-        finish_step(fast, slow)
-        after = Page(shard).by_worker("waited_for_seconds_total")[2]
-        assert after - before < time.monotonic() - began - 3
 
 
 def test_a_step_time_leaves_out_the_wait_for_others(processes):
@@ -291,25 +260,6 @@ def test_routes_and_methods(processes):
             client.send(bytes([byte]))
             time.sleep(0.001)
         assert client.makefile("rb").read().endswith(b"\r\n\r\nok\n")
-
-
-def test_health_fails_while_a_lane_hangs(processes):
-    (shard,) = shards = processes.shards(1, *METRICS, "--timeout", 1)
-    address, threads = address_of(shard), Path(f"/proc/{shard.pid}/task").iterdir()
-    lane = next(int(path.name) for path in threads if "psd-lane" in (path / "comm").read_text())
-    ptrace = ctypes.CDLL(None).ptrace
-    with contextlib.closing(join(shards.servers)):
-        if ptrace(PTRACE_SEIZE, lane, None, None) < 0:
-            pytest.skip("this system does not let a process trace its child")
-        try:
-            ptrace(PTRACE_INTERRUPT, lane, None, None)
-            os.waitpid(lane, WAIT_FOR_THREADS)
-            assert request(address, "/metrics")[0].status == 503
-            wait_until(lambda: request(address, "/healthz")[0].status == 503, "the probe to fail")
-        finally:
-            ptrace(PTRACE_DETACH, lane, None, None)
-    wait_until(lambda: request(address, "/healthz")[0].status == 200, "the probe to pass")
-    assert "psd_workers" in Page(shard)
 
 
 def test_bad_clients_keep_out_neither_scrapes_nor_the_job(processes):

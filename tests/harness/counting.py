@@ -52,6 +52,13 @@ def count(worker: libworker.Worker, steps: int) -> None:
         push_ones(worker)
 
 
+def finish_step(*workers: libworker.Worker) -> None:
+    """Waits for the values of the step that they pushed, so that the shards have counted it."""
+    for worker in workers:
+        worker.next_step()
+        values(worker)
+
+
 def start(
     processes: "Processes", servers: str, host: "Host | None" = None, **options: Any
 ) -> "Process":

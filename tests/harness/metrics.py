@@ -3,8 +3,9 @@
 import http.client
 import re
 import socket
+from collections.abc import Callable
 
-from harness.processes import DEADLINE_S, Process
+from harness.processes import DEADLINE_S, Process, wait_until
 
 METRICS = ("--metrics", "127.0.0.1:0")
 
@@ -42,3 +43,7 @@ class Page(dict[str, float]):
     def by_worker(self, name: str, label: str = "") -> dict[int, float]:
         pattern = re.compile(rf'psd_worker_{name}{{worker="(\d+)".*{label}')
         return {int(m[1]): value for series, value in self.items() if (m := pattern.match(series))}
+
+
+def page_with(shard: Process, condition: Callable[[Page], object]) -> Page:
+    return wait_until(lambda: page if condition(page := Page(shard)) else None, "the metrics")
