@@ -1,5 +1,6 @@
 """What --trace costs `worker`."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Sequence
@@ -8,7 +9,8 @@ from bench.contenders import scratch
 from bench.session import Session, Target, print_figures, print_targets, ratios
 from harness import program
 
-UNTIMED_STEPS = 3
+UNTIMED_STEPS = 2
+NOISY_TURNS = 5  # in each round, for real compute, whose runs differ by more than the target
 EMULATED = "tests/trainer/worker/emulated_worker"
 ONE_THREAD = ("--cpus", 1, "--threads", 1)
 
@@ -17,10 +19,10 @@ JOBS: dict[str, tuple[str, int, int, Sequence[object]]] = {
     "resnet20, batch 32": (
         "worker",
         1,
-        8,
+        5,
         ("--model", "resnet20", "--batch-size", 32, *ONE_THREAD),
     ),
-    "cnn, batch 16": ("worker", 1, 60, ("--model", "cnn", "--batch-size", 16, *ONE_THREAD)),
+    "cnn, batch 16": ("worker", 1, 40, ("--model", "cnn", "--batch-size", 16, *ONE_THREAD)),
     "resnet50, emulated compute": (
         EMULATED,
         2,
@@ -51,11 +53,13 @@ def step_ms(session: Session, name: str, *more: str) -> float:
 def tracing(session: Session) -> None:
     """worker with and without --trace, on two shards."""
     targets = []
-    for name in JOBS:
+    for name, (worker, *_) in JOBS.items():
         plain = functools.partial(step_ms, session, name)
         traced = functools.partial(plain, "--trace", "trace.json")
-        figures = session.take_turns({"plain": plain, "traced": traced})
+        rounds = session.rounds * (1 if worker == EMULATED else NOISY_TURNS)
+        turns = dataclasses.replace(session, rounds=rounds)
+        figures = turns.take_turns({"plain": plain, "traced": traced})
         print_figures(f"{name}: ms a step", figures)
-        costs = ratios(figures["traced"], figures["plain"])
-        targets.append(Target(f"{name}: time with a trace, %", [100 * c for c in costs], None, 102))
+        costs = [100 * (each - 1) for each in ratios(figures["traced"], figures["plain"])]
+        targets.append(Target(f"{name}: cost, %", costs, at_most=2))
     print_targets(targets)
