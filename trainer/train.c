@@ -251,6 +251,13 @@ static struct time_spent account(const struct outcome *outcome, const struct tot
         .late_steps = stats->late_steps - stopwatch->start.late_steps,
         .rejoins = stats->joins - stopwatch->start.joins,
     };
+    if (run->options->mode == LW_ASYNC && !run->options->max_staleness) {
+        /* The only wait for others is for their last batches, once however long the job. */
+        double end_s = fmin(spent.for_others_seconds, spent.exchange_seconds);
+        spent.seconds -= end_s;
+        spent.exchange_seconds -= end_s;
+        spent.for_others_seconds = 0;
+    }
     snprintf(spent.worker_name, sizeof spent.worker_name, "%s", waits.worker_name);
     return spent;
 }

@@ -46,34 +46,34 @@ void causes_note(struct client *client, struct delay_sums *sums, const Pb__Delay
         blame(&client->causes, delays);
 }
 
-/* A worker that is slow is so on every lane. Where only some wait for it, the fault lies on the way
- * to those, so it gets only the blame that all lanes agree on. */
+/* A worker whose loop is slow is so on every lane, and gets the blame that all of them agree on.
+ * One whose link is slow serves its lanes in any order, so there the mean counts. */
 void causes_gather(struct client *client)
 {
     struct causes *causes = &client->causes;
-    struct delay_sums agreed = {
-        .held_ns = UINT64_MAX, .alone_ns = UINT64_MAX, .holding_ns = UINT64_MAX};
+    struct delay_sums all = {.held_ns = UINT64_MAX};
+    uint64_t lanes = 0;
     for (uint32_t i = 0; i < client->member.link_count; i++) {
         struct link *link = &client->member.links[i];
         if (!link->delays.told)
             continue;
-        agreed.told = true;
-        agreed.held_ns = min_u64(agreed.held_ns, link->delays.held_ns);
-        agreed.crossing_ns = max_u64(agreed.crossing_ns, link->delays.crossing_ns);
-        agreed.alone_ns = min_u64(agreed.alone_ns, link->delays.alone_ns);
-        agreed.holding_ns = min_u64(agreed.holding_ns, link->delays.holding_ns);
-        if (link->delays.busy_ns > agreed.busy_ns) {
-            agreed.busy_ns = link->delays.busy_ns;
+        lanes++;
+        all.held_ns = min_u64(all.held_ns, link->delays.held_ns);
+        all.crossing_ns = max_u64(all.crossing_ns, link->delays.crossing_ns);
+        all.alone_ns += link->delays.alone_ns;
+        all.holding_ns += link->delays.holding_ns;
+        if (link->delays.busy_ns > all.busy_ns) {
+            all.busy_ns = link->delays.busy_ns;
             causes->busiest_shard = link->control->remote.index;
         }
         link->delays = (struct delay_sums){0};
     }
-    if (agreed.told) {
-        causes->sums.held_ns += agreed.held_ns;
-        causes->sums.crossing_ns += agreed.crossing_ns;
-        causes->sums.alone_ns += agreed.alone_ns;
-        causes->sums.holding_ns += agreed.holding_ns;
-        causes->sums.busy_ns += agreed.busy_ns;
+    if (lanes > 0) {
+        causes->sums.held_ns += all.held_ns;
+        causes->sums.crossing_ns += all.crossing_ns;
+        causes->sums.alone_ns += all.alone_ns / lanes;
+        causes->sums.holding_ns += all.holding_ns / lanes;
+        causes->sums.busy_ns += all.busy_ns;
     }
 }
 

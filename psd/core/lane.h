@@ -1,6 +1,6 @@
 /* A lane owns some of a shard's chunks and one data connection to each worker. It adds gradients,
- * applies the optimizer and answers with values. It does no I/O and takes no lock: every function
- * here runs on the lane's own thread. */
+ * applies the optimizer and answers with values. It does no I/O, and takes no lock but that of its
+ * journal, if it has one: every function here runs on the lane's own thread. */
 #ifndef PSD_CORE_LANE_H
 #define PSD_CORE_LANE_H
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import statistics
 from collections.abc import Sequence
 
 from bench.contenders import scratch
@@ -10,40 +11,45 @@ from bench.session import Session, Target, print_figures, print_targets, ratios
 from harness import program
 
 UNTIMED_STEPS = 2
-NOISY_TURNS = 5  # in each round, for real compute, whose runs differ by more than the target
 EMULATED = "tests/trainer/worker/emulated_worker"
-ONE_THREAD = ("--cpus", 1, "--threads", 1)
+ON_CPU = ("--cpus", 1, "--threads", 1, "--transport", "tcp")
 
-# The program, its workers, their timed steps, and its flags.
-JOBS: dict[str, tuple[str, int, int, Sequence[object]]] = {
-    "resnet20, batch 32": (
-        "worker",
-        1,
-        5,
-        ("--model", "resnet20", "--batch-size", 32, *ONE_THREAD),
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    program: str
+    workers: int
+    steps: int
+    turns: int  # in a round. Runs of real compute differ by far more than the target
+    flags: Sequence[object]
+
+
+JOBS = {
+    "resnet20, batch 32": Training(
+        "worker", 1, 5, 4, ("--model", "resnet20", "--batch-size", 32, *ON_CPU)
     ),
-    "cnn, batch 16": ("worker", 1, 40, ("--model", "cnn", "--batch-size", 16, *ONE_THREAD)),
-    "resnet50, emulated compute": (
+    "cnn, batch 16": Training("worker", 1, 30, 24, ("--model", "cnn", "--batch-size", 16, *ON_CPU)),
+    "resnet50, emulated compute": Training(
         EMULATED,
         2,
         5,
+        1,
         ("--model", "resnet50", "--batch-size", 12, "--gpus", 4, "--optimizer", "sgd"),
     ),
 }
 
 
-def step_ms(session: Session, name: str, *more: str) -> float:
-    worker, workers, steps, flags = JOBS[name]
-    length = ("--steps", UNTIMED_STEPS + (session.steps or steps), "--untimed-steps", UNTIMED_STEPS)
+def step_ms(session: Session, job: Training, *more: str) -> float:
+    steps = UNTIMED_STEPS + (session.steps or job.steps)
     with scratch() as processes:
         shards = processes.shards(2, *session.psd_flags)
-        job = ("--ps", shards.servers, "--workers", workers, *length, *flags, *more)
-        transport = ("--transport", "tcp" if worker == "worker" else "auto")
-        for each in [
-            processes.start(program(worker), *job, *transport, "--json", f"{index}.json")
-            for index in range(workers)
+        flags = ("--ps", shards.servers, "--workers", job.workers, *job.flags, *more)
+        length = ("--steps", steps, "--untimed-steps", UNTIMED_STEPS)
+        for worker in [
+            processes.start(program(job.program), *flags, *length, "--json", f"{index}.json")
+            for index in range(job.workers)
         ]:
-            each.wait()
+            worker.wait()
         if more and b'"cat":"shard"' not in (processes.folder / "trace.json").read_bytes():
             raise AssertionError("the trace has nothing of the shards")
         results = json.loads((processes.folder / "0.json").read_text())
@@ -53,13 +59,15 @@ def step_ms(session: Session, name: str, *more: str) -> float:
 def tracing(session: Session) -> None:
     """worker with and without --trace, on two shards."""
     targets = []
-    for name, (worker, *_) in JOBS.items():
-        plain = functools.partial(step_ms, session, name)
+    for name, job in JOBS.items():
+        plain = functools.partial(step_ms, session, job)
         traced = functools.partial(plain, "--trace", "trace.json")
-        rounds = session.rounds * (1 if worker == EMULATED else NOISY_TURNS)
-        turns = dataclasses.replace(session, rounds=rounds)
+        turns = dataclasses.replace(session, rounds=session.rounds * job.turns)
         figures = turns.take_turns({"plain": plain, "traced": traced})
-        print_figures(f"{name}: ms a step", figures)
+        print_figures(f"{name}: ms a step, in {turns.rounds} turns", figures)
         costs = [100 * (each - 1) for each in ratios(figures["traced"], figures["plain"])]
         targets.append(Target(f"{name}: cost, %", costs, at_most=2))
+        if len(costs) > 1:  # that of a median is 1.25 times that of a mean
+            error = 1.25 * statistics.stdev(costs) / len(costs) ** 0.5
+            targets.append(Target("  its standard error", [error]))
     print_targets(targets)

@@ -9,8 +9,9 @@ import re
 
 import pytest
 
-from harness import program
+from harness import program, wait_until
 from harness.images import photograph
+from harness.psctl import status
 from harness.training import small_fashion, start_worker
 
 EMULATED = "tests/trainer/worker/emulated_worker"
@@ -57,7 +58,7 @@ def assert_blames(results, culprit, shards, advice="--aggregate"):
 
 def test_with_nothing_planted_it_is_compute(processes):
     shards = processes.shards(2)
-    for results in run_job(processes, shards, *RESNET20, "--transport", "tcp", step_ms=[400, 400]):
+    for results in run_job(processes, shards, *RESNET20, "--transport", "tcp", step_ms=[300, 300]):
         share = f"{100 * results['bound_share']:.0f}%"
         assert_bound(results, "compute", rf"^bounded by emulated compute: .* {share} of the time; ")
 
@@ -96,7 +97,7 @@ def test_two_slow_workers_are_not_taken_for_the_link(processes):
 )
 def test_a_slow_worker_that_nobody_waits_for_is_not_blamed(processes, flags):
     shards = processes.shards(2)
-    fast, slow = run_job(processes, shards, *RESNET20, *flags, step_ms=[150, 400], steps=16)
+    fast, slow = run_job(processes, shards, *RESNET20, *flags, step_ms=[120, 300], steps=12)
     assert_bound(fast, "compute", "of the time; try more GPUs")
     late = "came too late to count" if "--aggregate" in flags else "of the time; try more GPUs"
     assert_bound(slow, "compute", late)
@@ -107,7 +108,7 @@ def test_a_slow_link_to_the_shard(processes, network, mode):
     server, *hosts = network.hosts(3)
     server.shape(2 * SLOW_MBIT)
     shards = processes.shards(1, hosts=[server])
-    flags, steps = (*RESNET20, "--mode", mode), 4 if mode == "sync" else 9
+    flags, steps = (*RESNET20, "--mode", mode), 3 if mode == "sync" else 8
     for each in run_job(processes, shards, *flags, step_ms=[FAST_MS] * 2, hosts=hosts, steps=steps):
         assert_bound(each, "link", "--wire bf16")
         rates = re.search(r"with ([\d.]+) Mbit/s out and ([\d.]+) in", each["bound_sentence"])
@@ -126,7 +127,7 @@ def test_one_shard_with_a_full_link_beside_one_of_its_workers(processes, network
     """Somebody's gradients always come last, and the worker on the shard's host waits for all."""
     hosts = network.hosts(5, mbit=3 * SLOW_MBIT)
     shards = processes.shards(1, hosts=hosts[:1])
-    for each in run_job(processes, shards, *RESNET20, step_ms=[FAST_MS] * 5, hosts=hosts, steps=4):
+    for each in run_job(processes, shards, *RESNET20, step_ms=[FAST_MS] * 5, hosts=hosts, steps=3):
         assert_bound(each, "link", "more shards")
 
 
@@ -173,7 +174,7 @@ def start_endless(processes, shards, *flags):
 
 
 def test_a_shard_that_was_lost(processes):
-    shards = processes.shards(1, "--timeout", 2)
+    shards = processes.shards(1, "--timeout", 1)
     run = start_endless(processes, shards, "--transport", "tcp")
     run.process.wait_for("images/sec")
     shards[0].freeze()
@@ -192,7 +193,11 @@ def test_a_wait_that_never_ended_is_not_put_on_the_link(processes):
     )
     run.process.wait_for("images/sec")
     stuck.process.freeze()
-    shards[0].wait_for("waiting for worker")
+    wait_until(
+        lambda: any(w.get("awaited_seconds") for w in status(processes, shards.servers)["workers"]),
+        "a long wait",
+        pause_s=0.1,
+    )
     run.process.stop()
     assert_bound(run.results, "fault", "^bounded by a stall: ")
 

@@ -172,9 +172,11 @@ def test_the_file_of_another_job_is_replaced(processes, tmp_path):
 def test_after_an_eviction_a_lost_shard_and_sigint(processes, tmp_path):
     shards = processes.shards(2, "--timeout", 1)
     flags = ("--ps", shards.servers, *ENDLESS, "--trace", "t.json")
-    worker = processes.start("worker", *CNN, "--cpus", 1, *flags)
+    model = ("--model", "resnet20", "--batch-size", 128, "--gpus", 1)
+    worker = processes.start(program(EMULATED), *model, *flags, env={"EMULATED_STEP_MS": "120"})
 
     def go_on():
+        """Twenty steps of 13 ms, in which it fetches the shards' slices twice."""
         lines = worker.stdout.count("images/sec")
         worker.wait_for("images/sec", lines + 3)
 
