@@ -7,6 +7,7 @@
 #define MAX_EVENTS 500 /* of the moves, each of which counts as a few */
 #define LAST_EVENTS 100
 #define MAX_PAYLOAD_BYTES 1024
+#define MESSAGE_NUMBERS 48 /* that shards and workers use */
 
 uint8_t input_take(struct input *input)
 {
@@ -169,14 +170,29 @@ static size_t make_payload(struct input *input, enum message_type type, uint8_t 
     return size;
 }
 
-void forgery_send(struct input *input, struct channel *channel, bool insider)
+static void forge(struct input *input, unsigned type, struct channel *channel, bool insider)
 {
-    const struct message_kind *kind = message_kind_of_type(input_take(input) % 48);
+    const struct message_kind *kind = message_kind_of_type(type);
     if (!kind || (kind->type == MESSAGE_STOP && !insider))
         return;
     uint8_t payload[MAX_PAYLOAD_BYTES];
     const ProtobufCMessage *header = make_message(input, kind->descriptor, insider);
     channel_send_copy(channel, header, payload, make_payload(input, kind->type, payload, insider));
+}
+
+void forgery_send(struct input *input, struct channel *channel, bool insider)
+{
+    forge(input, input_take(input) % MESSAGE_NUMBERS, channel, insider);
+}
+
+/* A data connection closes on any other kind, so it mostly gets its own. */
+static unsigned choose_type(struct input *input, const struct channel *target)
+{
+    static const unsigned own[] = {MESSAGE_WORK, MESSAGE_VALUES, MESSAGE_GET, MESSAGE_GOT,
+                                   MESSAGE_PUT};
+    uint8_t byte = input_take(input);
+    bool data = target->handler && target->handler->route;
+    return data && byte >= MESSAGE_NUMBERS ? own[byte % COUNT_OF(own)] : byte % MESSAGE_NUMBERS;
 }
 
 static void ignore_change(struct channel *channel UNUSED)
@@ -198,7 +214,7 @@ void forgery_strike(struct input *input, struct process *process)
         return;
     }
     struct channel press = {.changed = ignore_change};
-    forgery_send(input, &press, true);
+    forge(input, choose_type(input, &end->channel), &press, true);
     wire_inject(end, press.out.bytes, press.out.end);
     channel_free(&press);
 }
