@@ -83,7 +83,7 @@ check() {
     echo "== A wrong flag is not tried again"
     echo PSD_SHARD=2/2 >/etc/psd/wrong.env
     systemctl start psd@wrong && return 1
-    [[ $(systemctl is-active psd@wrong) == failed ]]
+    systemctl is-failed psd@wrong
 }
 
 folder=$(mktemp -d)
