@@ -230,6 +230,8 @@ static const char *describe(int status)
 void net_await_own_name(const struct address *address, uint32_t patience_ms, const struct log *log)
 {
     struct addrinfo *literal = NULL;
+    if (!*address->host)
+        return;
     if (lookup_now(address->host, 0, AI_NUMERICHOST, &literal) == 0) {
         freeaddrinfo(literal);
         return;

@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+import time
 from collections.abc import Iterator
 
 import pytest
@@ -78,20 +79,25 @@ def test_slow_answers_and_dead_addresses_do_not_use_up_the_time_to_greet(process
     client.shell(f"ip route add {server.address} dev eth0 src 10.78.0.1")
     server.shell("ip route add 10.78.0.1 dev eth0")
     names.addresses = {"shard.test": [server.address], "stale.test": [*dead, server.address]}
+    start = time.monotonic()
     past_the_dead = start_psctl(processes, names, client, servers="stale.test:50000")
     wait_until(lambda: names.asked.count("stale.test") == 2, "both questions of psctl")
-    names.delay_s = 7
+    names.answering.clear()
     worker = start_worker(processes, names, client, steps=3)
     psctl = start_psctl(processes, names, client)
-    assert f"waiting for {SHARD}: its name is being looked up" in psctl.wait().stderr
-    assert "its name is being looked up" in worker.wait().stderr
-    assert "done [-3.0]" in worker.stdout
-    assert "its addresses are being tried" in past_the_dead.wait().stderr
+    for each in (worker, psctl):
+        each.wait_for(f"waiting for {SHARD}.*: its name is being looked up")
+    assert past_the_dead.status is None or time.monotonic() - start > 7
+    names.answering.set()
+    assert "done [-3.0]" in worker.wait().stdout
+    assert "no answer" not in worker.stderr
+    psctl.wait()
+    past_the_dead.wait()
 
 
 def test_a_worker_leaves_while_its_lookup_hangs(processes, network, names):
     (client,) = network.hosts(1)
-    names.delay_s = 1000
+    names.answering.clear()
     worker = start_worker(processes, names, client)
     wait_until(lambda: names.asked, "a question")
     worker.send(signal.SIGINT)

@@ -30,11 +30,13 @@ exec "$@"
 
 
 class NameServer:
-    """Answers from `addresses`, in their order, after `delay_s`. `asked` lists the questions."""
+    """Answers from `addresses`, in their order. Answers are held back while `answering` is clear.
+    `asked` lists the questions."""
 
     def __init__(self, host: Host, etc: Path, search: Sequence[str] = ()) -> None:
         self.addresses: dict[str, list[str]] = {}
-        self.delay_s = 0.0
+        self.answering = threading.Event()
+        self.answering.set()
         self.asked: list[str] = []
         self.etc = etc
         etc.mkdir()
@@ -62,6 +64,7 @@ class NameServer:
 
     def __exit__(self, *_: object) -> None:
         self._closing.set()
+        self.answering.set()
         for thread in self._threads:
             thread.join()
         self._socket.close()
@@ -81,7 +84,7 @@ class NameServer:
             labels.append(query[at + 1 : at + 1 + length].decode())
             at += 1 + length
         name, (kind,) = ".".join(labels), struct.unpack_from("!H", query, at + 1)
-        known, delay_s = self.addresses.get(name), self.delay_s
+        known, held = self.addresses.get(name), not self.answering.is_set()
         self.asked.append(name)
         records = [
             struct.pack("!HHHIH", 0xC000 | _HEADER_BYTES, _TYPE_A, 1, 0, 4) + socket.inet_aton(each)
@@ -89,5 +92,6 @@ class NameServer:
         ]
         flags = _ANSWER_FLAGS | (0 if known else _NO_SUCH_NAME)
         header = query[:2] + struct.pack("!5H", flags, 1, len(records), 0, 0)
-        if not self._closing.wait(delay_s):
-            self._socket.sendto(header + query[_HEADER_BYTES : at + 5] + b"".join(records), asker)
+        if held:
+            self.answering.wait()
+        self._socket.sendto(header + query[_HEADER_BYTES : at + 5] + b"".join(records), asker)
