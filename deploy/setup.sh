@@ -62,6 +62,14 @@ install_packages() {
     local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
     "${apt[@]}" update >&2 || say "some package lists are out of date; trying all the same"
     "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >&2
+
+    # Debian starts these at once, on every interface. The tests start their own.
+    for package in "${missing[@]}"; do
+        if [[ -d /run/systemd/system && $package =~ ^(prometheus|slurmctld|slurmd|munge)$ ]]; then
+            say "disabling the service $package, which the tests do not use"
+            "${as_root[@]}" systemctl --quiet disable --now "$package"
+        fi
+    done
 }
 
 # install_python ENVIRONMENT REQUIREMENTS, where each line of that file is NAME==VERSION,
