@@ -24,7 +24,7 @@ from bench.session import (
 )
 from harness import ROOT, Host
 
-MODEL, BATCH = "resnet50", 2
+MODEL = "resnet50"
 TIMED_STEPS = 6
 
 # DDP at its best: no copy into its buckets, and no broadcast of buffers before each forward.
@@ -41,15 +41,15 @@ _CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
 class _Race:
     """Two processes, each on its host with a shard beside it."""
 
-    def __init__(self, session: Session, hosts: Sequence[Host]) -> None:
-        self._session, self._hosts = session, hosts
+    def __init__(self, session: Session, hosts: Sequence[Host], batch: int) -> None:
+        self._session, self._hosts, self._batch = session, hosts, batch
         self._steps = contenders.UNTIMED_STEPS + (session.steps or TIMED_STEPS)
         self._losses: list[float] = []
 
     def step_ms(self, name: str | None) -> float:
         """Of a contender, or of the two processes training with no exchange."""
         with contenders.scratch() as processes:
-            flags: list[object] = ["--model", MODEL, "--batch", BATCH, "--steps", self._steps]
+            flags: list[object] = ["--model", MODEL, "--batch", self._batch, "--steps", self._steps]
             if name:
                 flag, options = _CONTENDERS[name]
                 if flag == "--psd":
@@ -74,8 +74,8 @@ class _Race:
     def run(self, *names: str) -> Figures:
         runs = {name: functools.partial(self.step_ms, name) for name in names}
         figures = self._session.take_turns(self._session.chosen(runs))
-        rates = {name: [2e3 * BATCH / ms for ms in each] for name, each in figures.items()}
-        print_figures(f"{MODEL}, {BATCH} images a process: images/s", rates)
+        rates = {name: [2e3 * self._batch / ms for ms in each] for name, each in figures.items()}
+        print_figures(f"{MODEL}, {self._batch} images a process: images/s", rates)
         return figures
 
     def _check(self, name: str, losses: list[float]) -> None:
@@ -85,10 +85,9 @@ class _Race:
             raise AssertionError(f"{name}'s losses are {losses}, and were {self._losses}")
 
 
-def ddp(session: Session) -> None:
-    """PyTorch on two hosts, on a link where a step's bytes take as long as its compute."""
+def _on_a_balanced_link(session: Session, batch: int) -> None:
     hosts = session.network.pair()
-    race = _Race(session, hosts)
+    race = _Race(session, hosts, batch)
     compute_ms = race.step_ms(None)
     mbit = Model.named(MODEL).size_bytes * 8e-3 / compute_ms / GOODPUT
     for host in hosts:
@@ -102,11 +101,21 @@ def ddp(session: Session) -> None:
     )
 
 
+def ddp(session: Session) -> None:
+    """PyTorch on two hosts, on a link where a step's bytes take as long as its compute."""
+    _on_a_balanced_link(session, 4)
+
+
+def ddp_small(session: Session) -> None:
+    """The same with half the batch, and so twice the bytes to copy for each image."""
+    _on_a_balanced_link(session, 2)
+
+
 def ddp_loopback(session: Session) -> None:
     """PyTorch in two processes of one host."""
     (host,) = session.network.hosts(1)
     host.sysctl("ipv4.tcp_congestion_control", "reno")
-    figures = _Race(session, [host, host]).run("ddp", "ddp-tuned", "psd", "psd-tcp")
+    figures = _Race(session, [host, host], 2).run("ddp", "ddp-tuned", "psd", "psd-tcp")
     print_targets(
         speedup(figures, "psd", "ddp", 1)
         + speedup(figures, "psd", "ddp-tuned", None)
