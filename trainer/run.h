@@ -11,6 +11,7 @@
 struct stopwatch {
     uint64_t start_ns; /* 0 until then */
     int64_t start_position;
+    bool from_idle;         /* no step came before the first timed one */
     lw_stats start, latest; /* of the first team */
     int64_t start_input_wait_ns;
     uint64_t chores_ns; /* of the first team too, */

@@ -20,6 +20,7 @@ struct loop {
     int64_t steps;
     struct progress progress;
     double previous_epoch;
+    /* A step is timed from one loss to the next. A device may begin its backward pass only then. */
     uint64_t step_start_ns;
     int non_finite_steps;
 };
@@ -56,7 +57,9 @@ static int keep_time(struct loop *loop, struct error *error)
         stopwatch->latest = stats;
         return 0;
     }
-    loop->step_start_ns = monotonic_ns();
+    stopwatch->from_idle = loop->steps == 0;
+    if (stopwatch->from_idle)
+        loop->step_start_ns = monotonic_ns();
     if (update_fetch(loop->team->update, NULL, error) < 0)
         return -1;
     pthread_mutex_lock(&run->lock);
@@ -198,7 +201,7 @@ struct outcome {
     bool finished; /* the first team's, as is the rest */
     bool has_values;
     int64_t position;
-    uint64_t end_ns;
+    uint64_t last_loss_ns, end_ns;
 };
 
 static int train_team(void *context, int index, struct error *error)
@@ -217,6 +220,7 @@ static int train_team(void *context, int index, struct error *error)
         outcome->finished = result == LW_DONE;
         outcome->has_values = result >= 0;
         outcome->position = loop.token.position;
+        outcome->last_loss_ns = loop.step_start_ns;
         outcome->end_ns = monotonic_ns();
     }
     return 0;
@@ -282,6 +286,8 @@ static void report_outcome(struct run *run, const struct outcome *outcome, int64
             team_input_wait_ns(&run->teams[0], DATA_TRAIN) - stopwatch->start_input_wait_ns;
         total.timed_images = end > stopwatch->start_position ? end - stopwatch->start_position : 0;
         total.timed_seconds = (double)(outcome->end_ns - stopwatch->start_ns) / 1e9;
+        if (stopwatch->from_idle && outcome->finished)
+            total.tail_seconds = (double)(outcome->end_ns - outcome->last_loss_ns) / 1e9;
         total.input_wait_seconds = (double)input_ns / 1e9;
         total.server_wait_seconds = (double)(stats.wait_ns - stopwatch->start.wait_ns) / 1e9;
     } else if (outcome->finished) {

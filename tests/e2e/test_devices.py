@@ -160,3 +160,18 @@ def test_too_little_memory_names_a_batch_size_that_fits(processes):
 
     tiny = start_deferred(processes, *flags, 1, DEFERRED_MEMORY="100000").process.wait(expect=1)
     assert "whatever the batch size" in tiny.stderr
+
+
+@pytest.mark.parametrize(("method", "untimed"), [(SERVER, 0), (SERVER, 1), (REPLICATED, 0)])
+def test_the_time_of_one_step_has_its_backward_pass(processes, method, untimed):
+    """The loss is known after a third of the step, and an emulated device is never early."""
+    log = processes.run(
+        *(program("tests/trainer/worker/emulated_worker"), "--model", "resnet20", "--gpus", 1),
+        *("--batch-size", 128, "--steps", untimed + 1, "--untimed-steps", untimed),
+        *(*method.split(), *(("--local-parameter-device", "cpu") if method == SERVER else ())),
+        env={"EMULATED_STEP_MS": "2000"},  # which makes a step of this model 220 ms
+    ).stdout
+    step_ms = float(re.search(r"time of a step: (\S+) ms", log)[1])
+    assert step_ms > 120
+    if untimed:
+        assert 128e3 / float(re.search(r"^1\timages/sec: (\S+)", log, re.M)[1]) > 120

@@ -118,7 +118,8 @@ static void print_count(const char *what, int64_t count)
 
 void report_total(struct report *report, const struct total_report *total)
 {
-    const struct speed *speed = &report->speed;
+    struct speed *speed = &report->speed;
+    speed->seconds += total->tail_seconds;
     double seconds = total->timed_seconds > 0 ? total->timed_seconds : INFINITY;
     double rate = (double)total->timed_images / seconds;
     double input_share = total->input_wait_seconds / seconds;

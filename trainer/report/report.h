@@ -27,7 +27,8 @@ struct total_report {
     int64_t steps;        /* of the job */
     int64_t timed_images; /* of all workers */
     double timed_seconds;
-    double loss; /* of this worker's last step; NaN if it had none */
+    double tail_seconds; /* after the last loss, if the first step's time lacks such a part */
+    double loss;         /* of this worker's last step; NaN if it had none */
     double input_wait_seconds, server_wait_seconds;
     int workers;
     bool roster_changed;
