@@ -8,6 +8,7 @@ import csv
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 from xml.etree import ElementTree
@@ -141,6 +142,22 @@ def test_results_of_another_setup_are_never_mixed_in(pssweep, tmp_path, monkeypa
         assert results.read_text() == text
 
 
+def test_other_hosts_or_another_psd_make_another_sweep(pssweep, tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    shutil.copy(program("psrun"), tmp_path / "bin")
+    (psd := tmp_path / "bin/psd").write_text(f'#!/bin/sh\nexec {program("psd")} "$@"\n')
+    psd.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{psd.parent}:{os.environ['PATH']}")
+    (tmp_path / "launch").write_text('shift 3; exec "$@"')
+    (hosts := tmp_path / "my hosts").write_text("a")
+    launcher = ("--launcher", "sh launch {tasks} --hostfile 'my hosts'")
+    command = ("run", "out", "--batch-sizes", 4, "--workers", 2, *launcher, *PROGRAM)
+    assert "workers share its processors" in pssweep(*command)
+    hosts.write_text("b")
+    psd.write_text(psd.read_text() + "\n")
+    assert "my hosts, psd has changed" in pssweep(*command, expect=1)
+
+
 def test_a_comparison_keeps_text_as_text_and_labels_emulation(pssweep, tmp_path, monkeypatch):
     label = "=<i>$\\x$ | 机器"
     grid = ("--batch-sizes", 4, "--shards", 1)
@@ -179,11 +196,14 @@ def test_it_reads_the_real_trainer_in_both_modes(pssweep, tmp_path):
         ("run x --workers 1,,2 -- true", 2, "'' is no number from 1 to 4096"),
         ("run x --launcher ssh -- true", 2, "put {tasks} where"),
         ("run x --repeats 20000 -- true", 2, "the limit is 10000"),
+        ("report x --label new", 2, "only run takes --label"),
+        ("run x -- worker", 1, "pip does not install the trainer"),
         ("rnu x", 2, "did you mean run?"),
         ("run x -- no-such-program", 1, "cannot find the program"),
         ("report x", 1, "there is no x/results.json"),
     ],
 )
-def test_a_mistake_gets_one_sentence(pssweep, tmp_path, words, status, text):
+def test_a_mistake_gets_one_sentence(pssweep, tmp_path, monkeypatch, words, status, text):
+    monkeypatch.setenv("PATH", str(program("psrun").parent))
     assert text in pssweep(*words.split(), expect=status)
     assert not (tmp_path / "x").exists()

@@ -129,6 +129,11 @@ def _parse(words: list[str]) -> argparse.Namespace:
         parser.error(text if split < len(words) else f"{text} (a program's flags go after --)")
     if not asked.words:
         parser.error("name a command: run, report or compare")
+    run_only = [
+        f"--{name.replace('_', '-')}"
+        for name, value in vars(asked).items()
+        if name not in ("words", "out", "log_level") and value != parser.get_default(name)
+    ] + words[split : split + 1]
     asked.verb, asked.folders, asked.program = (
         str(asked.words[0]),
         asked.words[1:],
@@ -147,6 +152,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         (asked.verb != "compare" and not one_folder, f"{asked.verb} takes one folder"),
         (asked.verb == "compare" and len(asked.folders) < 2, "compare takes two folders or more"),
         ((asked.verb == "compare") != bool(asked.out), "compare, and only that, takes --out"),
+        (asked.verb != "run" and run_only, f"only run takes {', '.join(run_only)}"),
         (asked.apart and not asked.launcher, "--apart needs --launcher mpirun or srun"),
         (runs > _MAX_RUNS, f"this grid has {runs} runs, and the limit is {_MAX_RUNS}"),
     ):

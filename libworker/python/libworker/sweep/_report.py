@@ -42,7 +42,8 @@ def _facts(sweep: Sweep) -> dict[str, str]:
         "cells with a result": f"{sum(bool(point.good) for point in points)} of {len(points)}",
     }
     for name in ("Model", "Dataset", "Devices"):
-        values = dict.fromkeys(run.header[name] for run in runs if name in run.header)
+        lines = (run.header[name] for run in runs if name in run.header)
+        values = dict.fromkeys(line.partition("; no GPU is used")[0] for line in lines)
         facts[name.lower()] = " / ".join(values)
     return facts
 
@@ -70,7 +71,8 @@ def _preface(sweeps: Sequence[Sweep]) -> list[str]:
     ]
     if any(point.emulated for sweep in sweeps for point in points_of(sweep)):
         lines.append(f"With {EMULATED}, a device takes a real one's time and computes nothing.")
-    if any(not sweep.setup.launcher and len(sweep.grid.workers) > 1 for sweep in sweeps):
+    runs = (run for sweep in sweeps for point in points_of(sweep) for run in point.good)
+    if any(0 < run.hosts < run.job.workers for run in runs):
         lines.append("On one machine, workers share its processors and GPUs.")
     if any(sweep.setup.command != sweeps[0].setup.command for sweep in sweeps):
         lines.append("These sweeps ran different commands.")

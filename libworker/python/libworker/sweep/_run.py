@@ -25,6 +25,7 @@ SCHEDULERS = ("mpirun", "mpiexec", "srun")
 TASKS = "{tasks}"
 _STOP_S = 30
 _PR_SET_PDEATHSIG = 1
+_HOST_FILE_FLAG = re.compile(r"(?:^|\0)(?:--?(?:host|machine|node|rank)file|-F)[=\0]([^\0]+)")
 _HEADER = ("Model", "Dataset", "Batch size", "Devices")
 
 # With a checkpoint folder, each cell would resume the job of the last.
@@ -50,13 +51,18 @@ def _environment() -> dict[str, str]:
 
 def describe(command: list[str], launcher: list[str], apart: bool, steps: int) -> Setup:
     """Raises unless the programs exist. Under a scheduler, only other hosts may have `command`."""
-    beside_psrun = Path(find_psrun()).parent / command[0]
-    program = shutil.which(command[0]) or shutil.which(beside_psrun)
+    ours = Path(find_psrun()).resolve().parent
+    program = shutil.which(command[0]) or shutil.which(ours / command[0])
     if launcher and not shutil.which(launcher[0]):
         raise SweepError(f"cannot find the launcher {launcher[0]}; check --launcher and PATH")
     if not launcher and not program:
-        raise SweepError(f"cannot find the program {command[0]}; check its name and PATH")
+        advice = "check its name and PATH"
+        if command[0] == "worker":
+            advice = "pip does not install the trainer, but meson and the Debian package do"
+        raise SweepError(f"cannot find the program {command[0]}; {advice}")
     paths = {word: word for word in command[1:] if word.endswith((".py", ".sh"))}
+    paths |= {word: word for word in _HOST_FILE_FLAG.findall("\0".join(launcher))}
+    paths["psd"] = shutil.which(ours / "psd") or shutil.which("psd") or ""
     files = {}
     for word, path in {**paths, command[0]: program or ""}.items():
         with contextlib.suppress(OSError), Path(path).open("rb") as file:

@@ -59,7 +59,7 @@ class Setup:
     apart: bool
     steps: int
     environment: dict[str, str]
-    files: dict[str, str]  # checksums of the program and its scripts
+    files: dict[str, str]  # checksums of the program, its scripts, psd and the list of hosts
     machine: str  # empty under a scheduler, whose hosts we do not see
 
 
