@@ -19,6 +19,7 @@ struct point {
 struct part {
     struct point point;
     uint32_t index, count; /* the shard that wrote it, and of how many */
+    bool last;             /* written with no worker left, as the shard exited */
 };
 
 /* An order to every shard to copy itself at a point. */
@@ -52,7 +53,7 @@ static inline struct part part_from(const Pb__Part *part)
 {
     if (!part || part->index >= part->count || part->count > MAX_SHARDS)
         return (struct part){0};
-    return (struct part){point_from(part->point), part->index, part->count};
+    return (struct part){point_from(part->point), part->index, part->count, part->last};
 }
 
 /* `point` is where the message keeps its point. */
@@ -63,6 +64,7 @@ static inline Pb__Part part_message(struct part part, Pb__Point *point)
     message.point = point;
     message.index = part.index;
     message.count = part.count;
+    message.last = part.last;
     return message;
 }
 
@@ -107,6 +109,15 @@ static inline void point_raise(struct point *point, uint64_t step, uint64_t posi
 static inline bool part_equal(struct part a, struct part b)
 {
     return point_equal(a.point, b.point) && a.index == b.index && a.count == b.count;
+}
+
+/* Whether `file` holds what its shard held at `wanted`. Workers that die in mid-step leave some
+ * shards unaware of that step. For those it is empty, so their last values stand for it too. */
+static inline bool part_serves(struct part file, struct part wanted)
+{
+    if (file.last && file.point.step < wanted.point.step)
+        file.point.step = wanted.point.step;
+    return part_equal(file, wanted);
 }
 
 #endif

@@ -257,7 +257,9 @@ void joining_free_parts(struct client *client)
 static void fetch_next_part(struct client *client)
 {
     struct membership *member = &client->member;
-    struct part part = {client->plan.restored, member->fetched_parts, client->plan.foreign_parts};
+    struct part part = {.point = client->plan.restored,
+                        .index = member->fetched_parts,
+                        .count = client->plan.foreign_parts};
     uint32_t holder = 0;
     while (!view_has(&client->views[holder], part))
         holder++;

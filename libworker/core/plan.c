@@ -45,7 +45,7 @@ int view_read(struct view *view, const struct frame *frame, struct error *error)
 bool view_has(const struct view *view, struct part part)
 {
     for (size_t i = 0; i < view->part_count; i++) {
-        if (part_equal(view->parts[i], part))
+        if (part_serves(view->parts[i], part))
             return true;
     }
     return false;
@@ -265,7 +265,7 @@ static uint64_t furthest_position(const struct survey *survey, struct point poin
 {
     for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
         for (const struct part *part = view->parts; part < view->parts + view->part_count; part++) {
-            if (point_equal(part->point, point))
+            if (part_serves(*part, (struct part){point, part->index, part->count, false}))
                 point.position = max_u64(point.position, part->point.position);
         }
     }

@@ -43,7 +43,7 @@ int checkpoint_export(const char *path, struct image *const *images, uint32_t co
     if (count == 0)
         return error_set(error, "there is nothing to export");
     for (uint32_t i = 0; i < count; i++) {
-        if (!part_equal(images[i]->part, (struct part){images[0]->part.point, i, count}))
+        if (!part_equal(images[i]->part, (struct part){images[0]->part.point, i, count, false}))
             return error_set(error, "shard %" PRIu32 " holds another step or job than shard 0", i);
         if (job_compare_model(images[0]->job.spec, images[i]->job.spec, error) < 0)
             return error_wrap(error, "shard %" PRIu32 " holds another model than shard 0", i);
@@ -129,7 +129,7 @@ static int find_files(struct finds *finds, const char *const *folders, size_t fo
     return 0;
 }
 
-/* Reads one checkpoint from its files, of which a shard may have several copies, or none. */
+/* Reads the checkpoint of the first of these files. A shard may have several for it, or none. */
 static int read_images(struct image **images, const struct find *files, size_t file_count,
                        struct error *error)
 {
@@ -138,12 +138,15 @@ static int read_images(struct image **images, const struct find *files, size_t f
                      "the file of shard %" PRIu32 " of %" PRIu32
                      " is missing; name every shard's folder",
                      shard, files->part.count);
+        struct part wanted = files->part;
+        wanted.index = shard;
         for (size_t i = 0; i < file_count && !images[shard]; i++) {
-            if (files[i].part.index == shard)
+            if (part_serves(files[i].part, wanted))
                 images[shard] = checkpoint_read(files[i].folder, files[i].part, UINT64_MAX, error);
         }
         if (!images[shard])
             return error_wrap(error, "step %" PRIu64, files->part.point.step);
+        images[shard]->part = wanted;
     }
     return 0;
 }
@@ -156,7 +159,7 @@ static int export_newest(const char *path, const struct finds *finds, const stru
         while (end < finds->count && compare_finds(files, &finds->items[end]) == 0)
             end++;
         struct image *images[MAX_SHARDS] = {0};
-        bool whole = read_images(images, files, end - first, error) == 0;
+        bool whole = read_images(images, files, finds->count - first, error) == 0;
         int result = whole ? checkpoint_export(path, images, files->part.count, error) : -1;
         for (uint32_t i = 0; i < files->part.count; i++)
             image_destroy(images[i]);

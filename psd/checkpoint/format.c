@@ -10,6 +10,9 @@
 
 #define FORMAT_VERSION 1
 
+/* Outside the checksums, so that a reader may ignore it. Damage can only take it away. */
+#define LAST_KEY "last"
+
 /* The numbers in the metadata, in the order in which they are hashed. */
 enum field {
     FIELD_VERSION,
@@ -144,11 +147,13 @@ int checkpoint_write(const char *folder, const struct image *image, struct error
         (struct stored_tensor){"job", DTYPE_U8, 1, {(int64_t)image->job.size}, image->job.bytes};
 
     struct field_text texts[FIELD_COUNT];
-    struct metadata metadata[FIELD_COUNT + 1] = {{0}};
+    struct metadata metadata[FIELD_COUNT + 2] = {{0}};
     for (enum field field = 0; field < FIELD_COUNT; field++) {
         texts[field] = field_text(field, numbers[field]);
         metadata[field] = (struct metadata){fields[field].key, texts[field].text};
     }
+    if (image->part.last)
+        metadata[FIELD_COUNT] = (struct metadata){LAST_KEY, "1"};
     struct part_path path = part_path(folder, image->part);
     return safetensors_write(path.text, tensors, count, metadata, error);
 }
@@ -161,6 +166,7 @@ static enum part_state check_header(struct part_file *file, struct error *error)
         file->job_size = stored_tensor_bytes(job);
     }
     file->part.point.position = field_read(file->tensors, FIELD_POSITION);
+    file->part.last = safetensors_metadata(file->tensors, LAST_KEY) != NULL;
     uint64_t numbers[FIELD_COUNT];
     describe_header(numbers, file->part, file->job, file->job_size);
 

@@ -16,6 +16,15 @@ bool catalog_has(const struct catalog *catalog, struct part part)
     return find(catalog, part) < catalog->count;
 }
 
+const struct part *catalog_serving(const struct catalog *catalog, struct part wanted)
+{
+    for (uint32_t i = 0; i < catalog->count; i++) {
+        if (part_serves(catalog->parts[i], wanted))
+            return &catalog->parts[i];
+    }
+    return NULL;
+}
+
 void catalog_forget(struct catalog *catalog, struct part part)
 {
     uint32_t at = find(catalog, part);
@@ -56,9 +65,10 @@ void catalog_confirm(struct catalog *catalog, struct point point)
         return;
     catalog->whole = point;
     for (uint32_t i = catalog->count; spare.job == point.job && i-- > 0;) {
-        struct part part = catalog->parts[i];
+        struct part part = catalog->parts[i], of_spare = part;
+        of_spare.point = spare;
         if (part.point.job == point.job && point_before(part.point, point) &&
-            !point_equal(part.point, spare))
+            !part_serves(part, of_spare))
             delete_part(catalog, part);
     }
 }

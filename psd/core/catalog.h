@@ -19,6 +19,9 @@ struct catalog {
 void catalog_add(struct catalog *catalog, struct part part, const void *job, size_t job_size);
 bool catalog_has(const struct catalog *catalog, struct part part);
 
+/* The newest file that serves for `wanted`, or NULL. */
+const struct part *catalog_serving(const struct catalog *catalog, struct part wanted);
+
 /* For a file that cannot be read. It stays on the disk. */
 void catalog_forget(struct catalog *catalog, struct part part);
 

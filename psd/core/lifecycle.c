@@ -201,7 +201,7 @@ static bool can_reset(const struct session *session, const Pb__Reset *reset, con
         return shard->phase == PB__PHASE__READY && shard->job.start.job == reset->point->job &&
                job_compare_model(job->spec, shard->live->job.spec, &difference) == 0;
     return reset->source == PB__SOURCE__SEED ||
-           catalog_has(&shard->catalog, shard_part(shard, point_from(reset->restored)));
+           catalog_serving(&shard->catalog, shard_part(shard, point_from(reset->restored)));
 }
 
 /* Values, optimizer state and accumulator; a bf16 copy; and a snapshot if there is a folder. */

@@ -46,8 +46,29 @@ static void begin_termination(struct shard *shard, int status)
         snapshots_want(shard, true);
 }
 
+static bool gets_gradients(const struct shard *shard)
+{
+    const struct image *live = shard->live;
+    for (uint32_t i = 0; i < live->chunk_count; i++) {
+        if (live->layout.chunks[live->numbers[i]].kind != VARIABLE_FROZEN)
+            return true;
+    }
+    return false;
+}
+
+/* A worker that vanished may have told other shards of more steps than this one. Their files then
+ * need a partner, even where this shard has nothing new to save. */
+static bool needs_last_file(const struct shard *shard, struct point point)
+{
+    const struct generation *job = &shard->job;
+    if (job->evictions > 0 && (point.step == 0 || !gets_gradients(shard)))
+        return true;
+    bool unmoved = point.step == job->start.step && (point.step == 0 || job->restored.job);
+    return !unmoved && !catalog_has(&shard->catalog, shard_part(shard, point));
+}
+
 /* With workers, the last checkpoint is an order like any other. Without them no value changes any
- * more, and shards that saw the same last step write the same checkpoint unasked. */
+ * more, and each shard writes what it has unasked: see part_serves(). */
 static bool is_ready_to_exit(struct shard *shard)
 {
     struct termination *termination = &shard->termination;
@@ -64,10 +85,7 @@ static bool is_ready_to_exit(struct shard *shard)
         termination->tried_alone = true;
         struct point point = shard->job.reached;
         lanes_progress(shard, &point);
-        bool kept =
-            catalog_has(&shard->catalog, shard_part(shard, point)) ||
-            (point.step == shard->job.start.step && (point.step == 0 || shard->job.restored.job));
-        if (!kept)
+        if (needs_last_file(shard, point))
             snapshots_begin(shard, (struct order){OWN_SERIAL, point, true});
     }
     return !shard_is_busy(shard) && (late || !shard->job.snapshot);

@@ -164,7 +164,7 @@ static inline bool shard_is_busy(const struct shard *shard)
 
 static inline struct part shard_part(const struct shard *shard, struct point point)
 {
-    return (struct part){point, shard->config.index, shard->config.count};
+    return (struct part){point, shard->config.index, shard->config.count, false};
 }
 
 static inline bool session_carries_news(const struct session *session)
@@ -204,7 +204,7 @@ int snapshots_receive(struct session *session, const struct frame *frame, struct
 void snapshots_begin(struct shard *shard, struct order order);
 void snapshots_want(struct shard *shard, bool persist);
 void snapshots_at_opening(struct shard *shard);
-void snapshots_load(struct session *session, struct part part);
+void snapshots_load(struct session *session, struct part wanted);
 void snapshots_poll(struct shard *shard);
 void snapshots_tick(struct shard *shard);
 void snapshots_saved(struct shard *shard, const struct image *image, const char *failure);

@@ -63,9 +63,11 @@ void snapshots_send_piece(struct session *session)
         end_fetch(session, image->part.point, "");
 }
 
-void snapshots_load(struct session *session, struct part part)
+void snapshots_load(struct session *session, struct part wanted)
 {
     struct shard *shard = session->shard;
+    const struct part *file = catalog_serving(&shard->catalog, wanted);
+    struct part part = file ? *file : wanted;
     shard->loading = true;
     shard->loading_part = part;
     shard->loader = session;
@@ -92,7 +94,7 @@ static int receive_fetch(struct session *session, const struct frame *frame, str
         session->fetch.wants_snapshot = true;
     else if (!fetch->part)
         end_fetch(session, (struct point){0}, "it runs no job");
-    else if (shard->loading || !catalog_has(&shard->catalog, part_from(fetch->part)))
+    else if (shard->loading || !catalog_serving(&shard->catalog, part_from(fetch->part)))
         end_fetch(session, (struct point){0}, "that file is gone, or another is being read");
     else
         snapshots_load(session, part_from(fetch->part));
@@ -226,8 +228,10 @@ void snapshots_begin(struct shard *shard, struct order order)
     job->snapshot = NULL;
     if (needs_file(shard, order) || anyone_fetches(shard)) {
         error_format(&error, "psd is out of memory");
-        job->snapshot = snapshot_of(image_create(shard_part(shard, order.point), spec->bytes,
-                                                 spec->size, UINT64_MAX, &error));
+        struct part part = shard_part(shard, order.point);
+        part.last = order.serial == OWN_SERIAL;
+        job->snapshot =
+            snapshot_of(image_create(part, spec->bytes, spec->size, UINT64_MAX, &error));
     }
     lanes_order(shard, &order, job->snapshot ? job->snapshot->image : NULL);
     snapshot_release(replaced);

@@ -145,8 +145,8 @@ static void end_shards(struct chief *chief)
         note_send(caller->channel, "end", "{}");
 }
 
-/* Workers that die in mid-step leave the shards at different steps, and the last checkpoints that
- * those write on their own would not belong together. One that is ordered for all of them does. */
+/* The shards would write a last checkpoint unasked, but only of an ordered one do they learn that
+ * it is whole. Without that, a job that is requeued often would pile up files. */
 static void after_workers(struct chief *chief)
 {
     const struct caller *first = find_task(chief, 0);

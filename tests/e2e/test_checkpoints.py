@@ -3,6 +3,7 @@
 import re
 import resource
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -164,6 +165,57 @@ def test_sigterm_writes_one_more(processes, tmp_path, with_worker):
     step = int(export.wait_for(r"values of step (\d+)")[1])
     assert step >= 4
     assert all((t == -step).all() for t in load_file(tmp_path / "m.safetensors").values())
+
+
+PAIR = [(1000,), (1000,)]  # a chunk each, on shards 0 and 1
+DIE_IN_MID_STEP = f"""
+import os, sys
+from harness import counting, wait_until
+worker = counting.join(sys.argv[1], {PAIR}, mode=sys.argv[2], transport="tcp")
+for _ in range(int(sys.argv[3])):
+    worker.next_step()
+    counting.push_ones(worker, 2)
+worker.next_step()
+counting.values(worker, 2)
+before = worker.stats.bytes_received
+counting.push_ones(worker, 1)
+wait_until(lambda: worker.stats.bytes_received >= before + 4000, "shard 0's answer")
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("mode", "steps", "before", "after"), [("sync", 3, 3, 3), ("sync", 0, 2, 2), ("async", 3, 2, 3)]
+)
+def test_sigterm_after_a_death_in_mid_step(processes, tmp_path, mode, steps, before, after):
+    """Only shard 0 hears of the last step. A third shard holds nothing, and hears of none."""
+    shards = processes.shards(before, *FOLDERS)
+    processes.run(sys.executable, "-c", DIE_IN_MID_STEP, shards.servers, mode, steps)
+    for shard in shards:
+        shard.wait_for("is evicted")
+        shard.stop()
+    assert [stored_steps(tmp_path / name) for name in ("c0", "c1")] == [[steps + 1], [steps]]
+    processes.run("psctl", "export", "m.safetensors", "--from", *tmp_path.glob("c?"))
+    exported = {name: {*t} for name, t in load_file(tmp_path / "m.safetensors").items()}
+    assert exported == {"v0": {-steps - 1}, "v1": {-steps}}
+
+    shards = processes.shards(after, *FOLDERS)
+    assert resumed_values(shards, mode, steps + 2) == {-steps - 2, -steps - 1}
+    for shard in shards:
+        shard.stop()
+    for newest in tmp_path.glob(f"c?/step-{steps + 2:09}.*"):
+        newest.unlink()
+    assert resumed_values(processes.shards(after, *FOLDERS), mode, steps + 1) == {
+        -steps - 1,
+        -steps,
+    }
+
+
+def resumed_values(shards, mode, steps):
+    with join(shards.servers, PAIR, fill=9, mode=mode, steps=steps) as worker:
+        for _ in worker.tokens():
+            push_ones(worker, 2)
+        return values(worker, 2)
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped"])

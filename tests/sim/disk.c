@@ -58,18 +58,25 @@ static struct image *copy_image(const struct image *from)
     return to;
 }
 
+static bool serves(const struct file *file, struct point point)
+{
+    struct part part = file->image->part;
+    return part.point.job == point.job && part.point.generation == point.generation &&
+           (part.last ? part.point.step <= point.step : part.point.step == point.step);
+}
+
 static struct point newest(uint64_t job, uint64_t before_us, unsigned worst_health)
 {
     struct point best = {0};
     for (const struct file *file = world.files; file; file = file->next) {
         struct part part = file->image->part;
-        if ((job && part.point.job != job) || (best.job && !point_before(best, part.point)))
+        if ((job && part.point.job != job) || (best.job && !point_before(best, part.point)) ||
+            file->health > worst_health || file->written_us >= before_us)
             continue;
         uint32_t found = 0;
         for (const struct file *other = world.files; other; other = other->next) {
-            if (point_equal(other->image->part.point, part.point) &&
-                other->image->part.count == part.count && other->health <= worst_health &&
-                other->written_us < before_us)
+            if (serves(other, part.point) && other->image->part.count == part.count &&
+                other->health <= worst_health && other->written_us < before_us)
                 found |= 1U << other->image->part.index;
         }
         if (found == (1U << part.count) - 1)
@@ -85,10 +92,9 @@ struct point disk_newest(uint64_t job, uint64_t before_us)
 
 const struct version *disk_version(struct point point, uint32_t chunk)
 {
-    const struct file *first = NULL;
-    const struct version *version = NULL;
+    const struct file *first = NULL, *best = NULL;
     for (const struct file *file = world.files; file; file = file->next) {
-        if (file->health != SOUND || !point_equal(file->image->part.point, point))
+        if (file->health != SOUND || !serves(file, point))
             continue;
         first = first ? first : file;
         require(file->epoch == first->epoch, "the checkpoint of step %" PRIu64 " mixes two runs",
@@ -96,10 +102,13 @@ const struct version *disk_version(struct point point, uint32_t chunk)
         require(file->image->part.point.position <= point.position,
                 "the job resumes at sample %" PRIu64 ", and a file of its checkpoint is further",
                 point.position);
-        version = version ? version : file->versions[chunk];
+        if (file->versions[chunk] &&
+            (!best || point_before(best->image->part.point, file->image->part.point)))
+            best = file;
     }
+    const struct version *version = best ? best->versions[chunk] : NULL;
     for (const struct file *file = world.files; file && !version; file = file->next) {
-        if (point_equal(file->image->part.point, point))
+        if (serves(file, point))
             version = file->versions[chunk]; /* deleted or damaged since it was read */
     }
     return version;

@@ -139,10 +139,12 @@ static void kill_all(struct trainer *trainer UNUSED, struct server *server UNUSE
         scenario_set_shards(one_of(1, 2, 3, 5));
 }
 
-/* As a batch system ends a job. */
+/* As a batch system ends a job. Some programs die of their signal, wherever they are. */
 static void terminate_all(struct trainer *trainer UNUSED, struct server *server UNUSED)
 {
     uint64_t owed_step = step_to_keep();
+    if (one_in(2))
+        kill_workers();
     for (uint32_t i = 0; i < world.trainer_count; i++)
         dismiss(world.trainers[i], NULL);
     for (uint32_t i = 0; i < world.shard_count; i++) {

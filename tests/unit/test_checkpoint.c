@@ -20,7 +20,7 @@ static const struct log keeper = {keep_line, NULL, LOG_INFO};
 
 static struct part part_at(uint64_t step, uint32_t index, uint32_t count)
 {
-    return (struct part){{JOB, 2, step, 64 * step}, index, count};
+    return (struct part){{JOB, 2, step, 64 * step}, index, count, false};
 }
 
 static float value_at(uint64_t step, unsigned array, uint32_t variable, uint64_t element)
@@ -220,7 +220,7 @@ static void exports_the_newest_that_is_whole(void **state UNUSED)
     struct point point;
     assert_int_equal(checkpoint_export_folders("out", folders, 1, &keeper, &point, &error), -1);
     assert_contains(error.text, "no checkpoint is whole");
-    write_part("b", (struct part){{1, 0, 0, 0}, 0, 1}, 2);
+    write_part("b", (struct part){{1, 0, 0, 0}, 0, 1, false}, 2);
     assert_int_equal(checkpoint_export_folders("out", folders, 2, &keeper, &point, &error), -1);
     assert_contains(error.text, "b holds job 0000000000000001");
 }
