@@ -95,14 +95,14 @@ def assert_causes_come_first(timeline, steps):
             assert sum(each.args["bytes"] for each in work) == pytest.approx(
                 RESNET20_BYTES, rel=0.1
             )
-            first_update = next(each for each in work if each.name.startswith("update"))
+            updated_us = min(each.end_us for each in work if each.name.startswith("update"))
             for worker in (1, 2):
                 own = f"worker {worker}"
                 push = timeline.find(f"push to shard {shard}.*", process=own, step=step)[0]
                 pull = timeline.find(f"pull from shard {shard}.*", process=own, step=step + 1)[0]
                 arrival = next(each for each in work if each.args["worker"] == worker)
                 assert push.begin_us - slack_us <= arrival.begin_us
-                assert first_update.end_us - slack_us <= pull.begin_us
+                assert updated_us - slack_us <= pull.begin_us
 
 
 @pytest.mark.parametrize(
