@@ -47,32 +47,31 @@ void causes_note(struct client *client, struct delay_sums *sums, const Pb__Delay
 }
 
 /* A worker whose loop is slow is so on every lane, and gets the blame that all of them agree on.
- * One whose link is slow serves its lanes in any order, so there the mean counts. */
+ * One whose link is slow serves its lanes in any order, so there the longest wait counts. */
 void causes_gather(struct client *client)
 {
     struct causes *causes = &client->causes;
     struct delay_sums all = {.held_ns = UINT64_MAX};
-    uint64_t lanes = 0;
     for (uint32_t i = 0; i < client->member.link_count; i++) {
         struct link *link = &client->member.links[i];
         if (!link->delays.told)
             continue;
-        lanes++;
+        all.told = true;
         all.held_ns = min_u64(all.held_ns, link->delays.held_ns);
         all.crossing_ns = max_u64(all.crossing_ns, link->delays.crossing_ns);
-        all.alone_ns += link->delays.alone_ns;
-        all.holding_ns += link->delays.holding_ns;
+        all.alone_ns = max_u64(all.alone_ns, link->delays.alone_ns);
+        all.holding_ns = max_u64(all.holding_ns, link->delays.holding_ns);
         if (link->delays.busy_ns > all.busy_ns) {
             all.busy_ns = link->delays.busy_ns;
             causes->busiest_shard = link->control->remote.index;
         }
         link->delays = (struct delay_sums){0};
     }
-    if (lanes > 0) {
+    if (all.told) {
         causes->sums.held_ns += all.held_ns;
         causes->sums.crossing_ns += all.crossing_ns;
-        causes->sums.alone_ns += all.alone_ns / lanes;
-        causes->sums.holding_ns += all.holding_ns / lanes;
+        causes->sums.alone_ns += all.alone_ns;
+        causes->sums.holding_ns += all.holding_ns;
         causes->sums.busy_ns += all.busy_ns;
     }
 }

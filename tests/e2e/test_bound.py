@@ -41,6 +41,13 @@ def run_job(processes, shards, *flags, step_ms, hosts=None, own=None, steps=5):
     return every
 
 
+def with_reno(hosts):
+    """BBR's losses can stall one flow for most of so short a run."""
+    for host in hosts:
+        host.sysctl("ipv4.tcp_congestion_control", "reno")
+    return hosts
+
+
 def assert_bound(results, cause, pattern):
     sentence = results["bound_sentence"]
     assert results["bound"] == cause, sentence
@@ -105,10 +112,10 @@ def test_a_slow_worker_that_nobody_waits_for_is_not_blamed(processes, flags):
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_a_slow_link_to_the_shard(processes, network, mode):
-    server, *hosts = network.hosts(3)
+    server, *hosts = with_reno(network.hosts(3))
     server.shape(2 * SLOW_MBIT)
     shards = processes.shards(1, hosts=[server])
-    flags, steps = (*RESNET20, "--mode", mode), 3 if mode == "sync" else 8
+    flags, steps = (*RESNET20, "--mode", mode), 4 if mode == "sync" else 8
     for each in run_job(processes, shards, *flags, step_ms=[FAST_MS] * 2, hosts=hosts, steps=steps):
         assert_bound(each, "link", "--wire bf16")
         rates = re.search(r"with ([\d.]+) Mbit/s out and ([\d.]+) in", each["bound_sentence"])
@@ -117,7 +124,7 @@ def test_a_slow_link_to_the_shard(processes, network, mode):
 
 def test_a_slow_link_between_hosts_that_each_have_a_shard(processes, network):
     """Each shard always waits for the other host's worker, which is no fault of that one."""
-    hosts = network.pair(mbit=SLOW_MBIT)
+    hosts = with_reno(network.pair(mbit=SLOW_MBIT))
     shards = processes.shards(2, hosts=hosts)
     for each in run_job(processes, shards, *RESNET20, step_ms=[FAST_MS] * 2, hosts=hosts, steps=4):
         assert_bound(each, "link", " in; try --wire bf16")
@@ -125,14 +132,14 @@ def test_a_slow_link_between_hosts_that_each_have_a_shard(processes, network):
 
 def test_one_shard_with_a_full_link_beside_one_of_its_workers(processes, network):
     """Somebody's gradients always come last, and the worker on the shard's host waits for all."""
-    hosts = network.hosts(5, mbit=3 * SLOW_MBIT)
+    hosts = with_reno(network.hosts(5, mbit=3 * SLOW_MBIT))
     shards = processes.shards(1, hosts=hosts[:1])
     for each in run_job(processes, shards, *RESNET20, step_ms=[FAST_MS] * 5, hosts=hosts, steps=3):
         assert_bound(each, "link", "more shards")
 
 
 def test_one_worker_with_a_slow_link(processes, network):
-    server, *hosts = network.hosts(3)
+    server, *hosts = with_reno(network.hosts(3))
     hosts[1].shape(SLOW_MBIT)
     shards = processes.shards(2, hosts=[server, server])
     fast, slow = run_job(processes, shards, *RESNET20, step_ms=[FAST_MS] * 2, hosts=hosts, steps=4)

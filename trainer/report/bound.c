@@ -18,7 +18,7 @@
 
 /* On a link that all share, somebody is last too. One that is so for this part of the wait has a
  * slow link of its own. */
-#define OWN_LINK 0.5
+#define OWN_LINK 0.75
 
 /* With no link in between, one that ran for less than this part was kept from running. */
 #define STARVED_SHARD 0.3
@@ -55,12 +55,12 @@ static void conclude(struct finding *finding, const char *cause, double seconds)
     finding->bound.share = share_of(finding, seconds);
 }
 
-/* Says so if this worker, for the reason that took `seconds`, was the job's slowest. */
+/* Says so if this worker was the job's slowest: it was late, or held others for `seconds` or more.
+ */
 static bool tell_of_others(struct finding *finding, double seconds)
 {
     const struct time_spent *spent = finding->spent;
-    bool holds =
-        spent->by_others_seconds >= fmax(NOTABLE_SHARE * spent->seconds, OWN_LINK * seconds);
+    bool holds = spent->by_others_seconds >= fmax(NOTABLE_SHARE * spent->seconds, seconds);
     bool late = spent->late_steps > 0 && 2 * spent->late_steps >= spent->steps;
     if (holds)
         say(finding, ", and other workers waited for it for %.0f%%",
@@ -80,7 +80,7 @@ static void blame_compute(struct finding *finding, double seconds)
     if (share_of(finding, finding->spent->chore_seconds) >= NOTABLE_SHARE)
         say(finding, ", with %.0f%% in evaluating and saving; raise --eval-every or --save-every",
             percent(finding, finding->spent->chore_seconds));
-    else if (tell_of_others(finding, seconds))
+    else if (tell_of_others(finding, seconds / 3))
         say(finding, "; give it a smaller --batch-size than theirs, or a faster device");
     else if (setting->evaluates_only)
         say(finding, "; try %s", setting->on_cpu ? "a GPU or more cores" : "more GPUs");
@@ -94,7 +94,7 @@ static void blame_input(struct finding *finding, double seconds)
     conclude(finding, "input", seconds);
     say(finding, "input: this worker waited for images for %.0f%% of the time",
         percent(finding, seconds));
-    tell_of_others(finding, seconds);
+    tell_of_others(finding, seconds / 3);
     say(finding, "; store smaller images, or give it more cores or a faster disk");
 }
 
@@ -134,7 +134,7 @@ static void blame_link(struct finding *finding, double seconds)
         percent(finding, seconds), mbit * (double)spent->bytes_sent < 10,
         mbit * (double)spent->bytes_sent, mbit * (double)spent->bytes_received < 10,
         mbit * (double)spent->bytes_received);
-    bool own = tell_of_others(finding, seconds);
+    bool own = tell_of_others(finding, OWN_LINK * seconds);
     say(finding, "; %s %sa larger --batch-size%s", own ? "check its own link, or try" : "try",
         finding->setting->bf16_wire ? ""
         : own                       ? "--wire bf16 or "

@@ -52,6 +52,16 @@ static void workers_that_take_turns_share_the_blame(UNUSED void **state)
     assert_int_equal(bound.worker, 7);
 }
 
+/* TCP shares a full link unevenly, so one of two equal workers may trail by half a step. */
+static void trailing_on_a_shared_link_is_no_fault(UNUSED void **state)
+{
+    struct time_spent spent = {.seconds = 10, .exchange_seconds = 9.5, .worker = 2};
+    spent.for_last_seconds = spent.for_worker_seconds = spent.for_links_seconds = 6;
+    assert_string_equal(bound_find(&spent, &remote).cause, "link");
+    spent.for_last_seconds = spent.for_worker_seconds = spent.for_links_seconds = 9;
+    assert_string_equal(bound_find(&spent, &remote).cause, "worker");
+}
+
 static void evaluation_is_named_where_it_takes_the_time(UNUSED void **state)
 {
     struct time_spent spent = {.seconds = 10, .chore_seconds = 7, .by_others_seconds = 7};
@@ -65,6 +75,7 @@ int main(void)
         cmocka_unit_test(short_waits_are_not_blamed),
         cmocka_unit_test(a_busy_shard_is_told_from_a_slow_link),
         cmocka_unit_test(workers_that_take_turns_share_the_blame),
+        cmocka_unit_test(trailing_on_a_shared_link_is_no_fault),
         cmocka_unit_test(evaluation_is_named_where_it_takes_the_time),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
