@@ -8,6 +8,7 @@
 #include "proto/base/flags.h"
 #include "psd/psrun/agent.h"
 #include "psd/psrun/chief.h"
+#include "psd/psrun/output.h"
 #include "psd/psrun/seat.h"
 
 #define TICK_MS 25
@@ -89,7 +90,7 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
         flags_fail(&command, "--metrics takes host:port or :port, not '%s'", metrics);
     settings->program = argv + command.parsed;
     settings->timeout_ms = (uint64_t)(timeout * 1000);
-    settings->log = (struct log){log_to_stderr, "psrun", command.log_level};
+    settings->log = (struct log){output_log, "psrun", command.log_level};
 }
 
 static void on_tick(uv_timer_t *timer)
@@ -137,6 +138,7 @@ static void handle_signal(struct launcher *launcher, int number, pid_t sender)
         agent_signal(agent, SIGCONT, true);
     } else if (!launcher->interrupted_ms) {
         launcher->interrupted_ms = now_ms;
+        output_hurry();
         agent_interrupt(agent, number, everywhere);
     } else if (now_ms - launcher->interrupted_ms > ECHO_MS) {
         log_warning(&launcher->settings.log, "a second signal: killing everything here at once");

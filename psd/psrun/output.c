@@ -2,17 +2,21 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "proto/base/log.h"
 #include "proto/base/util.h"
 
 #define LINE_BYTES 65536 /* a longer line goes in pieces */
 #define TAG_BYTES 32
+#define PATIENCE_MS 1000
 #define LAST_READS 64 /* empty the largest pipe, but do not follow a writer that goes on */
 
 struct output {
@@ -24,14 +28,47 @@ struct output {
     char pending[LINE_BYTES];
 };
 
+static bool hurried;
+static bool stuck[STDERR_FILENO + 1];
+
+void output_hurry(void)
+{
+    hurried = true;
+}
+
+static bool is_told_to_stop(void)
+{
+    sigset_t pending;
+    sigpending(&pending);
+    return hurried || sigismember(&pending, SIGINT) || sigismember(&pending, SIGTERM) ||
+           sigismember(&pending, SIGHUP);
+}
+
+/* Whether PIPE_BUF bytes can now be written without blocking. */
+static bool await_room(int fd)
+{
+    struct pollfd target = {.fd = fd, .events = POLLOUT};
+    while (poll(&target, 1, stuck[fd] ? 0 : PATIENCE_MS) == 0) {
+        stuck[fd] = is_told_to_stop();
+        if (stuck[fd])
+            return false;
+    }
+    stuck[fd] = false;
+    return true;
+}
+
+void output_log(void *context, int level, const char *line)
+{
+    if (await_room(STDERR_FILENO))
+        log_to_stderr(context, level, line);
+}
+
 /* Output that nobody takes is dropped: the job matters more than its log. */
 static void write_all(int fd, const char *text, size_t size)
 {
-    while (size > 0) {
-        ssize_t written = write(fd, text, size);
-        if (written < 0 && errno == EAGAIN)
-            poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, -1);
-        else if (written < 0 && errno != EINTR)
+    while (size > 0 && await_room(fd)) {
+        ssize_t written = write(fd, text, min_u64(size, PIPE_BUF));
+        if (written < 0 && errno != EAGAIN && errno != EINTR)
             return;
         text += written > 0 ? written : 0;
         size -= written > 0 ? (size_t)written : 0;

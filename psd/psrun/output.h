@@ -13,4 +13,11 @@ struct output *output_open(uv_loop_t *loop, int target_fd, const char *tag, int 
 /* Passes on what is in the pipe, and frees the output, which may be NULL. */
 void output_close(struct output *output);
 
+/* A reader that takes nothing holds psrun up only until psrun is told to stop. Pending signals are
+ * noticed; this is for one that was taken. */
+void output_hurry(void);
+
+/* log_to_stderr(), with the same limit on waiting. */
+void output_log(void *context, int level, const char *line);
+
 #endif

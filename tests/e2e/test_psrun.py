@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import shutil
 import signal
 import sys
@@ -134,6 +135,14 @@ def test_a_signal_ends_the_job_with_a_checkpoint_that_the_next_resumes(processes
     again = processes.run("psrun", *flags, *launched.command(steps=10))
     assert "resumes from the checkpoint of step 4" in again.stderr
     assert again.stdout in ("done [-10.0, -9.0]\n", "done [-9.0]\n")  # step 3 was cut short
+
+
+def test_a_reader_that_takes_nothing_does_not_hold_up_a_signal(processes, tmp_path):
+    os.mkfifo(tmp_path / "pager")
+    with (tmp_path / "pager").open("r+b", buffering=0) as pager:
+        run = processes.start("sh", "-c", f"exec {program('psrun')} --workers 2 yes >pager 2>&1")
+        wait_until(lambda: not select.select([], [pager], [], 0)[1], "a full pipe")
+        run.stop(143)
 
 
 def test_the_status_tells_of_a_last_checkpoint_that_failed(processes):
