@@ -115,6 +115,8 @@ static void slices_came(struct tracer *tracer, const struct remote *remote,
 {
     struct exchange_tracer *self = self_of(tracer);
     uint64_t now_ns = monotonic_ns();
+    if (remote->index >= self->trace->shard_count) /* a short list is refused once all answer */
+        return;
     if (answer->asked_ns > now_ns || answer->heard_ns > answer->answered_ns ||
         answer->answered_ns >= MAX_COUNTER / 4)
         return;

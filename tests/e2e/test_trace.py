@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import libworker
-from harness import ROOT, program
+from harness import ROOT, free_port, program
 from harness.timeline import Timeline
 from harness.training import small_fashion
 from libworker import _native
@@ -201,6 +201,16 @@ def test_after_an_eviction_a_lost_shard_and_sigint(processes, tmp_path):
         assert (
             joins[1].end_us < work[-1].end_us <= max(each.end_us for each in timeline.find("steps"))
         )
+
+
+def test_a_shard_beyond_the_list_answers_while_another_is_down(processes, tmp_path):
+    stray = processes.start("psd", "--listen", "127.0.0.1:0", "--shard", "1023/1024")
+    servers = stray.wait_for(r"listening on (\S+:\d+)")[1] + f",127.0.0.1:{free_port()}"
+    worker = processes.start("worker", *CNN, "--ps", servers, "--trace", "t.json")
+    worker.wait_for("connection refused")
+    processes.start("psd", "--listen", servers.split(",")[1], "--shard", "0/1024")
+    assert "shard 1/1024 is missing from the list" in worker.wait(expect=1).stderr
+    assert "shard 1023" not in (tmp_path / "t.json").read_text()
 
 
 def test_an_unwritable_path_fails_at_the_start(processes, tmp_path):
