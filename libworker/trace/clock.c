@@ -1,5 +1,6 @@
 #include "libworker/trace/clock.h"
 
+#include <math.h>
 #include <string.h>
 
 #define PERIOD_NS 5000000000
@@ -10,6 +11,23 @@
 struct clock_reading far_clock_latest(const struct far_clock *clock)
 {
     return clock->count ? clock->anchors[clock->count - 1] : (struct clock_reading){0};
+}
+
+/* Drops the anchor that leaves the least gap for its age. With slow steps a trace holds hours, so
+ * the past gets fewer anchors, but never none. */
+static void thin_out(struct far_clock *clock, int64_t now_ns)
+{
+    struct clock_reading *least = clock->anchors + 1, *newest = clock->anchors + --clock->count;
+    double least_gap = INFINITY;
+    for (struct clock_reading *anchor = least; anchor < newest; anchor++) {
+        double gap =
+            (double)(anchor[1].at_ns - anchor[-1].at_ns) / (double)(now_ns - anchor[-1].at_ns);
+        if (gap < least_gap) {
+            least_gap = gap;
+            least = anchor;
+        }
+    }
+    memmove(least, least + 1, (size_t)(newest - least) * sizeof *least);
 }
 
 /* However a round trip's time was divided between its two ways, its middle is off by at most half
@@ -23,7 +41,7 @@ void far_clock_note(struct far_clock *clock, int64_t asked_ns, int64_t far_ns, i
         return;
     if (!clock->count || reading.at_ns - clock->period_start_ns >= PERIOD_NS) {
         if (clock->count == CLOCK_ANCHORS)
-            memmove(clock->anchors, clock->anchors + 1, --clock->count * sizeof reading);
+            thin_out(clock, reading.at_ns);
         clock->count++;
         clock->period_start_ns = reading.at_ns;
     }

@@ -12,7 +12,8 @@ struct clock_reading {
     int64_t at_ns, offset_ns, error_ns;
 };
 
-/* Starts as zeros, which is the local clock. It keeps the best reading of every few seconds. */
+/* Starts as zeros, which is the local clock. It keeps the best reading of every few seconds, and
+ * ever fewer of the older ones. */
 struct far_clock {
     struct clock_reading anchors[CLOCK_ANCHORS]; /* the oldest first */
     unsigned count;

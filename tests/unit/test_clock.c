@@ -46,7 +46,7 @@ static void drift_is_followed(UNUSED void **state)
         trip(&clock, at_ns, 50 * US + queue_ns, 50 * US);
     }
     assert_int_equal(clock.count, CLOCK_ANCHORS);
-    for (int64_t at_ns = end_ns - 300 * SECOND; at_ns < end_ns; at_ns += 7 * MS) {
+    for (int64_t at_ns = 0; at_ns < end_ns; at_ns += 7 * MS) {
         assert_near(error_ns(&clock, at_ns), 0, 200 * US);
         assert_true(far_clock_at(&clock, at_ns) <= far_clock_at(&clock, at_ns + US));
     }
