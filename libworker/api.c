@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "libworker/handle.h"
 #include "libworker/trace/trace.h"
@@ -41,7 +40,7 @@ lw_worker *lw_create(const lw_options *options)
     pthread_cond_init(&worker->progress, &monotonic);
     pthread_condattr_destroy(&monotonic);
     pthread_mutex_init(&worker->lock, NULL);
-    worker->pid = getpid();
+    worker->pid = forks_pid();
     worker->stage = DECLARING;
     worker->failure = declaration_init(&worker->declaration, options, &worker->error);
     const lw_options *kept = &worker->declaration.options;

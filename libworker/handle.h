@@ -2,12 +2,11 @@
 #ifndef LW_HANDLE_H
 #define LW_HANDLE_H
 
-#include <unistd.h>
-
 #include "libworker/declaration.h"
 #include "libworker/driver.h"
 #include "libworker/embedded.h"
 #include "libworker/trace/exchange.h"
+#include "proto/base/forks.h"
 
 enum stage {
     DECLARING = 1,
@@ -42,7 +41,7 @@ struct lw_worker {
 /* A forked child has none of the worker's threads, and one of them may have held the lock. */
 static inline bool is_inherited(const lw_worker *worker)
 {
-    return worker->pid != getpid();
+    return worker->pid != forks_pid();
 }
 
 static inline int misplaced(lw_worker *worker, const char *call)

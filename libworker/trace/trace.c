@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "proto/base/atomic_file.h"
+#include "proto/base/forks.h"
 #include "proto/pages.h"
 
 #define RING_BYTES (TRACE_SLICES * sizeof(struct slice))
@@ -74,7 +75,7 @@ lw_trace *lw_trace_open(const char *path)
     if (!trace)
         return NULL;
     pthread_mutex_init(&trace->lock, NULL);
-    trace->pid = getpid();
+    trace->pid = forks_pid();
     trace->path = absolute(path);
     trace->slices = pages_alloc(RING_BYTES);
     trace->text = malloc(TRACE_TEXT_BYTES);
@@ -89,7 +90,7 @@ lw_trace *lw_trace_open(const char *path)
 int lw_trace_add(lw_trace *trace, const char *track, const char *name, int64_t begin_ns,
                  int64_t end_ns)
 {
-    if (!trace || trace->pid != getpid())
+    if (!trace || trace->pid != forks_pid())
         return LW_OK;
     if (!track || begin_ns < 0 || end_ns < begin_ns || (uint64_t)end_ns >= MAX_COUNTER)
         return LW_EINVAL;
@@ -105,7 +106,7 @@ int lw_trace_add(lw_trace *trace, const char *track, const char *name, int64_t b
 
 int lw_trace_close(lw_trace *trace)
 {
-    if (!trace || trace->pid != getpid())
+    if (!trace || trace->pid != forks_pid())
         return LW_OK;
     int result = trace_write(trace) < 0 ? LW_ESYSTEM : LW_OK;
     release(trace);

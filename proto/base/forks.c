@@ -2,11 +2,13 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <unistd.h>
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local unsigned depth;
 static struct fork_guard *guards;
+static pid_t pid;
 
 static void hold(void)
 {
@@ -23,6 +25,7 @@ void forks_allow(void)
 static void enter_child(void)
 {
     int saved = errno;
+    pid = getpid();
     for (; guards; guards = guards->next) {
         guards->link = NULL;
         guards->in_child(guards);
@@ -33,7 +36,14 @@ static void enter_child(void)
 
 static void install(void)
 {
+    pid = getpid();
     pthread_atfork(hold, forks_allow, enter_child);
+}
+
+pid_t forks_pid(void)
+{
+    pthread_once(&once, install);
+    return pid;
 }
 
 void forks_hold(void)

@@ -3,6 +3,11 @@
 #ifndef PSD_BASE_FORKS_H
 #define PSD_BASE_FORKS_H
 
+#include <sys/types.h>
+
+/* getpid() without its system call. */
+pid_t forks_pid(void);
+
 struct fork_guard {
     void (*in_child)(struct fork_guard *guard); /* inside fork(): only system calls are safe */
     struct fork_guard *next, **link;

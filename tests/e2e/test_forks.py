@@ -86,3 +86,18 @@ def test_a_child_that_writes_trains_and_exits_changes_nothing(processes, embedde
     servers = "" if embedded else processes.shards(2).servers
     lines = processes.run(sys.executable, "-c", SCRIBBLER, servers).stdout.splitlines()
     assert lines == [*3 * ["{7.0}"], "-3.0 -3.0 1"]
+
+
+# Calls the C library itself, since the Python class has a check of its own.
+CALLER = """
+from libworker import _native
+library = _native.library()
+worker = library.lw_create(None)
+for _ in range(1000):
+    library.lw_keep_state(worker)
+"""
+
+
+def test_the_check_for_a_fork_costs_no_system_call(processes, tmp_path):
+    processes.run("strace", "-e", "trace=getpid", "-o", "calls", sys.executable, "-c", CALLER)
+    assert 0 < (tmp_path / "calls").read_text().count("getpid") < 100
