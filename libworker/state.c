@@ -137,7 +137,7 @@ int lw_get_state(lw_worker *worker, int variable, float *first, float *second, i
     struct transfer shape = shape_of(worker, variable), *got = NULL;
     struct request request = {.call = __func__, .shape = &shape};
     result = leave(worker, add_state(worker, &request));
-    if (result < 0 || (result = carry_out(worker, &request, &got)) < 0)
+    if (result != LW_OK || (result = carry_out(worker, &request, &got)) != LW_OK)
         return result;
     if (first && got->array_count > 0)
         memcpy(first, transfer_array(got, 0), array_bytes(got));

@@ -1,11 +1,15 @@
 """The fixtures of every pytest test. A test that fails shows the end of each process's output."""
 
+import signal
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import pytest
 
 from harness import Network, NoNamespacesError, Processes
+
+# A shell has its background jobs ignore Ctrl-C, and their children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _PROCESSES = pytest.StashKey[Processes]()
 

@@ -8,7 +8,12 @@ BUILD = Path(os.environ.get("PSD_BUILD", ROOT / "build")).resolve()
 SHAPES = ROOT / "tests/shapes"
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
-_PROGRAMS = {"psd": "psd/psd", "psctl": "psd/psctl", "psrun": "psd/psrun", "worker": "trainer/worker"}
+_PROGRAMS = {
+    "psd": "psd/psd",
+    "psctl": "psd/psctl",
+    "psrun": "psd/psrun",
+    "worker": "trainer/worker",
+}
 
 # For this process and its children, the Python package is the checkout's and uses this build.
 os.environ["LIBWORKER_LIBRARY"] = str(BUILD / "libworker/libworker.so")
