@@ -134,7 +134,7 @@ def test_one_shard_with_a_full_link_beside_one_of_its_workers(processes, network
     """Somebody's gradients always come last, and the worker on the shard's host waits for all."""
     hosts = with_reno(network.hosts(5, mbit=3 * SLOW_MBIT))
     shards = processes.shards(1, hosts=hosts[:1])
-    for each in run_job(processes, shards, *RESNET20, step_ms=[FAST_MS] * 5, hosts=hosts, steps=3):
+    for each in run_job(processes, shards, *RESNET20, step_ms=[FAST_MS] * 5, hosts=hosts, steps=9):
         assert_bound(each, "link", "more shards")
 
 

@@ -108,6 +108,7 @@ def test_a_backup_worker_is_dropped_and_told_of_the_end(processes):
         assert values(slow) == {0}
         count(fast, 5)
         assert fast.next_step() is None
+        shards[0].wait_for("has ended")  # until then the queue still gives out the last step
         push_ones(slow)
         assert slow.next_step() is None
         assert values(fast) == values(slow) == {-5}
