@@ -15,6 +15,8 @@ from libworker.torch import _cuda, _leaving
 from libworker.torch._schedule import Moment, Schedule
 from libworker.torch._variables import Buffer, Parameter, find_variables, to_array
 
+_STEPS_BETWEEN_LOOKS = 100  # at every number of the model, which takes as long as an update
+
 
 class Slice(NamedTuple):
     """The data of one optimizer step. `position` is where that step of the whole job begins."""
@@ -229,8 +231,8 @@ class Member(torch.optim.Optimizer):
 
     def _heed_overwrite(self, parameter: Parameter) -> None:
         """Before its push. A script that resumes often loads its weights after it has wrapped."""
-        is_power_of_two = self._tokens_used & (self._tokens_used - 1) == 0
-        if not parameter.was_overwritten(thorough=is_power_of_two):
+        thorough = self._tokens_used == 0 or self._tokens_used % _STEPS_BETWEEN_LOOKS == 1
+        if not parameter.was_overwritten(thorough=thorough):
             return
         if self._job_is_new():
             self._worker.set_state(parameter.number, value=to_array(parameter.tensor))
