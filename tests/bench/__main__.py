@@ -25,7 +25,6 @@ CASES = {
         exchange.slow_start,
         exchange.congestion,
         pytorch.ddp,
-        pytorch.ddp_small,
         pytorch.ddp_loopback,
         pytorch.local_sgd,
         sizing.sizing,

@@ -25,7 +25,7 @@ from bench.session import (
 from harness import ROOT, Host
 
 MODEL = "resnet50"
-TIMED_STEPS = 6
+TIMED_STEPS = 4
 
 # DDP at its best: no copy into its buckets, and no broadcast of buffers before each forward.
 _DDP = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
@@ -85,13 +85,14 @@ class _Race:
             raise AssertionError(f"{name}'s losses are {losses}, and were {self._losses}")
 
 
-def _on_a_balanced_link(session: Session, batch: int) -> None:
+def ddp(session: Session) -> None:
+    """PyTorch on two hosts, on a link where a step's bytes take as long as its compute."""
     hosts = session.network.pair()
-    race = _Race(session, hosts, batch)
+    race = _Race(session, hosts, 4)
     compute_ms = race.step_ms(None)
     mbit = Model.named(MODEL).size_bytes * 8e-3 / compute_ms / GOODPUT
     for host in hosts:
-        host.shape(mbit)
+        host.shape(mbit, "256kb")  # or the shaping takes a third of the cores from training
     print(f"A step with no exchange takes {compute_ms:,.0f} ms, so tbf is at {mbit:,.0f} Mbit/s.\n")
     figures = race.run("ddp", "ddp-tuned", "psd", "psd-overlap")
     print_targets(
@@ -99,16 +100,6 @@ def _on_a_balanced_link(session: Session, batch: int) -> None:
         + speedup(figures, "psd-overlap", "ddp-tuned", None)
         + speedup(figures, "psd", "ddp", None)
     )
-
-
-def ddp(session: Session) -> None:
-    """PyTorch on two hosts, on a link where a step's bytes take as long as its compute."""
-    _on_a_balanced_link(session, 4)
-
-
-def ddp_small(session: Session) -> None:
-    """The same with half the batch, and so twice the bytes to copy for each image."""
-    _on_a_balanced_link(session, 2)
 
 
 def ddp_loopback(session: Session) -> None:

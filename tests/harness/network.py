@@ -57,9 +57,9 @@ class Host(_Namespace):
         self.address = f"10.77.0.{number}"
         self._far_end = (switch, f"port{number}")
 
-    def shape(self, mbit: float) -> None:
-        """Limits the link in both directions."""
-        burst = "2mb" if mbit > 2500 else "256kb" if mbit > 250 else "32kb"
+    def shape(self, mbit: float, burst: str | None = None) -> None:
+        """Limits the link in both directions. A burst below 64kb costs CPU for every packet."""
+        burst = burst or ("2mb" if mbit > 2500 else "256kb" if mbit > 250 else "32kb")
         self._set_queues(f"tbf rate {mbit * 1000:.0f}kbit burst {burst} latency 10ms")
 
     def cut(self) -> None:
