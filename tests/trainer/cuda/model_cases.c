@@ -7,6 +7,21 @@
 
 #define CLASSES 10
 
+/* With batch norm's usual bias of 0, half of the ReLUs are shut, and a deep network magnifies
+ * rounding until its gradients say nothing. This shuts about one in 40. */
+#define NORM_BIAS 2.0F
+
+/* What an arithmetic allows the gradient of one variable. No GPU has been held to these. */
+struct allowance {
+    double tolerance; /* below 1, so that a gradient that is missing or doubled fails */
+
+    /* The gradient of a bias before batch norm cancels to nothing but rounding. So a vector's
+     * counts as at least this long, where 1 is the root mean square of all variables' lengths. */
+    double least_length;
+};
+
+static const struct allowance in_fp32 = {0.05, 1e-4}, when_rounded = {0.7, 1e-2};
+
 /* What a run leaves on the host. Variables lie end to end, each on a boundary of 64 bytes. */
 struct outcome {
     float *gradients, *logits;
@@ -47,6 +62,14 @@ static int transfer(struct run *run, void *to, const void *from, size_t bytes, s
     return run->backend.stream_finish(instance_stream(run->instance), error);
 }
 
+/* Batch norm's running mean comes right after it. */
+static bool is_norm_bias(const struct graph *graph, int variable)
+{
+    return variable + 1 < graph_variable_count(graph) &&
+           graph_variable(graph, variable)->kind == VARIABLE_TRAINED &&
+           graph_variable(graph, variable + 1)->kind == VARIABLE_AVERAGED;
+}
+
 static int load_variables(struct run *run, struct error *error)
 {
     int count = graph_variable_count(run->graph);
@@ -55,6 +78,9 @@ static int load_variables(struct run *run, struct error *error)
     for (int i = 0; i < count; i++) {
         size_t offset = offset_of(run->graph, i);
         graph_initialize(run->graph, i, 1, initial + offset);
+        for (size_t k = 0; is_norm_bias(run->graph, i) && k < graph_variable(run->graph, i)->count;
+             k++)
+            initial[offset + k] = NORM_BIAS;
         addresses[i] = run->values + offset;
         addresses[count + i] = run->gradients + offset;
     }
@@ -177,8 +203,33 @@ static double relative(struct distance distance)
     return distance.apart == 0 ? 0 : sqrt(distance.apart / distance.length);
 }
 
-static bool compare(const struct run *run, const struct outcome *got, const struct outcome *wanted,
-                    FILE *report)
+struct worst {
+    const char *name;
+    double off;
+};
+
+/* Each variable by itself, since a few long gradients would hide the others in a sum. */
+static struct worst find_worst(const struct graph *graph, const struct outcome *got,
+                               const struct outcome *wanted, double least_square)
+{
+    struct worst worst = {"none", 0};
+    for (int i = 0; i < graph_variable_count(graph) && !isnan(worst.off); i++) {
+        const struct variable *variable = graph_variable(graph, i);
+        size_t offset = offset_of(graph, i);
+        struct distance distance = {0};
+        if (variable->kind == VARIABLE_AVERAGED)
+            continue;
+        measure(&distance, got->gradients + offset, wanted->gradients + offset, variable->count);
+        if (variable->rank == 1)
+            distance.length = fmax(distance.length, least_square);
+        if (!(relative(distance) <= worst.off))
+            worst = (struct worst){variable->name, relative(distance)};
+    }
+    return worst;
+}
+
+static bool compare(const struct run *run, struct allowance allowance, const struct outcome *got,
+                    const struct outcome *wanted, FILE *report)
 {
     const struct model_case *test = run->test;
     struct distance logits = {0}, gradients = {0}, statistics = {0};
@@ -189,15 +240,20 @@ static bool compare(const struct run *run, const struct outcome *got, const stru
         measure(variable->kind == VARIABLE_AVERAGED ? &statistics : &gradients,
                 got->gradients + offset, wanted->gradients + offset, variable->count);
     }
-    double tolerance = test->gradient_tolerance > 0 ? test->gradient_tolerance : 1e30;
-    bool good = relative(logits) <= test->logit_tolerance && relative(gradients) <= tolerance &&
-                relative(statistics) <= tolerance &&
-                fabs(got->loss - wanted->loss) <= tolerance * wanted->loss;
+    double mean_square = gradients.length / graph_variable_count(run->graph);
+    struct worst worst = find_worst(run->graph, got, wanted,
+                                    allowance.least_length * allowance.least_length * mean_square);
+    double tolerance = test->gradient_tolerance > 0
+                           ? fmin(test->gradient_tolerance, allowance.tolerance)
+                           : allowance.tolerance;
+    bool good = worst.off <= tolerance && relative(logits) <= test->logit_tolerance &&
+                relative(statistics) <= test->logit_tolerance &&
+                fabs(got->loss - wanted->loss) <= test->logit_tolerance * wanted->loss;
     fprintf(report,
-            "%-4s %s: loss %.5f against %.5f; off by %.1e in logits, %.1e in gradients, %.1e in "
-            "statistics\n",
+            "%-4s %s: loss %.5f against %.5f; off by %.1e in logits, %.1e in statistics, %.1e in "
+            "the worst gradient (%s)\n",
             good ? "ok" : "FAIL", test->model, got->loss, wanted->loss, relative(logits),
-            relative(gradients), relative(statistics));
+            relative(statistics), worst.off, worst.name);
     return good;
 }
 
@@ -223,7 +279,8 @@ int model_case_run(const struct model_case *test, const struct backend *backend,
                run_on(run, backend_cpu(), &reference, 1, &wanted, &error) == 0;
     if (!ran)
         fprintf(report, "FAIL %s: %s\n", test->model, error.text);
-    bool good = ran && compare(&run, &got, &wanted, report);
+    bool rounds = options->precision != PRECISION_FP32 || !options->exact;
+    bool good = ran && compare(&run, rounds ? when_rounded : in_fp32, &got, &wanted, report);
     free(got.gradients);
     free(got.logits);
     free(wanted.gradients);

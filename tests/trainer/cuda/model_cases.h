@@ -10,9 +10,10 @@ struct model_case {
     const char *model;
     int image_size, batch_size;
 
-    /* The greatest distance from the reference, over its length: of the logits in evaluation, and
-     * of all gradients together. In bf16, deep networks with batch norm magnify rounding at their
-     * initial values until gradients say nothing; 0 there asks only that they be finite. */
+    /* The greatest distance from the reference, over its length. The first is for the logits in
+     * evaluation, the loss and batch norm's statistics. The second is for each variable's gradient,
+     * and can only tighten what the arithmetic allows: 0.05 in exact fp32, and else 0.7. So 0 asks
+     * for just that. */
     double logit_tolerance, gradient_tolerance;
 };
 
