@@ -6,6 +6,10 @@
 
 #include "libworker/handle.h"
 #include "libworker/trace/trace.h"
+#include "psd/optimizer/optimizer.h"
+
+/* A gradient is copied and checked in blocks that stay in the cache. */
+#define BLOCK_ELEMENTS 16384
 
 /* Writes no more of a struct than the caller's release has. */
 static int fill_sized(lw_worker *worker, void *to, const void *from, size_t size)
@@ -76,6 +80,14 @@ int lw_set_group(lw_worker *worker, int variable, int group)
     return leave(worker, result);
 }
 
+int lw_declare_setting(lw_worker *worker, const char *name, const char *value)
+{
+    int result = enter(worker, __func__, DECLARING);
+    if (result == LW_OK)
+        result = declaration_add_setting(&worker->declaration, name, value, &worker->error);
+    return leave(worker, result);
+}
+
 int lw_set_learning_rate(lw_worker *worker, int group, double rate)
 {
     int result = enter(worker, __func__, DECLARING | JOINING | JOINED);
@@ -115,14 +127,13 @@ static int start(lw_worker *worker)
 {
     struct declaration *declaration = &worker->declaration;
     const lw_options *options = &declaration->options;
-    const struct secret *secret = declaration->has_secret ? &declaration->secret : NULL;
     struct error *error = &worker->error;
     if (layout_init(&worker->layout, &declaration->spec,
                     (uint32_t)max_u64(declaration->address_count, 1), error) < 0 ||
         create_arenas(worker) < 0)
         return LW_ENOMEM;
     if (!declaration->addresses) {
-        worker->embedded = embedded_start(&worker->log, secret, error);
+        worker->embedded = embedded_start(&worker->log, declaration->secret, error);
         if (!worker->embedded ||
             address_parse(&worker->embedded_address, embedded_address(worker->embedded), error) < 0)
             return LW_ESYSTEM;
@@ -142,9 +153,10 @@ static int start(lw_worker *worker)
         .observer = options->observer != 0,
         .tcp_only = options->transport == LW_TCP || worker->arenas.fd < 0,
         .keeps_state = worker->keeps_state,
+        .stores = worker->stores,
         .tracer =
             exchange_tracer_start(&worker->tracer, &declaration->spec, worker->layout.shard_count),
-        .secret = secret,
+        .secret = declaration->secret,
         .log = &worker->log,
     };
     worker->driver = (struct driver){
@@ -233,6 +245,25 @@ int lw_ready(lw_worker *worker, int variable)
     return leave(worker, result);
 }
 
+/* Brings the gradient into the arena, and returns whether it is finite. */
+static bool take_gradient(const lw_worker *worker, int variable, const float *gradient)
+{
+    const struct kernels *kernels = kernels_best();
+    const struct extent *extent = &worker->layout.variables[variable];
+    float *own = worker->arenas.gradients + extent->offset;
+    size_t bytes = extent->count * sizeof *own;
+    if (gradient != own && (uintptr_t)gradient - (uintptr_t)own + bytes < 2 * bytes)
+        gradient = memmove(own, gradient, bytes); /* they overlap */
+    bool finite = true;
+    for (uint64_t at = 0; at < extent->count; at += BLOCK_ELEMENTS) {
+        size_t count = min_u64(extent->count - at, BLOCK_ELEMENTS);
+        finite &= kernels->is_finite(gradient + at, count);
+        if (gradient != own)
+            memcpy(own + at, gradient + at, count * sizeof *own);
+    }
+    return finite;
+}
+
 int lw_push(lw_worker *worker, int variable, const float *gradient)
 {
     int result = enter_with(worker, __func__, variable);
@@ -244,17 +275,23 @@ int lw_push(lw_worker *worker, int variable, const float *gradient)
     do
         result = client_begin_push(worker->driver.client, (uint32_t)variable, &worker->error);
     while (wait_again(worker, &result, &since_ns));
-    const struct extent *extent = &worker->layout.variables[variable];
-    float *own = worker->arenas.gradients + extent->offset;
-    if (result == LW_OK && gradient != own) {
-        leave(worker, result);
-        memmove(own, gradient, extent->count * sizeof *own);
-        result = enter(worker, __func__, JOINED);
-    }
+    if (result != LW_OK)
+        return leave(worker, result);
+    pthread_mutex_unlock(&worker->lock);
+    bool finite = take_gradient(worker, variable, gradient);
+    result = enter(worker, __func__, JOINED);
     if (result == LW_OK) {
-        client_end_push(worker->driver.client, (uint32_t)variable);
+        client_end_push(worker->driver.client, (uint32_t)variable, finite);
         note_own_time(worker, false);
     }
+    return leave(worker, result);
+}
+
+int lw_drop_step(lw_worker *worker)
+{
+    int result = enter(worker, __func__, JOINED);
+    if (result == LW_OK)
+        result = client_drop_step(worker->driver.client, &worker->error);
     return leave(worker, result);
 }
 
@@ -315,7 +352,19 @@ const char *lw_error(lw_worker *worker)
 {
     if (worker && is_inherited(worker))
         return "this worker belongs to the parent process; make a new one here";
-    return worker ? worker->error.text : "there is no worker: lw_create ran out of memory";
+    if (!worker)
+        return "there is no worker: lw_create ran out of memory";
+    pthread_mutex_lock(&worker->lock);
+    struct error_copy **link = &worker->error_copies;
+    while (*link && !pthread_equal((*link)->thread, pthread_self()))
+        link = &(*link)->next;
+    struct error_copy *copy = *link ? *link : (*link = calloc(1, sizeof **link));
+    if (copy) {
+        copy->thread = pthread_self();
+        copy->error = worker->error;
+    }
+    pthread_mutex_unlock(&worker->lock);
+    return copy ? copy->error.text : "out of memory";
 }
 
 static void gather_stats(lw_worker *worker)
@@ -353,6 +402,12 @@ int lw_take_waits(lw_worker *worker, lw_waits *waits)
 
 /* ---- The end */
 
+static void note_kept(lw_worker *worker)
+{
+    if (!worker->kept.text[0] && worker->driver.client)
+        client_kept(worker->driver.client, &worker->kept);
+}
+
 int lw_finish(lw_worker *worker)
 {
     int result = enter(worker, __func__, JOINED);
@@ -362,6 +417,8 @@ int lw_finish(lw_worker *worker)
     do
         result = client_leave(worker->driver.client, true, &worker->error);
     while (wait_again(worker, &result, &since_ns));
+    if (result != LW_EAGAIN)
+        note_kept(worker);
     return leave(worker, result);
 }
 
@@ -377,12 +434,23 @@ void lw_abort(lw_worker *worker)
         struct error ignored;
         while (client_leave(worker->driver.client, false, &ignored) == CLIENT_WAIT)
             wait_until(worker, 0);
+        note_kept(worker);
         gather_stats(worker);
         driver_stop(&worker->driver);
     }
     pthread_mutex_unlock(&worker->lock);
     if (first)
         embedded_stop(worker->embedded);
+}
+
+const char *lw_kept(lw_worker *worker)
+{
+    if (!worker || is_inherited(worker))
+        return NULL;
+    pthread_mutex_lock(&worker->lock);
+    bool known = worker->kept.text[0];
+    pthread_mutex_unlock(&worker->lock);
+    return known ? worker->kept.text : NULL;
 }
 
 void lw_destroy(lw_worker *worker)
@@ -394,6 +462,10 @@ void lw_destroy(lw_worker *worker)
     fork_guard_remove(&worker->arenas_guard);
     arenas_free(&worker->arenas);
     forks_allow();
+    for (struct error_copy *copy = worker->error_copies, *next = NULL; copy; copy = next) {
+        next = copy->next;
+        free(copy);
+    }
     layout_free(&worker->layout);
     declaration_free(&worker->declaration);
     pthread_cond_destroy(&worker->progress);

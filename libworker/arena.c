@@ -2,16 +2,21 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
+
+#include "proto/base/descriptors.h"
+#include "proto/layout.h"
 
 static int create_file(size_t size_bytes)
 {
     struct rlimit limit; /* a file beyond it would cost the host program a SIGXFSZ */
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size_bytes > limit.rlim_cur)
         return -1;
+    reserve_standard_descriptors();
     int fd = memfd_create("libworker", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (fd >= 0 && (ftruncate(fd, (off_t)size_bytes) < 0 ||
                     fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) < 0)) {
@@ -52,7 +57,10 @@ int arenas_renew(struct arenas *arenas, struct error *error)
     size_t size = arenas->size_bytes;
     if (arenas_create(&fresh, size, true, error) < 0)
         return -1;
-    memcpy(fresh.values, arenas->values, size);
+    memcpy(fresh.values, arenas->values, size - REACH_BYTES);
+    atomic_thread_fence(memory_order_seq_cst); /* the reach is to cover all that was copied */
+    const struct reach *reach = reach_of(arenas->values, size);
+    *reach_of(fresh.values, size) = (struct reach){reach->horizon, reach->position};
     void *view = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE, arenas->fd, (off_t)size);
     bool detached = view != MAP_FAILED && move_pages(view, arenas->gradients, size);
     if (!detached || !move_pages(fresh.values, arenas->values, size)) {

@@ -118,6 +118,7 @@ static void describe_job(struct declaration *declaration)
     pb__job__init(spec);
     spec->optimizer = &declaration->optimizer;
     spec->data = declaration->data;
+    spec->settings = declaration->settings;
     spec->async = options->mode == LW_ASYNC;
     spec->bf16 = options->wire == LW_BF16;
     spec->deterministic = options->deterministic != 0;
@@ -140,7 +141,7 @@ int declaration_init(struct declaration *declaration, const lw_options *given, s
                                       options->optimizer.weight_decay, error);
     if (group < 0)
         return group;
-    if (job_check_settings(&declaration->spec, error) < 0)
+    if (job_check_options(&declaration->spec, error) < 0)
         return LW_EINVAL;
     if (options->servers) {
         declaration->addresses =
@@ -148,9 +149,14 @@ int declaration_init(struct declaration *declaration, const lw_options *given, s
         if (!declaration->addresses)
             return own_servers ? LW_EINVAL : error_wrap(error, "the variable PSD_PS");
     }
-    declaration->has_secret = options->secret_file != NULL;
-    if (options->secret_file && secret_read(&declaration->secret, options->secret_file, error) < 0)
-        return own_secret ? LW_EINVAL : error_wrap(error, "the variable PSD_SECRET_FILE");
+    /* An embedded shard lets in only this user's processes, who could read the user's secret. */
+    if (!options->secret_file && (!declaration->addresses || declaration->addresses->local))
+        options->secret_file = NO_SECRET;
+    if (secret_open(&declaration->held_secret, options->secret_file, SECRET_FOR_CLIENT,
+                    &declaration->secret, error) < 0)
+        return own_secret || !options->secret_file
+                   ? LW_EINVAL
+                   : error_wrap(error, "the variable PSD_SECRET_FILE");
     options->servers = options->data = options->secret_file = NULL;
     return LW_OK;
 }
@@ -160,11 +166,13 @@ void declaration_free(struct declaration *declaration)
     for (size_t i = 0; i < declaration->spec.n_variables; i++)
         free(declaration->spec.variables[i]);
     free(declaration->spec.variables);
+    for (size_t i = 0; i < declaration->spec.n_settings; i++)
+        free(declaration->settings[i]);
     free(declaration->optimizer.weight_decays);
     free(declaration->rates);
     free(declaration->initial);
     free(declaration->addresses);
-    explicit_bzero(&declaration->secret, sizeof declaration->secret);
+    explicit_bzero(&declaration->held_secret, sizeof declaration->held_secret);
 }
 
 /* ---- Variables */
@@ -291,6 +299,34 @@ int declaration_set_group(struct declaration *declaration, int variable, int gro
         check_group(declaration, group, error) < 0)
         return LW_EINVAL;
     declaration->spec.variables[variable]->group = (uint32_t)group;
+    return LW_OK;
+}
+
+/* ---- Settings */
+
+int declaration_add_setting(struct declaration *declaration, const char *name, const char *value,
+                            struct error *error)
+{
+    if (!name || !value)
+        return error_set(error, "lw_declare_setting needs a name and a value");
+    if (job_check_setting(name, value, error) < 0)
+        return LW_EINVAL;
+    Pb__Setting **settings = declaration->settings;
+    size_t count = declaration->spec.n_settings;
+    for (size_t i = 0; i < count; i++) {
+        if (strcmp(settings[i]->name, name) == 0)
+            return error_set(error, "the setting '%s' is declared twice", name);
+    }
+    if (count == MAX_SETTINGS)
+        return error_set(error, "a job has at most %d settings", MAX_SETTINGS);
+    Pb__Setting *setting = malloc(sizeof *setting + strlen(name) + strlen(value) + 2);
+    if (!setting)
+        return out_of_memory(error);
+    pb__setting__init(setting);
+    setting->name = (char *)(setting + 1);
+    setting->value = stpcpy(setting->name, name) + 1;
+    stpcpy(setting->value, value);
+    settings[declaration->spec.n_settings++] = setting;
     return LW_OK;
 }
 

@@ -6,19 +6,20 @@
 #include "libworker/libworker.h"
 #include "proto/address.h"
 #include "proto/bounds.h"
-#include "proto/handshake.h"
 #include "proto/job.h"
+#include "proto/secret.h"
 
 struct declaration {
     lw_options options;        /* without its strings */
     struct address *addresses; /* NULL: embed a shard */
     uint32_t address_count;
-    bool has_secret;
-    struct secret secret;
+    struct secret *secret; /* NULL, or the next */
+    struct secret held_secret;
 
     Pb__Job spec;
     Pb__Optimizer optimizer;
     char data[MAX_NAME_BYTES + 2];
+    Pb__Setting *settings[MAX_SETTINGS];
     double *rates;         /* by group */
     const float **initial; /* by variable */
     size_t variable_room;
@@ -36,6 +37,8 @@ int declaration_set_rate(struct declaration *declaration, int group, double rate
                          struct error *error);
 int declaration_set_group(struct declaration *declaration, int variable, int group,
                           struct error *error);
+int declaration_add_setting(struct declaration *declaration, const char *name, const char *value,
+                            struct error *error);
 
 int declaration_check_variable(const struct declaration *declaration, int variable,
                                struct error *error);

@@ -12,6 +12,8 @@ static struct channel *dial(struct client_host *host, const struct address *addr
     forks_hold();
     bool settled = arenas_settle(arenas);
     forks_allow();
+    if (driver->secret && driver->secret->doubted)
+        secret_refresh(driver->secret);
     if (!settled)
         return NULL;
     /* A gradient stays as it is until its chunk's value is back, or the arenas have been renewed.
@@ -74,6 +76,7 @@ static void *run(void *argument)
 int driver_start(struct driver *driver, struct client_config config, struct error *error)
 {
     driver->host = (struct client_host){.dial = dial, .renew_arenas = renew_arenas};
+    driver->secret = config.secret;
     config.host = &driver->host;
     config.seed = net_entropy();
     if (net_init(&driver->net, error) < 0)

@@ -14,6 +14,7 @@ struct driver {
 
     struct client *client; /* NULL unless the thread runs */
     struct client_host host;
+    struct secret *secret;
     struct net net;
     pthread_t thread;
     uv_async_t wake;

@@ -24,8 +24,7 @@ static void *serve(void *argument)
     return NULL;
 }
 
-struct embedded *embedded_start(const struct log *log, const struct secret *secret,
-                                struct error *error)
+struct embedded *embedded_start(const struct log *log, struct secret *secret, struct error *error)
 {
     struct embedded *embedded = calloc(1, sizeof *embedded);
     if (!embedded) {
@@ -43,6 +42,7 @@ struct embedded *embedded_start(const struct log *log, const struct secret *secr
         .count = 1,
         .lane_count = lane_count,
         .timeout_ms = TIMEOUT_MS,
+        .step_timeout_ms = DEFAULT_STEP_TIMEOUT_MS,
         .max_bytes = UINT64_MAX,
         .secret = secret,
         .log = &embedded->log,

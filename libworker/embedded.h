@@ -10,8 +10,7 @@
 struct embedded;
 
 /* `secret` may be NULL, and outlives the shard. */
-struct embedded *embedded_start(const struct log *log, const struct secret *secret,
-                                struct error *error);
+struct embedded *embedded_start(const struct log *log, struct secret *secret, struct error *error);
 const char *embedded_address(const struct embedded *embedded);
 
 /* `embedded` may be NULL. */

@@ -15,6 +15,13 @@ enum stage {
     ABORTED = 8,
 };
 
+/* What lw_error() gave one thread. */
+struct error_copy {
+    struct error_copy *next;
+    pthread_t thread;
+    struct error error;
+};
+
 struct lw_worker {
     pthread_mutex_t lock;
     pthread_cond_t progress;
@@ -22,11 +29,13 @@ struct lw_worker {
     enum stage stage;
     int failure; /* final, from before there is a client */
     struct error error;
+    struct error_copy *error_copies;
     struct log log;
     char name[80];
 
     struct declaration declaration;
-    bool keeps_state;
+    bool keeps_state, stores;
+    struct error kept; /* empty, or set for good */
     struct layout layout;
     struct arenas arenas;
     struct fork_guard arenas_guard;

@@ -39,7 +39,9 @@ enum lw_result {
     LW_ENOMEM = -4,   /* out of memory */
     LW_EREFUSED = -5, /* wrong shards, another job or a wrong secret; final */
     LW_ESYSTEM = -6,  /* the operating system refused something; final */
-    LW_ELOST = -7     /* lw_get_state, lw_set_state: a shard is lost; the worker is unharmed */
+    LW_ELOST = -7,    /* lw_get_state, lw_set_state: a shard is lost; the worker is unharmed */
+    LW_EBROKEN = -8,  /* its steps stay not finite, and it has left the job */
+    LW_EUNSTORED = -9 /* lw_finish: the last checkpoint is not in psd's --checkpoint-dir */
 };
 
 enum lw_mode {
@@ -124,7 +126,7 @@ typedef struct lw_options {
     int64_t samples;         /* its batch, and so its weight in the mean */
     int restart;             /* discard the job that the shards hold, if it has no live worker */
     int observer;            /* follow a job without taking part: see lw_next_step() */
-    const char *secret_file; /* the file that psd was given as --secret-file */
+    const char *secret_file; /* as psd's --secret-file. NULL: the user's own. "none": no secret */
     int wait_ms;             /* a call returns LW_EAGAIN after waiting this long. 0: never */
     int log_level;           /* enum lw_log_level */
     lw_log_fn log;           /* NULL discards the log, and with it the news of every wait */
@@ -137,7 +139,7 @@ typedef struct lw_options {
      {LW_SGD, 0, LW_DEFAULT, LW_DEFAULT, 0.0, 0.99, 0.9, 0.999, 1e-8, {0, 0, 0, 0, 0, 0}},         \
      0, 0, 0, 0, 0, NULL, 0, LW_AUTO, 1, 0, 0, NULL, 0, LW_LOG_INFO, NULL, NULL}
 #define LW_TOKEN_INIT {sizeof(lw_token), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
-#define LW_STATS_INIT {sizeof(lw_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
+#define LW_STATS_INIT {sizeof(lw_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 #define LW_WAITS_INIT {sizeof(lw_waits), 0, 0, 0, 0, 0, 0, {0}, 0, 0}
 /* clang-format on */
 
@@ -172,10 +174,11 @@ typedef struct lw_stats {
     int64_t bytes_received;
     int64_t wait_ns;        /* spent inside calls, waiting for tokens and values */
     int64_t late_steps;     /* steps in which a gradient of this worker came too late to count */
-    int64_t rejected_steps; /* steps in which one was not finite */
+    int64_t rejected_steps; /* steps that were dropped as not finite */
     int64_t joins;
     int shards;
     int shared_shards; /* those reached through shared memory */
+    int64_t unstored;  /* after lw_finish(): 1 if the last checkpoint failed, and was needed */
 } lw_stats;
 
 /* Why a worker waited, as its shards tell it after each step. The rest of lw_stats.wait_ns went to
@@ -214,6 +217,13 @@ LW_API int lw_add_group(lw_worker *worker, double learning_rate, double weight_d
 /* Before lw_join(): moves a variable to a group. */
 LW_API int lw_set_group(lw_worker *worker, int variable, int group);
 
+/* Before lw_join(): names something else that decides what is trained, such as the rate's schedule
+ * or a term of the loss. A worker whose settings are not those of the job's live workers is
+ * refused, with the first difference named. An observer need match only those that both have. At
+ * most 256, with names and values of up to 255 bytes.
+ */
+LW_API int lw_declare_setting(lw_worker *worker, const char *name, const char *value);
+
 /* Waits for the shards, starts or joins their job, and fetches its values. The worker is then on
  * the next roster and others wait for it, so do slow preparations first. */
 LW_API int lw_join(lw_worker *worker);
@@ -234,8 +244,12 @@ LW_API int lw_ready(lw_worker *worker, int variable);
 
 /* Hands in this step's gradient (of an averaged variable: the new value), copying it unless it is
  * lw_gradient(). Returns at once if the variable was pulled in this step, and else waits as a pull
- * does. */
+ * does. If any of it is not finite, none of it is sent, and the step is dropped from there on. */
 LW_API int lw_push(lw_worker *worker, int variable, const float *gradient);
+
+/* Declares this step broken, as when its loss is not finite: its further pushes send nothing. After
+ * 50 such steps in a row, or 10 at its end, lw_next_step() or lw_finish() fails with LW_EBROKEN. */
+LW_API int lw_drop_step(lw_worker *worker);
 
 /* The library's own buffers, 64-byte aligned, at fixed addresses from lw_join() to lw_destroy();
  * NULL before. Both belong to the library from the variable's push, or from lw_next_step() if there
@@ -279,6 +293,11 @@ LW_API int lw_get_state(lw_worker *worker, int variable, float *first, float *se
  * new job. */
 LW_API int lw_keep_state(lw_worker *worker);
 
+/* Before lw_join(): the caller is going to store the final values, between LW_DONE and lw_finish(),
+ * which tells the shards that it has. If it aborts or dies instead, they keep the values, in their
+ * last checkpoint or else in memory. This implies lw_keep_state(). */
+LW_API int lw_will_store(lw_worker *worker);
+
 /* For resuming from a checkpoint of the caller's own: overwrites, on the shards, the value of any
  * kind of variable unless `value` is NULL, and the optimizer state unless `first` is NULL. (Where
  * the optimizer has no array, any `first` will do to set `updates`.) Numbers must be finite.
@@ -292,8 +311,16 @@ LW_API int lw_set_state(lw_worker *worker, int variable, const float *value, con
                         const float *second, int64_t updates);
 
 /* Waits until this worker's pushes have counted, and leaves. If it was the last worker the job
- * ends, and the call waits for the last checkpoint. Pulls still give the values at hand. */
+ * ends, and the call waits for the last checkpoint. Pulls still give the values at hand.
+ *
+ * If that checkpoint fails, and nobody has stored the values, the shards keep them. Where psd was
+ * given a --checkpoint-dir the result is then LW_EUNSTORED. Its default folder was not asked for,
+ * so there the call only warns and sets lw_stats.unstored. */
 LW_API int lw_finish(lw_worker *worker);
+
+/* After lw_finish() or lw_abort(): a sentence with the command that gets the job's values from the
+ * shards, or NULL if they keep none. Valid until lw_destroy(). */
+LW_API const char *lw_kept(lw_worker *worker);
 
 /* Leaves within a few seconds, without finishing: the shards keep the job for a later worker. Calls
  * that wait on other threads, and later ones, fail with LW_EORDER, and nothing more is logged. The
@@ -303,7 +330,8 @@ LW_API void lw_abort(lw_worker *worker);
 /* lw_abort(), and frees the worker, which may be NULL. */
 LW_API void lw_destroy(lw_worker *worker);
 
-/* The sentence for the last call that failed. Valid until the next failure. */
+/* The sentence for the last call that failed, on any thread. Each thread gets a copy of its own,
+ * which lasts until it asks again after another failure. */
 LW_API const char *lw_error(lw_worker *worker);
 
 LW_API int lw_get_stats(lw_worker *worker, lw_stats *stats);
@@ -332,7 +360,8 @@ LW_API int lw_trace_add(lw_trace *trace, const char *track, const char *name, in
                         int64_t end_ns);
 
 /* Writes the file, and frees the trace, which may be NULL. If another worker of the job has written
- * that file, this adds to it. A failure is LW_ESYSTEM, sets errno and leaves the old file whole. */
+ * that file, this adds to it. A failure is LW_ESYSTEM, sets errno and leaves the old file whole. If
+ * that stays locked for 10 s, the trace goes to PATH.PID, and errno is EWOULDBLOCK. */
 LW_API int lw_trace_close(lw_trace *trace);
 
 #ifdef __cplusplus

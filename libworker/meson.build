@@ -8,6 +8,7 @@ client_lib = static_library(
     'core/joining.c',
     'core/links.c',
     'core/plan.c',
+    'core/results.c',
     'core/spans.c',
     'core/steps.c',
     'core/transfers.c',
@@ -41,7 +42,7 @@ libworker_object = custom_target(
 )
 
 # Never archives, since Debian's cannot go into a shared library.
-libworker_needs = ['libprotobuf-c', 'libsodium', 'libuv']
+libworker_needs = ['libprotobuf-c', 'libssl', 'libcrypto', 'libuv']
 libworker_deps = [math_dep, threads_dep]
 foreach name : libworker_needs
   libworker_deps += shared_deps[name]

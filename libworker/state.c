@@ -129,6 +129,14 @@ int lw_keep_state(lw_worker *worker)
     return leave(worker, result);
 }
 
+int lw_will_store(lw_worker *worker)
+{
+    int result = enter(worker, __func__, DECLARING);
+    if (result == LW_OK)
+        worker->keeps_state = worker->stores = true;
+    return leave(worker, result);
+}
+
 int lw_get_state(lw_worker *worker, int variable, float *first, float *second, int64_t *updates)
 {
     int result = enter_with(worker, __func__, variable);

@@ -13,6 +13,7 @@
 #define MAX_WORKERS 4096
 #define MAX_VARIABLES 1000000
 #define MAX_GROUPS 65536
+#define MAX_SETTINGS 256
 #define MAX_NAME_BYTES 255
 #define MAX_RANK 8
 #define MAX_ELEMENTS ((uint64_t)1 << 38) /* in a job: 1 TiB of values */
@@ -34,6 +35,13 @@
 static inline uint32_t heartbeat_ms(uint32_t timeout_ms)
 {
     return timeout_ms < 4000 ? timeout_ms / 4 : 1000;
+}
+
+/* How long a data connection may be silent. A peer that has gone altogether is found by its control
+ * connection first. */
+static inline uint64_t data_timeout_ms(uint32_t timeout_ms)
+{
+    return timeout_ms + 2 * (uint64_t)heartbeat_ms(timeout_ms);
 }
 
 #endif

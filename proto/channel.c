@@ -8,7 +8,6 @@ _Static_assert(__BYTE_ORDER == __LITTLE_ENDIAN, "prefixes and tensors are sent a
 
 /* A read between frames takes this much, so little of a payload is copied twice. */
 #define READ_AHEAD_BYTES (2 * KIB)
-#define IDLE_QUEUE_BYTES (64 * KIB)
 #define MAX_UNPACKED_BYTES (16 * MAX_HEADER_BYTES)
 
 struct prefix {
@@ -18,59 +17,7 @@ struct prefix {
 };
 _Static_assert(sizeof(struct prefix) == FRAME_PREFIX_BYTES, "the prefix has no padding");
 
-static size_t queue_size(const struct byte_queue *queue)
-{
-    return queue->end - queue->start;
-}
-
-/* Makes room for `size` more bytes at the end. */
-static bool queue_reserve(struct byte_queue *queue, size_t size)
-{
-    if (queue->capacity - queue->end >= size)
-        return true;
-    if (queue->start > 0) {
-        memmove(queue->bytes, queue->bytes + queue->start, queue_size(queue));
-        queue->end -= queue->start;
-        queue->start = 0;
-    }
-    if (queue->capacity - queue->end >= size)
-        return true;
-    size_t capacity = max_u64(queue->end + size, 2 * queue->capacity);
-    uint8_t *bytes = realloc(queue->bytes, capacity);
-    if (!bytes)
-        return false;
-    queue->bytes = bytes;
-    queue->capacity = capacity;
-    return true;
-}
-
-static void queue_consume(struct byte_queue *queue, size_t size)
-{
-    queue->start += size;
-    if (queue->start < queue->end)
-        return;
-    queue->start = queue->end = 0;
-    if (queue->capacity > IDLE_QUEUE_BYTES) {
-        free(queue->bytes);
-        *queue = (struct byte_queue){0};
-    }
-}
-
-static void spans_advance(struct spans *spans, size_t size)
-{
-    while (size > 0) {
-        size_t step = min_u64(size, spans->parts->iov_len);
-        spans->parts->iov_base = (uint8_t *)spans->parts->iov_base + step;
-        spans->parts->iov_len -= step;
-        size -= step;
-        if (spans->parts->iov_len == 0) {
-            spans->parts++;
-            spans->count--;
-        }
-    }
-}
-
-static void break_channel(struct channel *channel, const char *reason)
+void channel_break(struct channel *channel, const char *reason)
 {
     channel->broken = reason;
     channel->changed(channel);
@@ -84,11 +31,41 @@ void channel_adopt(struct channel *channel, const struct channel_handler *handle
     channel->changed(channel);
 }
 
-void channel_start(struct channel *channel, enum side side, const struct secret *secret,
+void channel_start(struct channel *channel, enum side side, struct secret *secret,
                    const struct channel_handler *handler, void *owner)
 {
     channel_adopt(channel, handler, owner);
     handshake_start(channel, side, secret);
+}
+
+bool channel_encrypt(struct channel *channel, const uint8_t key[KEY_BYTES])
+{
+    channel->tls = tls_create(channel->handshake.side == SIDE_SERVER, key);
+    if (!channel->tls)
+        return false;
+    channel->tls->sealed = byte_queue_take(&channel->out);
+    channel->tls->arrived = byte_queue_take(&channel->in);
+    return true;
+}
+
+void channel_move(struct channel *to, struct channel *from)
+{
+    memcpy(to->peer, from->peer, sizeof to->peer);
+    to->shared = from->shared;
+    to->shared_size = from->shared_size;
+    to->in = byte_queue_take(&from->in);
+    to->out = byte_queue_take(&from->out);
+    to->tls = from->tls;
+    if (from->tls)
+        from->broken = "it has moved"; /* so that it sends nothing in the clear */
+    from->shared = NULL;
+    from->tls = NULL;
+}
+
+static void set_ciphering(struct channel *channel, bool begins)
+{
+    if (channel->ciphering)
+        channel->ciphering(channel, begins);
 }
 
 /* ---- Output */
@@ -102,12 +79,12 @@ static bool queue_header(struct channel *channel, const ProtobufCMessage *header
     size_t header_size = protobuf_c_message_get_packed_size(header);
     size_t size = FRAME_PREFIX_BYTES + header_size + copied;
     struct byte_queue *out = &channel->out;
-    if (queue_size(out) + size > MAX_BACKLOG_BYTES) {
-        break_channel(channel, "it has stopped reading");
+    if (byte_queue_size(out) + size > MAX_BACKLOG_BYTES) {
+        channel_break(channel, "it has stopped reading");
         return false;
     }
-    if (!queue_reserve(out, size)) {
-        break_channel(channel, "out of memory");
+    if (!byte_queue_reserve(out, size)) {
+        channel_break(channel, "out of memory");
         return false;
     }
     struct prefix prefix = {{'p', 's', 'd'},
@@ -143,7 +120,7 @@ void channel_send_gather(struct channel *channel, const ProtobufCMessage *header
         return;
     channel->lent.parts = gather->parts;
     channel->lent.count = gather->count;
-    channel->lent_after = queue_size(&channel->out);
+    channel->lent_after = byte_queue_size(&channel->out);
 }
 
 void gather_add(struct gather *gather, const void *bytes, size_t size)
@@ -160,7 +137,7 @@ void gather_add(struct gather *gather, const void *bytes, size_t size)
 static void drop_output(struct channel *channel)
 {
     channel->lent.count = 0;
-    queue_consume(&channel->out, queue_size(&channel->out));
+    byte_queue_consume(&channel->out, byte_queue_size(&channel->out));
 }
 
 void channel_spill(struct channel *channel)
@@ -178,7 +155,7 @@ void channel_spill(struct channel *channel)
     }
     if (!channel->spill) {
         drop_output(channel);
-        break_channel(channel, "out of memory");
+        channel_break(channel, "out of memory");
         return;
     }
     uint8_t *to = channel->spill;
@@ -188,13 +165,13 @@ void channel_spill(struct channel *channel)
     channel->lent.count = 1;
 }
 
-unsigned channel_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_OUTPUTS])
+static unsigned plain_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_OUTPUTS])
 {
     const struct byte_queue *out = &channel->out;
-    if (queue_size(out) == 0 && channel->lent.count == 0 && !channel->closed && !channel->broken &&
+    if (channel_is_drained(channel) && !channel->muffled && !channel->closed && !channel->broken &&
         channel->handshake.stage == HANDSHAKE_DONE && channel->handler->drained)
         channel->handler->drained(channel->owner);
-    size_t before = channel->lent.count ? channel->lent_after : queue_size(out);
+    size_t before = channel->lent.count ? channel->lent_after : byte_queue_size(out);
     unsigned count = 0;
     if (before > 0)
         parts[count++] = (struct iovec){out->bytes + out->start, before};
@@ -203,14 +180,50 @@ unsigned channel_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_
     return count;
 }
 
-void channel_sent(struct channel *channel, size_t size)
+static void plain_sent(struct channel *channel, size_t size)
 {
     size_t own = channel->lent.count ? min_u64(size, channel->lent_after) : size;
-    queue_consume(&channel->out, own);
+    byte_queue_consume(&channel->out, own);
     if (channel->lent.count == 0)
         return;
     channel->lent_after -= own;
     spans_advance(&channel->lent, size - own);
+}
+
+static void seal_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_OUTPUTS])
+{
+    unsigned count = plain_output(channel, parts);
+    if (count == 0 || channel->tls->failure)
+        return;
+    set_ciphering(channel, true);
+    size_t size = tls_seal(channel->tls, (struct spans){parts, count});
+    set_ciphering(channel, false);
+    plain_sent(channel, size);
+    if (channel->tls->failure && !channel->closed)
+        channel_break(channel, channel->tls->failure);
+}
+
+/* A batch is sealed only when the last has gone. It is of frames that were already chosen, so an
+ * urgent chunk waits no longer than it would in the clear. */
+unsigned channel_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_OUTPUTS])
+{
+    if (!channel->tls)
+        return plain_output(channel, parts);
+    const struct byte_queue *sealed = &channel->tls->sealed;
+    if (byte_queue_size(sealed) == 0 && channel->handshake.stage == HANDSHAKE_DONE)
+        seal_output(channel, parts);
+    if (byte_queue_size(sealed) == 0)
+        return 0;
+    parts[0] = (struct iovec){sealed->bytes + sealed->start, byte_queue_size(sealed)};
+    return 1;
+}
+
+void channel_sent(struct channel *channel, size_t size)
+{
+    if (channel->tls)
+        byte_queue_skip(&channel->tls->sealed, size);
+    else
+        plain_sent(channel, size);
 }
 
 /* ---- Closing */
@@ -242,6 +255,8 @@ void channel_lose(struct channel *channel, enum loss loss, const char *reason)
     if (channel->closed)
         return;
     channel_close(channel);
+    if (loss == LOSS_SECRET && channel->handshake.secret)
+        channel->handshake.secret->doubted = true;
     if (channel->handler)
         channel->handler->lost(channel->owner, loss, reason);
 }
@@ -252,6 +267,7 @@ void channel_free(struct channel *channel)
     free(channel->out.bytes);
     free(channel->own_payload);
     free(channel->spill);
+    tls_free(channel->tls);
     scratch_free(&channel->scratch);
 }
 
@@ -262,22 +278,37 @@ static bool in_payload(const struct channel *channel)
     return channel->unfilled.count > 0;
 }
 
+static struct iovec room_in(struct channel *channel, struct byte_queue *queue, size_t size)
+{
+    if (byte_queue_reserve(queue, size))
+        return (struct iovec){queue->bytes + queue->end, size};
+    channel_break(channel, "out of memory");
+    return (struct iovec){0};
+}
+
+/* Nothing that waits is read over, so the queue never grows past a batch. */
+static struct iovec sealed_input(struct channel *channel)
+{
+    struct byte_queue *arrived = &channel->tls->arrived;
+    size_t size = channel->handshake.stage == HANDSHAKE_DONE ? TLS_BATCH_BYTES : READ_AHEAD_BYTES;
+    return byte_queue_size(arrived) > 0 ? (struct iovec){0} : room_in(channel, arrived, size);
+}
+
 struct iovec channel_input(struct channel *channel)
 {
     if (channel->closed || channel->paused || !channel->handler)
         return (struct iovec){0};
+    if (channel->tls)
+        return sealed_input(channel);
     if (in_payload(channel))
         return channel->unfilled.parts[0];
-    if (!queue_reserve(&channel->in, READ_AHEAD_BYTES)) {
-        break_channel(channel, "out of memory");
-        return (struct iovec){0};
-    }
-    return (struct iovec){channel->in.bytes + channel->in.end, READ_AHEAD_BYTES};
+    return room_in(channel, &channel->in, READ_AHEAD_BYTES);
 }
 
 struct spans channel_scattered_input(const struct channel *channel)
 {
-    return !channel->closed && channel->unfilled.count > 1 ? channel->unfilled : (struct spans){0};
+    bool direct = !channel->closed && !channel->tls;
+    return direct && channel->unfilled.count > 1 ? channel->unfilled : (struct spans){0};
 }
 
 void *channel_scatter(struct channel *channel, struct gather *gather)
@@ -288,11 +319,39 @@ void *channel_scatter(struct channel *channel, struct gather *gather)
 
 void channel_received(struct channel *channel, size_t size)
 {
+    if (channel->tls) {
+        channel->tls->arrived.end += size;
+        return;
+    }
     channel->heard = true;
     if (in_payload(channel))
         spans_advance(&channel->unfilled, size);
     else
         channel->in.end += size;
+}
+
+/* A failure counts, since it is reported after the frames that came before it. */
+static bool has_sealed_input(const struct channel *channel)
+{
+    return channel->tls && (tls_has_input(channel->tls) || channel->tls->failure);
+}
+
+/* Decrypts what the frame needs next, and says whether there was any. Only that counts as heard:
+ * a record whose length was changed would swallow heartbeats for minutes. */
+static bool open_input(struct channel *channel)
+{
+    if (!has_sealed_input(channel))
+        return false;
+    bool between = !in_payload(channel);
+    struct iovec room =
+        between ? room_in(channel, &channel->in, READ_AHEAD_BYTES) : (struct iovec){0};
+    struct spans ahead = {&room, room.iov_len > 0};
+    set_ciphering(channel, true);
+    size_t size = tls_open(channel->tls, between ? &ahead : &channel->unfilled);
+    set_ciphering(channel, false);
+    channel->in.end += between ? size : 0;
+    channel->heard |= size > 0;
+    return size > 0;
 }
 
 void channel_resume(struct channel *channel)
@@ -355,11 +414,11 @@ static int route_payload(struct channel *channel, struct error *error)
         channel->whole_payload = (struct iovec){frame->payload, frame->payload_size};
         channel->unfilled = (struct spans){&channel->whole_payload, 1};
     }
-    while (in_payload(channel) && queue_size(&channel->in) > 0) {
-        size_t size = min_u64(queue_size(&channel->in), channel->unfilled.parts->iov_len);
+    while (in_payload(channel) && byte_queue_size(&channel->in) > 0) {
+        size_t size = min_u64(byte_queue_size(&channel->in), channel->unfilled.parts->iov_len);
         memcpy(channel->unfilled.parts->iov_base, channel->in.bytes + channel->in.start, size);
         spans_advance(&channel->unfilled, size);
-        queue_consume(&channel->in, size);
+        byte_queue_consume(&channel->in, size);
     }
     return 0;
 }
@@ -367,7 +426,7 @@ static int route_payload(struct channel *channel, struct error *error)
 /* Begins channel->frame if its header is there. */
 static int begin_frame(struct channel *channel, struct error *error)
 {
-    size_t size = queue_size(&channel->in);
+    size_t size = byte_queue_size(&channel->in);
     if (size == 0)
         return 0;
     const uint8_t *bytes = channel->in.bytes + channel->in.start;
@@ -386,7 +445,7 @@ static int begin_frame(struct channel *channel, struct error *error)
                                         prefix.header_size, MAX_UNPACKED_BYTES);
     if (!header)
         return error_set(error, "it sent a malformed %s header", kind->descriptor->short_name);
-    queue_consume(&channel->in, sizeof prefix + prefix.header_size);
+    byte_queue_consume(&channel->in, sizeof prefix + prefix.header_size);
     channel->frame = (struct frame){kind->type, header, NULL, prefix.payload_size};
     return prefix.payload_size > 0 ? route_payload(channel, error) : 0;
 }
@@ -395,12 +454,29 @@ static int deliver(struct channel *channel, struct error *error)
 {
     if (channel->frame.type == MESSAGE_REFUSAL) {
         const Pb__Refusal *refusal = channel->frame.header;
-        channel_lose(channel, refusal->permanent ? LOSS_REJECTED : LOSS_REFUSED, refusal->reason);
+        if (channel->handshake.stage == HANDSHAKE_PROOF && !*refusal->reason)
+            return frame_unexpected(&channel->frame, error);
+        enum loss loss = refusal->permanent ? LOSS_REJECTED : LOSS_REFUSED;
+        channel_lose(channel, refusal->of_secret ? LOSS_SECRET : loss, refusal->reason);
         return 0;
     }
     if (channel->handshake.stage != HANDSHAKE_DONE)
         return handshake_receive(channel, &channel->frame, error);
     return channel->handler->receive(channel->owner, &channel->frame, error);
+}
+
+/* Returns 1 if channel->frame is whole, 0 if it needs more bytes, or -1. */
+static int assemble_frame(struct channel *channel, struct error *error)
+{
+    do {
+        if (!channel->frame.header && begin_frame(channel, error) < 0)
+            return -1;
+        if (channel->frame.header && !in_payload(channel))
+            return 1;
+    } while (open_input(channel));
+    if (channel->tls && channel->tls->failure)
+        channel_lose(channel, LOSS_BROKEN, channel->tls->failure);
+    return 0;
 }
 
 bool channel_dispatch(struct channel *channel)
@@ -409,13 +485,14 @@ bool channel_dispatch(struct channel *channel)
         channel_lose(channel, LOSS_BROKEN, channel->broken);
     if (channel->closed || channel->paused || !channel->handler)
         return false;
+    if (channel->handshake.stage == HANDSHAKE_TLS)
+        return handshake_continue(channel);
     struct error error;
-    int result = channel->frame.header ? 0 : begin_frame(channel, &error);
-    if (result == 0) {
-        if (!channel->frame.header || in_payload(channel))
-            return false;
+    int result = assemble_frame(channel, &error);
+    if (result == 0)
+        return false;
+    if (result > 0)
         result = deliver(channel, &error);
-    }
     if (result == FRAME_LATER) {
         channel->paused = true;
         return false;
@@ -423,7 +500,11 @@ bool channel_dispatch(struct channel *channel)
     channel->frame.header = NULL;
     free(channel->own_payload);
     channel->own_payload = NULL;
-    if (result < 0)
+    /* Its Hello has shown that the peer speaks this protocol, and nothing guards a Proof's frame.
+     */
+    if (result < 0 && channel->handshake.stage == HANDSHAKE_PROOF)
+        channel_lose(channel, LOSS_BROKEN, DAMAGED_HANDSHAKE);
+    else if (result < 0)
         channel_lose(channel, LOSS_NONSENSE, error.text);
-    return !channel->closed && queue_size(&channel->in) > 0;
+    return !channel->closed && (byte_queue_size(&channel->in) > 0 || has_sealed_input(channel));
 }

@@ -5,7 +5,8 @@
  * One thread uses a channel at a time.
  *
  * A frame is "psd", a type byte, the sizes of header and payload as little-endian 32-bit numbers, a
- * protobuf header and a raw payload. */
+ * protobuf header and a raw payload. Where the handshake turns to TLS, the shell moves its records,
+ * and neither it nor the core sees a difference. */
 #ifndef PSD_PROTO_CHANNEL_H
 #define PSD_PROTO_CHANNEL_H
 
@@ -13,9 +14,11 @@
 #include <sys/uio.h>
 
 #include "proto/base/error.h"
+#include "proto/buffers.h"
 #include "proto/handshake.h"
 #include "proto/message.h"
 #include "proto/scratch.h"
+#include "proto/tls.h"
 
 #define FRAME_PREFIX_BYTES 12
 #define FRAME_LATER 1
@@ -29,9 +32,10 @@ struct frame {
 };
 
 enum loss {
-    LOSS_BROKEN,   /* closed, reset or never connected */
+    LOSS_BROKEN,   /* closed, reset, damaged or never connected */
     LOSS_REFUSED,  /* the peer said why, and a later try may work */
     LOSS_REJECTED, /* trying again is useless */
+    LOSS_SECRET,   /* the ends hold different secrets, until the user copies one's file */
     LOSS_NONSENSE, /* the peer broke the protocol */
 };
 
@@ -61,23 +65,18 @@ struct gather {
     size_t size;
 };
 
-/* What is left of a list of ranges. */
-struct spans {
-    struct iovec *parts;
-    unsigned count;
-};
-
-struct byte_queue {
-    uint8_t *bytes;
-    size_t start, end, capacity;
-};
-
 struct channel {
     /* Set by the shell. */
     void (*changed)(struct channel *channel); /* asks for channel_dispatch() and channel_output() */
     char peer[80];                            /* its address */
-    uint8_t *shared;                          /* the peer's arenas, if they are mapped here */
+    /* Both addresses and a hash that names the host, as the peer would write them too, if the
+     * connection seems to stay within this host. Otherwise empty. */
+    char route[ROUTE_BYTES];
+    /* Optional. Surrounds the cipher's work, for which the core's lock is not needed. */
+    void (*ciphering)(struct channel *channel, bool begins);
+    uint8_t *shared; /* the peer's arenas, if they are mapped here */
     size_t shared_size;
+    bool muffled;         /* for now, output is only what is queued: `drained` is not called */
     const char *dialling; /* what holds up the connection. The shell limits that wait, which is not
                            * the peer's silence */
 
@@ -86,8 +85,9 @@ struct channel {
     void *owner;
 
     struct handshake handshake;
+    struct tls *tls; /* NULL in the clear */
     bool closed, paused;
-    bool heard;         /* set whenever bytes arrive; the core may clear it */
+    bool heard; /* set whenever bytes arrive, or under TLS a record; the core may clear it */
     const char *broken; /* why output failed, until the loss is reported */
 
     struct byte_queue in;
@@ -107,7 +107,7 @@ struct channel {
 /* ---- For cores */
 
 /* Begins the handshake. `secret` is NULL or outlives the channel. */
-void channel_start(struct channel *channel, enum side side, const struct secret *secret,
+void channel_start(struct channel *channel, enum side side, struct secret *secret,
                    const struct channel_handler *handler, void *owner);
 
 /* Takes over a connection whose handshake another channel did. */
@@ -131,10 +131,16 @@ void *channel_scatter(struct channel *channel, struct gather *gather);
 /* Copies what is unsent of the lent memory, so that it may change. */
 void channel_spill(struct channel *channel);
 
-/* What is queued and unsent, lent memory aside. */
+/* What is queued and unsent, lent memory and a sealed batch aside. */
 static inline size_t channel_backlog_bytes(const struct channel *channel)
 {
-    return channel->out.end - channel->out.start;
+    return byte_queue_size(&channel->out);
+}
+
+static inline bool channel_is_drained(const struct channel *channel)
+{
+    return channel_backlog_bytes(channel) == 0 && channel->lent.count == 0 &&
+           !(channel->tls && byte_queue_size(&channel->tls->sealed) > 0);
 }
 
 /* Asks for a call of `drained`. */
@@ -157,6 +163,14 @@ int frame_unexpected(const struct frame *frame, struct error *error);
 
 void gather_add(struct gather *gather, const void *bytes, size_t size);
 
+/* ---- For the handshake */
+
+/* Turns to TLS after the frames that were sent and received so far. False if OpenSSL fails. */
+bool channel_encrypt(struct channel *channel, const uint8_t key[KEY_BYTES]);
+
+/* The loss is reported later. `reason` is static. */
+void channel_break(struct channel *channel, const char *reason);
+
 /* ---- For shells. A channel starts as zeros. */
 
 /* Where the next bytes go. Empty while the channel is not reading. */
@@ -173,6 +187,9 @@ bool channel_dispatch(struct channel *channel);
 /* Fills `parts` with the bytes to send next, and returns how many there are. */
 unsigned channel_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_OUTPUTS]);
 void channel_sent(struct channel *channel, size_t size);
+
+/* Gives a new channel the connection of `from`, between two frames, with all that waits in it. */
+void channel_move(struct channel *to, struct channel *from);
 
 void channel_lose(struct channel *channel, enum loss loss, const char *reason);
 void channel_free(struct channel *channel);

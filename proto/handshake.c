@@ -1,98 +1,21 @@
 #include "proto/handshake.h"
 
-#include <ctype.h>
-#include <errno.h>
-#include <sodium.h>
-#include <stdio.h>
+#include <openssl/crypto.h>
 #include <string.h>
 
 #include "proto/channel.h"
 
-#define MIN_SECRET_FILE_BYTES 8
-#define MAX_SECRET_FILE_BYTES 4096
-
-static int derive_key(struct secret *secret, const uint8_t *text, size_t size)
-{
-    if (size >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0) {
-        text += 3;
-        size -= 3;
-    }
-    while (size > 0 && isspace(text[size - 1]))
-        size--;
-    for (; size > 0 && isspace(*text); size--)
-        text++;
-    if (size < MIN_SECRET_FILE_BYTES)
-        return -1;
-    return crypto_hash_sha256(secret->key, text, size);
-}
-
-int secret_read(struct secret *secret, const char *path, struct error *error)
-{
-    if (sodium_init() < 0)
-        return error_set(error, "cannot start libsodium");
-    FILE *file = fopen(path, "rbe");
-    if (!file)
-        return error_set(error, "cannot read the secret file %s: %s", path, strerror(errno));
-    uint8_t text[MAX_SECRET_FILE_BYTES + 1];
-    size_t size = fread(text, 1, sizeof text, file);
-    int result = 0;
-    if (ferror(file))
-        result = error_set(error, "cannot read the secret file %s: %s", path, strerror(errno));
-    else if (size > MAX_SECRET_FILE_BYTES || derive_key(secret, text, size) < 0)
-        result = error_set(error,
-                           "the secret file %s must hold %d to %d bytes; make one with: head -c 32 "
-                           "/dev/urandom | base64",
-                           path, MIN_SECRET_FILE_BYTES, MAX_SECRET_FILE_BYTES);
-    sodium_memzero(text, sizeof text);
-    fclose(file);
-    return result;
-}
-
-static void send_hello(struct channel *channel)
-{
-    struct handshake *handshake = &channel->handshake;
-    Pb__Hello hello = PB__HELLO__INIT;
-    hello.version = PROTOCOL_VERSION;
-    if (handshake->secret) {
-        hello.nonce = (ProtobufCBinaryData){SECRET_BYTES, handshake->nonces[handshake->side]};
-        randombytes_buf(hello.nonce.data, hello.nonce.len);
-    }
-    channel_send(channel, &hello.base);
-}
-
-/* The side is part of the message, so that a proof cannot be reflected. */
-static void compute_proof(const struct handshake *handshake, enum side prover,
-                          uint8_t mac[crypto_auth_hmacsha256_BYTES])
-{
-    uint8_t message[1 + sizeof handshake->nonces] = {(uint8_t)prover};
-    memcpy(message + 1, handshake->nonces, sizeof handshake->nonces);
-    crypto_auth_hmacsha256(mac, message, sizeof message, handshake->secret->key);
-}
-
-static void send_proof(struct channel *channel)
-{
-    uint8_t mac[crypto_auth_hmacsha256_BYTES];
-    compute_proof(&channel->handshake, channel->handshake.side, mac);
-    Pb__Proof proof = PB__PROOF__INIT;
-    proof.mac = (ProtobufCBinaryData){sizeof mac, mac};
-    channel_send(channel, &proof.base);
-}
-
-void handshake_start(struct channel *channel, enum side side, const struct secret *secret)
-{
-    channel->handshake = (struct handshake){HANDSHAKE_HELLO, side, secret, {{0}}};
-    if (side == SIDE_CLIENT)
-        send_hello(channel);
-}
+#define CHECK_BYTES 8
 
 /* Both ends learn the same reason. */
-static void reject(struct channel *channel, const char *reason)
+static void reject(struct channel *channel, enum loss loss, const char *reason)
 {
     Pb__Refusal refusal = PB__REFUSAL__INIT;
     refusal.reason = (char *)reason;
-    refusal.permanent = true;
+    refusal.permanent = loss == LOSS_REJECTED;
+    refusal.of_secret = loss == LOSS_SECRET;
     channel_send(channel, &refusal.base);
-    channel_lose(channel, LOSS_REJECTED, reason);
+    channel_lose(channel, loss, reason);
 }
 
 static void finish(struct channel *channel)
@@ -100,6 +23,139 @@ static void finish(struct channel *channel)
     channel->handshake.stage = HANDSHAKE_DONE;
     if (channel->handler->opened)
         channel->handler->opened(channel->owner);
+}
+
+/* ---- Proofs */
+
+/* Once all is said. Each result has its own number, so that a proof cannot be reflected. */
+static bool derive_keys(struct handshake *handshake)
+{
+    struct {
+        uint8_t number, shared[KEY_BYTES];
+        struct transcript said;
+    } input = {.said = handshake->said};
+    uint8_t *results[] = {handshake->derived.proofs[SIDE_CLIENT],
+                          handshake->derived.proofs[SIDE_SERVER], handshake->derived.tls};
+    bool done = crypto_agree(input.shared, handshake->private_key,
+                             handshake->said.nonces[!handshake->side]);
+    for (; done && input.number < COUNT_OF(results); input.number++)
+        done = crypto_hmac(results[input.number], handshake->secret->key, &input, sizeof input);
+    explicit_bzero(input.shared, sizeof input.shared);
+    explicit_bzero(handshake->private_key, sizeof handshake->private_key);
+    return done;
+}
+
+/* Needs no secret, so it tells a changed byte from another secret. */
+static bool compute_check(const struct transcript *said, const uint8_t mac[KEY_BYTES],
+                          uint8_t check[KEY_BYTES])
+{
+    uint8_t input[sizeof *said + KEY_BYTES];
+    memcpy(mempcpy(input, said, sizeof *said), mac, KEY_BYTES);
+    return crypto_sha256(check, input, sizeof input);
+}
+
+static bool is_intact(const struct transcript *said, const Pb__Proof *proof)
+{
+    uint8_t check[KEY_BYTES];
+    return proof->mac.len == KEY_BYTES && proof->check.len == CHECK_BYTES &&
+           proof->plain == said->plain && compute_check(said, proof->mac.data, check) &&
+           memcmp(check, proof->check.data, CHECK_BYTES) == 0;
+}
+
+static bool send_proof(struct channel *channel)
+{
+    struct handshake *handshake = &channel->handshake;
+    uint8_t check[KEY_BYTES];
+    Pb__Proof proof = PB__PROOF__INIT;
+    proof.mac = (ProtobufCBinaryData){KEY_BYTES, handshake->derived.proofs[handshake->side]};
+    proof.check = (ProtobufCBinaryData){CHECK_BYTES, check};
+    proof.plain = handshake->said.plain;
+    if (!compute_check(&handshake->said, proof.mac.data, check))
+        return false;
+    channel_send(channel, &proof.base);
+    return true;
+}
+
+static void reject_secret(struct channel *channel)
+{
+    const bool *by_default = channel->handshake.said.by_default;
+    if (by_default[SIDE_CLIENT] && by_default[SIDE_SERVER])
+        reject(channel, LOSS_SECRET, "it does not hold this user's secret");
+    else
+        reject(channel, LOSS_REJECTED,
+               "psd and its client hold different secrets; give both the same --secret-file");
+}
+
+static void accept_proof(struct channel *channel)
+{
+    struct handshake *handshake = &channel->handshake;
+    bool plain = handshake->said.plain;
+    bool ready = (handshake->side == SIDE_CLIENT || send_proof(channel)) &&
+                 (plain || channel_encrypt(channel, handshake->derived.tls));
+    explicit_bzero(&handshake->derived, sizeof handshake->derived);
+    if (!ready) {
+        channel_lose(channel, LOSS_BROKEN, CRYPTO_FAILURE);
+    } else if (plain) {
+        finish(channel);
+    } else {
+        handshake->stage = HANDSHAKE_TLS;
+        handshake_continue(channel);
+    }
+}
+
+static void receive_proof(struct channel *channel, const Pb__Proof *proof)
+{
+    struct handshake *handshake = &channel->handshake;
+    bool server = handshake->side == SIDE_SERVER;
+    if (server)
+        handshake->said.plain = proof->plain && *channel->route;
+    if (!is_intact(&handshake->said, proof) || (server && !derive_keys(handshake)))
+        channel_lose(channel, LOSS_BROKEN, DAMAGED_HANDSHAKE);
+    else if (CRYPTO_memcmp(proof->mac.data, handshake->derived.proofs[!handshake->side],
+                           KEY_BYTES) != 0)
+        reject_secret(channel);
+    else
+        accept_proof(channel);
+}
+
+/* ---- Hellos */
+
+static void note_hello(struct transcript *said, enum side side, const Pb__Hello *hello)
+{
+    memcpy(said->nonces[side], hello->nonce.data, KEY_BYTES);
+    said->by_default[side] = hello->by_default;
+    if (side == SIDE_SERVER)
+        memcpy(said->route, hello->route, strnlen(hello->route, sizeof said->route - 1));
+}
+
+static void send_hello(struct channel *channel)
+{
+    struct handshake *handshake = &channel->handshake;
+    uint8_t public_key[KEY_BYTES];
+    Pb__Hello hello = PB__HELLO__INIT;
+    hello.version = PROTOCOL_VERSION;
+    if (handshake->secret) {
+        if (!crypto_random(handshake->private_key) ||
+            !crypto_public_key(public_key, handshake->private_key)) {
+            channel_break(channel, CRYPTO_FAILURE);
+            return;
+        }
+        hello.nonce = (ProtobufCBinaryData){KEY_BYTES, public_key};
+        hello.by_default = handshake->secret->by_default;
+        if (handshake->side == SIDE_SERVER)
+            hello.route = channel->route;
+        note_hello(&handshake->said, handshake->side, &hello);
+    }
+    channel_send(channel, &hello.base);
+}
+
+/* Through a proxy or a tunnel the ends see different routes, even if both see loopback. */
+static void answer_server(struct channel *channel)
+{
+    struct transcript *said = &channel->handshake.said;
+    said->plain = *channel->route && strcmp(channel->route, said->route) == 0;
+    if (!derive_keys(&channel->handshake) || !send_proof(channel))
+        channel_lose(channel, LOSS_BROKEN, DAMAGED_HANDSHAKE);
 }
 
 static void receive_hello(struct channel *channel, const Pb__Hello *hello)
@@ -111,14 +167,14 @@ static void receive_hello(struct channel *channel, const Pb__Hello *hello)
         error_format(
             &reason, "psd speaks protocol %u and its client %u; install the same release on both",
             server ? PROTOCOL_VERSION : hello->version, server ? hello->version : PROTOCOL_VERSION);
-        reject(channel, reason.text);
+        reject(channel, LOSS_REJECTED, reason.text);
         return;
     }
-    if (hello->nonce.len != (handshake->secret ? SECRET_BYTES : 0)) {
+    if (hello->nonce.len != (handshake->secret ? KEY_BYTES : 0)) {
         bool server_has_it = server == (handshake->secret != NULL);
-        error_format(&reason, "only %s has a secret; give both the same --secret-file",
+        error_format(&reason, "only %s has a secret; give --secret-file none to both, or neither",
                      server_has_it ? "psd, not its client," : "the client, not psd,");
-        reject(channel, reason.text);
+        reject(channel, LOSS_REJECTED, reason.text);
         return;
     }
     if (server)
@@ -127,24 +183,20 @@ static void receive_hello(struct channel *channel, const Pb__Hello *hello)
         finish(channel);
         return;
     }
-    memcpy(handshake->nonces[!handshake->side], hello->nonce.data, SECRET_BYTES);
+    note_hello(&handshake->said, server ? SIDE_CLIENT : SIDE_SERVER, hello);
     handshake->stage = HANDSHAKE_PROOF;
     if (!server)
-        send_proof(channel);
+        answer_server(channel);
 }
 
-static void receive_proof(struct channel *channel, const Pb__Proof *proof)
+/* ---- For the channel */
+
+void handshake_start(struct channel *channel, enum side side, struct secret *secret)
 {
-    uint8_t mac[crypto_auth_hmacsha256_BYTES];
-    compute_proof(&channel->handshake, !channel->handshake.side, mac);
-    if (proof->mac.len != sizeof mac || sodium_memcmp(proof->mac.data, mac, sizeof mac) != 0) {
-        reject(channel, "psd and its client hold different secrets; give both the same "
-                        "--secret-file");
-        return;
-    }
-    if (channel->handshake.side == SIDE_SERVER)
-        send_proof(channel);
-    finish(channel);
+    channel->handshake =
+        (struct handshake){.stage = HANDSHAKE_HELLO, .side = side, .secret = secret};
+    if (side == SIDE_CLIENT)
+        send_hello(channel);
 }
 
 int handshake_receive(struct channel *channel, const struct frame *frame, struct error *error)
@@ -156,4 +208,13 @@ int handshake_receive(struct channel *channel, const struct frame *frame, struct
     else
         return frame_unexpected(frame, error);
     return 0;
+}
+
+bool handshake_continue(struct channel *channel)
+{
+    if (tls_shake_hands(channel->tls))
+        finish(channel);
+    else if (channel->tls->failure)
+        channel_lose(channel, LOSS_BROKEN, channel->tls->failure);
+    return !channel->closed && channel->handshake.stage == HANDSHAKE_DONE;
 }

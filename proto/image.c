@@ -61,10 +61,29 @@ struct image *image_create(struct part part, const void *job, size_t job_size, u
     return image;
 }
 
+struct image *image_borrow(const struct image *of, struct part part)
+{
+    struct image *image = malloc(sizeof *image);
+    if (image) {
+        *image = *of;
+        image->part = part;
+        image->borrowed = true;
+    }
+    return image;
+}
+
+void image_drop_state(struct image *image)
+{
+    while (image->array_count > 1)
+        pages_free(image->arrays[--image->array_count], image->elements * sizeof(float));
+}
+
 void image_destroy(struct image *image)
 {
-    if (!image)
+    if (!image || image->borrowed) {
+        free(image);
         return;
+    }
     for (unsigned i = 0; i < image->array_count; i++)
         pages_free(image->arrays[i], image->elements * sizeof(float));
     free(image->numbers);
@@ -76,7 +95,7 @@ void image_destroy(struct image *image)
 
 void image_copy_chunk(struct image *to, const struct image *from, const struct chunk *chunk)
 {
-    unsigned arrays = chunk->kind == VARIABLE_TRAINED ? from->array_count : 1;
+    unsigned arrays = chunk->kind == VARIABLE_TRAINED ? to->array_count : 1;
     for (unsigned i = 0; i < arrays; i++)
         memcpy(to->arrays[i] + chunk->shard_offset, from->arrays[i] + chunk->shard_offset,
                chunk->count * sizeof(float));

@@ -18,6 +18,8 @@ struct image {
     unsigned array_count;
     uint64_t elements; /* in each array */
 
+    bool borrowed; /* all but `part` is another image's */
+
     /* These go by a chunk's shard_index. */
     uint32_t chunk_count;
     uint32_t *numbers; /* in the layout */
@@ -29,13 +31,25 @@ struct image {
 struct image *image_create(struct part part, const void *job, size_t job_size, uint64_t max_bytes,
                            struct error *error);
 
+/* `of` under another part, without a copy. It must outlive the result. NULL when out of memory. */
+struct image *image_borrow(const struct image *of, struct part part);
+
+/* Leaves only the values. */
+void image_drop_state(struct image *image);
+
+static inline uint64_t image_bytes(const struct image *image)
+{
+    return image->elements * sizeof(float) * image->array_count;
+}
+
 /* The refusal of a job that is too large. */
 int image_check_size(double bytes, uint64_t max_bytes, struct error *error);
 
 /* `image` may be NULL. */
 void image_destroy(struct image *image);
 
-/* Copies one chunk between two images of the same part of the same model. */
+/* Copies one chunk between two images of the same part of the same model, as far as `to` has
+ * its arrays. */
 void image_copy_chunk(struct image *to, const struct image *from, const struct chunk *chunk);
 
 #endif

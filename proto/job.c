@@ -29,6 +29,31 @@ unsigned job_slots(const Pb__Job *spec)
     return (optimizer->kind == JOB_RMSPROP) + (optimizer->momentum != 0);
 }
 
+bool job_is_in_values(const Pb__Job *spec)
+{
+    return job_slots(spec) == 0 && !spec->bf16 && !spec->deterministic;
+}
+
+static uint64_t mix(uint64_t hash, uint64_t number)
+{
+    hash ^= number;
+    return random_next(&hash);
+}
+
+uint64_t job_fingerprint(const Pb__Job *spec)
+{
+    uint64_t hash = mix(mix(0, spec->optimizer->kind), job_slots(spec));
+    for (size_t i = 0; i < spec->n_variables; i++) {
+        const Pb__Variable *variable = spec->variables[i];
+        hash = mix(mix(hash, variable->kind), variable->n_shape);
+        for (size_t d = 0; d < variable->n_shape; d++)
+            hash = mix(hash, variable->shape[d]);
+        for (const char *letter = variable->name; *letter; letter++)
+            hash = mix(hash, (uint8_t)*letter);
+    }
+    return hash;
+}
+
 int job_check_variable(const Pb__Variable *variable, struct error *error)
 {
     const char *name = variable->name;
@@ -78,7 +103,17 @@ static int check_optimizer(const Pb__Optimizer *optimizer, struct error *error)
     return 0;
 }
 
-int job_check_settings(const Pb__Job *spec, struct error *error)
+int job_check_setting(const char *name, const char *value, struct error *error)
+{
+    if (!*name || strlen(name) > MAX_NAME_BYTES || strlen(value) > MAX_NAME_BYTES)
+        return error_set(error,
+                         "the setting '%.40s' needs a name, and neither that nor its value may be "
+                         "over %d bytes",
+                         name, MAX_NAME_BYTES);
+    return 0;
+}
+
+int job_check_options(const Pb__Job *spec, struct error *error)
 {
     if (check_optimizer(spec->optimizer, error) < 0)
         return -1;
@@ -121,8 +156,14 @@ static int check_names_differ(const Pb__Job *spec, struct error *error)
 
 int job_check(const Pb__Job *spec, struct error *error)
 {
-    if (job_check_settings(spec, error) < 0)
+    if (job_check_options(spec, error) < 0)
         return -1;
+    if (spec->n_settings > MAX_SETTINGS)
+        return error_set(error, "a job has at most %d settings", MAX_SETTINGS);
+    for (size_t i = 0; i < spec->n_settings; i++) {
+        if (job_check_setting(spec->settings[i]->name, spec->settings[i]->value, error) < 0)
+            return -1;
+    }
     if (spec->n_variables == 0 || spec->n_variables > MAX_VARIABLES)
         return error_set(error, "a job must declare 1 to %d variables, and this one has %zu",
                          MAX_VARIABLES, spec->n_variables);
@@ -271,6 +312,46 @@ int job_compare_method(const Pb__Job *ours, const Pb__Job *theirs, struct error 
     return 0;
 }
 
+static const char *setting_of(const Pb__Job *spec, const char *name)
+{
+    for (size_t i = 0; i < spec->n_settings; i++) {
+        if (strcmp(spec->settings[i]->name, name) == 0)
+            return spec->settings[i]->value;
+    }
+    return NULL;
+}
+
+int job_compare_shared_settings(const Pb__Job *ours, const Pb__Job *theirs,
+                                struct error *difference)
+{
+    for (size_t i = 0; i < ours->n_settings; i++) {
+        const Pb__Setting *own = ours->settings[i];
+        const char *other = setting_of(theirs, own->name);
+        if (other && words_differ(own->name, own->value, other, difference))
+            return -1;
+    }
+    return 0;
+}
+
+static bool has_more_settings(const Pb__Job *spec, const Pb__Job *other, const char *where,
+                              struct error *difference)
+{
+    for (size_t i = 0; i < spec->n_settings; i++) {
+        const Pb__Setting *own = spec->settings[i];
+        if (!setting_of(other, own->name))
+            return error_set(difference, "%s is '%s' %s", own->name, own->value, where) < 0;
+    }
+    return false;
+}
+
+int job_compare_settings(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
+{
+    bool differ = job_compare_shared_settings(ours, theirs, difference) < 0 ||
+                  has_more_settings(ours, theirs, "here and unset there", difference) ||
+                  has_more_settings(theirs, ours, "there and unset here", difference);
+    return differ ? -1 : 0;
+}
+
 int job_compare_terms(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
 {
     bool differ =
@@ -283,6 +364,7 @@ int job_compare_terms(const Pb__Job *ours, const Pb__Job *theirs, struct error *
         numbers_differ("the length in samples", (double)ours->total_samples,
                        (double)theirs->total_samples, difference) ||
         numbers_differ("aggregate", ours->aggregate, theirs->aggregate, difference) ||
-        numbers_differ("max staleness", ours->max_staleness, theirs->max_staleness, difference);
+        numbers_differ("max staleness", ours->max_staleness, theirs->max_staleness, difference) ||
+        job_compare_settings(ours, theirs, difference) < 0;
     return differ ? -1 : 0;
 }

@@ -35,8 +35,10 @@ void job_free(struct job *job);
 
 int job_check_variable(const Pb__Variable *variable, struct error *error);
 
-/* Everything but the variables. */
-int job_check_settings(const Pb__Job *spec, struct error *error);
+int job_check_setting(const char *name, const char *value, struct error *error);
+
+/* Everything but the variables and the settings. */
+int job_check_options(const Pb__Job *spec, struct error *error);
 int job_check(const Pb__Job *spec, struct error *error);
 
 /* Of a checked variable. */
@@ -45,6 +47,13 @@ uint64_t variable_elements(const Pb__Variable *variable);
 /* How many floats of optimizer state each element has. */
 unsigned job_slots(const Pb__Job *spec);
 
+/* Whether the values that workers hold are all that the job needs to go on: it has no optimizer
+ * state, they are not rounded, and it does not promise the same bits after a broken step. */
+bool job_is_in_values(const Pb__Job *spec);
+
+/* A hash of what job_compare_model() compares. */
+uint64_t job_fingerprint(const Pb__Job *spec);
+
 /* Each returns -1 and names the first difference, or 0 if there is none. The model is what gives
  * stored values their meaning: the variables, and the kind of optimizer state. The method is the
  * mode, the optimizer's settings and the data. The terms are the rest. */
@@ -52,5 +61,10 @@ int job_compare_shapes(const Pb__Job *ours, const Pb__Job *theirs, struct error 
 int job_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
 int job_compare_method(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
 int job_compare_terms(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
+
+/* Of the terms, the settings alone; and those that both have, which an observer must match. */
+int job_compare_settings(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
+int job_compare_shared_settings(const Pb__Job *ours, const Pb__Job *theirs,
+                                struct error *difference);
 
 #endif

@@ -60,7 +60,7 @@ static void place_variables(struct layout *layout, const Pb__Job *spec)
         layout->chunk_count += chunks;
         offset += round_up(count, LAYOUT_ALIGNMENT);
     }
-    layout->arena_bytes = round_up(max_u64(offset, 1) * sizeof(float), LARGEST_PAGE_BYTES);
+    layout->arena_bytes = round_up(offset * sizeof(float) + REACH_BYTES, LARGEST_PAGE_BYTES);
 }
 
 int layout_init(struct layout *layout, const Pb__Job *spec, uint32_t shard_count,

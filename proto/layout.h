@@ -11,6 +11,19 @@
 
 #define LAYOUT_ALIGNMENT 16 /* elements */
 
+/* The arena of values ends with this. Before a shard writes a value there, it says how far the job
+ * has come, since it may die before its frame does. */
+struct reach {
+    _Atomic uint64_t horizon, position;
+};
+
+#define REACH_BYTES 64
+
+static inline struct reach *reach_of(float *values, uint64_t arena_bytes)
+{
+    return (struct reach *)((char *)values + arena_bytes - REACH_BYTES);
+}
+
 struct chunk {
     uint64_t offset;       /* in a worker's arena, in elements */
     uint64_t shard_offset; /* in its shard's arrays */

@@ -17,7 +17,9 @@ proto_lib = static_library(
   schema,
   files(
     'address.c',
+    'buffers.c',
     'channel.c',
+    'crypto.c',
     'handshake.c',
     'image.c',
     'job.c',
@@ -26,14 +28,16 @@ proto_lib = static_library(
     'pages.c',
     'piece.c',
     'scratch.c',
+    'secret.c',
     'shard_set.c',
+    'tls.c',
   ),
-  dependencies: [base_dep, protobuf_dep, sodium_dep],
+  dependencies: [base_dep, protobuf_dep, openssl_dep],
 )
 proto_dep = declare_dependency(
   link_with: proto_lib,
   sources: schema[1],
-  dependencies: [base_dep, protobuf_dep],
+  dependencies: [base_dep, protobuf_dep, openssl_dep],
 )
 
 net_lib = static_library(

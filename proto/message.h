@@ -5,7 +5,7 @@
 #include "proto/bounds.h"
 #include "proto/psd.pb-c.h"
 
-#define PROTOCOL_VERSION 1
+#define PROTOCOL_VERSION 2
 
 /* The Refusal with which a shard that exits in good order closes its connections. */
 #define EXIT_REASON "psd has exited"
@@ -54,6 +54,9 @@
     X(40, GET, get, 0)                                                                             \
     X(41, GOT, got, 2 * MAX_CHUNK_BYTES)                                                           \
     X(42, PUT, put, 3 * MAX_CHUNK_BYTES)                                                           \
+    X(43, BROKEN, broken, 0)                                                                       \
+    X(44, STORED, stored, 0)                                                                       \
+    X(45, EVICT, evict, 0)                                                                         \
     X(46, SLICES, slices, MAX_JOB_BYTES)                                                           \
     X(60, LAUNCH, launch, MIB)
 

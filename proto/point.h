@@ -20,6 +20,9 @@ struct part {
     struct point point;
     uint32_t index, count; /* the shard that wrote it, and of how many */
     bool last;             /* written with no worker left, as the shard exited */
+    bool ended;            /* its job ended there */
+    bool initial;          /* written as its job began, and worth nothing to another */
+    uint64_t model;        /* job_fingerprint(), in a shard's list of its files */
 };
 
 /* An order to every shard to copy itself at a point. */
@@ -53,7 +56,8 @@ static inline struct part part_from(const Pb__Part *part)
 {
     if (!part || part->index >= part->count || part->count > MAX_SHARDS)
         return (struct part){0};
-    return (struct part){point_from(part->point), part->index, part->count, part->last};
+    return (struct part){point_from(part->point), part->index, part->count, part->last, part->ended,
+                         part->initial,           part->model};
 }
 
 /* `point` is where the message keeps its point. */
@@ -65,6 +69,9 @@ static inline Pb__Part part_message(struct part part, Pb__Point *point)
     message.index = part.index;
     message.count = part.count;
     message.last = part.last;
+    message.ended = part.ended;
+    message.initial = part.initial;
+    message.model = part.model;
     return message;
 }
 
@@ -109,6 +116,11 @@ static inline void point_raise(struct point *point, uint64_t step, uint64_t posi
 static inline bool part_equal(struct part a, struct part b)
 {
     return point_equal(a.point, b.point) && a.index == b.index && a.count == b.count;
+}
+
+static inline struct part part_at(struct point point, uint32_t index, uint32_t count)
+{
+    return (struct part){.point = point, .index = index, .count = count};
 }
 
 /* Whether `file` holds what its shard held at `wanted`. Workers that die in mid-step leave some

@@ -1,5 +1,6 @@
 #include "proto/shard_set.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -16,11 +17,19 @@ void shard_set_free(struct shard_set *set)
     free(set->listed);
 }
 
-void remote_open(struct remote *remote, const char *name)
+void remote_open(struct remote *remote, const char *name, bool is_worker)
 {
     Pb__Open open = PB__OPEN__INIT;
     open.name = (char *)name;
+    open.is_worker = is_worker;
     channel_send(remote->channel, &open.base);
+}
+
+struct shell_word remote_job_folder(const struct remote *remote, uint64_t job)
+{
+    struct error path;
+    error_format(&path, "%s/job-%016" PRIx64, remote->checkpoint_dir, job);
+    return shell_word(remote->named ? remote->checkpoint_dir : path.text);
 }
 
 bool shard_set_is_whole(const struct shard_set *set)
@@ -30,6 +39,13 @@ bool shard_set_is_whole(const struct shard_set *set)
             return false;
     }
     return true;
+}
+
+void shard_set_advise(const struct shard_set *set, const struct remote *remote,
+                      const struct secret *secret, struct error *advice)
+{
+    const struct remote *first = set->listed[0];
+    secret_advise(secret, &remote->address, &first->address, first->welcomed, advice);
 }
 
 static int check_pair(const struct remote *a, const struct remote *b, struct error *error)
@@ -93,7 +109,8 @@ int shard_set_welcome(struct shard_set *set, struct remote *remote, const Pb__We
     remote->lanes = welcome->lanes;
     remote->timeout_ms = welcome->timeout_ms;
     remote->instance = welcome->instance;
-    remote->keeps_checkpoints = welcome->keeps_checkpoints;
+    snprintf(remote->checkpoint_dir, sizeof remote->checkpoint_dir, "%s", welcome->checkpoint_dir);
+    remote->named = welcome->named;
     remote->saved = (struct order){0};
     snprintf(remote->local_address, sizeof remote->local_address, "%s", welcome->local_address);
     for (uint32_t i = 0; i < set->count; i++) {
@@ -118,6 +135,14 @@ void shard_set_send(const struct shard_set *set, const struct remote *except,
     }
 }
 
+void shard_set_send_stored(const struct shard_set *set, struct point end)
+{
+    Pb__Point point = point_message(end);
+    Pb__Stored message = PB__STORED__INIT;
+    message.point = &point;
+    shard_set_send(set, NULL, &message.base);
+}
+
 static void hear_saved(struct shard_set *set, struct remote *from, const Pb__Saved *saved)
 {
     from->saved = order_from(saved->order);
@@ -130,9 +155,11 @@ static void hear_saved(struct shard_set *set, struct remote *from, const Pb__Sav
         if (remote->saved.serial != from->saved.serial ||
             !point_equal(remote->saved.point, from->saved.point))
             return;
-        settled.whole &= !remote->failure.text[0] && remote->saved.persist == from->saved.persist;
+        settled.failed |= remote->failure.text[0] != '\0';
+        settled.whole &= !settled.failed && remote->saved.persist == from->saved.persist;
     }
     set->settled_serial = from->saved.serial;
+    set->settled_failed = settled.failed;
     shard_set_send(set, NULL, &settled.base);
 }
 

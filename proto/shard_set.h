@@ -4,6 +4,7 @@
 #define PSD_PROTO_SHARD_SET_H
 
 #include "proto/address.h"
+#include "proto/base/text.h"
 #include "proto/channel.h"
 #include "proto/point.h"
 
@@ -15,7 +16,8 @@ struct remote {
     bool welcomed; /* and so the rest of this group is valid */
     uint32_t index, count, lanes, timeout_ms;
     uint64_t instance;
-    bool keeps_checkpoints;
+    char checkpoint_dir[512]; /* empty if it keeps none */
+    bool named;
     char local_address[80];
 
     struct order saved;   /* the last that it carried out, */
@@ -27,6 +29,7 @@ struct shard_set {
     struct remote **listed;                                /* as in the list */
     struct remote **by_index;                              /* valid once all are welcomed */
     uint64_t roster_version, order_serial, settled_serial; /* the newest that were carried */
+    bool settled_failed;
 };
 
 /* The caller then fills `listed`. Returns false when out of memory. */
@@ -34,7 +37,10 @@ bool shard_set_init(struct shard_set *set, uint32_t count);
 void shard_set_free(struct shard_set *set);
 
 /* Introduces this client as `name`. From a channel's `opened`. */
-void remote_open(struct remote *remote, const char *name);
+void remote_open(struct remote *remote, const char *name, bool is_worker);
+
+/* Where on its host it keeps that job's checkpoints. */
+struct shell_word remote_job_folder(const struct remote *remote, uint64_t job);
 
 /* Takes a remote's Welcome. Fails, naming the shard, if that is missing from the list, doubled in
  * it or foreign to it. */
@@ -43,9 +49,16 @@ int shard_set_welcome(struct shard_set *set, struct remote *remote, const Pb__We
 
 bool shard_set_is_whole(const struct shard_set *set);
 
+/* After LOSS_SECRET: what the user can do about it. */
+void shard_set_advise(const struct shard_set *set, const struct remote *remote,
+                      const struct secret *secret, struct error *advice);
+
 /* To every shard but `except`, which may be NULL. */
 void shard_set_send(const struct shard_set *set, const struct remote *except,
                     const ProtobufCMessage *message);
+
+/* Tells every shard that the values of that end are stored. */
+void shard_set_send_stored(const struct shard_set *set, struct point end);
 
 /* Shards do not know each other, so their clients carry the news. Passes on a Roster, Order, Want,
  * Evicted or Saved, and returns whether the frame was one. When every shard has Saved an order,

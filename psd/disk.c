@@ -1,8 +1,14 @@
 #include "psd/disk.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
-#include "psd/checkpoint/checkpoint.h"
+#include "proto/base/home.h"
+#include "psd/checkpoint/state_folder.h"
+
+/* Of more, the shard goes on listing files until it finds them gone. */
+#define TOLD_PRUNINGS 16
 
 struct disk_task {
     uv_work_t work;
@@ -13,28 +19,64 @@ struct disk_task {
         TASK_LOAD,
         TASK_REMOVE,
         TASK_SET_ASIDE,
+        TASK_KEEP,
     } kind;
     struct part part;
     const struct image *saved;
     struct image *loaded;
-    bool failed;
+    bool failed, lasting;
+    uint64_t pruned[TOLD_PRUNINGS];
+    unsigned pruned_count;
     struct error error;
 };
+
+static void note_pruned(void *context, uint64_t job)
+{
+    struct disk_task *task = context;
+    if (task->pruned_count < TOLD_PRUNINGS)
+        task->pruned[task->pruned_count++] = job;
+}
+
+/* In the state folder, a job's first file makes room by pruning. */
+static int hold_job(struct disk_task *task)
+{
+    struct disk *disk = task->disk;
+    uint64_t job = task->part.point.job;
+    struct job_folder folder = job_folder(disk->folder, job);
+    if (disk->requests.named || (disk->held_job == job && access(folder.path, F_OK) == 0))
+        return 0;
+    if (disk->held_job)
+        close(disk->hold_fd);
+    disk->hold_fd = state_folder_hold(disk->folder, job, &task->error);
+    disk->held_job = disk->hold_fd < 0 ? 0 : job;
+    if (task->kind == TASK_SAVE)
+        state_folder_prune(disk->folder, disk->log, note_pruned, task);
+    return disk->held_job ? checkpoint_prepare(folder.path, disk->index, &task->error) : -1;
+}
 
 static void run_task(uv_work_t *work)
 {
     struct disk_task *task = (struct disk_task *)work;
-    const char *folder = task->disk->folder;
+    const struct disk *disk = task->disk;
+    struct job_folder own = job_folder(disk->folder, task->part.point.job);
+    const char *folder = disk->requests.named ? disk->folder : own.path;
+    enum part_state state = PART_GOOD;
     switch (task->kind) {
     case TASK_SAVE:
-        task->failed = checkpoint_write(folder, task->saved, &task->error) < 0;
+        task->failed =
+            hold_job(task) < 0 || checkpoint_write(folder, task->saved, &task->error) < 0;
         break;
     case TASK_LOAD:
-        task->loaded = checkpoint_read(folder, task->part, task->disk->max_bytes, &task->error);
-        task->failed = !task->loaded;
+        hold_job(task); /* reading needs no room, so it goes on even if this fails */
+        state = checkpoint_read(folder, task->part, disk->max_bytes, &task->loaded, &task->error);
+        task->failed = state != PART_GOOD;
+        task->lasting = state != PART_UNREADABLE;
         break;
     case TASK_REMOVE:
         task->failed = checkpoint_remove(folder, task->part, &task->error) < 0;
+        break;
+    case TASK_KEEP:
+        state_folder_keep(folder);
         break;
     case TASK_SET_ASIDE:
         task->failed = checkpoint_set_aside(folder, task->part, &task->error) < 0;
@@ -51,10 +93,12 @@ static void finish_task(uv_work_t *work, int status UNUSED)
     disk->first = task->next;
     if (disk->first)
         uv_queue_work(work->loop, &disk->first->work, run_task, finish_task);
+    for (unsigned i = 0; i < task->pruned_count; i++)
+        shard_forget(server->shard, task->pruned[i]);
     if (task->kind == TASK_SAVE)
         shard_saved(server->shard, task->saved, failure);
     else if (task->kind == TASK_LOAD)
-        shard_loaded(server->shard, task->loaded, failure);
+        shard_loaded(server->shard, task->loaded, failure, task->lasting);
     else if (failure)
         log_warning(disk->log, "%s", failure);
     free(task);
@@ -83,7 +127,7 @@ static void submit(struct shard_disk *requests, struct disk_task wanted)
 
 static void save(struct shard_disk *requests, const struct image *image)
 {
-    submit(requests, (struct disk_task){.kind = TASK_SAVE, .saved = image});
+    submit(requests, (struct disk_task){.kind = TASK_SAVE, .part = image->part, .saved = image});
 }
 
 static void load(struct shard_disk *requests, struct part part)
@@ -101,7 +145,44 @@ static void set_aside(struct shard_disk *requests, struct part part)
     submit(requests, (struct disk_task){.kind = TASK_SET_ASIDE, .part = part});
 }
 
-void disk_init(struct disk *disk)
+static void keep(struct shard_disk *requests, struct part part)
 {
-    disk->requests = (struct shard_disk){save, load, remove_part, set_aside};
+    submit(requests, (struct disk_task){.kind = TASK_KEEP, .part = part});
+}
+
+#define ADVICE "give --checkpoint-dir another folder, or 'none'"
+
+int disk_init(struct disk *disk, const char *folder, const struct shard_config *config,
+              struct server *server, struct error *error)
+{
+    *disk = (struct disk){
+        .requests = {save, load, remove_part, set_aside, keep, disk->folder, folder != NULL},
+        .index = config->index,
+        .count = config->count,
+        .max_bytes = config->max_bytes,
+        .log = config->log,
+        .server = server,
+    };
+    if (!folder && home_folder(HOME_STATE, disk->folder, error) < 0)
+        return error_set(error, "%s, or " ADVICE, error->text);
+    if (folder && snprintf(disk->folder, sizeof disk->folder, "%s", folder) >= PATH_MAX)
+        return error_set(error, "the path of --checkpoint-dir is too long");
+    return 0;
+}
+
+int disk_open(struct disk *disk, struct error *error)
+{
+    if (!disk->requests.named) {
+        if (state_folder_prepare(disk->folder, error) < 0)
+            return error_set(error, "%s; " ADVICE, error->text);
+        struct state_scan scan = {disk->index, disk->count, disk->log, shard_found,
+                                  disk->server->shard};
+        return state_folder_scan(disk->folder, &scan, error);
+    }
+    if (checkpoint_prepare(disk->folder, disk->index, error) < 0)
+        return -1;
+    state_folder_keep(disk->folder);
+    if (realpath(disk->folder, disk->whole_path))
+        disk->requests.folder = disk->whole_path;
+    return checkpoint_scan(disk->folder, disk->log, shard_found, disk->server->shard, error);
 }

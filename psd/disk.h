@@ -4,17 +4,25 @@
 
 #include "psd/server.h"
 
-/* The owner sets the second group. */
 struct disk {
     struct shard_disk requests;
     struct disk_task *first, *last;
-
-    const char *folder;
+    char folder[PATH_MAX], whole_path[PATH_MAX];
+    uint32_t index, count; /* of the shard */
     uint64_t max_bytes;
     const struct log *log;
     struct server *server;
+
+    /* In the state folder: the job that is kept from pruning. Only tasks touch these. */
+    uint64_t held_job;
+    int hold_fd;
 };
 
-void disk_init(struct disk *disk);
+/* `folder` is the user's choice, or NULL for the state folder. Nothing is touched yet. */
+int disk_init(struct disk *disk, const char *folder, const struct shard_config *config,
+              struct server *server, struct error *error);
+
+/* Prepares the folder, and tells the server's shard what it holds. */
+int disk_open(struct disk *disk, struct error *error);
 
 #endif

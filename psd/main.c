@@ -2,9 +2,9 @@
 #include <ctype.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "proto/base/flags.h"
-#include "psd/checkpoint/checkpoint.h"
 #include "psd/disk.h"
 #include "psd/machine.h"
 #include "psd/metrics/exporter.h"
@@ -16,7 +16,7 @@
 struct settings {
     struct shard_config config;
     struct address listen, metrics;
-    bool serves_metrics;
+    bool serves_metrics, keeps_checkpoints;
     const char *checkpoint_dir, *secret_file;
     struct log log;
 };
@@ -66,6 +66,7 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
     const char *shard = "0/1", *listen = ":50000", *metrics = NULL;
     int64_t threads = server_default_lanes(), steps = 0;
     double timeout = DEFAULT_TIMEOUT_MS / 1000.0, seconds = 0;
+    double step_timeout = DEFAULT_STEP_TIMEOUT_MS / 1000.0;
     config->max_bytes = (uint64_t)(DEFAULT_MEMORY_SHARE * (double)machine_memory_bytes());
     const struct flag flags[] = {
         {"shard", "I/N", "which of how many shards this is, from 0 (default 0/1)",
@@ -79,20 +80,24 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
          "processors, at most 4)",
          .integer = &threads, .min = 1, .max = MAX_LANES},
         {"exit-when-done", NULL,
-         "exit 0 when the job ends, and 1 when its workers have been gone "
+         "exit 0 when the job has ended and is stored, and 1 when its workers have been gone "
          "for two timeouts",
          .boolean = &config->exit_when_done},
         {"timeout", "SECONDS",
          "evict a worker that is silent for this long; a long step is not "
          "silence (default 20)",
          .real = &timeout, .min = MIN_TIMEOUT_MS / 1000.0, .max = 86400},
+        {"step-timeout", "SECONDS",
+         "evict a worker that keeps the others waiting for this long, and for ten usual steps. "
+         "Shard 0's setting counts (default 600)",
+         .real = &step_timeout, .min = MIN_TIMEOUT_MS / 1000.0, .max = 1e9},
         {"max-memory", "SIZE",
          "refuse a job that needs more here, such as 16G (default: 90% of the "
          "machine or its cgroup)",
          .size = &config->max_bytes},
         {"secret-file", "FILE",
-         "serve only clients that hold the same secret. Traffic is not "
-         "encrypted",
+         "serve only clients that hold the same secret (default: psd/secret in $XDG_CONFIG_HOME or "
+         "~/.config, made on first use). 'none' serves anyone, without encryption",
          .string = &settings->secret_file},
         {"metrics", "ADDR",
          "serve Prometheus metrics at /metrics and a health check at /healthz, "
@@ -100,12 +105,14 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
          .string = &metrics, .given = &settings->serves_metrics},
         {.heading = "Checkpoints"},
         {"checkpoint-dir", "DIR",
-         "write checkpoints here, and resume from them. Give every shard "
-         "one; they may share it",
+         "write checkpoints here, and let any worker resume from them. Shards may share it. 'none' "
+         "writes none (default: psd/ in $XDG_STATE_HOME or ~/.local/state, which only recovers a "
+         "job, and keeps the newest few)",
          .string = &settings->checkpoint_dir},
         {"checkpoint-steps", "N", "write one every N steps. Shard 0's setting counts",
          .integer = &steps, .min = 1},
-        {"checkpoint-secs", "N", "or every N seconds (default 300, unless steps are given)",
+        {"checkpoint-secs", "N",
+         "or every N seconds (default 300, and less for a young job, unless steps are given)",
          .real = &seconds, .min = 0.001, .max = 1e9},
         {0},
     };
@@ -127,12 +134,17 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
     if (metrics)
         parse_address(&command, "--metrics", metrics, &settings->metrics);
     config->other_descriptors = metrics ? EXPORTER_DESCRIPTORS : 0;
-    if ((steps > 0 || seconds > 0) && !settings->checkpoint_dir)
-        flags_fail(&command, "--checkpoint-%s needs --checkpoint-dir", steps ? "steps" : "secs");
+    settings->keeps_checkpoints =
+        !settings->checkpoint_dir || strcmp(settings->checkpoint_dir, "none") != 0;
+    if ((steps > 0 || seconds > 0) && !settings->keeps_checkpoints)
+        flags_fail(&command, "--checkpoint-%s contradicts --checkpoint-dir none",
+                   steps ? "steps" : "secs");
     settings->log = (struct log){log_to_stderr, "psd", command.log_level};
     config->log = &settings->log;
     config->lane_count = (uint32_t)threads;
     config->timeout_ms = (uint32_t)(timeout * 1000);
+    config->step_timeout_ms = (uint64_t)(step_timeout * 1000);
+    config->checkpoints_early = !steps && seconds <= 0 && !settings->checkpoint_dir;
     config->checkpoint_steps = (uint64_t)steps;
     config->checkpoint_ms =
         (uint64_t)(1000 * (steps || seconds > 0 ? seconds : DEFAULT_CHECKPOINT_SECS));
@@ -148,17 +160,33 @@ static void on_signal(uv_signal_t *handle, int number)
     }
     daemon->terminating = true;
     log_info(log, "%s: exiting%s", number == SIGINT ? "SIGINT" : "SIGTERM",
-             daemon->settings.checkpoint_dir ? " after a last checkpoint, if one is needed" : "");
+             daemon->settings.keeps_checkpoints ? " after a last checkpoint, if one is needed"
+                                                : "");
     systemd_stopping(&daemon->systemd);
     shard_terminate(daemon->server.shard);
     net_leave(&daemon->server.net);
 }
 
-/* Until psd serves, it has nothing to save. The first process of a container needs a handler even
- * so, or the kernel drops the signal. */
-static void on_early_signal(int number UNUSED)
+static volatile sig_atomic_t idle_status = EXIT_SUCCESS;
+
+/* Before and after it serves, psd has nothing to save. The first process of a container needs a
+ * handler even so, or the kernel drops the signal. */
+static void on_idle_signal(int number UNUSED)
 {
-    _Exit(EXIT_SUCCESS);
+    _Exit(idle_status);
+}
+
+/* Closing libuv's handles would bring back the default action, and a signal would hide `status`. */
+static void unwatch_signals(struct daemon *daemon, int status)
+{
+    idle_status = status;
+    for (size_t i = 0; i < COUNT_OF(daemon->signals); i++) {
+        int number = daemon->signals[i].signum;
+        if (number) {
+            uv_signal_stop(&daemon->signals[i]);
+            signal(number, on_idle_signal);
+        }
+    }
 }
 
 static void watch_signals(struct daemon *daemon)
@@ -175,18 +203,12 @@ static int start(struct daemon *daemon, struct error *error)
 {
     struct settings *settings = &daemon->settings;
     struct shard_config *config = &settings->config;
-    const char *folder = settings->checkpoint_dir;
-    if (settings->secret_file) {
-        if (secret_read(&daemon->secret, settings->secret_file, error) < 0)
+    if (secret_open(&daemon->secret, settings->secret_file, SECRET_FOR_SERVER, &config->secret,
+                    error) < 0)
+        return -1;
+    if (settings->keeps_checkpoints) {
+        if (disk_init(&daemon->disk, settings->checkpoint_dir, config, &daemon->server, error) < 0)
             return -1;
-        config->secret = &daemon->secret;
-    }
-    if (folder) {
-        daemon->disk = (struct disk){.folder = folder,
-                                     .max_bytes = config->max_bytes,
-                                     .log = config->log,
-                                     .server = &daemon->server};
-        disk_init(&daemon->disk);
         config->disk = &daemon->disk.requests;
     }
     net_await_own_name(&settings->listen, config->timeout_ms, config->log);
@@ -198,16 +220,14 @@ static int start(struct daemon *daemon, struct error *error)
         net_await_own_name(&settings->metrics, config->timeout_ms, config->log);
     if (exporter && exporter_open(exporter, &daemon->server, config, &settings->metrics, error) < 0)
         return -1;
-    if (folder &&
-        (checkpoint_prepare(folder, config->index, error) < 0 ||
-         checkpoint_scan(folder, config->log, shard_found, daemon->server.shard, error) < 0))
+    if (config->disk && disk_open(&daemon->disk, error) < 0)
         return -1;
     if (exporter && exporter_start(exporter, error) < 0)
         return -1;
     watch_signals(daemon);
     if (!config->secret && !daemon->server.tcp.loopback)
-        log_warning(config->log, "anyone who reaches this port can read and change the job; set "
-                                 "--secret-file, or listen on loopback");
+        log_warning(config->log, "anyone who reaches this port can read and change the job, "
+                                 "because of --secret-file none");
     log_info(config->log, "shard %u/%u is listening on %s with %u thread%s", config->index,
              config->count, daemon->server.tcp.address, config->lane_count,
              plural(config->lane_count));
@@ -219,8 +239,8 @@ int main(int argc, char **argv)
 {
     static struct daemon daemon;
     parse_settings(&daemon.settings, argc, argv);
-    signal(SIGINT, on_early_signal);
-    signal(SIGTERM, on_early_signal);
+    signal(SIGINT, on_idle_signal);
+    signal(SIGTERM, on_idle_signal);
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     machine_raise_file_limit();
@@ -230,6 +250,7 @@ int main(int argc, char **argv)
         status = server_run(&daemon.server);
     else
         log_error(&daemon.settings.log, "%s", error.text);
+    unwatch_signals(&daemon, status);
     exporter_close(&daemon.exporter);
     server_close(&daemon.server);
     return status;

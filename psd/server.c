@@ -1,5 +1,7 @@
 #include "psd/server.h"
 
+#include <errno.h>
+#include <semaphore.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 
@@ -10,35 +12,39 @@
 #define DESCRIPTORS_PER_LOOP 5
 #define MAX_CONNECTIONS 65536
 
+/* A lane that takes longer over one call is taken for hung, and the shard falls silent. */
+#define LONGEST_CALL_NS ((uint64_t)600 * 1000000000)
+
 struct lane_thread {
     struct net net;
     pthread_t thread;
     uv_async_t wake;
-    uv_sem_t done;
+    sem_t done;
     void (*_Atomic call)(void *);
     void *argument;
+    _Atomic bool stopping;
 };
 
 /* ---- Lanes */
 
-static void on_call(uv_async_t *async)
+/* This also runs between a busy lane's reads, so that a call need not wait for a whole step. */
+static void answer_call(struct net *net)
 {
-    struct lane_thread *lane = CONTAINER_OF(async, struct lane_thread, wake);
+    struct lane_thread *lane = CONTAINER_OF(net, struct lane_thread, net);
     void (*call)(void *) = lane->call;
     if (!call)
         return;
     lane->call = NULL;
     call(lane->argument);
-    uv_sem_post(&lane->done);
-    net_leave(&lane->net);
+    sem_post(&lane->done);
 }
 
-static void call_lane(struct lane_thread *lane, void (*call)(void *), void *argument)
+static void on_call(uv_async_t *async)
 {
-    lane->argument = argument;
-    lane->call = call;
-    uv_async_send(&lane->wake);
-    uv_sem_wait(&lane->done);
+    struct lane_thread *lane = CONTAINER_OF(async, struct lane_thread, wake);
+    if (lane->stopping)
+        net_stop(&lane->net);
+    net_leave(&lane->net);
 }
 
 static void *run_lane(void *argument)
@@ -52,7 +58,8 @@ static int start_lane(struct lane_thread *lane, struct error *error)
 {
     if (net_init(&lane->net, error) < 0)
         return -1;
-    uv_sem_init(&lane->done, 0);
+    sem_init(&lane->done, 0, 0);
+    lane->net.settled = answer_call;
     uv_async_init(&lane->net.loop, &lane->wake, on_call);
     if (net_thread_start(&lane->thread, "psd-lane", run_lane, lane, error) == 0)
         return 0;
@@ -61,17 +68,13 @@ static int start_lane(struct lane_thread *lane, struct error *error)
     return -1;
 }
 
-static void stop_net(void *net)
-{
-    net_stop(net);
-}
-
 static void stop_lane(struct lane_thread *lane)
 {
-    call_lane(lane, stop_net, &lane->net);
+    lane->stopping = true;
+    uv_async_send(&lane->wake);
     pthread_join(lane->thread, NULL);
     net_free(&lane->net);
-    uv_sem_destroy(&lane->done);
+    sem_destroy(&lane->done);
 }
 
 /* ---- The shard's host */
@@ -81,15 +84,45 @@ static struct server *server_of(struct shard_host *host)
     return CONTAINER_OF(host, struct server, host);
 }
 
-static void host_on_lane(struct shard_host *host, uint32_t lane, void (*call)(void *),
+static void expect_heartbeats(struct server *server)
+{
+    server->pulse_ns = monotonic_ns() + (uint64_t)shard_tick_ms(server->shard) * 1500000;
+}
+
+/* A pass over a large model takes a lane seconds. The shard's clients must not take it for dead. */
+static void host_on_lane(struct shard_host *host, uint32_t index, void (*call)(void *),
                          void *argument)
 {
-    call_lane(&server_of(host)->lanes[lane], call, argument);
+    struct server *server = server_of(host);
+    struct lane_thread *lane = &server->lanes[index];
+    uint64_t hung_ns = monotonic_ns() + LONGEST_CALL_NS;
+    lane->argument = argument;
+    lane->call = call;
+    uv_async_send(&lane->wake);
+    for (;;) {
+        struct timespec due = {(time_t)(server->pulse_ns / 1000000000),
+                               (long)(server->pulse_ns % 1000000000)};
+        if (sem_clockwait(&lane->done, CLOCK_MONOTONIC, &due) == 0)
+            return;
+        if (errno == EINTR)
+            continue;
+        expect_heartbeats(server);
+        pthread_mutex_lock(&server->moving);
+        if (server->pulse_ns < hung_ns) {
+            shard_pulse(server->shard);
+            net_flush(&server->net);
+        }
+        pthread_mutex_unlock(&server->moving);
+    }
 }
 
 static struct channel *host_move(struct shard_host *host, uint32_t lane, struct channel *channel)
 {
-    return net_move(&server_of(host)->lanes[lane].net, channel);
+    struct server *server = server_of(host);
+    pthread_mutex_lock(&server->moving);
+    struct channel *moved = net_move(&server->lanes[lane].net, channel);
+    pthread_mutex_unlock(&server->moving);
+    return moved;
 }
 
 static void host_wake(struct shard_host *host)
@@ -124,10 +157,28 @@ static void on_stop(uv_async_t *async)
     uv_stop(async->loop);
 }
 
+static void read_secret(uv_work_t *work)
+{
+    secret_refresh(&CONTAINER_OF(work, struct server, secret_reading)->fresh_secret);
+}
+
+static void take_secret(uv_work_t *work, int status UNUSED)
+{
+    struct server *server = CONTAINER_OF(work, struct server, secret_reading);
+    *server->secret = server->fresh_secret;
+    server->reads_secret = false;
+}
+
 static void on_tick(uv_timer_t *timer)
 {
     struct server *server = CONTAINER_OF(timer, struct server, tick);
+    if (server->secret && server->secret->doubted && !server->reads_secret) {
+        server->reads_secret = true;
+        server->fresh_secret = *server->secret;
+        uv_queue_work(timer->loop, &server->secret_reading, read_secret, take_secret);
+    }
     shard_tick(server->shard, uv_now(timer->loop));
+    expect_heartbeats(server);
     net_leave(&server->net);
 }
 
@@ -136,13 +187,16 @@ static void accept_channel(struct listener *listener, struct channel *channel)
     shard_accept(CONTAINER_OF(listener->net, struct server, net)->shard, channel);
 }
 
-static uint32_t connection_limit(const struct shard_config *config)
+static void limit_connections(struct shard_config *config)
 {
     struct rlimit files = {.rlim_cur = 1024};
     getrlimit(RLIMIT_NOFILE, &files);
     uint64_t spare = SPARE_DESCRIPTORS + config->other_descriptors +
                      (uint64_t)DESCRIPTORS_PER_LOOP * config->lane_count;
-    return (uint32_t)min_u64(max_u64(files.rlim_cur, spare + 4) - spare, MAX_CONNECTIONS);
+    uint64_t least = spare + config->lane_count + 3; /* one worker, and psctl */
+    config->max_descriptors = files.rlim_cur;
+    config->max_connections =
+        (uint32_t)min_u64(max_u64(files.rlim_cur, least) - spare, MAX_CONNECTIONS);
 }
 
 static int listen_on(struct server *server, const struct address *address, const struct log *log,
@@ -168,7 +222,9 @@ uint32_t server_default_lanes(void)
 int server_open(struct server *server, struct shard_config config, const struct address *listen,
                 struct error *error)
 {
-    *server = (struct server){.host = {host_on_lane, host_move, host_wake, host_exit}};
+    *server = (struct server){.host = {host_on_lane, host_move, host_wake, host_exit},
+                              .secret = config.secret,
+                              .moving = PTHREAD_MUTEX_INITIALIZER};
     if (net_init(&server->net, error) < 0)
         return -1;
     uv_loop_t *loop = &server->net.loop;
@@ -189,10 +245,11 @@ int server_open(struct server *server, struct shard_config config, const struct 
     config.thread_cpu_ns = thread_cpu_ns;
     config.instance = net_entropy();
     config.local_address = server->local.address;
-    config.max_connections = connection_limit(&config);
+    limit_connections(&config);
     server->shard = shard_create(&config, uv_now(loop));
     if (!server->shard)
         return error_set(error, "out of memory");
+    expect_heartbeats(server);
     uv_timer_start(&server->tick, on_tick, shard_tick_ms(server->shard),
                    shard_tick_ms(server->shard));
     return 0;

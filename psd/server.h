@@ -14,7 +14,13 @@ struct server {
     struct lane_thread *lanes;
     uint32_t lane_count;
     uv_timer_t tick;
+    uint64_t pulse_ns;      /* when heartbeats are overdue */
+    pthread_mutex_t moving; /* a lane takes a connection from the control loop */
     uv_async_t wake, stop;
+    struct secret *secret;
+    struct secret fresh_secret; /* being read, off the loop */
+    uv_work_t secret_reading;
+    bool reads_secret;
     int status;
 };
 

@@ -1,6 +1,7 @@
 """The fixtures of every pytest test. A test that fails shows the end of each process's output."""
 
 import signal
+import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
 
@@ -20,6 +21,14 @@ def processes(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[Proces
     with Processes(tmp_path) as started:
         request.node.stash[_PROCESSES] = started
         yield started
+
+
+@pytest.fixture(autouse=True)
+def state_folder(monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
+    """Where this test's shards keep their checkpoints by default."""
+    with tempfile.TemporaryDirectory(prefix="psd-state-", ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("XDG_STATE_HOME", folder)
+        yield Path(folder, "psd")
 
 
 @pytest.fixture

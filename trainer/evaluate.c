@@ -100,8 +100,10 @@ static int follow_job(struct run *run, struct error *error)
 int run_evaluate_only(struct run *run, struct error *error)
 {
     run_describe(run);
-    if ((run->options->servers && follow_job(run, error) < 0) ||
-        run_save(run, &run->teams[0], error) < 0 || run_evaluate_final(run, error) < 0)
+    bool follows = run->options->servers;
+    if (follows && follow_job(run, error) < 0)
         return stop_requested() ? 0 : -1;
-    return 0;
+    if ((follows ? run_save_last(run, error) : run_save(run, &run->teams[0], error)) < 0)
+        return -1;
+    return run_evaluate_final(run, error) < 0 && !stop_requested() ? -1 : 0;
 }

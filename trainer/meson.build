@@ -40,6 +40,7 @@ worker_lib = static_library(
   'trainer',
   update_sources,
   files(
+    'classes.c',
     'crew.c',
     'describe.c',
     'devices.c',
@@ -47,7 +48,9 @@ worker_lib = static_library(
     'feed.c',
     'options.c',
     'recipe.c',
+    'save.c',
     'schedule.c',
+    'settings.c',
     'stop.c',
     'task.c',
     'team.c',

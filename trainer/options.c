@@ -63,7 +63,8 @@ static void read_flags(struct options *o, const char **gpu_ids, struct command *
          .choice = &o->transport, .choices = transport_names},
         {"restart", NULL, "discard the unfinished job that the shards hold", .boolean = &o->restart,
          .variable = FLAGS_NO_VARIABLE},
-        {"secret-file", "FILE", "the secret that psd was given", .string = &o->secret_file},
+        {"secret-file", "FILE", "the file that psd was given, if any, or 'none'",
+         .string = &o->secret_file},
 
         {.heading = "Devices"},
         {"gpus", "N", "use the first N GPUs (default: all, or one CPU replica if there is none)",

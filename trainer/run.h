@@ -2,6 +2,7 @@
 #ifndef TRAINER_RUN_H
 #define TRAINER_RUN_H
 
+#include "trainer/data/stalls.h"
 #include "trainer/report/report.h"
 #include "trainer/team.h"
 
@@ -29,6 +30,8 @@ struct run {
     lw_trace *trace;   /* NULL without --trace */
     struct crew *crew; /* a member for each team */
     struct team teams[UPDATE_MAX_DEVICES];
+    struct stall_watcher watcher; /* names a file of the flags whose storage hangs */
+    bool failed;
 
     pthread_mutex_t lock; /* while teams train: guards `report` and all that follows */
     bool described;
@@ -59,7 +62,16 @@ int run_evaluate_final(struct run *run, struct error *error);
 /* worker.c: adds a slice that ends now to --trace, if that was given. */
 void run_trace(const struct run *run, const char *track, const char *name, uint64_t begin_ns);
 
-/* worker.c: writes --save, if it was given. */
+/* worker.c: logs the error and makes the exit status 1, for a failure after which the other results
+ * are still worth having. */
+void run_fail_later(struct run *run, const struct error *error);
+
+/* save.c: writes --save, if it was given. */
 int run_save(struct run *run, struct team *team, struct error *error);
+
+/* save.c: the same for the first team's last values, which must not be lost. If the write fails,
+ * the worker leaves them with the shards and this fails, or it stores them elsewhere and the run
+ * fails later. */
+int run_save_last(struct run *run, struct error *error);
 
 #endif

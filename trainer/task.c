@@ -1,5 +1,6 @@
 #include "trainer/task.h"
 
+#include "trainer/data/stalls.h"
 #include "trainer/weights.h"
 
 #include <inttypes.h>
@@ -47,6 +48,13 @@ static int open_data(struct task *task, const struct safetensors *file, struct e
         return error_set(error, "%s holds only a test set; add its training set, or use --eval",
                          options->data);
     bool unsplit = options->evaluate_only && task->data->test_count == 0;
+    if (unsplit && task->data->unusable_test)
+        return error_set(
+            error,
+            "%s may be the test set, but no labelled images came from it. Lay it out "
+            "like the training set and call it val, or name the images to score in --data",
+            task->data->unusable_test);
+    task->classes = &task->data->class_names;
     task->test_split = unsplit ? DATA_TRAIN : DATA_TEST;
     task->test_count = unsplit ? task->data->train_count : task->data->test_count;
     return 0;
@@ -64,7 +72,7 @@ static struct graph_options choose_input(const struct task *task, const struct s
     const struct data_info *data = task->data;
     struct graph_options input = model_usual_options(task->model);
     if (!data->synthetic) {
-        input.classes = data->classes;
+        input.classes = task->classes->count ? task->classes->count : data->classes;
         input.channels = data->channels;
         input.height = data->height ? data->height : input.height;
         input.width = data->width ? data->width : input.width;
@@ -95,16 +103,41 @@ static int stored_channels(const struct task *task, const struct safetensors *fi
     return graph_options(task->graph)->channels;
 }
 
+/* Scoring keeps the saved classes, and renumbers the data. Training keeps the data's numbers, on
+ * which all workers of a job agree whatever they start from, and reorders the head. */
+static int match_classes(struct task *task, const struct safetensors *file, struct error *error)
+{
+    const struct options *options = task->options;
+    struct saved_head *head = &task->head;
+    head->path = options->init_from;
+    if (task->data->synthetic ||
+        !weights_saved_head(task->graph, file, options->init_exclude, head))
+        return 0;
+    if (!options->evaluate_only)
+        return classes_match_to_train(head, task->classes, task->log, &task->rows, error);
+    int *places;
+    int result =
+        classes_match_to_score(head, task->dataset, task->test_split, task->log, &places, error);
+    if (result == 0 && places)
+        dataset_relabel(task->dataset, task->test_split, places);
+    task->classes = &head->names;
+    free(places);
+    return result;
+}
+
 static int build_graph(struct task *task, const struct safetensors *file, struct error *error)
 {
     struct graph_options input = choose_input(task, file, 0);
     task->graph = model_build(task->model, &input, error);
     int channels = task->graph && file ? stored_channels(task, file) : input.channels;
-    if (channels != input.channels) {
-        if (channels == 1)
-            log_info(task->log, "the weights are for grey images, so any colour is dropped");
+    if (channels == 1 && input.channels != 1)
+        log_info(task->log, "the weights are for grey images, so any colour is dropped");
+    if (task->graph && file && match_classes(task, file, error) < 0)
+        return -1;
+    bool other_classes = task->classes->count && task->classes->count != input.classes;
+    if (channels != input.channels || other_classes) {
         graph_destroy(task->graph);
-        input = choose_input(task, file, channels);
+        input = choose_input(task, file, channels != input.channels ? channels : 0);
         task->graph = model_build(task->model, &input, error);
     }
     if (!task->graph)
@@ -118,6 +151,13 @@ static int build_graph(struct task *task, const struct safetensors *file, struct
     return 0;
 }
 
+static void describe_stream(struct task *task)
+{
+    const struct graph_options *input = graph_options(task->graph);
+    snprintf(task->stream, sizeof task->stream, "%s, at %dx%d, seed %" PRId64,
+             task->data->fingerprint, input->height, input->width, task->options->seed);
+}
+
 static int open_with(struct task *task, const struct safetensors *file, struct error *error)
 {
     const struct options *options = task->options;
@@ -127,12 +167,10 @@ static int open_with(struct task *task, const struct safetensors *file, struct e
     if (!task->initial)
         return -1;
     if (weights_initialize(task->graph, task->initial, (uint64_t)options->seed, file,
-                           options->init_exclude, task->log, error) < 0)
+                           options->init_exclude, task->rows, task->log, error) < 0)
         return error_wrap(error, "%s does not fit %s", options->init_from, task->model->name);
     recipe_choose(&task->recipe, options, task->model, task->data);
-    const struct graph_options *input = graph_options(task->graph);
-    snprintf(task->stream, sizeof task->stream, "%s, at %dx%d, seed %" PRId64,
-             task->data->fingerprint, input->height, input->width, options->seed);
+    describe_stream(task);
     return 0;
 }
 
@@ -142,7 +180,10 @@ int task_open(struct task *task, const struct options *options, const struct log
     *task = (struct task){.options = options, .log = log};
     struct safetensors *file = NULL;
     if (options->init_from) {
+        struct stall stall;
+        stall_begin(&stall, options->init_from);
         file = safetensors_open(options->init_from, error);
+        stall_end(&stall);
         if (!file)
             return -1;
     }
@@ -154,6 +195,8 @@ int task_open(struct task *task, const struct options *options, const struct log
 void task_close(struct task *task)
 {
     free((void *)task->initial);
+    free(task->rows);
+    class_names_free(&task->head.names);
     graph_destroy(task->graph);
     dataset_close(task->dataset);
 }

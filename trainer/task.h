@@ -3,6 +3,7 @@
 #ifndef TRAINER_TASK_H
 #define TRAINER_TASK_H
 
+#include "trainer/classes.h"
 #include "trainer/recipe.h"
 
 struct task {
@@ -14,9 +15,13 @@ struct task {
     int64_t test_count;
     const struct model *model;
     struct graph *graph;
+    struct saved_head head; /* of --init-from; with no classes if that gives none */
+    /* The graph's: the head's under --eval, which may be empty, and else the data's. */
+    const struct class_names *classes;
+    int *rows; /* see weights_initialize() */
     struct recipe recipe;
     float **initial;  /* see weights_allocate(); whoever has joined may free it and leave NULL */
-    char stream[160]; /* describes the stream of samples, which all workers must share */
+    char stream[200]; /* describes the stream of samples, which all workers must share */
 };
 
 /* `options` and `log` must outlive it. Close it after a failure too. */

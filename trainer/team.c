@@ -58,6 +58,12 @@ static void seat_player(struct team *team, int index)
     player->backward = timeline_probe(&timeline, "backward");
 }
 
+static bool loss_is_finite(void *context, int index)
+{
+    const struct team *team = context;
+    return instance_loss_is_finite(team->players[index].instance);
+}
+
 int team_open(struct team *team, const struct task *task, const struct devices *devices, int index,
               lw_trace *trace, struct error *error)
 {
@@ -85,8 +91,14 @@ int team_open(struct team *team, const struct task *task, const struct devices *
         .first_device = team->first_device,
         .trace = trace,
         .job = task_job(task),
+        .settings = team->settings,
+        .setting_count = settings_describe(team->settings, task),
         /* An embedded shard dies with this process, so its values are worth waiting for. */
         .give_up = task->options->servers ? stop_requested : stop_overdue,
+        .loss_is_finite = loss_is_finite,
+        .context = team,
+        .will_store =
+            task->options->save && task->options->servers && !task->options->evaluate_only,
     };
     options.job.samples = (int64_t)size * team->batch_size;
     if (devices->teams > 1)
@@ -239,7 +251,10 @@ static int play(struct team *team, crew_work work, struct score *score, struct e
 int team_train(struct team *team, const lw_token *token, struct score *score, struct error *error)
 {
     team->token = *token;
-    return play(team, train_player, score, error);
+    if (play(team, train_player, score, error) < 0)
+        return -1;
+    update_losses_known(team->update);
+    return 0;
 }
 
 int team_evaluate(struct team *team, int part, int parts, struct score *score, struct error *error)

@@ -5,7 +5,7 @@
 
 #include "trainer/devices.h"
 #include "trainer/feed.h"
-#include "trainer/task.h"
+#include "trainer/settings.h"
 
 struct player {
     struct team *team;
@@ -25,6 +25,7 @@ struct team {
     lw_trace *trace;  /* may be NULL */
     int size, batch_size;
     int decoders; /* threads of each loader of photographs */
+    struct job_setting settings[SETTINGS_COUNT];
     struct update *update;
     struct crew *crew;
     struct player players[UPDATE_MAX_DEVICES];

@@ -8,7 +8,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-/* One wild batch is no reason to end a job: the shards refuse its gradient. */
+/* One wild batch is no reason to end a job: nothing of its step counts. */
 #define MAX_NON_FINITE_STEPS 10
 
 /* One team's way through the job. */
@@ -309,7 +309,20 @@ static int leave_early(struct run *run, const struct outcome *outcome, struct er
         return 0;
     }
     log_info(run->log, "stopping on request after %" PRId64 " steps", steps);
-    return outcome->has_values && steps > 0 ? run_save(run, &run->teams[0], error) : 0;
+    return steps > 0 ? run_save_last(run, error) : 0;
+}
+
+static int miss_end(struct run *run, struct error *error)
+{
+    if (!run->options->save) {
+        log_warning(run->log, "the job ended while this worker was away, so it does not evaluate");
+        return 0;
+    }
+    const char *kept = update_abort(run->teams[0].update);
+    return error_set(error,
+                     "the job ended while this worker was away, so it has no final values for "
+                     "--save; %s",
+                     kept ? kept : "use another worker's file, or psctl export");
 }
 
 int run_train(struct run *run, struct error *error)
@@ -325,20 +338,17 @@ int run_train(struct run *run, struct error *error)
 
     struct update *update = run->teams[0].update;
     report_outcome(run, &outcome, update_stats(update).job_steps);
-    if (!update_is_current(update)) {
-        if (run->options->save)
-            return error_set(error,
-                             "the job ended while this worker was away, so it has no final values "
-                             "for --save; use another worker's file, or psctl export");
-        log_warning(run->log, "the job ended while this worker was away, so it does not evaluate");
-        return 0;
-    }
-    /* Saving comes first: if it fails, the shards still hold the values. */
-    if (run_save(run, &run->teams[0], error) < 0)
+    if (!update_is_current(update))
+        return miss_end(run, error);
+    /* Saving comes first: until the worker finishes, the shards keep the values. */
+    if (run_save_last(run, error) < 0)
         return -1;
     for (int i = run->devices.teams - 1; i >= 0; i--) {
-        if (update_finish(run->teams[i].update, error) < 0)
+        result = update_finish(run->teams[i].update, error);
+        if (result < 0)
             return stop_requested() ? 0 : -1;
+        if (result == UPDATE_UNSTORED)
+            run_fail_later(run, error);
     }
     if (run->task.test_count > 0 && run_evaluate_final(run, error) < 0 && !stop_requested())
         return -1;

@@ -8,7 +8,8 @@
 #include <string.h>
 
 #define MODEL_KEY "psd.model"
-#define INPUT_KEY "psd.input.v1" /* height, width, then three means and three deviations */
+#define INPUT_KEY "psd.input.v1"     /* height, width, then three means and three deviations */
+#define CLASSES_KEY "psd.classes.v1" /* see classes_to_text() */
 #define MAX_IMAGE_SIZE 4096
 
 float **weights_allocate(const struct graph *graph, struct error *error)
@@ -141,6 +142,39 @@ static int read_variable(const struct graph *graph, const struct variable *varia
     return 0;
 }
 
+/* The first variable of the graph's head as the file has it, or NULL. */
+static const struct stored_tensor *stored_head(const struct graph *graph,
+                                               const struct safetensors *file)
+{
+    for (int i = 0; i < graph_variable_count(graph); i++) {
+        if (graph_variable(graph, i)->head)
+            return safetensors_find(file, graph_variable(graph, i)->name);
+    }
+    return NULL;
+}
+
+/* Overwrites the rows of `value` that the file's head has. */
+static int read_rows(const struct graph *graph, const struct variable *variable,
+                     const struct safetensors *file, const int *rows, float *value,
+                     struct error *error)
+{
+    const struct stored_tensor *tensor = stored_head(graph, file);
+    size_t width = variable->count / (size_t)variable->shape[0];
+    struct variable stored = *variable;
+    stored.shape[0] = tensor->shape[0];
+    stored.count = width * (size_t)stored.shape[0];
+    float *all = calloc(stored.count, sizeof *all);
+    if (!all)
+        return error_set(error, "out of memory");
+    int result = read_variable(graph, &stored, file, all, error);
+    for (size_t i = 0; result == 0 && i < (size_t)variable->shape[0]; i++) {
+        if (rows[i] >= 0)
+            memcpy(value + i * width, all + (size_t)rows[i] * width, width * sizeof *all);
+    }
+    free(all);
+    return result;
+}
+
 /* A deeper model of the same family has every name of a shallower one. */
 static void warn_of_unused(const struct graph *graph, const struct safetensors *file,
                            const char *exclude, const struct log *log)
@@ -161,14 +195,17 @@ static void warn_of_unused(const struct graph *graph, const struct safetensors *
 }
 
 int weights_initialize(const struct graph *graph, float *const *values, uint64_t seed,
-                       const struct safetensors *file, const char *exclude, const struct log *log,
-                       struct error *error)
+                       const struct safetensors *file, const char *exclude, const int *rows,
+                       const struct log *log, struct error *error)
 {
     for (int i = 0; i < graph_variable_count(graph); i++) {
         const struct variable *variable = graph_variable(graph, i);
-        if (!file || weights_match(exclude, variable->name))
+        bool fresh = !file || weights_match(exclude, variable->name);
+        bool by_rows = rows && variable->head;
+        if (fresh || by_rows)
             graph_initialize(graph, i, seed, values[i]);
-        else if (read_variable(graph, variable, file, values[i], error) < 0)
+        if (!fresh && (by_rows ? read_rows(graph, variable, file, rows, values[i], error)
+                               : read_variable(graph, variable, file, values[i], error)) < 0)
             return -1;
     }
     if (file)
@@ -177,12 +214,15 @@ int weights_initialize(const struct graph *graph, float *const *values, uint64_t
 }
 
 int weights_save(const char *path, const struct graph *graph, const char *model,
-                 float *const *values, struct error *error)
+                 const struct class_names *classes, float *const *values, struct error *error)
 {
     size_t count = (size_t)graph_variable_count(graph);
     struct stored_tensor *tensors = calloc(count, sizeof *tensors);
-    if (!tensors)
+    char *names = tensors ? classes_to_text(classes) : NULL;
+    if (!names) {
+        free(tensors);
         return error_set(error, "out of memory");
+    }
     for (size_t i = 0; i < count; i++) {
         const struct variable *variable = graph_variable(graph, (int)i);
         tensors[i] = (struct stored_tensor){
@@ -193,9 +233,13 @@ int weights_save(const char *path, const struct graph *graph, const char *model,
     char input[160];
     snprintf(input, sizeof input, "%d %d %.9g %.9g %.9g %.9g %.9g %.9g", in->height, in->width,
              in->mean[0], in->mean[1], in->mean[2], in->std[0], in->std[1], in->std[2]);
-    const struct metadata metadata[] = {
-        {"format", "pt"}, {MODEL_KEY, model}, {INPUT_KEY, input}, {0}};
+    const struct metadata metadata[] = {{"format", "pt"},
+                                        {MODEL_KEY, model},
+                                        {INPUT_KEY, input},
+                                        {classes->count ? CLASSES_KEY : NULL, names},
+                                        {0}};
     int result = safetensors_write(path, tensors, count, metadata, error);
+    free(names);
     free(tensors);
     return result;
 }
@@ -221,5 +265,19 @@ bool weights_saved_input(const struct safetensors *file, struct graph_options *o
     options->width = (int)numbers[1];
     memcpy(options->mean, &numbers[2], 3 * sizeof(float));
     memcpy(options->std, &numbers[5], 3 * sizeof(float));
+    return true;
+}
+
+bool weights_saved_head(const struct graph *graph, const struct safetensors *file,
+                        const char *exclude, struct saved_head *head)
+{
+    const struct stored_tensor *tensor = stored_head(graph, file);
+    if (!tensor || tensor->rank == 0 || weights_match(exclude, tensor->name))
+        return false;
+    head->classes = tensor->shape[0];
+    const char *text = safetensors_metadata(file, CLASSES_KEY);
+    /* A script that replaces the head may well keep the metadata. */
+    if (text && classes_from_text(text, &head->names) && head->names.count != head->classes)
+        class_names_free(&head->names);
     return true;
 }

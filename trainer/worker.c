@@ -1,14 +1,15 @@
 #include "trainer/worker.h"
 
+#include "proto/base/atomic_file.h"
 #include "trainer/crew.h"
 #include "trainer/report/console.h"
 #include "trainer/run.h"
 #include "trainer/stop.h"
-#include "trainer/weights.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static int list_models(struct error *error)
 {
@@ -31,12 +32,24 @@ static int list_models(struct error *error)
 /* A path that cannot be written should not cost a whole run. */
 static int check_output(const char *flag, const char *path, struct error *error)
 {
-    return path && atomic_file_check(path, error) < 0 ? error_wrap(error, "%s", flag) : 0;
+    if (!path)
+        return 0;
+    struct stall stall;
+    stall_begin(&stall, path);
+    int result = atomic_file_check(path, error);
+    stall_end(&stall);
+    return result < 0 ? error_wrap(error, "%s", flag) : 0;
 }
 
 static int trace_failed(const struct run *run, struct error *error)
 {
-    return error_set(error, "--trace: cannot write %s: %s", run->options->trace, strerror(errno));
+    const char *path = run->options->trace;
+    if (errno == EWOULDBLOCK)
+        return error_set(error,
+                         "--trace: another process keeps %s locked, so this worker's timeline is "
+                         "in %s.%d",
+                         path, path, (int)getpid());
+    return error_set(error, "--trace: cannot write %s: %s", path, strerror(errno));
 }
 
 void run_trace(const struct run *run, const char *track, const char *name, uint64_t begin_ns)
@@ -45,19 +58,10 @@ void run_trace(const struct run *run, const char *track, const char *name, uint6
         lw_trace_add(run->trace, track, name, (int64_t)begin_ns, (int64_t)monotonic_ns());
 }
 
-int run_save(struct run *run, struct team *team, struct error *error)
+void run_fail_later(struct run *run, const struct error *error)
 {
-    const struct task *task = &run->task;
-    if (!run->options->save)
-        return 0;
-    uint64_t start_ns = monotonic_ns();
-    float **values = weights_allocate(task->graph, error);
-    int result = values ? update_fetch(team->update, values, error) : -1;
-    if (result == 0)
-        result = weights_save(run->options->save, task->graph, task->model->name, values, error);
-    free((void *)values);
-    run_trace(run, "chores", "save", start_ns);
-    return result;
+    log_error(run->log, "%s", error->text);
+    run->failed = true;
 }
 
 static int open_team(void *context, int index, struct error *error)
@@ -69,7 +73,8 @@ static int open_team(void *context, int index, struct error *error)
 static int prepare(struct run *run, gpu_source gpus, struct error *error)
 {
     const struct options *options = run->options;
-    if (check_output("--save", options->save, error) < 0 ||
+    if (stall_watcher_start(&run->watcher, run->log, error) < 0 ||
+        check_output("--save", options->save, error) < 0 ||
         check_output("--json", options->json, error) < 0 ||
         check_output("--trace", options->trace, error) < 0 ||
         devices_open(&run->devices, options, gpus, run->log, error) < 0 ||
@@ -82,6 +87,15 @@ static int prepare(struct run *run, gpu_source gpus, struct error *error)
     run->report = report_open(options->logdir, run->log, error);
     run->crew = run->report ? crew_create(run->devices.teams, error) : NULL;
     return run->crew ? crew_run(run->crew, open_team, run, error) : -1;
+}
+
+static int write_json(const struct run *run, struct error *error)
+{
+    struct stall stall;
+    stall_begin(&stall, run->options->json);
+    int result = report_write_json(run->report, run->options->json, error);
+    stall_end(&stall);
+    return result;
 }
 
 static int join_and_work(struct run *run, struct error *error)
@@ -99,8 +113,8 @@ static int join_and_work(struct run *run, struct error *error)
     int result =
         run->options->evaluate_only ? run_evaluate_only(run, error) : run_train(run, error);
     if (result == 0 && run->options->json)
-        result = report_write_json(run->report, run->options->json, error);
-    return result;
+        result = write_json(run, error);
+    return result == 0 ? report_check_events(run->report, error) : result;
 }
 
 static void close_run(struct run *run)
@@ -112,6 +126,20 @@ static void close_run(struct run *run)
     report_close(run->report);
     task_close(&run->task);
     devices_close(&run->devices);
+}
+
+static void close_trace(struct run *run)
+{
+    if (!run->trace)
+        return;
+    struct error error;
+    struct stall stall;
+    stall_begin(&stall, run->options->trace);
+    if (lw_trace_close(run->trace) < 0) {
+        trace_failed(run, &error);
+        run_fail_later(run, &error);
+    }
+    stall_end(&stall);
 }
 
 int worker_main(int argc, char **argv, gpu_source gpus)
@@ -131,11 +159,9 @@ int worker_main(int argc, char **argv, gpu_source gpus)
     if (result == 0 && ferror(stdout))
         result = error_set(&error, "some results could not be written to stdout");
     if (result < 0)
-        log_error(&log, "%s", error.text);
+        run_fail_later(&run, &error);
     close_run(&run);
-    if (lw_trace_close(run.trace) < 0) { /* a run that failed needs its timeline most */
-        result = trace_failed(&run, &error);
-        log_error(&log, "%s", error.text);
-    }
-    return result < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+    close_trace(&run); /* a run that failed needs its timeline most */
+    stall_watcher_stop(&run.watcher);
+    return run.failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }

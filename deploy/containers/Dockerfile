@@ -6,7 +6,8 @@
 #   worker-cpu   the trainer, on the CPU
 #   worker       the same with CUDA 13.0, for an NVIDIA driver of 580 or later
 #
-# None runs as root. Flags come as arguments, or from variables such as PSD_SHARD.
+# None runs as root. Flags come as arguments, or from variables such as PSD_SHARD. The user's secret
+# is /etc/psd/secret, which psd makes if there is none, and checkpoints go under /var/lib/psd.
 #
 # Debian keeps only the newest version of a package, so a pinned one would soon be gone.
 # hadolint global ignore=DL3008
@@ -14,7 +15,7 @@ ARG DEBIAN=docker.io/library/debian:12-slim
 
 FROM $DEBIAN AS tools
 COPY deploy/setup.sh /src/deploy/
-RUN /src/deploy/setup.sh build
+RUN /src/deploy/setup.sh build && mkdir /empty
 WORKDIR /src
 
 # ---- psd
@@ -23,14 +24,15 @@ FROM tools AS build-psd
 COPY . .
 RUN meson setup /build --strip -Dtrainer=disabled \
  && meson install -C /build \
- && deploy/containers/gather.sh /image /usr/local/bin/psd /usr/local/bin/psctl \
- && mkdir /empty
+ && deploy/containers/gather.sh /image /usr/local/bin/psd /usr/local/bin/psctl
 
 FROM scratch AS psd
 COPY --from=build-psd /image/ /
 # A new volume takes its owner from the folder that it covers.
-COPY --from=build-psd --chown=65532:65532 /empty /var/lib/psd
-ENV PATH=/usr/local/bin
+COPY --from=tools --chown=65532:65532 /empty /etc/psd
+COPY --from=tools --chown=65532:65532 /empty /var/lib/psd
+VOLUME /etc/psd /var/lib/psd
+ENV PATH=/usr/local/bin XDG_CONFIG_HOME=/etc XDG_STATE_HOME=/var/lib
 USER 65532:65532
 EXPOSE 50000
 ENTRYPOINT ["psd"]
@@ -45,9 +47,11 @@ RUN meson setup /build --strip -Dtrainer=enabled -Dcuda=disabled \
 FROM $DEBIAN AS runtime
 RUN apt-get update \
  && apt-get install -y --no-install-recommends \
-        libdnnl2 libgomp1 libjansson4 libjpeg62-turbo libpng16-16 libprotobuf-c1 libsodium23 \
+        libdnnl2 libgomp1 libjansson4 libjpeg62-turbo libpng16-16 libprotobuf-c1 libssl3 \
         libuv1 libxxhash0 zlib1g \
  && rm -rf /var/lib/apt/lists/*
+COPY --from=tools --chown=65532:65532 /empty /etc/psd
+ENV XDG_CONFIG_HOME=/etc
 USER 65532:65532
 ENTRYPOINT ["worker"]
 

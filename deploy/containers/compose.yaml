@@ -1,59 +1,40 @@
 # Two shards and two workers on one machine, on the CPU: docker compose up
 # The checkpoints and the secret lie in volumes, until: docker compose down --volumes
+# The shards make the secret at their first start, and the workers wait for it.
 
 x-job: &job
   PSD_PS: shard0:50000,shard1:50000
-  PSD_SECRET_FILE: /etc/psd/secret
 
-x-confined: &confined
+x-member: &member
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
-
-x-member: &member
-  <<: *confined
-  depends_on:
-    secret: {condition: service_completed_successfully}
-  restart: on-failure
-  # Time for a last step and a last checkpoint.
-  stop_grace_period: 60s
+  # Compose cannot tell a crash from a wrong flag, so it has to give up some time.
+  restart: on-failure:10
 
 x-shard: &shard
   <<: *member
   build: {context: ../.., dockerfile: deploy/containers/Dockerfile, target: psd}
-  command: [--checkpoint-dir=/var/lib/psd, "--metrics=:9500"]
-
-x-worker-image: &worker-image
-  context: ../..
-  dockerfile: deploy/containers/Dockerfile
-  target: worker-cpu
+  command: [--checkpoint-dir=/var/lib/psd]
+  # The most that a last checkpoint may take.
+  stop_grace_period: 10m
 
 services:
-  # Makes a random secret at the first start. Only containers with its volume can read it.
-  secret:
-    <<: *confined
-    build: *worker-image
-    user: "0"
-    network_mode: none
-    entrypoint:
-      - sh
-      - -ec
-      - test -s /etc/psd/secret || head -c 32 /dev/urandom | base64 >/etc/psd/secret
-    volumes: ["secret:/etc/psd"]
-
   shard0:
     <<: *shard
     environment: {<<: *job, PSD_SHARD: 0/2}
-    volumes: ["secret:/etc/psd:ro", "checkpoints0:/var/lib/psd"]
+    volumes: ["secret:/etc/psd", "checkpoints0:/var/lib/psd"]
 
   shard1:
     <<: *shard
     environment: {<<: *job, PSD_SHARD: 1/2}
-    volumes: ["secret:/etc/psd:ro", "checkpoints1:/var/lib/psd"]
+    volumes: ["secret:/etc/psd", "checkpoints1:/var/lib/psd"]
 
   worker:
     <<: *member
-    build: *worker-image
+    build: {context: ../.., dockerfile: deploy/containers/Dockerfile, target: worker-cpu}
+    # Time for a last step.
+    stop_grace_period: 60s
     # Synthetic data. For your own, mount it and add --data.
     command: [--model=cnn, --batch-size=16, --steps=200, --threads=1]
     environment: {<<: *job, PSD_WORKERS: "2"}

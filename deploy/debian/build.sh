@@ -30,7 +30,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 source=$scratch/psd
 mkdir "$source"
-cp -R README.md meson.build meson_options.txt deploy docs libworker proto psd trainer "$source"
+cp -R README.md CHANGELOG.md meson.build meson_options.txt deploy docs libworker proto psd trainer "$source"
 cp -R deploy/debian "$source/debian"
 cp deploy/systemd/psd@.service "$source/debian"
 MAINTAINER="$name <$email>" perl -pi -e 's/\@MAINTAINER\@/$ENV{MAINTAINER}/' "$source/debian/control"

@@ -4,7 +4,7 @@
 #     kubectl apply -k .
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [shards.yaml, workers.yaml]
+resources: [shards.yaml, policy.yaml, workers.yaml]
 images:
   - {name: psd, newName: registry.example.com/psd, newTag: 0.1.0}
   - {name: psd-worker, newName: registry.example.com/psd-worker, newTag: 0.1.0}

@@ -36,8 +36,8 @@ spec:
       labels: *labels
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9500"}
     spec:
-      # Time for a last checkpoint.
-      terminationGracePeriodSeconds: 60
+      # The most that a last checkpoint may take.
+      terminationGracePeriodSeconds: 600
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:

@@ -3,11 +3,13 @@
 outside_libraries = [
   ['http_parser', 'libhttp-parser-dev', 'http_parser'],
   ['jansson', 'libjansson-dev', 'jansson'],
+  ['libcrypto', 'libssl-dev', 'crypto'],
   ['libprotobuf-c', 'libprotobuf-c-dev', 'protobuf-c'],
-  ['libsodium', 'libsodium-dev', 'sodium'],
+  ['libssl', 'libssl-dev', 'ssl'],
   ['libuv', 'libuv1-dev', 'uv_a'],
   ['libxxhash', 'libxxhash-dev', 'xxhash'],
 ]
+oldest_versions = {'libcrypto': '>= 3.0', 'libssl': '>= 3.0'}
 # A sanitizer brings its own allocator.
 use_jemalloc = get_option('b_sanitize') == 'none' and (
   get_option('jemalloc').enabled()
@@ -26,11 +28,11 @@ missing_packages += protoc.found() ? [] : 'protobuf-c-compiler'
 
 shared_deps = {}
 foreach row : outside_libraries
-  found = dependency(row[0], method: 'pkg-config', required: false)
+  found = dependency(row[0], method: 'pkg-config', version: oldest_versions.get(row[0], []), required: false)
   if not found.found() and have_compiler and row[0] == row[2] # it may have no pkg-config file
     found = meson.get_compiler('c').find_library(row[2], required: false)
   endif
-  missing_packages += found.found() ? [] : row[1]
+  missing_packages += found.found() or row[1] in missing_packages ? [] : row[1]
   shared_deps += {row[0]: found}
 endforeach
 if missing_packages.length() > 0
@@ -61,7 +63,7 @@ endif
 http_parser_dep = linked_deps['http_parser']
 jansson_dep = linked_deps['jansson']
 jemalloc_dep = linked_deps.get('jemalloc', declare_dependency())
+openssl_dep = declare_dependency(dependencies: [linked_deps['libssl'], linked_deps['libcrypto']])
 protobuf_dep = linked_deps['libprotobuf-c']
-sodium_dep = linked_deps['libsodium']
 uv_dep = linked_deps['libuv']
 xxhash_dep = linked_deps['libxxhash']

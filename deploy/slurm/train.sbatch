@@ -6,6 +6,7 @@
 #
 # Checkpoints go to checkpoints/JOB, in the folder that it is submitted from. A job that Slurm
 # requeues resumes from them. To go on with another job's, name them in PSD_CHECKPOINT_DIR.
+# The nodes need the same ~/.config/psd/secret. A shared home folder is enough.
 #SBATCH --job-name=psd
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

@@ -1,3 +1,5 @@
+#include <string.h>
+
 #include "libworker/core/client_state.h"
 
 #define FIRST_BACKOFF_MS 20
@@ -33,6 +35,7 @@ static void end_membership(struct client *client, bool grants_open)
 {
     for (uint32_t i = 0; i < client->shards.count; i++)
         hang_up(&client->controls[i]);
+    bool had_links = client->member.links;
     causes_gather(client);
     links_close(client);
     transfers_cancel(client);
@@ -40,6 +43,9 @@ static void end_membership(struct client *client, bool grants_open)
     struct client_host *host = client->config.host;
     if (grants_open && host->renew_arenas(host, &client->error) < 0)
         client->failure = LW_ESYSTEM;
+    const struct reach *reach = reach_of(client->config.values, client->layout->arena_bytes);
+    if (had_links && (reach->horizon | reach->position) < MAX_COUNTER)
+        steps_note_reach(client, reach->horizon, reach->position);
     client->member = (struct membership){0};
     for (uint32_t i = 0; i < client->layout->variable_count; i++)
         client->variables[i].missing = 0;
@@ -81,8 +87,8 @@ void client_start_over(struct client *client, const struct control *lost, const 
         client_close(client);
         return;
     }
-    if (client->ended) {
-        client_miss_end(client, client->last);
+    if (client->ended || client->stopping) {
+        client_miss_end(client, client->ended ? client->last : client->point);
         return;
     }
     bool was_member = client->phase >= PHASE_LOADING;
@@ -107,8 +113,21 @@ static void lose_control(void *owner, enum loss loss, const char *reason)
         client_fail(client, LW_EREFUSED, "cannot use %s: %s", address, reason);
         return;
     }
+    /* The first refusal may be of a key that was read before a shard here had made the file. */
+    struct error advice;
+    control->other_secrets = loss == LOSS_SECRET ? control->other_secrets + 1 : 0;
+    const struct control *first = &client->controls[0];
+    uint32_t first_refusals = first->remote.welcomed ? 0 : first->other_secrets;
+    bool advises = control->other_secrets > 1 && first_refusals != 1 && client->config.secret;
+    if (advises) {
+        const struct control *to_mend = first_refusals > 0 ? first : control;
+        shard_set_advise(&client->shards, &to_mend->remote, client->config.secret, &advice);
+        reason = advice.text;
+    }
     if (client->phase == PHASE_CONNECTING) {
-        if (!control->trouble.text[0] && !client->joined)
+        if (advises && strcmp(reason, control->trouble.text) != 0)
+            log_warning(client->log, "waiting for %s: %s", address, reason);
+        else if (!control->trouble.text[0] && !client->joined && loss != LOSS_SECRET)
             log_info(client->log, "waiting for %s: %s", address, reason);
         hang_up(control);
     } else if (client->phase == PHASE_LEAVING) {
@@ -126,7 +145,7 @@ static void lose_control(void *owner, enum loss loss, const char *reason)
 static void open_control(void *owner)
 {
     struct control *control = owner;
-    remote_open(&control->remote, control->client->config.name);
+    remote_open(&control->remote, control->client->config.name, true);
 }
 
 static void receive_welcome(struct control *control, const Pb__Welcome *welcome)
@@ -150,6 +169,16 @@ static void receive_heartbeat(struct control *control, const Pb__Heartbeat *hear
 {
     struct client *client = control->client;
     error_format(&control->awaited, "%s", heartbeat->awaited);
+    control->busy = heartbeat->busy;
+    if (heartbeat->stopping && client->joined && client->phase < PHASE_RUNNING) {
+        client_miss_end(client, client->point);
+        return;
+    }
+    if (heartbeat->stopping && !client->stopping && client->phase == PHASE_RUNNING) {
+        Pb__Stop stop = PB__STOP__INIT; /* psctl may not have reached shard 0 */
+        stop.alone = client->stopping = true;
+        channel_send(client_shard(client, 0)->remote.channel, &stop.base);
+    }
     if (client->config.observer && control->remote.index == 0 && !client->ended &&
         client->phase == PHASE_RUNNING) {
         client->stats.job_steps = (int64_t)heartbeat->step;
@@ -171,6 +200,8 @@ static void tell_end(struct client *client)
     if (!client->member.end_told)
         client_send_end(client, client->last);
     client->member.end_told = true;
+    client->saw_end |= client->joined;
+    results_tell_stored(client);
 }
 
 static int receive_end(struct control *control, struct point point, bool ended, struct error *error)
@@ -319,7 +350,9 @@ static void check_control(struct control *control, uint64_t awake_ms)
         channel_close(remote->channel);
         lose_control(control, LOSS_BROKEN, reason.text);
     } else if (remote->welcomed) {
-        channel_send(remote->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+        Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
+        heartbeat.done = control->client->done;
+        channel_send(remote->channel, &heartbeat.base);
     }
 }
 
@@ -331,10 +364,12 @@ static uint64_t tick(struct client *client)
         return client->tick_ms + interval_ms;
     client->tick_ms = client->now_ms;
     /* Time in which this process stood still is nobody else's silence. */
+    uint64_t awake_ms = min_u64(elapsed_ms, 2 * interval_ms);
     for (uint32_t i = 0; i < client->shards.count; i++) {
         if (client->controls[i].remote.channel)
-            check_control(&client->controls[i], min_u64(elapsed_ms, 2 * interval_ms));
+            check_control(&client->controls[i], awake_ms);
     }
+    links_tick(client, awake_ms);
     waits_remind(client);
     return client->now_ms + interval_ms;
 }
@@ -345,6 +380,17 @@ static void send_requests(struct client *client)
 {
     struct membership *member = &client->member;
     struct channel *queue = client_shard(client, 0)->remote.channel;
+    if (client->broken.untold)
+        channel_send(queue, &client->broken.news.base);
+    client->broken.untold = false;
+    /* What it has set is newer than the job's initial checkpoint. */
+    if (member->ask_due && member->has_set && client_shard(client, 0)->remote.checkpoint_dir[0] &&
+        !job_is_in_values(client->config.spec)) {
+        Pb__Want want = PB__WANT__INIT;
+        want.persist = true;
+        channel_send(queue, &want.base);
+        member->has_set = false;
+    }
     if (member->ask_due) {
         Pb__Ask ask = PB__ASK__INIT;
         ask.flushed = member->flush_due;
@@ -360,6 +406,7 @@ static void send_leave(struct client *client)
 {
     Pb__Leave leave = PB__LEAVE__INIT;
     leave.finished = client->finishing || client->done;
+    leave.stored = results_are_stored(client);
     leave.used = client->member.used;
     leave.horizon = client->member.named.step;
     leave.position = client->member.named.position;
@@ -381,9 +428,7 @@ bool client_all_answered(const struct client *client)
 
 static bool has_left(const struct client *client)
 {
-    return client_all_answered(client) &&
-           (!client->member.end_told || client->shards.settled_serial == FINAL_SERIAL ||
-            !shard_set_is_whole(&client->shards));
+    return client_all_answered(client) && !results_are_awaited(client);
 }
 
 static uint64_t advance_leaving(struct client *client)

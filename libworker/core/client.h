@@ -46,8 +46,9 @@ struct client_config {
     uint32_t quorum;
     bool restart, observer, tcp_only;
     bool keeps_state; /* stay with the shards after LW_DONE, until client_leave() */
+    bool stores;      /* the caller stores the values before it finishes */
     uint64_t seed;    /* random */
-    const struct secret *secret;
+    struct secret *secret;
     const struct log *log;
     struct tracer *tracer; /* may be NULL */
     struct client_host *host;
@@ -66,6 +67,7 @@ int client_join(struct client *client, struct error *error);
 int client_next_step(struct client *client, lw_token *token, struct error *error);
 int client_pull(struct client *client, uint32_t variable, struct error *error);
 int client_set_samples(struct client *client, uint64_t samples, struct error *error);
+int client_drop_step(struct client *client, struct error *error);
 bool client_is_ready(const struct client *client, uint32_t variable);
 bool client_is_stale(const struct client *client);
 void client_stats(const struct client *client, lw_stats *stats);
@@ -77,11 +79,14 @@ void client_take_waits(struct client *client, lw_waits *waits); /* which starts 
 bool client_wants_own_time(const struct client *client, bool ending);
 void client_note_own_time(struct client *client, uint64_t clock_ns);
 
-/* A push has two halves, between which the caller fills the gradient's buffer. */
+/* A push has two halves, between which the caller fills the gradient's buffer and checks it. */
 int client_begin_push(struct client *client, uint32_t variable, struct error *error);
-void client_end_push(struct client *client, uint32_t variable);
+void client_end_push(struct client *client, uint32_t variable, bool finite);
 
 /* With `finished`, lw_finish(). Without, it leaves the job unfinished, within a few seconds. */
 int client_leave(struct client *client, bool finished, struct error *error);
+
+/* lw_kept(). Leaves `text` as it is if they keep none. */
+void client_kept(const struct client *client, struct error *text);
 
 #endif

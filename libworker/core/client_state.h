@@ -4,6 +4,7 @@
  *   steps.c      the training loop's calls
  *   links.c      data connections
  *   transfers.c  optimizer state
+ *   results.c    what becomes of the final values
  *   waits.c      saying what it waits for
  *   causes.c     adding up why it waited
  *   spans.c      telling a tracer */
@@ -42,11 +43,13 @@ struct control {
     struct remote remote;
     struct client *client;
     bool expected; /* an answer, in this phase */
+    bool busy;     /* its lanes are in a long pass, and cannot speak */
     uint64_t silent_ms;
     uint64_t redial_ms; /* 0 until the next poll sets it */
     uint32_t backoff_ms;
-    struct error trouble; /* why it is not connected */
-    struct error awaited; /* what the shard says that it waits for */
+    uint32_t other_secrets; /* refusals in a row */
+    struct error trouble;   /* why it is not connected */
+    struct error awaited;   /* what the shard says that it waits for */
 
     uint32_t trips;     /* Slices that it has answered with */
     uint32_t next_seed; /* a chunk's number */
@@ -83,6 +86,7 @@ struct link {
     struct channel *channel;
     uint32_t lane;
     bool local, linked, mapped, has_news;
+    uint64_t silent_ms;
 
     uint32_t *chunks; /* by the lane's own numbering, which the sets use too */
     uint32_t chunk_count;
@@ -136,6 +140,7 @@ struct membership {
     uint64_t used;      /* for Leave, */
     struct point named; /* as is the furthest of its stages */
 
+    bool has_set; /* values or state, since it last asked for a token */
     bool asked, ask_due, flush_told, flush_due;
     bool has_token, has_last;
     bool closing;    /* fetching the final values */
@@ -165,7 +170,10 @@ struct client {
     struct point point; /* its job, and the furthest that it has been */
     bool has_values;    /* of that job */
     bool joined, contributed, restarted;
-    bool ended; /* a shard said so */
+    bool ended;    /* a shard said so */
+    bool stopping; /* or that it is to stop */
+    bool saw_end;  /* as a member */
+    bool stored;   /* the final values, as the shards were told */
     struct point last;
 
     enum {
@@ -183,6 +191,14 @@ struct client {
     struct chunk_state *chunks;
     struct variable_state *variables;
 
+    struct breakage {
+        bool now;    /* this step sends nothing more */
+        bool untold; /* shard 0 has yet to hear of the newest: */
+        Pb__Broken news;
+        uint32_t streak; /* of broken steps, with no sound push between */
+        bool fatal;
+    } broken;
+
     struct wait {
         bool active;
         bool several;     /* threads have waited for different things at once */
@@ -192,7 +208,7 @@ struct client {
     } wait;
 
     lw_stats stats;
-    uint64_t late_step, rejected_step; /* 1 + the last that was counted */
+    uint64_t late_step; /* 1 + the last that was counted */
     uint64_t seen_roster;
     struct causes causes;
     uint64_t own_ns, own_clock_ns, own_stage; /* see client_note_own_time() */
@@ -249,6 +265,7 @@ void joining_free_parts(struct client *client);
 void links_open(struct client *client);
 void links_close(struct client *client);
 void links_wake(struct client *client);
+void links_tick(struct client *client, uint64_t awake_ms);
 void links_push(struct client *client, uint32_t variable);
 
 /* The chunk's value is the library's until it has come anew. */
@@ -278,6 +295,16 @@ void transfers_drained(struct link *link);
 void transfers_send(struct link *link);
 void *transfers_route(struct link *link, const struct frame *frame, struct error *error);
 int transfers_receive(struct link *link, const struct frame *frame, struct error *error);
+
+/* results.c */
+bool results_are_stored(const struct client *client);
+void results_tell_stored(struct client *client); /* once that is so */
+
+/* Whether a shard has yet to say how its last checkpoint went. */
+bool results_are_awaited(const struct client *client);
+
+/* The result of lw_finish(). */
+int results_judge(struct client *client, struct error *error);
 
 /* causes.c */
 void causes_note(struct client *client, struct delay_sums *sums, const Pb__Delays *delays);

@@ -4,6 +4,7 @@
 #include "proto/piece.h"
 
 #define PAUSE_MS 100
+#define REREAD_PAUSE_MS 1000
 
 /* A worker whose values are old gives those with newer ones this long to seed a shard. */
 #define COURTESY_MS 2000
@@ -48,9 +49,10 @@ void joining_begin(struct client *client)
     for (uint32_t i = 1; i < client->shards.count && !client->joined; i++) {
         const struct remote *first = client->shards.by_index[0],
                             *other = client->shards.by_index[i];
-        if (first->keeps_checkpoints != other->keeps_checkpoints)
-            log_warning(client->log, "no checkpoint can be whole, since %s has no --checkpoint-dir",
-                        (first->keeps_checkpoints ? other : first)->address.text);
+        if (!first->checkpoint_dir[0] != !other->checkpoint_dir[0])
+            log_warning(client->log,
+                        "no checkpoint can be whole, since %s has --checkpoint-dir none",
+                        (first->checkpoint_dir[0] ? other : first)->address.text);
     }
     client->connected_ms = client->suspicion_ms = client->now_ms;
     claim(client);
@@ -63,6 +65,16 @@ static void pause_joining(struct client *client)
     client->resume_ms = client->now_ms + PAUSE_MS;
 }
 
+/* The file may be sound, so the job does not pass it over. */
+static void await_reading(struct client *client, const struct control *control, const char *failure)
+{
+    joining_free_parts(client);
+    error_format(&client->plan.reason, "%s to read a checkpoint: %s", control->remote.address.text,
+                 failure);
+    pause_joining(client);
+    client->resume_ms = client->now_ms + REREAD_PAUSE_MS;
+}
+
 /* ---- Attaching */
 
 static void attach(struct control *control)
@@ -72,6 +84,7 @@ static void attach(struct control *control)
     message.stamp = client->member.stamp;
     message.worker = client->member.worker;
     message.observer = client->config.observer;
+    message.stores = client->config.stores;
     request(control, &message.base);
 }
 
@@ -148,15 +161,27 @@ static void log_reset(const struct client *client)
                  client->joined ? "the job rolls back to" : "resuming the job from",
                  plan->point.step);
     else if (plan->state_lost)
-        log_warning(
-            client->log,
-            "a shard has lost its values and there is no checkpoint, so this worker seeds it "
-            "at step %" PRIu64 "%s",
-            plan->point.step,
-            job_slots(client->config.spec) ? "; its optimizer state restarts" : "");
+        log_warning(client->log,
+                    "a shard has lost its values, so this worker seeds it at step %" PRIu64 "%s",
+                    plan->point.step,
+                    job_slots(client->config.spec)
+                        ? "; with no checkpoint, its optimizer state restarts"
+                        : "");
     else if (plan->point.step == 0 && !client->controls[0].remote.address.local)
         log_info(client->log, "starting a new job on %u shard%s", client->shards.count,
                  plural(client->shards.count));
+    if (plan->change.text[0])
+        log_warning(client->log, "the job goes on with this worker's settings: %s",
+                    plan->change.text);
+    if (!plan->passed_over.point.job)
+        return;
+    struct shell_word folder =
+        remote_job_folder(&client_shard(client, 0)->remote, plan->passed_over.point.job);
+    log_line(client->log, plan->passed_over.ended ? LOG_INFO : LOG_WARNING,
+             "an earlier job of this model %s step %" PRIu64 ", and is not resumed. To resume it "
+             "instead, start psd or psrun with --checkpoint-dir %s",
+             plan->passed_over.ended ? "ended at" : "has a checkpoint of",
+             plan->passed_over.point.step, folder.text);
 }
 
 static void reset(struct client *client)
@@ -192,7 +217,10 @@ static void begin_seeding(struct client *client)
     for (uint32_t i = 0; i < client->shards.count; i++) {
         if (client->views[i].phase != PB__PHASE__READY && client->plan.restored.job &&
             !client->plan.foreign_parts) {
-            query(client); /* it could not read its checkpoint, and no longer lists it */
+            if (client->views[i].read_failure.text[0])
+                await_reading(client, client_shard(client, i), client->views[i].read_failure.text);
+            else
+                query(client); /* its file is damaged, and no longer listed */
             return;
         }
     }
@@ -280,6 +308,7 @@ static void fetch_next_part(struct client *client)
     Pb__Part wanted = part_message(part, &point);
     Pb__Fetch fetch = PB__FETCH__INIT;
     fetch.part = &wanted;
+    fetch.with_state = true;
     member->fetched_chunks = 0;
     client_enter(client, PHASE_FETCHING);
     request(client_shard(client, holder), &fetch.base);
@@ -297,8 +326,7 @@ static int receive_fetched(struct control *control, const struct frame *frame, s
     if (*fetched->failure) {
         log_warning(client->log, "%s cannot read a checkpoint: %s", control->remote.address.text,
                     fetched->failure);
-        joining_free_parts(client);
-        query(client);
+        await_reading(client, control, fetched->failure);
     } else if (member->fetched_chunks != part->chunk_count) {
         return error_set(error, "it sent only part of a checkpoint");
     } else if (++member->fetched_parts < client->plan.foreign_parts) {
@@ -314,8 +342,8 @@ static int receive_fetched(struct control *control, const struct frame *frame, s
 static bool should_yield(struct client *client)
 {
     uint64_t steps_under_way = client->config.spec->async ? 2 * (uint64_t)client->token.world : 2;
-    if (!client->plan.state_lost ||
-        client->plan.point.step <= client->point.step + steps_under_way ||
+    bool behind = client->plan.point.step > client->point.step + steps_under_way;
+    if (!(client->plan.could_go_on || (client->plan.state_lost && behind)) ||
         client->now_ms >= client->connected_ms + COURTESY_MS)
         return false;
     error_format(&client->plan.reason, "a worker with newer values to seed a shard");
@@ -336,11 +364,14 @@ static void make_plan(struct client *client)
         .contributed = client->contributed,
         .restart = client->config.restart && !client->restarted && !client->joined,
         .observer = client->config.observer,
+        .courteous = client->now_ms < client->connected_ms + COURTESY_MS,
         .fresh_job = random_next(&client->random) | 1,
     };
     plan_make(plan, &planner, client->views, client->shards.count);
     if (plan->verdict == PLAN_END) {
         client_send_end(client, plan->point);
+        if (plan->stored)
+            shard_set_send_stored(&client->shards, plan->point);
         error_format(&plan->reason, "a shard to take note of the end of the previous job");
     }
     if (plan->verdict == PLAN_REFUSE) {
@@ -377,6 +408,7 @@ int joining_receive(struct control *control, const struct frame *frame, struct e
         struct view *view = &client->views[control->remote.index];
         int result = view_read(view, frame, error);
         view->address = control->remote.address.text;
+        view->named = control->remote.named;
         return result;
     }
     if (type == MESSAGE_ATTACHED && phase == PHASE_ATTACHING)

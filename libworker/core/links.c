@@ -184,8 +184,7 @@ static int check_values(const struct link *link, const struct frame *frame, stru
         return error_set(error, "it sent values of a step that does not exist");
     if (values->n_versions != values->n_chunks ||
         !all_below(values->chunks, values->n_chunks, link->chunk_count) ||
-        !all_below(values->late, values->n_late, link->chunk_count) ||
-        !all_below(values->rejected, values->n_rejected, link->chunk_count))
+        !all_below(values->late, values->n_late, link->chunk_count))
         return error_set(error, "it sent a chunk that does not exist");
     size_t size = 0;
     for (size_t i = 0; i < values->n_chunks; i++) {
@@ -200,8 +199,10 @@ static int check_values(const struct link *link, const struct frame *frame, stru
     return 0;
 }
 
-static void begin_pull_span(struct link *link, const Pb__Values *values)
+/* From now on the arena may hold these values, even if the rest of the frame never comes. */
+static void begin_values(struct link *link, const Pb__Values *values)
 {
+    steps_note_reach(link->client, values->horizon, values->position);
     bool versioned = values->n_versions > 0 && !link->client->config.spec->async;
     spans_begin_frame(link, &link->pull_span, SPAN_PULL,
                       versioned ? values->versions[0] : UINT64_MAX, values->chunks,
@@ -218,7 +219,7 @@ static void *route_values(void *owner, const struct frame *frame, struct error *
         return transfers_route(link, frame, error);
     if (check_values(link, frame, error) < 0)
         return NULL;
-    begin_pull_span(link, values);
+    begin_values(link, values);
     if (client->config.spec->bf16 && !values->exact)
         return link->received;
     link->scatter.count = link->scatter.size = 0;
@@ -243,25 +244,6 @@ static void unpack_values(struct link *link, const Pb__Values *values)
             memcpy(to, from, chunk->count * sizeof(float));
         from += chunk_wire_bytes(chunk, narrow);
     }
-}
-
-static void note_drops(struct link *link, const Pb__Values *values)
-{
-    struct client *client = link->client;
-    if (values->n_late > 0)
-        steps_note_late(client,
-                        client->variables[link_chunk(link, values->late[0])->variable].pushed_step);
-    if (values->n_rejected == 0)
-        return;
-    uint32_t variable = link_chunk(link, values->rejected[0])->variable;
-    uint64_t step = client->variables[variable].pushed_step;
-    if (client->rejected_step == step + 1)
-        return;
-    client->rejected_step = step + 1;
-    client->stats.rejected_steps++;
-    log_warning(client->log,
-                "the gradient of '%s' in step %" PRIu64 " is not finite, and was dropped",
-                client->config.spec->variables[variable]->name, step);
 }
 
 static void arrive(struct client *client, uint32_t number, uint64_t version)
@@ -289,19 +271,23 @@ static int receive_link(void *owner, const struct frame *frame, struct error *er
         link->mapped = link->local && ((const Pb__Linked *)frame->header)->mapped;
         return 0;
     }
+    if (frame->type == MESSAGE_HEARTBEAT && link->linked)
+        return 0;
     if (frame->type == MESSAGE_GOT)
         return transfers_receive(link, frame, error);
     if (frame->payload_size == 0 && check_values(link, frame, error) < 0)
         return -1;
     const Pb__Values *values = frame->header;
     if (frame->payload_size == 0)
-        begin_pull_span(link, values);
+        begin_values(link, values);
     if (frame->payload == link->received)
         unpack_values(link, values);
     spans_end(link->client, &link->pull_span);
     causes_note(link->client, &link->delays, values->delays);
-    steps_note_reach(link->client, values->horizon, values->position);
-    note_drops(link, values);
+    if (values->n_late > 0) {
+        uint32_t variable = link_chunk(link, values->late[0])->variable;
+        steps_note_late(link->client, link->client->variables[variable].pushed_step);
+    }
     for (size_t i = 0; i < values->n_chunks; i++)
         arrive(link->client, link->chunks[values->chunks[i]], values->versions[i]);
     return 0;
@@ -359,6 +345,26 @@ static const struct channel_handler link_handler = {
     .lost = lose_link,
 };
 
+void links_tick(struct client *client, uint64_t awake_ms)
+{
+    for (uint32_t i = 0; i < client->member.link_count; i++) {
+        struct link *link = &client->member.links[i];
+        if (!link->channel || !link->linked)
+            continue;
+        uint64_t limit_ms = data_timeout_ms(link->control->remote.timeout_ms);
+        bool excused = link->channel->heard || link->control->busy;
+        link->silent_ms = excused ? 0 : link->silent_ms + awake_ms;
+        link->channel->heard = false;
+        if (link->silent_ms >= limit_ms) {
+            struct error reason;
+            error_format(&reason, "a data connection was silent for %g s", (double)limit_ms / 1000);
+            channel_lose(link->channel, LOSS_BROKEN, reason.text);
+        } else if (channel_is_drained(link->channel)) {
+            channel_send(link->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+        }
+    }
+}
+
 /* NULL when out of memory. */
 static struct link *prepare_link(struct client *client, struct control *control, uint32_t lane)
 {
@@ -386,6 +392,7 @@ void links_open(struct client *client)
 {
     struct membership *member = &client->member;
     member->loaded_step = client->plan.point.step;
+    *reach_of(client->config.values, client->layout->arena_bytes) = (struct reach){0, 0};
     size_t count = 1;
     for (uint32_t i = 0; i < client->shards.count; i++)
         count += client->controls[i].remote.lanes;

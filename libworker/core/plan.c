@@ -30,6 +30,11 @@ int view_read(struct view *view, const struct frame *frame, struct error *error)
     view->stamp = state->stamp;
     view->workers = state->workers;
     view->busy = state->busy;
+    view->lost_workers = state->lost_workers;
+    view->lost_lately = state->lost_lately;
+    view->young = state->young;
+    view->unstored = state->unstored;
+    error_format(&view->read_failure, "%s", state->read_failure);
     for (size_t i = 0; i < state->n_ended; i++)
         view->ended[view->ended_count++] = point_from(state->ended[i]);
     for (size_t i = 0; i < state->n_parts; i++) {
@@ -93,18 +98,59 @@ static bool holds_job(const struct survey *survey, const struct view *view)
             view->point.job == survey->planner->mine.job);
 }
 
-/* The end of that generation of the job, or of a later one, that any shard remembers. */
+static const struct point *later_end(const struct point *found, const struct point *end,
+                                     struct point point)
+{
+    bool fits = point.job && end->job == point.job && end->generation >= point.generation;
+    return fits && (!found || point_before(*found, *end)) ? end : found;
+}
+
+/* The end of that generation of the job, or of a later one, that any shard remembers or has in a
+ * file. */
 static const struct point *find_end(const struct survey *survey, struct point point)
 {
     const struct point *found = NULL;
     for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
-        for (const struct point *end = view->ended; end < view->ended + view->ended_count; end++) {
-            if (point.job && end->job == point.job && end->generation >= point.generation &&
-                (!found || point_before(*found, *end)))
-                found = end;
-        }
+        for (size_t i = 0; i < view->ended_count; i++)
+            found = later_end(found, &view->ended[i], point);
+        for (size_t i = 0; i < view->part_count; i++)
+            found = view->parts[i].ended ? later_end(found, &view->parts[i].point, point) : found;
     }
     return found;
+}
+
+/* Every shard has its file by now, or one has let go without a file, which it does only when it
+ * hears that the values are stored. */
+static bool is_known_stored(const struct survey *survey, struct point end)
+{
+    bool filed = true;
+    for (uint32_t i = 0; i < survey->count; i++) {
+        const struct view *view = &survey->views[i];
+        filed &= view_has(view, part_at(end, i, survey->count));
+        if (view->phase == PB__PHASE__EMPTY && view->ended_count > 0 &&
+            point_equal(view->ended[0], end) && !view_has(view, part_at(end, i, survey->count)))
+            return true;
+    }
+    return filed;
+}
+
+static bool await_ended_job(struct survey *survey)
+{
+    const struct view *keeper = NULL;
+    for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
+        if (view->phase == PB__PHASE__ENDED && !view->unstored)
+            return WAIT(survey, "the last workers of the previous job to leave %s", view->address);
+        keeper = view->phase == PB__PHASE__ENDED ? view : keeper;
+    }
+    if (!keeper || survey->planner->restart || survey->planner->observer)
+        return false;
+    survey->plan->stored = is_known_stored(survey, keeper->point);
+    if (survey->plan->stored)
+        return decide(survey, PLAN_END, keeper->point);
+    return REFUSE(survey,
+                  "%s keeps the final values of the previous job, which are not stored yet. Save "
+                  "them with psctl export or psctl checkpoint, or discard them with --restart",
+                  keeper->address);
 }
 
 static bool settle_ends(struct survey *survey)
@@ -116,14 +162,59 @@ static bool settle_ends(struct survey *survey)
             return decide(survey, PLAN_END, *end);
     }
     const struct point *end = find_end(survey, survey->planner->mine);
-    if (end)
-        return decide(survey, PLAN_DONE, *end);
-    for (uint32_t i = 0; i < survey->count; i++) {
-        if (survey->views[i].phase == PB__PHASE__ENDED)
-            return WAIT(survey, "the last workers of the previous job to leave %s",
-                        survey->views[i].address);
+    return end ? decide(survey, PLAN_DONE, *end) : await_ended_job(survey);
+}
+
+/* The newest file of shard 0's state folder from which a job of this model could go on. */
+static struct part find_passed_over(const struct survey *survey)
+{
+    const struct view *view = survey->views;
+    uint64_t model = job_fingerprint(survey->planner->spec);
+    for (size_t i = 0; i < view->part_count && !view->named; i++) {
+        if (view->parts[i].model == model && view->parts[i].point.step > 0)
+            return view->parts[i];
+    }
+    return (struct part){0};
+}
+
+/* A new job would shut out the workers that are coming back to an unfinished one. */
+static bool may_be_interrupted(const struct survey *survey)
+{
+    for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
+        if (view->young && view->part_count > 0 && !view->parts[0].ended)
+            return true;
     }
     return false;
+}
+
+static const struct part *newest_named_part(const struct survey *survey)
+{
+    const struct part *newest = NULL;
+    for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
+        for (const struct part *part = view->parts; part < view->parts + view->part_count; part++) {
+            if (view->named && !part->initial && (!newest || part->point.step > newest->point.step))
+                newest = part;
+        }
+    }
+    return newest;
+}
+
+/* Initial files, and all in a state folder, serve only a job that a shard or this worker still has.
+ */
+static void hide_other_jobs(struct survey *survey)
+{
+    uint64_t job = survey->holder ? survey->holder->point.job : survey->planner->mine.job;
+    const struct part *newest = job ? NULL : newest_named_part(survey);
+    if (newest && newest->point.step == 0) /* a last file, whose partners may be initial ones */
+        job = newest->point.job;
+    for (struct view *view = survey->views; view < survey->views + survey->count; view++) {
+        size_t kept = 0;
+        for (size_t i = 0; i < view->part_count; i++) {
+            if (view->parts[i].point.job == job || (view->named && !view->parts[i].initial))
+                view->parts[kept++] = view->parts[i];
+        }
+        view->part_count = kept;
+    }
 }
 
 static uint32_t first_missing_part(const struct survey *survey, struct part part)
@@ -176,6 +267,8 @@ static uint64_t next_generation(const struct survey *survey, uint64_t job)
 static int compare_for_observer(Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
 {
     ours->async = theirs->async;
+    if (job_compare_shared_settings(ours, theirs, difference) < 0)
+        return -1;
     return job_compare_shapes(ours, theirs, difference);
 }
 
@@ -212,7 +305,14 @@ static bool compare_with_held(struct survey *survey, bool *same_terms)
         *same_terms = job_compare_terms(ours, held.spec, &difference) == 0;
         differs = live && !*same_terms;
     }
+    struct error *change = &survey->plan->change;
+    bool changes =
+        !differs && !planner->observer && job_compare_settings(ours, held.spec, change) < 0;
     job_free(&held);
+    if (changes && !planner->joined &&
+        (holder->lost_lately || (holder->lost_workers && planner->courteous)))
+        return WAIT(survey, "the job's own workers, which may be coming back, since %s",
+                    change->text);
     return differs &&
            REFUSE(survey, "this worker differs from the job on the shards: %s. Match that job, %s",
                   difference.text,
@@ -265,7 +365,7 @@ static uint64_t furthest_position(const struct survey *survey, struct point poin
 {
     for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
         for (const struct part *part = view->parts; part < view->parts + view->part_count; part++) {
-            if (part_serves(*part, (struct part){point, part->index, part->count, false}))
+            if (part_serves(*part, part_at(point, part->index, part->count)))
                 point.position = max_u64(point.position, part->point.position);
         }
     }
@@ -325,16 +425,21 @@ static bool start_afresh(struct survey *survey)
     return reset_all(survey, PB__SOURCE__SEED, (struct point){.job = survey->planner->fresh_job});
 }
 
+/* A user who names a folder gets a rollback in any case, which keeps every step whole. */
 static bool recover(struct survey *survey, uint64_t job)
 {
     const struct view *view = NULL;
     const struct part *part = newest_part(survey, job, true, &view);
-    if (part)
+    struct point mine = survey->planner->mine;
+    bool needless = part && !view->named && job_is_in_values(&survey->plan->spec);
+    if (part && (!needless || mine.job != job || point_before(mine, part->point))) {
+        survey->plan->could_go_on = needless;
         return roll_back(survey, *part);
+    }
     if (survey->planner->mine.job == job || (survey->holder && survey->holder->point.step > 0))
         return go_on(survey, job);
     part = newest_part(survey, job, false, &view);
-    if (!part)
+    if (!part || part->initial || !view->named)
         return start_afresh(survey);
     return REFUSE(
         survey,
@@ -407,7 +512,8 @@ static bool plan_for_empty_shards(struct survey *survey)
                    : part            ? part->point.job
                                      : planner->fresh_job;
     return await_disks(survey) || refuse_foreigners(survey, job) ||
-           (part && view->phase == PB__PHASE__EMPTY && compare_with_stored(survey, view)) ||
+           (part && view->named && view->phase == PB__PHASE__EMPTY &&
+            compare_with_stored(survey, view)) ||
            recover(survey, job);
 }
 
@@ -421,6 +527,9 @@ void plan_make(struct plan *plan, const struct planner *planner, struct view *vi
     }
     if (settle_ends(&survey))
         return;
+    struct part passed_over = find_passed_over(&survey);
+    bool interrupted = may_be_interrupted(&survey);
+    hide_other_jobs(&survey);
     if (planner->observer && !survey.running) {
         (void)WAIT(&survey, "a job to run on the shards");
     } else if (planner->restart && !find_live_workers(&survey)) {
@@ -432,4 +541,9 @@ void plan_make(struct plan *plan, const struct planner *planner, struct view *vi
     } else {
         plan_for_empty_shards(&survey);
     }
+    if (plan->point.job != planner->fresh_job || plan->discard)
+        return;
+    plan->passed_over = passed_over;
+    if (interrupted)
+        (void)WAIT(&survey, "the workers of an earlier job, which may be coming back");
 }

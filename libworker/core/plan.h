@@ -1,5 +1,5 @@
 /* What the worker that holds the lead makes of the shards' states: join the job, start one, or
- * recover it. This is the only place that decides so, and it has no side effects. */
+ * recover it. This is the only place that decides so, and it changes nothing but the views. */
 #ifndef LW_CORE_PLAN_H
 #define LW_CORE_PLAN_H
 
@@ -10,11 +10,13 @@
 /* One shard's State. */
 struct view {
     const char *address;
+    bool named; /* its checkpoint folder, by the user */
     Pb__Phase phase;
     struct point point;
     uint64_t stamp;
     uint32_t workers;
-    bool busy;
+    bool busy, unstored, young, lost_workers, lost_lately;
+    struct error read_failure;
     struct point *ended;
     struct part *parts;
     size_t ended_count, part_count;
@@ -37,6 +39,7 @@ struct planner {
     bool joined;       /* any job, and so its initial values are gone */
     bool restart, observer;
     bool out_of_patience; /* its plans have suspected the list for longer than a timeout */
+    bool courteous;       /* it has only just reached the shards, as others may be about to */
     uint64_t fresh_job;   /* the id for a new one */
 };
 
@@ -54,7 +57,11 @@ struct plan {
     struct point restored;
     uint32_t foreign_parts; /* not 0: the lead reads that checkpoint's files, and deals them anew */
     bool discard, state_lost, suspects_list;
+    bool stored;      /* PLAN_END: and that they need not keep its values */
+    bool could_go_on; /* a worker with newer values than this one's would not have to roll back */
+    struct part passed_over; /* a checkpoint of this model that a new job does not resume from */
     struct error reason;
+    struct error change; /* the first setting that this worker changes, if any */
 };
 
 void plan_make(struct plan *plan, const struct planner *planner, struct view *views,

@@ -1,6 +1,10 @@
 /* The calls of the training loop. None of them touches a channel. */
 #include "libworker/core/client_state.h"
 
+/* A loss scale may need 20 steps to come down. */
+#define FATAL_BROKEN_STEPS 50
+#define FATAL_BROKEN_LAST_STEPS 10
+
 static const char *name_of(const struct client *client, uint32_t variable)
 {
     return client->config.spec->variables[variable]->name;
@@ -96,6 +100,8 @@ static bool end_step(struct client *client)
         return false;
     if (member)
         use_token(client);
+    if (client->pushed > 0 && !client->broken.now)
+        client->broken.streak = 0;
     struct stage ended = *client_stage(client);
     client->stage++;
     if (member) {
@@ -148,7 +154,7 @@ static void take_token(struct client *client)
     client->stats.job_samples =
         (int64_t)max_u64((uint64_t)client->stats.job_samples, token->end_position);
     client->pushed = client->ending_cursor = 0;
-    client->stale = false;
+    client->stale = client->broken.now = false;
     client->caller = CALLER_IN_STEP;
 }
 
@@ -253,13 +259,32 @@ static int next_step(struct client *client)
     return LW_OK;
 }
 
+/* The others are not to wait for this worker, so it leaves at once. */
+static int give_up(struct client *client, struct error *error)
+{
+    if (!client->done && client->caller != CALLER_LEAVING) {
+        client->hurried = true;
+        turn_caller(client, CALLER_LEAVING);
+    }
+    client->broken.fatal = true;
+    error_format(error,
+                 "this worker's last %u steps, up to step %" PRIu64 ", were not finite; lower the "
+                 "learning rate, or check the data",
+                 client->broken.streak, client->broken.news.step);
+    return LW_EBROKEN;
+}
+
 int client_next_step(struct client *client, lw_token *token, struct error *error)
 {
+    if (client->broken.fatal || client->broken.streak >= FATAL_BROKEN_STEPS)
+        return give_up(client, error);
     if (client->caller == CALLER_LEAVING && !client->done)
         return fail_with(LW_EORDER, error,
                          "lw_next_step comes too late: this worker has left its job");
     int result = steps_conclude(client, client->failure ? LW_OK : next_step(client), -1, error);
     client->turn += result == LW_OK || result == LW_DONE;
+    if (result == LW_DONE && client->broken.streak >= FATAL_BROKEN_LAST_STEPS)
+        return give_up(client, error);
     if (result == LW_OK)
         describe_token(client, token);
     if (result == LW_DONE) {
@@ -351,13 +376,42 @@ int client_begin_push(struct client *client, uint32_t variable, struct error *er
     return steps_conclude(client, await_value(client, variable), variable, error);
 }
 
-void client_end_push(struct client *client, uint32_t variable)
+/* `variable` may be -1. */
+static void break_step(struct client *client, int64_t variable)
+{
+    struct breakage *broken = &client->broken;
+    if (broken->now || client->stale)
+        return;
+    broken->now = broken->untold = client->config.host->needs_poll = true;
+    broken->streak++;
+    broken->news = (Pb__Broken)PB__BROKEN__INIT;
+    broken->news.step = client->token.step;
+    broken->news.variable = (uint32_t)(variable + 1);
+    client->stats.rejected_steps++;
+    if (variable >= 0)
+        log_warning(client->log,
+                    "the gradient of '%s' in step %" PRIu64
+                    " is not finite, and was dropped with the rest of that step",
+                    name_of(client, (uint32_t)variable), client->token.step);
+}
+
+int client_drop_step(struct client *client, struct error *error)
+{
+    if (check_in_step(client, error) < 0)
+        return LW_EORDER;
+    break_step(client, -1);
+    return LW_OK;
+}
+
+void client_end_push(struct client *client, uint32_t variable, bool finite)
 {
     struct variable_state *state = &client->variables[variable];
     if (client->caller != CALLER_IN_STEP || steps_is_pushed(client, variable))
         return; /* another thread came between the halves */
     state->pushed_stage = client->stage;
-    if (client->stale || client->phase != PHASE_RUNNING)
+    if (!finite)
+        break_step(client, variable);
+    if (client->stale || client->broken.now || client->phase != PHASE_RUNNING)
         return;
     state->pushed_step = client->token.step;
     state->sent_stage = client->stage;
@@ -388,6 +442,9 @@ bool client_is_stale(const struct client *client)
 int client_leave(struct client *client, bool finished, struct error *error)
 {
     if (client->caller != CALLER_LEAVING) {
+        if (finished && !client->broken.fatal && client->broken.streak >= FATAL_BROKEN_LAST_STEPS &&
+            (client->broken.now || client->pushed == 0))
+            return give_up(client, error);
         if (finished && client->caller == CALLER_IN_STEP && client->pushed > 0 && !end_step(client))
             return steps_conclude(client, CLIENT_WAIT, -1, error);
         if (finished && client->joined && client->phase < PHASE_RUNNING)
@@ -397,7 +454,9 @@ int client_leave(struct client *client, bool finished, struct error *error)
     }
     client->hurried |= !finished;
     turn_caller(client, CALLER_LEAVING);
-    return steps_conclude(client, client->phase == PHASE_CLOSED ? LW_OK : CLIENT_WAIT, -1, error);
+    int result =
+        steps_conclude(client, client->phase == PHASE_CLOSED ? LW_OK : CLIENT_WAIT, -1, error);
+    return result == LW_OK && finished ? results_judge(client, error) : result;
 }
 
 void client_stats(const struct client *client, lw_stats *stats)

@@ -77,6 +77,7 @@ void client_begin_transfer(struct client *client, struct transfer *transfer)
 {
     const struct extent *extent = &client->layout->variables[transfer->variable];
     client->variables[transfer->variable].transfer = transfer;
+    client->member.has_set |= transfer->put;
     transfer->turn = client->turn;
     transfer->pending = extent->chunk_count;
     for (uint32_t number = extent->first_chunk; number - extent->first_chunk < extent->chunk_count;

@@ -3,10 +3,12 @@
  * here.
  *
  * The first line names the job. A file of the same job is added to, so that workers can share it.
+ * If its lock cannot be had, the trace goes to PATH.PID, and the write fails with EWOULDBLOCK.
  */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,6 +36,12 @@
 
 /* What two workers make of one shard's clock may differ by this much, and their slices with it. */
 #define SEAM_US 1000
+
+/* Whoever holds the file's lock touches it after so many lines, and is given up on once it has been
+ * still for this long. */
+#define LINES_PER_TOUCH 65536
+#define LOCK_PATIENCE_NS 10000000000
+#define LOCK_PAUSE_US 10000
 
 struct period {
     int64_t from_us, until_us; /* empty if the first is greater */
@@ -283,8 +291,27 @@ static void put_processes(struct writer *writer, size_t count)
 
 /* ---- The file */
 
-/* Keeps others from replacing the file until the result is closed. NULL for a pipe or a device. */
-static FILE *lock_file(const char *path)
+/* Fails with EWOULDBLOCK if the holder has stopped. */
+static int await_lock(int fd)
+{
+    struct timespec touched = {0};
+    uint64_t since_ns = monotonic_ns();
+    while (flock(fd, LOCK_EX | LOCK_NB) < 0) {
+        if (errno != EWOULDBLOCK || monotonic_ns() - since_ns > LOCK_PATIENCE_NS)
+            return -1;
+        usleep(LOCK_PAUSE_US);
+        struct stat status;
+        if (fstat(fd, &status) == 0 && memcmp(&status.st_mtim, &touched, sizeof touched) != 0) {
+            touched = status.st_mtim;
+            since_ns = monotonic_ns();
+        }
+    }
+    return 0;
+}
+
+/* Keeps others from replacing the file until the result is closed. NULL for a pipe or a device, and
+ * with *stuck if another process does not let go of it. */
+static FILE *lock_file(const char *path, bool *stuck)
 {
     struct stat named, held;
     while (stat(path, &named) < 0 || S_ISREG(named.st_mode)) {
@@ -295,7 +322,12 @@ static FILE *lock_file(const char *path)
                 close(fd);
             return NULL;
         }
-        bool locked = flock(fd, LOCK_EX) == 0;
+        bool locked = await_lock(fd) == 0;
+        *stuck = !locked && errno == EWOULDBLOCK;
+        if (*stuck) {
+            fclose(file);
+            return NULL;
+        }
         if (locked ? fstat(fd, &held) < 0 || stat(path, &named) < 0 || held.st_ino == named.st_ino
                    : errno != EINTR) /* this file system has no locks */
             return file;
@@ -320,9 +352,12 @@ static void recognise(struct writer *writer, FILE *file)
 static void copy_old_events(struct writer *writer)
 {
     char *line = NULL;
-    size_t room = 0;
-    for (ssize_t length; (length = getline(&line, &room, writer->old)) > 0 && line[0] == ',';)
+    size_t room = 0, lines = 0;
+    for (ssize_t length; (length = getline(&line, &room, writer->old)) > 0 && line[0] == ',';) {
         put(writer, line, (size_t)length);
+        if (++lines % LINES_PER_TOUCH == 0)
+            futimens(fileno(writer->old), NULL);
+    }
     if (ferror(writer->old))
         writer->failure = EIO;
     free(line);
@@ -363,11 +398,14 @@ int trace_write(lw_trace *trace)
         snprintf(job, sizeof job, "%016" PRIx64 "-%016" PRIx64, trace->job,
                  trace->shards[0].instance);
     snprintf(writer.opening, sizeof writer.opening, OPENING, 1, 0, job);
-    FILE *lock = trace->worker ? lock_file(trace->path) : NULL;
+    bool stuck = false;
+    FILE *lock = trace->worker ? lock_file(trace->path, &stuck) : NULL;
     if (lock)
         recognise(&writer, lock);
+    char beside[PATH_MAX + 16];
+    snprintf(beside, sizeof beside, "%s.%d", trace->path, (int)getpid());
     struct error ignored;
-    writer.file = atomic_file_open(trace->path, &ignored);
+    writer.file = atomic_file_open(stuck ? beside : trace->path, &ignored);
     writer.failure = writer.file ? 0 : errno;
     put_events(&writer);
     if (writer.failure)
@@ -378,6 +416,6 @@ int trace_write(lw_trace *trace)
         flock(fileno(lock), LOCK_UN); /* a child that was forked meanwhile has it open too */
         fclose(lock);
     }
-    errno = writer.failure;
-    return writer.failure ? -1 : 0;
+    errno = stuck && !writer.failure ? EWOULDBLOCK : writer.failure;
+    return errno ? -1 : 0;
 }

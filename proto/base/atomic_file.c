@@ -11,6 +11,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "proto/base/descriptors.h"
+
+#define SMALLEST_HOLE_BYTES (1 << 20)
+
 struct atomic_file {
     FILE *stream;
     char path[PATH_MAX];
@@ -66,6 +70,7 @@ static int open_target(struct atomic_file *file, const char *path)
 
 struct atomic_file *atomic_file_open(const char *path, struct error *error)
 {
+    reserve_standard_descriptors();
     struct atomic_file *file = calloc(1, sizeof *file);
     int fd = file ? open_target(file, path) : -1;
     if (fd >= 0)
@@ -101,6 +106,12 @@ const char *atomic_file_path(const struct atomic_file *file)
 
 int atomic_file_write(struct atomic_file *file, const void *data, size_t size, struct error *error)
 {
+    /* Zeros, as a new job's optimizer state is, become a hole. */
+    bool hole = size >= SMALLEST_HOLE_BYTES && file->temporary[0] && !*(const char *)data &&
+                memcmp(data, (const char *)data + 1, size - 1) == 0;
+    if (hole && fseeko(file->stream, (off_t)size - 1, SEEK_CUR) < 0)
+        return fail(file->path, errno, error);
+    size = hole ? 1 : size;
     if (size > 0 && fwrite(data, 1, size, file->stream) != size)
         return fail(file->path, errno, error);
     return 0;

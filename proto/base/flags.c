@@ -8,6 +8,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "proto/base/descriptors.h"
+
 enum {
     NAME_MAX_BYTES = 64,
     VARIABLE_MAX_BYTES = NAME_MAX_BYTES + 8,
@@ -466,6 +468,7 @@ void flags_fail(const struct command *command, const char *format, ...)
 
 void flags_parse_or_exit(struct command *command, int argc, char *const *argv)
 {
+    reserve_standard_descriptors();
     struct error error;
     switch (flags_parse(command, argc, argv, &error)) {
     case FLAGS_OK:

@@ -17,6 +17,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are stored as
 
 #define METADATA_KEY "__metadata__"
 #define LENGTH_BYTES sizeof(uint64_t)
+#define TELLING_BYTES 64 /* enough to name a file of another kind */
 
 static const struct {
     const char *name;
@@ -31,7 +32,8 @@ static const struct {
 
 struct safetensors {
     json_t *header; /* owns the names and the metadata */
-    void *mapping;
+    int fd;         /* or -1 */
+    char *mapping;
     size_t mapping_bytes;
     size_t count;
     struct stored_tensor *tensors; /* in the order of their data */
@@ -232,7 +234,9 @@ static int refuse_foreign(const char *bytes, size_t size, struct error *error)
     return error_set(error, size ? "it is not a safetensors file" : "it is empty");
 }
 
-static int parse(struct safetensors *file, const char *bytes, size_t size, struct error *error)
+/* `bytes` are the file's as far as the end of its header, and its data is to lie after `base`. */
+static int parse(struct safetensors *file, const char *bytes, const char *base, size_t size,
+                 struct error *error)
 {
     uint64_t header_bytes;
     if (size <= LENGTH_BYTES || bytes[LENGTH_BYTES] != '{')
@@ -250,61 +254,102 @@ static int parse(struct safetensors *file, const char *bytes, size_t size, struc
         return error_set(error, "its header is damaged at byte %d: %s", problem.position,
                          problem.text);
     uint64_t data_at = LENGTH_BYTES + header_bytes;
-    return parse_entries(file, bytes + data_at, size - data_at, error);
+    return parse_entries(file, base + data_at, size - data_at, error);
+}
+
+static struct safetensors *create(struct error *error)
+{
+    struct safetensors *file = calloc(1, sizeof *file);
+    if (file)
+        file->fd = -1;
+    else
+        error_format(error, "out of memory");
+    return file;
 }
 
 struct safetensors *safetensors_parse(const void *bytes, size_t size, struct error *error)
 {
-    struct safetensors *file = calloc(1, sizeof *file);
-    if (!file) {
-        error_format(error, "out of memory");
-    } else if (parse(file, bytes, size, error) < 0) {
+    struct safetensors *file = create(error);
+    if (file && parse(file, bytes, bytes, size, error) < 0) {
         safetensors_close(file);
         file = NULL;
     }
     return file;
 }
 
-/* An empty file gives NULL and 0. */
-static int map_file(const char *path, void **mapping, size_t *size, struct error *error)
+/* The functions below set errno on failure: to 0 if the file itself is at fault. */
+
+static int read_at(int fd, char *to, size_t size, uint64_t offset, struct error *error)
+{
+    for (size_t done = 0; done < size;) {
+        errno = 0;
+        ssize_t more = pread(fd, to + done, size - done, (off_t)(offset + done));
+        if (more <= 0 && errno != EINTR)
+            return error_set(error, "%s", errno ? strerror(errno) : "the file is cut short");
+        done += more > 0 ? (size_t)more : 0;
+    }
+    return 0;
+}
+
+static int map_file(struct safetensors *file, const char *path, struct error *error)
 {
     struct stat status;
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), result = 0;
-    if (fd < 0 || fstat(fd, &status) < 0) {
-        result = error_set(error, "%s", strerror(errno));
-    } else if (!S_ISREG(status.st_mode)) {
-        result = error_set(error, "it is %s, not a file",
-                           S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
-    } else if (status.st_size > 0) {
-        void *pages = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
-        if (pages == MAP_FAILED) {
-            result = error_set(error, "%s", strerror(errno));
-        } else {
-            *mapping = pages;
-            *size = (size_t)status.st_size;
-        }
+    file->fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file->fd < 0 || fstat(file->fd, &status) < 0)
+        return error_set(error, "%s", strerror(errno));
+    errno = 0;
+    if (!S_ISREG(status.st_mode))
+        return error_set(error, "it is %s, not a file",
+                         S_ISDIR(status.st_mode) ? "a folder" : "a pipe or a device");
+    if (status.st_size == 0)
+        return 0;
+    void *pages = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, file->fd, 0);
+    if (pages == MAP_FAILED)
+        return error_set(error, "%s", strerror(errno));
+    file->mapping = pages;
+    file->mapping_bytes = (size_t)status.st_size;
+    return 0;
+}
+
+static int read_header(struct safetensors *file, struct error *error)
+{
+    size_t size = file->mapping_bytes;
+    uint64_t header_bytes = 0;
+    if (read_at(file->fd, (char *)&header_bytes, min_u64(size, LENGTH_BYTES), 0, error) < 0)
+        return -1;
+    if (header_bytes > min_u64(size, SAFETENSORS_MAX_HEADER_BYTES))
+        header_bytes = 0;
+    size_t wanted = min_u64(size, LENGTH_BYTES + max_u64(header_bytes, TELLING_BYTES));
+    char *head = malloc(wanted + 1);
+    if (!head)
+        return error_set(error, "out of memory");
+    int result = read_at(file->fd, head, wanted, 0, error);
+    if (result == 0) {
+        errno = 0;
+        result = parse(file, head, file->mapping, size, error);
+        errno = errno == ENOMEM ? ENOMEM : 0;
     }
-    if (fd >= 0)
-        close(fd);
+    free(head);
     return result;
 }
 
 struct safetensors *safetensors_open(const char *path, struct error *error)
 {
-    void *mapping = NULL;
-    size_t size = 0;
-    struct safetensors *file = NULL;
-    if (map_file(path, &mapping, &size, error) == 0)
-        file = safetensors_parse(mapping, size, error);
-    if (!file) {
-        if (mapping)
-            munmap(mapping, size);
-        error_prepend(error, "cannot read %s", path);
-        return NULL;
-    }
-    file->mapping = mapping;
-    file->mapping_bytes = size;
-    return file;
+    struct safetensors *file = create(error);
+    if (file && map_file(file, path, error) == 0 && read_header(file, error) == 0)
+        return file;
+    int code = errno;
+    safetensors_close(file);
+    error_prepend(error, "cannot read %s", path);
+    errno = code;
+    return NULL;
+}
+
+int safetensors_read(const struct safetensors *file, const struct stored_tensor *tensor, void *to,
+                     struct error *error)
+{
+    return read_at(file->fd, to, stored_tensor_bytes(tensor),
+                   (uint64_t)((const char *)tensor->data - file->mapping), error);
 }
 
 void safetensors_close(struct safetensors *file)
@@ -313,6 +358,8 @@ void safetensors_close(struct safetensors *file)
         return;
     if (file->mapping)
         munmap(file->mapping, file->mapping_bytes);
+    if (file->fd >= 0)
+        close(file->fd);
     json_decref(file->header);
     free(file->tensors);
     free(file->by_name);

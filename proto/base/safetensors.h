@@ -56,8 +56,14 @@ int stored_tensor_to_floats(const struct stored_tensor *tensor, float *to, struc
 
 struct safetensors;
 
-/* Maps the file. Errors name the path. */
+/* Reads the header, and maps the rest. Errors name the path. A failure sets errno: to 0 if what the
+ * file holds is at fault, rather than the reading. */
 struct safetensors *safetensors_open(const char *path, struct error *error);
+
+/* Copies a tensor of an opened file. A disk that fails here is an error, with errno as above, where
+ * touching `data` would be a SIGBUS. */
+int safetensors_read(const struct safetensors *file, const struct stored_tensor *tensor, void *to,
+                     struct error *error);
 
 /* Reads from memory, which must outlive the result. */
 struct safetensors *safetensors_parse(const void *bytes, size_t size, struct error *error);

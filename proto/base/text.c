@@ -46,3 +46,17 @@ void text_clean(char *text)
     }
     *to = '\0';
 }
+
+struct shell_word shell_word(const char *text)
+{
+    static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+                                "+,-./:@_";
+    static const char quote[] = "'\\''";
+    struct shell_word word = {""};
+    bool quoted = !*text || text[strspn(text, plain)];
+    char *to = stpcpy(word.text, quoted ? "'" : "");
+    for (; *text && to + sizeof quote + 1 < word.text + sizeof word.text; text++)
+        to = *text == '\'' ? stpcpy(to, quote) : mempcpy(to, text, 1);
+    *to = quoted ? '\'' : '\0';
+    return word;
+}

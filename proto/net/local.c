@@ -13,6 +13,7 @@
 #include "proto/net/socket.h"
 
 #define ACCEPT_PAUSE_MS 100
+#define ROUTE "local"
 
 struct greeting {
     char byte;
@@ -71,6 +72,7 @@ static int greet(int fd, const char *name, int shared_fd)
 void local_dial(struct socket *self, const char *name, int shared_fd)
 {
     snprintf(self->channel.peer, sizeof self->channel.peer, "@%.64s", name);
+    snprintf(self->channel.route, sizeof self->channel.route, ROUTE);
     forks_hold();
     int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     int status = fd < 0 ? -errno : greet(fd, name, shared_fd);
@@ -172,6 +174,7 @@ static struct socket *accept_one(struct listener *listener)
         return NULL;
     }
     snprintf(self->channel.peer, sizeof self->channel.peer, "this host");
+    snprintf(self->channel.route, sizeof self->channel.route, ROUTE);
     self->greeting_fd = fd;
     if (await_greeting(self))
         return self;

@@ -16,8 +16,8 @@ struct socket;
 struct net {
     uv_loop_t loop;
 
-    /* Optional. The lock guards the core, and is not held during reads and writes. `settled` runs
-     * after each event's frames have been handled. */
+    /* Optional. The lock guards the core, and is not held during reads, writes and encryption.
+     * `settled` runs after each event's frames have been handled. */
     pthread_mutex_t *lock;
     void (*settled)(struct net *net);
 
@@ -48,6 +48,9 @@ int net_init(struct net *net, struct error *error);
  * frames and sends output until nothing is left to do. */
 void net_enter(struct net *net);
 void net_leave(struct net *net);
+
+/* From within a core's call that takes long: sends what is queued, and calls no handler. */
+void net_flush(struct net *net);
 
 /* Closes the sockets without telling their handlers, and every other handle of the loop, so that
  * uv_run() returns. Call net_free() after that. */

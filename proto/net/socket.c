@@ -10,6 +10,8 @@
 #include <sys/sendfile.h>
 #include <unistd.h>
 
+#include "proto/base/descriptors.h"
+
 /* After writing this much the loop looks for input again. */
 #define WRITE_BUDGET_BYTES (1 * MIB)
 
@@ -41,12 +43,22 @@ static void make_due(struct channel *channel)
     net->last_due = socket;
 }
 
+static void unlock_for_cipher(struct channel *channel, bool begins)
+{
+    struct net *net = CONTAINER_OF(channel, struct socket, channel)->net;
+    if (begins)
+        unlock(net);
+    else
+        net_enter(net);
+}
+
 struct socket *socket_create(struct net *net)
 {
     struct socket *socket = calloc(1, sizeof *socket);
     if (!socket)
         return NULL;
     socket->channel.changed = make_due;
+    socket->channel.ciphering = unlock_for_cipher;
     socket->net = net;
     socket->greeting_fd = -1;
     forks_hold();
@@ -291,6 +303,13 @@ static bool write_once(struct socket *socket)
     return sent == size;
 }
 
+/* As much as the kernel takes, of a channel that is closed or muffled. */
+static void write_queued(struct socket *socket)
+{
+    while (write_once(socket))
+        continue;
+}
+
 /* ---- The loop */
 
 static void on_later(uv_idle_t *idle)
@@ -311,7 +330,7 @@ static bool serve(struct socket *socket)
         make_due(channel);
     if (channel->closed) {
         if (!socket->due) {
-            write_once(socket);
+            write_queued(socket);
             destroy(socket);
         }
         return false;
@@ -353,6 +372,15 @@ void net_leave(struct net *net)
     unlock(net);
 }
 
+void net_flush(struct net *net)
+{
+    for (struct socket *socket = net->first_due; socket; socket = socket->next_due) {
+        socket->channel.muffled = true;
+        write_queued(socket);
+        socket->channel.muffled = false;
+    }
+}
+
 /* libuv has no call that drops a loop without touching what the parent shares, so this names the
  * fields that hold its descriptors. Those that are not open are -1. */
 static void close_in_child(struct fork_guard *guard)
@@ -373,6 +401,7 @@ static void close_in_child(struct fork_guard *guard)
 int net_init(struct net *net, struct error *error)
 {
     *net = (struct net){.local_listener_fd = -1};
+    reserve_standard_descriptors();
     forks_hold();
     int status = uv_loop_init(&net->loop);
     if (status == 0)
@@ -396,7 +425,7 @@ void net_stop(struct net *net)
     for (struct socket *socket = net->sockets, *next = NULL; socket; socket = next) {
         next = socket->next;
         channel_close(&socket->channel);
-        write_once(socket);
+        write_queued(socket);
         destroy(socket);
         net->first_due = NULL; /* or the next close would link itself to this freed socket */
     }
@@ -433,10 +462,7 @@ static struct channel *move_socket(struct net *net, struct channel *from)
         return NULL;
     }
     old->moved = true;
-    memcpy(socket->channel.peer, from->peer, sizeof from->peer);
-    socket->channel.shared = from->shared;
-    socket->channel.shared_size = from->shared_size;
-    from->shared = NULL;
+    channel_move(&socket->channel, from);
     return &socket->channel;
 }
 

@@ -1,10 +1,13 @@
 /* Dialling and listening over TCP. */
+#include <fcntl.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include "proto/base/descriptors.h"
 #include "proto/bounds.h"
 #include "proto/net/socket.h"
 
@@ -17,6 +20,9 @@
 #define CONNECT_TIMEOUT_MS 3500
 
 #define OWN_NAME_PAUSE_MS 250
+
+#define BOOT_ID_BYTES 36
+#define HOST_TAG_BYTES 16
 
 /* An IPv4 peer of an IPv6 listener is shown as IPv4. */
 static struct sockaddr_storage unmapped(const struct sockaddr_storage *address)
@@ -50,15 +56,67 @@ static bool sockaddr_is_loopback(const struct sockaddr_storage *address)
     return ntohl(v4.sin_addr.s_addr) >> 24 == 127;
 }
 
+static bool read_boot_id(char id[BOOT_ID_BYTES])
+{
+    forks_hold();
+    int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    bool done = fd >= 0 && read(fd, id, BOOT_ID_BYTES) == BOOT_ID_BYTES;
+    if (fd >= 0)
+        close(fd);
+    forks_allow();
+    return done;
+}
+
+/* Behind a tunnel that keeps the source port, two hosts see the same addresses. So a route starts
+ * with a tag of the kernel and its network namespace. That hash covers the addresses too, and so
+ * does not identify the host from one connection to the next. A failure leaves no route. */
+static void write_route(char route[ROUTE_BYTES], const char *client, const char *server)
+{
+    struct {
+        uint64_t device, inode;
+        char boot_id[BOOT_ID_BYTES], addresses[ROUTE_BYTES - 2 * HOST_TAG_BYTES - 1];
+    } place;
+    memset(&place, 0, sizeof place);
+    struct stat network;
+    if (!read_boot_id(place.boot_id) || stat("/proc/thread-self/ns/net", &network) < 0)
+        return;
+    place.device = network.st_dev;
+    place.inode = network.st_ino;
+    snprintf(place.addresses, sizeof place.addresses, "%.62s %.62s", client, server);
+    uint8_t digest[KEY_BYTES];
+    if (!crypto_sha256(digest, &place, sizeof place))
+        return;
+    for (size_t i = 0; i < HOST_TAG_BYTES; i++)
+        snprintf(route + 2 * i, 3, "%02x", digest[i]);
+    snprintf(route + 2 * HOST_TAG_BYTES, sizeof place.addresses + 1, " %s", place.addresses);
+}
+
+/* What is sent to the socket's own address never reaches a network card either. */
+static void find_route(struct socket *socket, const struct sockaddr_storage *peer, enum side side)
+{
+    struct channel *channel = &socket->channel;
+    struct sockaddr_storage own = {0};
+    socklen_t size = sizeof own;
+    if (getsockname(socket_fd(socket), (struct sockaddr *)&own, &size) < 0)
+        return;
+    char near[sizeof channel->peer];
+    sockaddr_text(&own, near, sizeof near);
+    size_t host_length = (size_t)(strrchr(near, ':') - near);
+    if (sockaddr_is_loopback(peer) || strncmp(near, channel->peer, host_length + 1) == 0)
+        write_route(channel->route, side == SIDE_CLIENT ? near : channel->peer,
+                    side == SIDE_CLIENT ? channel->peer : near);
+}
+
 /* Names the peer of a connected socket, and sets its options. Each only makes things faster, so a
  * kernel may refuse it. */
-static void tune(struct socket *socket)
+static void tune(struct socket *socket, enum side side)
 {
     int fd = socket_fd(socket), unsent = UNSENT_BYTES;
     struct sockaddr_storage peer = {0};
     socklen_t size = sizeof peer;
     getpeername(fd, (struct sockaddr *)&peer, &size);
     sockaddr_text(&peer, socket->channel.peer, sizeof socket->channel.peer);
+    find_route(socket, &peer, side);
     uv_tcp_nodelay(&socket->stream->tcp, 1);
     setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
     if (sockaddr_is_loopback(&peer))
@@ -103,7 +161,7 @@ static void on_connect(uv_connect_t *request, int status)
     if (status == 0) {
         socket->channel.dialling = NULL;
         set_patience(socket, 0);
-        tune(socket);
+        tune(socket, SIDE_CLIENT);
         socket_connected(socket);
     } else {
         try_next_address(socket, status);
@@ -163,6 +221,7 @@ static void dial_tcp(struct socket *socket, const struct address *address)
 
 struct channel *net_dial(struct net *net, const struct address *address, int shared_fd)
 {
+    reserve_standard_descriptors();
     struct socket *socket = socket_create(net);
     if (!socket)
         return NULL;
@@ -185,7 +244,7 @@ static void on_connection(uv_stream_t *server, int status)
                  uv_accept(server, &stream->stream) == 0;
     forks_allow();
     if (taken) {
-        tune(socket);
+        tune(socket, SIDE_SERVER);
         socket_connected(socket);
         listener->accepted(listener, &socket->channel);
     } else if (socket) {

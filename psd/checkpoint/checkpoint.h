@@ -6,6 +6,16 @@
 #include "proto/base/log.h"
 #include "proto/image.h"
 
+enum part_state {
+    PART_GOOD,
+    PART_GONE,
+    PART_DAMAGED,
+    PART_UNREADABLE, /* this time, which says nothing of what it holds */
+    PART_LATER_FORMAT,
+};
+
+#define UNREADABLE_ADVICE "if it stays so, move it away to go on from an older checkpoint"
+
 /* Makes the folder if need be, checks that it can be written, and deletes the temporary files that
  * shard `index` left there. */
 int checkpoint_prepare(const char *folder, uint32_t index, struct error *error);
@@ -15,7 +25,7 @@ typedef void (*checkpoint_found_fn)(void *context, struct part part, const void 
                                     size_t job_size);
 
 /* Reads only headers and jobs. A damaged file is named in the log, skipped and left where it is. A
- * file of a later format is an error. */
+ * file that cannot be read, or is of a later format, is an error. */
 int checkpoint_scan(const char *folder, const struct log *log, checkpoint_found_fn found,
                     void *context, struct error *error);
 
@@ -24,8 +34,8 @@ int checkpoint_write(const char *folder, const struct image *image, struct error
 
 /* Checks the checksum, which covers all that the image holds. An error names the file. The part's
  * position is taken from the file. */
-struct image *checkpoint_read(const char *folder, struct part part, uint64_t max_bytes,
-                              struct error *error);
+enum part_state checkpoint_read(const char *folder, struct part part, uint64_t max_bytes,
+                                struct image **image, struct error *error);
 
 /* In both, a file that is already gone is no error. Setting aside moves the file to a subfolder
  * that is named after its job, and that no scan looks into. */
@@ -38,7 +48,7 @@ int checkpoint_export(const char *path, struct image *const *images, uint32_t co
                       struct error *error);
 
 /* The same for the newest checkpoint that is whole and undamaged in `folders` taken together. Gives
- * its point. Files of several jobs are an error. */
+ * its point. Files of several jobs are an error. A state folder stands for its newest job's. */
 int checkpoint_export_folders(const char *path, const char *const *folders, size_t folder_count,
                               const struct log *log, struct point *point, struct error *error);
 

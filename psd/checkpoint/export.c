@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "proto/base/safetensors.h"
-#include "psd/checkpoint/checkpoint.h"
+#include "psd/checkpoint/state_folder.h"
 
 /* A name that starts with a dot marks a wrapper's bookkeeping, which no model would load. */
 static bool is_exported(const Pb__Variable *variable)
@@ -43,7 +43,7 @@ int checkpoint_export(const char *path, struct image *const *images, uint32_t co
     if (count == 0)
         return error_set(error, "there is nothing to export");
     for (uint32_t i = 0; i < count; i++) {
-        if (!part_equal(images[i]->part, (struct part){images[0]->part.point, i, count, false}))
+        if (!part_equal(images[i]->part, part_at(images[0]->part.point, i, count)))
             return error_set(error, "shard %" PRIu32 " holds another step or job than shard 0", i);
         if (job_compare_model(images[0]->job.spec, images[i]->job.spec, error) < 0)
             return error_wrap(error, "shard %" PRIu32 " holds another model than shard 0", i);
@@ -72,7 +72,8 @@ struct find {
 struct finds {
     struct find *items;
     size_t count, capacity;
-    const char *folder; /* being scanned */
+    const char *folder;        /* being scanned */
+    struct job_folder *within; /* by folder: its newest job's, if it is a state folder */
     bool out_of_memory;
 };
 
@@ -106,9 +107,21 @@ static int compare_finds(const void *left, const void *right)
 static int find_files(struct finds *finds, const char *const *folders, size_t folder_count,
                       const struct log *log, struct error *error)
 {
+    finds->within = calloc(folder_count + 1, sizeof *finds->within);
+    if (!finds->within)
+        return error_set(error, "out of memory");
     for (size_t i = 0; i < folder_count; i++) {
+        size_t before = finds->count;
         finds->folder = folders[i];
-        if (checkpoint_scan(folders[i], log, add_find, finds, error) < 0)
+        if (checkpoint_scan(finds->folder, log, add_find, finds, error) < 0)
+            return -1;
+        uint64_t job = finds->count == before ? state_folder_newest(folders[i]) : 0;
+        if (!job)
+            continue;
+        finds->within[i] = job_folder(folders[i], job);
+        finds->folder = finds->within[i].path;
+        log_info(log, "taking the newest job there, %s", finds->folder);
+        if (checkpoint_scan(finds->folder, log, add_find, finds, error) < 0)
             return -1;
     }
     if (finds->out_of_memory)
@@ -130,8 +143,8 @@ static int find_files(struct finds *finds, const char *const *folders, size_t fo
 }
 
 /* Reads the checkpoint of the first of these files. A shard may have several for it, or none. */
-static int read_images(struct image **images, const struct find *files, size_t file_count,
-                       struct error *error)
+static enum part_state read_images(struct image **images, const struct find *files,
+                                   size_t file_count, struct error *error)
 {
     for (uint32_t shard = 0; shard < files->part.count; shard++) {
         error_format(error,
@@ -140,15 +153,19 @@ static int read_images(struct image **images, const struct find *files, size_t f
                      shard, files->part.count);
         struct part wanted = files->part;
         wanted.index = shard;
-        for (size_t i = 0; i < file_count && !images[shard]; i++) {
+        enum part_state state = PART_GONE;
+        for (size_t i = 0; i < file_count && state != PART_GOOD && state != PART_UNREADABLE; i++) {
             if (part_serves(files[i].part, wanted))
-                images[shard] = checkpoint_read(files[i].folder, files[i].part, UINT64_MAX, error);
+                state = checkpoint_read(files[i].folder, files[i].part, UINT64_MAX, &images[shard],
+                                        error);
         }
-        if (!images[shard])
-            return error_wrap(error, "step %" PRIu64, files->part.point.step);
+        if (!images[shard]) {
+            error_prepend(error, "step %" PRIu64, files->part.point.step);
+            return state;
+        }
         images[shard]->part = wanted;
     }
-    return 0;
+    return PART_GOOD;
 }
 
 static int export_newest(const char *path, const struct finds *finds, const struct log *log,
@@ -159,11 +176,12 @@ static int export_newest(const char *path, const struct finds *finds, const stru
         while (end < finds->count && compare_finds(files, &finds->items[end]) == 0)
             end++;
         struct image *images[MAX_SHARDS] = {0};
-        bool whole = read_images(images, files, finds->count - first, error) == 0;
-        int result = whole ? checkpoint_export(path, images, files->part.count, error) : -1;
+        enum part_state state = read_images(images, files, finds->count - first, error);
+        int result =
+            state == PART_GOOD ? checkpoint_export(path, images, files->part.count, error) : -1;
         for (uint32_t i = 0; i < files->part.count; i++)
             image_destroy(images[i]);
-        if (whole) {
+        if (state == PART_GOOD || state == PART_UNREADABLE) {
             *point = files->part.point;
             return result;
         }
@@ -181,5 +199,6 @@ int checkpoint_export_folders(const char *path, const char *const *folders, size
     if (result == 0)
         result = export_newest(path, &finds, log, point, error);
     free(finds.items);
+    free(finds.within);
     return result;
 }

@@ -12,11 +12,7 @@
 #include "psd/checkpoint/checkpoint.h"
 #include "psd/checkpoint/format.h"
 
-/* Gets the part that a name starts with, and the rest of that name. */
-typedef int (*visit_fn)(void *context, const char *path, struct part part, const char *rest,
-                        struct error *error);
-
-static int visit_files(const char *folder, visit_fn visit, void *context, struct error *error)
+int folder_visit(const char *folder, visit_fn visit, void *context, struct error *error)
 {
     struct dirent **entries;
     int count = scandir(folder, &entries, NULL, versionsort), result = 0;
@@ -37,7 +33,7 @@ static int visit_files(const char *folder, visit_fn visit, void *context, struct
     return result;
 }
 
-static int remove_file(const char *path, struct error *error)
+int folder_remove_file(const char *path, struct error *error)
 {
     if (unlink(path) < 0 && errno != ENOENT)
         return error_set(error, "cannot delete %s: %s", path, strerror(errno));
@@ -49,13 +45,13 @@ static int remove_if_temporary(void *context, const char *path, struct part part
 {
     const uint32_t *index = context;
     bool ours = part.index == *index && fnmatch(".????????" ATOMIC_FILE_SUFFIX, rest, 0) == 0;
-    return ours ? remove_file(path, error) : 0;
+    return ours ? folder_remove_file(path, error) : 0;
 }
 
 int checkpoint_prepare(const char *folder, uint32_t index, struct error *error)
 {
     if (make_folders(folder, error) < 0 ||
-        visit_files(folder, remove_if_temporary, &index, error) < 0)
+        folder_visit(folder, remove_if_temporary, &index, error) < 0)
         return -1;
     /* Only an attempt tells whether a network file system lets us write. A full disk must not keep
      * a job from resuming. */
@@ -86,26 +82,25 @@ static int scan_file(void *context, const char *path, struct part part, const ch
         part_close(&file);
         return 0;
     }
-    if (state == PART_LATER_FORMAT)
-        return -1;
-    /* A shard that shares the folder may just have removed the file. One that we may not read is
-     * not damaged, and skipping it would silently lose its steps. */
-    if (access(path, R_OK) < 0)
-        return errno == ENOENT ? 0 : -1;
-    log_warning(scan->log, "skipping a checkpoint file: %s", error->text);
-    return 0;
+    /* A shard that shares the folder may just have removed the file. One that cannot be read is not
+     * damaged, and skipping it would silently lose its steps. */
+    if (state == PART_UNREADABLE)
+        return error_set(error, "%s; " UNREADABLE_ADVICE, error->text);
+    if (state == PART_DAMAGED)
+        log_warning(scan->log, "skipping a checkpoint file: %s", error->text);
+    return state == PART_LATER_FORMAT ? -1 : 0;
 }
 
 int checkpoint_scan(const char *folder, const struct log *log, checkpoint_found_fn found,
                     void *context, struct error *error)
 {
-    return visit_files(folder, scan_file, &(struct scan){log, found, context}, error);
+    return folder_visit(folder, scan_file, &(struct scan){log, found, context}, error);
 }
 
 int checkpoint_remove(const char *folder, struct part part, struct error *error)
 {
     struct part_path path = part_path(folder, part);
-    return remove_file(path.text, error);
+    return folder_remove_file(path.text, error);
 }
 
 int checkpoint_set_aside(const char *folder, struct part part, struct error *error)

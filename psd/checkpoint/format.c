@@ -1,17 +1,22 @@
 #include "psd/checkpoint/format.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include <xxhash.h>
-
-#include "psd/checkpoint/checkpoint.h"
 
 #define FORMAT_VERSION 1
 
-/* Outside the checksums, so that a reader may ignore it. Damage can only take it away. */
+/* Outside the checksums, so that a reader may ignore them. Damage can only take one away. */
 #define LAST_KEY "last"
+#define ENDED_KEY "ended"
+#define INITIAL_KEY "initial"
+
+#define READ_TRIES 3
+#define READ_PAUSE_US 100000
 
 /* The numbers in the metadata, in the order in which they are hashed. */
 enum field {
@@ -152,19 +157,33 @@ int checkpoint_write(const char *folder, const struct image *image, struct error
         texts[field] = field_text(field, numbers[field]);
         metadata[field] = (struct metadata){fields[field].key, texts[field].text};
     }
-    if (image->part.last)
-        metadata[FIELD_COUNT] = (struct metadata){LAST_KEY, "1"};
+    const char *mark = image->part.last      ? LAST_KEY
+                       : image->part.ended   ? ENDED_KEY
+                       : image->part.initial ? INITIAL_KEY
+                                             : NULL;
+    metadata[FIELD_COUNT] = (struct metadata){mark, "1"};
     struct part_path path = part_path(folder, image->part);
     return safetensors_write(path.text, tensors, count, metadata, error);
+}
+
+/* After a failure of the safetensors reader. */
+static enum part_state state_from_errno(void)
+{
+    return errno == 0 ? PART_DAMAGED : errno == ENOENT ? PART_GONE : PART_UNREADABLE;
 }
 
 static enum part_state check_header(struct part_file *file, struct error *error)
 {
     const struct stored_tensor *job = safetensors_find(file->tensors, "job");
-    if (job && job->dtype == DTYPE_U8) {
-        file->job = job->data;
+    if (job && job->dtype == DTYPE_U8 && stored_tensor_bytes(job) <= MAX_JOB_BYTES) {
         file->job_size = stored_tensor_bytes(job);
+        file->job = malloc(file->job_size + 1);
+        if (!file->job ? error_set(error, "out of memory")
+                       : safetensors_read(file->tensors, job, file->job, error) < 0)
+            return state_from_errno();
     }
+    file->part.initial = safetensors_metadata(file->tensors, INITIAL_KEY) != NULL;
+    file->part.ended = safetensors_metadata(file->tensors, ENDED_KEY) != NULL;
     file->part.point.position = field_read(file->tensors, FIELD_POSITION);
     file->part.last = safetensors_metadata(file->tensors, LAST_KEY) != NULL;
     uint64_t numbers[FIELD_COUNT];
@@ -189,12 +208,12 @@ static enum part_state check_header(struct part_file *file, struct error *error)
     return PART_GOOD;
 }
 
-enum part_state part_open(struct part_file *file, const char *path, struct part part,
-                          struct error *error)
+static enum part_state open_once(struct part_file *file, const char *path, struct part part,
+                                 struct error *error)
 {
     *file = (struct part_file){.tensors = safetensors_open(path, error), .part = part};
     if (!file->tensors)
-        return PART_DAMAGED;
+        return state_from_errno();
     enum part_state state = check_header(file, error);
     if (state != PART_GOOD) {
         error_prepend(error, "cannot read %s", path);
@@ -203,43 +222,85 @@ enum part_state part_open(struct part_file *file, const char *path, struct part 
     return state;
 }
 
+static bool should_repeat(enum part_state state, int *tries)
+{
+    if (state != PART_UNREADABLE || ++*tries == READ_TRIES)
+        return false;
+    usleep(READ_PAUSE_US);
+    return true;
+}
+
+enum part_state part_open(struct part_file *file, const char *path, struct part part,
+                          struct error *error)
+{
+    enum part_state state = PART_GOOD;
+    int tries = 0;
+    do
+        state = open_once(file, path, part, error);
+    while (should_repeat(state, &tries));
+    return state;
+}
+
 void part_close(struct part_file *file)
 {
     safetensors_close(file->tensors);
+    free(file->job);
     *file = (struct part_file){0};
 }
 
 /* The checksum is taken of the copy, which is what the job goes on from. */
-static int load_state(struct image *image, const struct safetensors *file, struct error *error)
+static enum part_state load_state(struct image *image, const struct safetensors *file,
+                                  struct error *error)
 {
     struct stored_tensor wanted[MAX_STATE_TENSORS];
     size_t count = describe_state(wanted, image);
     for (size_t i = 0; i < count; i++) {
         const struct stored_tensor *found = safetensors_find(file, wanted[i].name);
-        uint64_t bytes = stored_tensor_bytes(&wanted[i]);
-        if (!found || found->dtype != wanted[i].dtype || stored_tensor_bytes(found) != bytes)
-            return error_set(error, "it is damaged: '%s' does not fit its job", wanted[i].name);
-        memcpy(i == 0 ? (void *)image->updates : image->arrays[i - 1], found->data, bytes);
+        if (!found || found->dtype != wanted[i].dtype ||
+            stored_tensor_bytes(found) != stored_tensor_bytes(&wanted[i])) {
+            error_format(error, "it is damaged: '%s' does not fit its job", wanted[i].name);
+            return PART_DAMAGED;
+        }
+        if (safetensors_read(file, found, i == 0 ? (void *)image->updates : image->arrays[i - 1],
+                             error) < 0)
+            return state_from_errno();
     }
     uint64_t seed = field_read(file, FIELD_HEADER_CHECKSUM);
-    if (!field_is(file, FIELD_CHECKSUM, checksum(seed, wanted, count)))
-        return error_set(error, "it is damaged: its checksum is wrong");
-    return 0;
+    if (field_is(file, FIELD_CHECKSUM, checksum(seed, wanted, count)))
+        return PART_GOOD;
+    error_format(error, "it is damaged: its checksum is wrong");
+    return PART_DAMAGED;
 }
 
-struct image *checkpoint_read(const char *folder, struct part part, uint64_t max_bytes,
-                              struct error *error)
+static enum part_state read_once(const char *path, struct part part, uint64_t max_bytes,
+                                 struct image **image, struct error *error)
 {
-    struct part_path path = part_path(folder, part);
     struct part_file file;
-    if (part_open(&file, path.text, part, error) != PART_GOOD)
-        return NULL;
-    struct image *image = image_create(file.part, file.job, file.job_size, max_bytes, error);
-    if (!image || load_state(image, file.tensors, error) < 0) {
-        error_prepend(error, "cannot read %s", path.text);
-        image_destroy(image);
-        image = NULL;
+    enum part_state state = open_once(&file, path, part, error);
+    if (state != PART_GOOD)
+        return state;
+    *image = image_create(file.part, file.job, file.job_size, max_bytes, error);
+    state = *image ? load_state(*image, file.tensors, error) : PART_UNREADABLE;
+    if (state != PART_GOOD) {
+        error_prepend(error, "cannot read %s", path);
+        image_destroy(*image);
+        *image = NULL;
     }
     part_close(&file);
-    return image;
+    return state;
+}
+
+enum part_state checkpoint_read(const char *folder, struct part part, uint64_t max_bytes,
+                                struct image **image, struct error *error)
+{
+    struct part_path path = part_path(folder, part);
+    enum part_state state = PART_GOOD;
+    int tries = 0;
+    *image = NULL;
+    do
+        state = read_once(path.text, part, max_bytes, image, error);
+    while (should_repeat(state, &tries));
+    if (state == PART_UNREADABLE)
+        error_format(error, "%s; " UNREADABLE_ADVICE, error->text);
+    return state;
 }

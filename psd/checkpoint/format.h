@@ -5,7 +5,7 @@
 #include <limits.h>
 
 #include "proto/base/safetensors.h"
-#include "proto/image.h"
+#include "psd/checkpoint/checkpoint.h"
 
 struct part_path {
     char text[PATH_MAX + NAME_MAX]; /* one that does not fit is too long for the system, too */
@@ -21,19 +21,20 @@ const char *part_from_name(const char *name, struct part *part);
 struct part_file {
     struct safetensors *tensors;
     struct part part;
-    const void *job;
+    void *job;
     size_t job_size;
 };
 
-enum part_state {
-    PART_GOOD,
-    PART_DAMAGED,
-    PART_LATER_FORMAT,
-};
-
-/* Only a good file needs closing. For the others, `error` names the path. */
+/* Only a good file needs closing. For the others, `error` names the path. A read that fails is
+ * tried a few times. */
 enum part_state part_open(struct part_file *file, const char *path, struct part part,
                           struct error *error);
 void part_close(struct part_file *file);
+
+/* In folder.c. `visit` gets each file whose name starts with a part, and the rest of that name. */
+typedef int (*visit_fn)(void *context, const char *path, struct part part, const char *rest,
+                        struct error *error);
+int folder_visit(const char *folder, visit_fn visit, void *context, struct error *error);
+int folder_remove_file(const char *path, struct error *error);
 
 #endif

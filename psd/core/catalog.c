@@ -33,11 +33,20 @@ void catalog_forget(struct catalog *catalog, struct part part)
                 (--catalog->count - at) * sizeof part);
 }
 
+void catalog_forget_job(struct catalog *catalog, uint64_t job)
+{
+    for (uint32_t i = catalog->count; i-- > 0;) {
+        if (catalog->parts[i].point.job == job)
+            catalog_forget(catalog, catalog->parts[i]);
+    }
+}
+
 void catalog_add(struct catalog *catalog, struct part part, const void *job, size_t job_size)
 {
     catalog_forget(catalog, part);
     uint32_t at = 0;
-    while (at < catalog->count && point_before(part.point, catalog->parts[at].point))
+    while (at < catalog->count && catalog->parts[at].point.job == part.point.job &&
+           point_before(part.point, catalog->parts[at].point))
         at++;
     if (at == MAX_PARTS)
         return;
@@ -58,17 +67,26 @@ static void delete_part(struct catalog *catalog, struct part part)
     catalog->disk->remove(catalog->disk, part);
 }
 
-void catalog_confirm(struct catalog *catalog, struct point point)
+void catalog_drop_initial(struct catalog *catalog, uint64_t job)
+{
+    for (uint32_t i = catalog->count; i-- > 0;) {
+        if (catalog->parts[i].initial && catalog->parts[i].point.job != job)
+            delete_part(catalog, catalog->parts[i]);
+    }
+}
+
+void catalog_confirm(struct catalog *catalog, struct point point, bool final)
 {
     struct point spare = catalog->whole;
-    if (spare.job == point.job && !point_before(spare, point))
-        return;
-    catalog->whole = point;
-    for (uint32_t i = catalog->count; spare.job == point.job && i-- > 0;) {
+    bool repeated = spare.job == point.job && !point_before(spare, point);
+    bool has_spare = spare.job == point.job && !repeated;
+    if (!repeated)
+        catalog->whole = point;
+    for (uint32_t i = catalog->count; i-- > 0;) {
         struct part part = catalog->parts[i], of_spare = part;
         of_spare.point = spare;
         if (part.point.job == point.job && point_before(part.point, point) &&
-            !part_serves(part, of_spare))
+            ((part.initial && final) || (has_spare && !part_serves(part, of_spare))))
             delete_part(catalog, part);
     }
 }

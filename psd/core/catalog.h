@@ -9,7 +9,7 @@
 
 struct catalog {
     struct shard_disk *disk;
-    struct part parts[MAX_PARTS]; /* newest first */
+    struct part parts[MAX_PARTS]; /* newest first, and the job that was added to last */
     uint32_t count;
     uint8_t *job; /* packed, of the newest */
     size_t job_size;
@@ -25,8 +25,14 @@ const struct part *catalog_serving(const struct catalog *catalog, struct part wa
 /* For a file that cannot be read. It stays on the disk. */
 void catalog_forget(struct catalog *catalog, struct part part);
 
-/* Every shard holds `point`. Of older files, only the whole checkpoint before it stays. */
-void catalog_confirm(struct catalog *catalog, struct point point);
+void catalog_forget_job(struct catalog *catalog, uint64_t job);
+
+/* Deletes the initial files of other jobs, which can no longer recover here. */
+void catalog_drop_initial(struct catalog *catalog, uint64_t job);
+
+/* Every shard holds `point`. Of older files, only the whole checkpoint before it stays, unless
+ * that is the initial one and this the `final`. */
+void catalog_confirm(struct catalog *catalog, struct point point, bool final);
 
 /* Deletes a file whose checkpoint failed on another shard. */
 void catalog_abandon(struct catalog *catalog, struct part part);

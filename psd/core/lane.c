@@ -2,7 +2,10 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "proto/base/bf16.h"
 #include "psd/core/lane_state.h"
+
+#define COPIED_AT_ONCE_BYTES (4 * MIB)
 
 /* ---- Work in */
 
@@ -57,6 +60,12 @@ static void *route_work(void *owner, const struct frame *frame, struct error *er
     return check_work(peer, frame, error) < 0 ? NULL : peer->block;
 }
 
+/* The same bits need the rounding that the network would have done. */
+static bool narrows_mapped(const struct lane *lane)
+{
+    return lane->spec->bf16 && lane->spec->deterministic;
+}
+
 static int take_pushes(struct peer *peer, const struct frame *frame, struct error *error)
 {
     struct lane *lane = peer->lane;
@@ -83,8 +92,13 @@ static int take_pushes(struct peer *peer, const struct frame *frame, struct erro
             return error_set(error,
                              "it pushed for step %" PRIu64 " without that step's value or token",
                              work->step);
-        if (!slot_is_turn(lane, slot, peer))
+        bool late = !lane->spec->async && work->step < slot->version;
+        if (!slot_is_turn(lane, slot, peer) || (!late && slot_is_pinned(lane, slot)))
             return FRAME_LATER;
+        if (peer->gradients && narrows_mapped(lane) && chunk_narrows(slot->chunk)) {
+            bf16_narrow(peer->block, gradient.data, slot->chunk->count);
+            gradient = (struct term){peer->block, gradient.weight, true};
+        }
         pace_note_push(peer, slot, size);
         slot_push(lane, slot, peer, work->step, gradient, work->rates[i]);
         peer->taken++;
@@ -135,6 +149,8 @@ static int receive_frame(void *owner, const struct frame *frame, struct error *e
 {
     struct peer *peer = owner;
     struct lane *lane = peer->lane;
+    if (frame->type == MESSAGE_HEARTBEAT)
+        return 0;
     if (!lane->journal || frame->type != MESSAGE_WORK)
         return receive_work(peer, frame, error);
     uint64_t begin_ns = lane->config.now_ns();
@@ -164,7 +180,7 @@ static void send_values(void *owner)
 {
     struct peer *peer = owner;
     struct lane *lane = peer->lane;
-    uint32_t chunks[MAX_FRAME_CHUNKS], late[MAX_FRAME_CHUNKS], rejected[MAX_FRAME_CHUNKS];
+    uint32_t chunks[MAX_FRAME_CHUNKS], late[MAX_FRAME_CHUNKS];
     uint64_t versions[MAX_FRAME_CHUNKS];
     Pb__Values values = PB__VALUES__INIT;
     peer_end_sending(peer);
@@ -182,9 +198,7 @@ static void send_values(void *owner)
             slot_publish(lane, slot, peer);
         if (peer->flags[index] & LATE)
             late[values.n_late++] = index;
-        if (peer->flags[index] & REJECTED)
-            rejected[values.n_rejected++] = index;
-        peer->flags[index] &= ~(GRANTED | PUBLISHED | LATE | REJECTED);
+        peer->flags[index] &= ~(GRANTED | PUBLISHED | LATE);
         versions[values.n_versions++] = slot->version;
         chunks[values.n_chunks++] = index;
     }
@@ -195,7 +209,6 @@ static void send_values(void *owner)
     values.chunks = chunks;
     values.versions = versions;
     values.late = late;
-    values.rejected = rejected;
     values.exact = peer->exact;
     values.horizon = lane->horizon;
     values.position = lane->position;
@@ -266,18 +279,20 @@ static struct peer *create_peer(struct lane *lane, struct channel *channel)
         return NULL;
     uint64_t arena_bytes = lane->config.live->layout.arena_bytes;
     bool mapped = channel->shared && channel->shared_size == 2 * arena_bytes;
+    bool has_block = !mapped || narrows_mapped(lane);
     peer->flags = calloc(lane->slot_count + 1, 1);
     if (!peer->flags || !bitset_init(&peer->ready, lane->slot_count) ||
-        !bitset_init(&peer->gets, lane->slot_count) || !(mapped || pool_reserve(&lane->pool, 1))) {
+        !bitset_init(&peer->gets, lane->slot_count) ||
+        (has_block && !pool_reserve(&lane->pool, 1))) {
         free_peer(peer);
         return NULL;
     }
     if (mapped) {
         peer->values = (float *)channel->shared;
         peer->gradients = (const float *)(channel->shared + arena_bytes);
-    } else {
-        peer->block = pool_take(&lane->pool);
     }
+    if (has_block)
+        peer->block = pool_take(&lane->pool);
     peer->lane = lane;
     peer->channel = channel;
     peer->first_step = NEVER;
@@ -310,18 +325,20 @@ static struct peer_report describe_peer(const struct peer *peer)
     return (struct peer_report){
         .worker = peer->id,
         .mapped = peer->values != NULL,
-        .late_steps = peer->late.count,
-        .rejected_steps = peer->rejected.count,
+        .late_steps = peer->late_steps,
         .counts = peer->pace.counts,
     };
 }
 
-void lane_detach(struct lane *lane, uint32_t worker, struct peer_report *last)
+void lane_detach(struct lane *lane, uint32_t worker, const char *farewell, struct peer_report *last)
 {
     for (uint32_t i = 0; i < lane->peer_count; i++) {
         struct peer *peer = lane->peers[i];
         if (peer->id == worker) {
-            channel_close(peer->channel);
+            if (farewell)
+                channel_refuse(peer->channel, false, "%s", farewell);
+            else
+                channel_close(peer->channel);
             remove_peer(lane, peer);
             *last = describe_peer(peer);
             free_peer(peer);
@@ -341,6 +358,24 @@ uint32_t lane_take_loss(struct lane *lane, struct error *reason, struct peer_rep
     lane->lost = peer->next_lost;
     free_peer(peer);
     return worker;
+}
+
+void lane_tick(struct lane *lane, uint64_t awake_ms, uint64_t limit_ms)
+{
+    for (uint32_t i = lane->peer_count; i-- > 0;) {
+        struct peer *peer = lane->peers[i];
+        struct channel *channel = peer->channel;
+        peer->silent_ms = channel->heard || channel->paused ? 0 : peer->silent_ms + awake_ms;
+        channel->heard = false;
+        if (peer->silent_ms >= limit_ms) {
+            struct error reason;
+            error_format(&reason, "its data connection was silent for %g s",
+                         (double)limit_ms / 1000);
+            channel_lose(channel, LOSS_BROKEN, reason.text);
+        } else if (channel_is_drained(channel)) {
+            channel_send(channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+        }
+    }
 }
 
 /* ---- News from the shard */
@@ -366,17 +401,43 @@ void lane_order(struct lane *lane, uint64_t serial, struct point point, struct i
     lane->copy = copy;
     lane->copy_step = point.step;
     lane->copy_missed = false;
+    lane->copy_cursor = 0;
     lane->uncopied = copy ? lane->slot_count : 0;
     for (struct slot *slot = lane->slots; slot < lane->slots + lane->slot_count; slot++) {
         bool steps = !lane->spec->async && slot->version != NEVER;
         lane->copy_missed |= steps && slot->version > point.step;
+        /* Gradients that are in already would close the step under a snapshot in place. */
+        lane->copy_missed |=
+            copy && copy->borrowed && slot->version == point.step && slot->count > 0;
         slot->to_copy = copy != NULL;
+        slot->ripe = false;
         if (copy && (!steps || slot->version >= point.step))
-            slot_copy(lane, slot);
+            slot_ripen(lane, slot);
     }
     if (!lane->spec->async) /* there the order's step is ahead of what was pushed */
         raise_horizon(lane, point.step, point.position);
     slots_sweep(lane);
+    resume_peers(lane);
+}
+
+void lane_copy_some(struct lane *lane)
+{
+    uint64_t bytes = 0;
+    for (; lane->uncopied > 0 && lane->copy_cursor < lane->slot_count; lane->copy_cursor++) {
+        struct slot *slot = &lane->slots[lane->copy_cursor];
+        if (bytes >= COPIED_AT_ONCE_BYTES) {
+            lane->config.wake(lane->config.context);
+            return;
+        }
+        if (slot->to_copy && slot->ripe)
+            bytes += slot->chunk->count * sizeof(float) * lane->copy->array_count;
+        slot_copy(lane, slot);
+    }
+}
+
+void lane_seal(struct lane *lane, bool sealed)
+{
+    lane->sealed = sealed;
     resume_peers(lane);
 }
 
@@ -403,7 +464,7 @@ void lane_report(struct lane *lane, void (*report)(void *context, const struct p
     pace_catch_up(lane);
     for (uint32_t i = 0; i < lane->peer_count; i++) {
         struct peer_report peer = describe_peer(lane->peers[i]);
-        peer.awaited = oldest && slot_awaits(lane, oldest, lane->peers[i]);
+        peer.awaited = oldest && !lane->sealed && slot_awaits(lane, oldest, lane->peers[i]);
         peer.step = oldest ? oldest->version : 0;
         report(context, &peer);
     }

@@ -18,7 +18,7 @@ struct lane_config {
     const struct log *log;
     uint64_t (*now_ns)(void), (*thread_cpu_ns)(void);
 
-    /* Asks for a call of lane_take_loss() and lane_snapshot_state(). */
+    /* Asks for a call of lane_take_loss(), lane_copy_some() and lane_snapshot_state(). */
     void (*wake)(void *context);
     void *context;
 };
@@ -28,7 +28,7 @@ struct peer_report {
     bool mapped;
     bool awaited;  /* by the lane's oldest open step, */
     uint64_t step; /* which is this */
-    uint64_t late_steps, rejected_steps;
+    uint64_t late_steps;
     struct worker_counts counts;
 };
 
@@ -41,17 +41,28 @@ void lane_destroy(struct lane *lane);
 bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct channel *channel);
 
 /* The worker abstains from now on. Its gradients that arrived whole still count. `last` gets its
- * final report, if it was here. */
-void lane_detach(struct lane *lane, uint32_t worker, struct peer_report *last);
+ * final report, if it was here. It is told `farewell`, unless that is NULL. */
+void lane_detach(struct lane *lane, uint32_t worker, const char *farewell,
+                 struct peer_report *last);
 
 /* Returns a worker whose connection was lost, and why, or 0. That worker is detached already. */
 uint32_t lane_take_loss(struct lane *lane, struct error *reason, struct peer_report *last);
 
+/* Speaks on each idle connection, and loses those that have been silent for `limit_ms`. */
+void lane_tick(struct lane *lane, uint64_t awake_ms, uint64_t limit_ms);
+
 void lane_set_roster(struct lane *lane, const Pb__Roster *roster);
 
-/* In sync mode takes every step before the point as begun, and copies each chunk to `copy` as it
- * reaches the point. This replaces an earlier order. With `copy` NULL nothing is copied. */
+/* In sync mode takes every step before the point as begun. Keeps each chunk as it is on reaching
+ * the point: in `copy` or, if that borrows the live image, by taking no later gradient. This
+ * replaces an earlier order. With `copy` NULL nothing is kept. */
 void lane_order(struct lane *lane, uint64_t serial, struct point point, struct image *copy);
+
+/* A chunk that is already at the point is copied before it changes, or by this, a few at a time. */
+void lane_copy_some(struct lane *lane);
+
+/* While it is sealed no chunk changes, and whoever pushes waits. */
+void lane_seal(struct lane *lane, bool sealed);
 
 enum snapshot_state {
     SNAPSHOT_WHOLE,

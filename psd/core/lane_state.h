@@ -20,12 +20,6 @@ enum {
     PUBLISHED = 4, /* the current value is in its arena */
     SENDING = 8,   /* its channel reads the value from where it lies */
     LATE = 16,
-    REJECTED = 32,
-};
-
-/* Counts each step once, however many chunks it had. */
-struct step_tally {
-    uint64_t count, next_step;
 };
 
 /* A receive buffer that the slots keep, because the first gradients of their steps lie in it. */
@@ -58,7 +52,8 @@ struct peer {
     uint32_t sending[MAX_FRAME_CHUNKS];
     uint32_t sending_count;
 
-    struct step_tally late, rejected;
+    uint64_t late_steps, after_late_step; /* each counts once, however many chunks it had */
+    uint64_t silent_ms;
     struct peer_pace pace;
     struct delays delays;
     struct peer *next_lost;
@@ -72,7 +67,7 @@ struct slot {
     double weight_decay;
 
     /* A step's first gradient is not added to anything. It stays where it arrived, with its weight
-     * still to be applied: in a block that it fills, in a loan, or unchecked in the arena of
+     * still to be applied: in a block that it fills, in a loan, or in the arena of
      * `holder`. */
     struct term sum;
     float *store; /* the accumulator; a full chunk borrows it from the pool */
@@ -85,7 +80,9 @@ struct slot {
 
     uint32_t cursor;  /* no earlier peer is awaited */
     uint32_t readers; /* peers that are SENDING it */
-    bool to_copy, updated;
+    bool to_copy;     /* for the snapshot, */
+    bool ripe;        /* whose step it has reached */
+    bool updated;
 };
 
 struct lane {
@@ -113,7 +110,8 @@ struct lane {
     struct image *copy;
     uint64_t copy_step;
     uint32_t uncopied;
-    bool copy_missed;
+    uint32_t copy_cursor; /* lane_copy_some() has passed the slots before it */
+    bool copy_missed, sealed;
 
     struct lane_pace pace;
     struct arrival last;     /* of the newest step that has been delivered whole */
@@ -143,7 +141,13 @@ void slot_push(struct lane *lane, struct slot *slot, struct peer *peer, uint64_t
 void slot_offer(struct lane *lane, struct slot *slot, struct peer *peer);
 
 void slot_publish(const struct lane *lane, const struct slot *slot, struct peer *peer);
+
+/* The chunk is at the snapshot's step. The second keeps it for that now, if it has not been. */
+void slot_ripen(struct lane *lane, struct slot *slot);
 void slot_copy(struct lane *lane, struct slot *slot);
+
+/* Whether a snapshot needs the chunk to stay as it is. */
+bool slot_is_pinned(const struct lane *lane, const struct slot *slot);
 
 /* Before the chunk changes: nobody's channel reads it any more. */
 void slot_evict_readers(struct lane *lane, struct slot *slot);

@@ -117,7 +117,7 @@ bool lanes_attach(struct shard *shard, uint32_t lane, const struct session *work
 static void detach(struct call *call)
 {
     struct peer_report last = {0};
-    lane_detach(*call->lane, call->session->worker, &last);
+    lane_detach(*call->lane, call->session->worker, call->session->expulsion, &last);
     report_merge(call->session, &last);
 }
 
@@ -156,7 +156,9 @@ void lanes_set_roster(struct shard *shard, const Pb__Roster *roster)
 
 static void give_order(struct call *call)
 {
-    lane_order(*call->lane, call->order->serial, call->order->point, call->copy);
+    /* No worker has heard of an order that the shard gives itself. */
+    uint64_t serial = call->order->serial == OWN_SERIAL ? 0 : call->order->serial;
+    lane_order(*call->lane, serial, call->order->point, call->copy);
 }
 
 void lanes_order(struct shard *shard, const struct order *order, struct image *copy)
@@ -166,6 +168,7 @@ void lanes_order(struct shard *shard, const struct order *order, struct image *c
 
 static void check_snapshot(struct call *call)
 {
+    lane_copy_some(*call->lane);
     enum snapshot_state state = lane_snapshot_state(*call->lane);
     if (call->state != SNAPSHOT_PENDING && state != SNAPSHOT_WHOLE)
         call->state = state;
@@ -176,6 +179,27 @@ enum snapshot_state lanes_snapshot_state(struct shard *shard)
     struct call call = {.state = SNAPSHOT_WHOLE};
     on_each(shard, check_snapshot, &call);
     return call.state;
+}
+
+static void seal(struct call *call)
+{
+    lane_seal(*call->lane, call->shard->seals > 0);
+}
+
+void lanes_seal(struct shard *shard)
+{
+    on_each(shard, seal, &(struct call){0});
+}
+
+static void destroy_image(struct call *call)
+{
+    image_destroy(call->copy);
+}
+
+void lanes_destroy_image(struct shard *shard, struct image *image)
+{
+    if (image)
+        on_one(shard, 0, destroy_image, &(struct call){.copy = image});
 }
 
 static void progress(struct call *call)

@@ -5,6 +5,8 @@
 
 #include "psd/core/shard_state.h"
 
+#define YOUTH_MS 1000 /* twice the longest pause between a worker's tries */
+
 /* ---- The lead */
 
 static void pass_lead(struct shard *shard)
@@ -75,6 +77,12 @@ static void send_state(struct session *session)
     state.stamp = shard->job.stamp;
     state.workers = shard->worker_count;
     state.busy = shard_is_busy(shard) || shard->termination.begun;
+    state.unstored = shard->phase == PB__PHASE__ENDED && ending_is_held_up(shard);
+    state.young = shard->counts.generations == 0 && shard->now_ms - shard->born_ms < YOUTH_MS;
+    state.lost_workers = shard->job.last_worker_id && !shard->job.left_in_order;
+    state.lost_lately =
+        state.lost_workers && shard->now_ms - shard->job.left_ms < shard->config.timeout_ms;
+    state.read_failure = shard->read_failure.text;
     list_history(shard, &state, room);
     if (shard->live)
         channel_send_copy(session->channel, &state.base, shard->live->job.bytes,
@@ -111,7 +119,7 @@ static void stop_generation(struct shard *shard)
 void lifecycle_free(struct shard *shard)
 {
     stop_generation(shard);
-    image_destroy(shard->live);
+    lanes_destroy_image(shard, shard->live);
     shard->live = NULL;
 }
 
@@ -134,6 +142,11 @@ static void log_start(const struct shard *shard)
                  live->layout.parameters, (double)live->elements * sizeof(float) / MIB);
 }
 
+static bool needs_checkpoints(const struct shard *shard)
+{
+    return shard->config.disk && !job_is_in_values(shard->live->job.spec);
+}
+
 /* The values are valid. `leader` may be NULL. */
 static void start_generation(struct shard *shard, struct session *leader)
 {
@@ -147,16 +160,34 @@ static void start_generation(struct shard *shard, struct session *leader)
     }
     shard->phase = PB__PHASE__READY;
     shard->job.checkpoint_step = shard->job.start.step;
-    shard->job.checkpoint_ms = shard->now_ms;
+    shard->job.checkpoint_ms = shard->job.began_ms = shard->now_ms;
     shard->job.whole_ns = shard->config.now_ns();
     shard->counts.generations++;
-    if (shard->job.restored.job)
+    if (shard->job.restored.job || shard->catalog.whole.job != shard->job.start.job)
         shard->catalog.whole = shard->job.restored;
+    /* It has come to depend on a checkpoint, or has lost the one that it had. */
+    shard->job.wanted = shard->job.wanted_persist =
+        shard->config.index == 0 && shard->job.start.step > 0 && !shard->catalog.whole.job &&
+        needs_checkpoints(shard);
     if (shard_has_queue(shard))
         workers_start_queue(shard);
     log_start(shard);
     if (leader)
         send_state(leader);
+}
+
+/* A job that cannot recover from its workers' values has a checkpoint before it has a step. */
+static void finish_seeding(struct shard *shard)
+{
+    bool fresh = shard->job.start.step == 0 && !shard->job.restored.job;
+    if (!fresh || !needs_checkpoints(shard) || !snapshots_save_initial(shard))
+        start_generation(shard, shard->job.seeder);
+}
+
+void lifecycle_saved_initial(struct shard *shard)
+{
+    if (!shard->exited)
+        start_generation(shard, shard->job.seeder);
 }
 
 /* Gives an image the terms that a Reset brought. Its model is the same. */
@@ -167,6 +198,16 @@ static void adopt_job(struct image *image, struct job *job)
     *job = (struct job){0};
 }
 
+/* A file that could not be read when psd started was listed by its name alone. */
+static bool corrects_catalog(struct shard *shard, const struct image *image)
+{
+    struct part listed = shard->loading_part, read = image->part;
+    if (listed.point.position == read.point.position && listed.ended == read.ended)
+        return false;
+    shard_found(shard, read, image->job.bytes, image->job.size);
+    return true;
+}
+
 void lifecycle_restored(struct shard *shard, struct image *image, struct session *leader)
 {
     struct error difference;
@@ -175,6 +216,10 @@ void lifecycle_restored(struct shard *shard, struct image *image, struct session
         catalog_forget(&shard->catalog, image->part);
         image_destroy(image);
         image = NULL;
+    }
+    if (image && corrects_catalog(shard, image)) {
+        image_destroy(image);
+        image = NULL; /* the leader is to look again */
     }
     if (image) {
         adopt_job(image, &shard->job.pending);
@@ -195,6 +240,8 @@ static bool can_reset(const struct session *session, const Pb__Reset *reset, con
     struct error difference;
     if (session->seen_changes != shard->changes || shard_is_busy(shard) || shard->termination.begun)
         return false;
+    if (custody_holds(shard) && !reset->discard)
+        return false;
     if (shard->worker_count > 0 && (reset->discard || reset->point->job != shard->job.start.job))
         return false;
     if (reset->source == PB__SOURCE__KEEP)
@@ -204,11 +251,12 @@ static bool can_reset(const struct session *session, const Pb__Reset *reset, con
            catalog_serving(&shard->catalog, shard_part(shard, point_from(reset->restored)));
 }
 
-/* Values, optimizer state and accumulator; a bf16 copy; and a snapshot if there is a folder. */
-static int check_memory(const struct shard *shard, const Pb__Job *spec, struct error *error)
+/* Values, optimizer state and accumulator, and a bf16 copy. A snapshot does without room of its own
+ * if it must. */
+static int check_memory(const struct shard *shard, const Pb__Job *spec, uint64_t *needed_bytes,
+                        struct error *error)
 {
-    double arrays = (1.0 + job_slots(spec)) * (shard->config.disk ? 2 : 1) + !spec->async +
-                    (spec->bf16 ? 0.5 : 0);
+    double arrays = 1.0 + job_slots(spec) + !spec->async + (spec->bf16 ? 0.5 : 0);
     /* The layout of a job that is far too large would itself be large. */
     double even_bytes = 0;
     for (size_t i = 0; i < spec->n_variables; i++)
@@ -221,6 +269,7 @@ static int check_memory(const struct shard *shard, const Pb__Job *spec, struct e
         return -1;
     double bytes = (double)layout.shares[shard->config.index].elements * sizeof(float) * arrays;
     layout_free(&layout);
+    *needed_bytes = (uint64_t)bytes;
     return image_check_size(bytes, shard->config.max_bytes, error);
 }
 
@@ -233,25 +282,32 @@ static void begin_seeding(struct session *session, const struct job *job)
     if (!shard->live) {
         log_error(shard->log, "%s", error.text);
         session_drop(session, true, error.text);
-    } else if (shard->live->chunk_count == 0) {
-        start_generation(shard, session);
-    } else {
-        shard->job.seeder = session;
-        send_state(session);
+        return;
     }
+    shard->job.seeder = session;
+    if (shard->live->chunk_count == 0)
+        finish_seeding(shard);
+    else
+        send_state(session);
 }
 
 static void carry_out(struct session *session, const Pb__Reset *reset, struct job *job)
 {
     struct shard *shard = session->shard;
-    if (reset->discard && (shard->live || shard->catalog.count > 0)) {
+    bool named = shard->config.disk && shard->config.disk->named;
+    if (named)
+        catalog_drop_initial(&shard->catalog, reset->point->job);
+    shard->stop_requested &= !reset->discard; /* that was meant for the old job */
+    bool has_files = named && shard->catalog.count > 0;
+    if (reset->discard && (shard->live || has_files))
         log_warning(shard->log, "%s restarts: the old job is discarded%s", session->name,
-                    shard->catalog.count ? ", and its checkpoints are moved to a subfolder" : "");
+                    has_files ? ", and its checkpoints are moved to a subfolder" : "");
+    if (reset->discard && has_files)
         catalog_set_aside(&shard->catalog);
-    }
     if (reset->state_lost)
-        log_warning(shard->log, "with no checkpoint to return to, %s seeds this shard's values%s",
-                    session->name, job_slots(job->spec) ? "; its optimizer state restarts" : "");
+        log_warning(shard->log, "%s seeds this shard's values%s", session->name,
+                    job_slots(job->spec) ? "; with no checkpoint, its optimizer state restarts"
+                                         : "");
     if (reset->source == PB__SOURCE__KEEP)
         stop_generation(shard);
     else
@@ -270,7 +326,7 @@ static void carry_out(struct session *session, const Pb__Reset *reset, struct jo
     } else {
         shard->job.pending = *job;
         *job = (struct job){0};
-        snapshots_load(session, shard_part(shard, shard->job.restored));
+        fetches_load(session, shard_part(shard, shard->job.restored));
     }
 }
 
@@ -287,19 +343,21 @@ static int receive_reset(struct session *session, const struct frame *frame, str
 {
     const Pb__Reset *reset = frame->header;
     struct job job;
+    uint64_t needed_bytes = 0;
     if (!point_from(reset->point).job || !reset->stamp)
         return error_set(error, "it sent a Reset that names no job");
     if (job_unpack(&job, frame->payload, frame->payload_size, error) < 0)
         return -1;
     if (!can_reset(session, reset, &job)) {
         session_drop(session, false, "the job changed meanwhile");
-    } else if (check_memory(session->shard, job.spec, error) < 0) {
+    } else if (check_memory(session->shard, job.spec, &needed_bytes, error) < 0) {
         log_warning(session->shard->log, "refused the job of %s: %s", session->name, error->text);
         session_drop(session, true, error->text);
     } else if (reset->source == PB__SOURCE__KEEP &&
                !stops_short_of(session->shard, point_from(reset->point))) {
         session_drop(session, false, "the job moved on meanwhile");
     } else {
+        session->shard->job_bytes = needed_bytes;
         carry_out(session, reset, &job);
     }
     job_free(&job);
@@ -316,7 +374,7 @@ static int receive_piece(struct session *session, const struct frame *frame, str
     if (piece_store(shard->live, shard->job.seeded_chunks, frame, error) < 0)
         return -1;
     if (++shard->job.seeded_chunks == shard->live->chunk_count)
-        start_generation(shard, session);
+        finish_seeding(shard);
     return 0;
 }
 
@@ -325,14 +383,16 @@ static int receive_piece(struct session *session, const struct frame *frame, str
 void lifecycle_end(struct shard *shard, struct point point)
 {
     struct point start = shard->job.start;
-    if (shard->phase == PB__PHASE__EMPTY || shard->phase == PB__PHASE__ENDED || shard->loading ||
-        point.job != start.job || point.generation < start.generation)
+    bool outdated = shard->phase == PB__PHASE__LOADING || point.generation != start.generation;
+    if (shard->phase == PB__PHASE__EMPTY || shard->phase == PB__PHASE__ENDED ||
+        (outdated && shard_is_busy(shard)) || point.job != start.job ||
+        point.generation < start.generation)
         return;
     memmove(&shard->ended[1], &shard->ended[0], sizeof shard->ended - sizeof point);
     shard->ended[0] = point;
     log_info(shard->log, "job %016" PRIx64 " has ended after %" PRIu64 " step%s", point.job,
              point.step, plural(point.step));
-    if (shard->phase == PB__PHASE__LOADING || point.generation != start.generation) {
+    if (outdated) {
         lifecycle_free(shard);
         return;
     }

@@ -21,7 +21,6 @@ void report_merge(struct session *session, const struct peer_report *peer)
 {
     struct watch *watch = &session->watch;
     raise_to(&watch->late, peer->late_steps);
-    raise_to(&watch->rejected, peer->rejected_steps);
     raise_to(&watch->counts.steps, peer->counts.steps);
     raise_to(&watch->counts.waited_ns, peer->counts.waited_ns);
     raise_to(&watch->counts.timed_steps, peer->counts.timed_steps);
@@ -110,6 +109,22 @@ static void describe_worker(const struct session *session, struct error *text)
 static struct error describe_wait(const struct shard *shard)
 {
     struct error text = {""};
+    if (ending_is_held_up(shard) && shard->phase == PB__PHASE__ENDED) {
+        custody_describe(shard, &text);
+        return text;
+    }
+    if (ending_is_held_up(shard)) {
+        error_format(&text,
+                     "its last checkpoint to succeed (%.400s). It tries again, and a signal to psd "
+                     "discards the job",
+                     shard->checkpoint_failure.text);
+        return text;
+    }
+    if (shard->seals > 0 && shard->phase == PB__PHASE__READY) {
+        error_format(&text,
+                     "a checkpoint or an export, since --max-memory leaves no room for a copy");
+        return text;
+    }
     uint32_t missing = shard_has_queue(shard) ? queue_missing(&shard->queue, shard->now_ms) : 0;
     if (missing > 0) {
         error_format(&text, "%u more worker%s to join (%u of %u)", missing, plural(missing),
@@ -126,15 +141,13 @@ static struct error describe_wait(const struct shard *shard)
     return text;
 }
 
-void report_heartbeats(struct shard *shard)
+static void send_heartbeats(struct shard *shard, const char *awaited, bool busy)
 {
-    struct error wait = describe_wait(shard);
-    if (wait.text[0] && shard->now_ms >= shard->quiet_until_ms) {
-        log_info(shard->log, "waiting for %s", wait.text);
-        shard->quiet_until_ms = shard->now_ms + REMINDER_MS;
-    }
     Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
-    heartbeat.awaited = wait.text;
+    heartbeat.awaited = (char *)awaited;
+    heartbeat.busy = busy;
+    heartbeat.stopping = shard->stop_requested;
+    heartbeat.unstored = !busy && ending_is_held_up(shard);
     if (shard_has_queue(shard)) {
         heartbeat.step = shard->queue.next_step;
         heartbeat.position = shard->queue.position;
@@ -143,6 +156,22 @@ void report_heartbeats(struct shard *shard)
         if (session->state != SESSION_NEW)
             channel_send(session->channel, &heartbeat.base);
     }
+}
+
+void report_heartbeats(struct shard *shard)
+{
+    struct error wait = describe_wait(shard);
+    if (wait.text[0] && shard->now_ms >= shard->quiet_until_ms) {
+        log_line(shard->log, ending_is_held_up(shard) ? LOG_WARNING : LOG_INFO, "waiting for %s",
+                 wait.text);
+        shard->quiet_until_ms = shard->now_ms + REMINDER_MS;
+    }
+    send_heartbeats(shard, wait.text, false);
+}
+
+void shard_pulse(struct shard *shard)
+{
+    send_heartbeats(shard, "one of its threads to finish a pass over the model", true);
 }
 
 /* ---- Status */
@@ -167,6 +196,7 @@ static void describe_session(struct session *session, Pb__WorkerReport *report)
     report->id = session->worker;
     report->name = session->name;
     report->address = session->channel->peer;
+    report->expelled = session->expulsion != NULL;
     report->observer = session->observer;
     report->mapped = session->watch.mapped;
     report->lag = lag_of(session);
@@ -221,6 +251,8 @@ uint8_t *shard_report(struct shard *shard, size_t *size, struct shard_counts *co
     report.point = &point;
     report.checkpoint = &checkpoint;
     report.checkpoint_failure = shard->checkpoint_failure.text;
+    report.unstored = ending_is_held_up(shard);
+    report.stopping = shard->stop_requested;
     report.clock_ns = shard->config.now_ns();
     if (shard->live)
         describe_job(shard, &report);
@@ -245,14 +277,28 @@ uint8_t *shard_report(struct shard *shard, size_t *size, struct shard_counts *co
     return bytes;
 }
 
-void report_status(struct session *asker)
+static bool send_report(struct session *session)
 {
     size_t size = 0;
     struct shard_counts counts;
-    uint8_t *bytes = shard_report(asker->shard, &size, &counts);
-    if (bytes)
-        channel_send_copy(asker->channel, &((Pb__Report)PB__REPORT__INIT).base, bytes, size);
-    else
-        session_drop(asker, false, "psd is out of memory");
+    uint8_t *bytes = shard_report(session->shard, &size, &counts);
+    if (!bytes)
+        return false;
+    channel_send_copy(session->channel, &((Pb__Report)PB__REPORT__INIT).base, bytes, size);
     free(bytes);
+    return true;
+}
+
+void report_status(struct session *asker)
+{
+    if (!send_report(asker))
+        session_drop(asker, false, "psd is out of memory");
+}
+
+void report_to_followers(struct shard *shard)
+{
+    for (struct session *session = shard->sessions; session; session = session->next) {
+        if (session->follows)
+            send_report(session);
+    }
 }

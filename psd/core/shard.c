@@ -3,119 +3,8 @@
 
 #include "psd/core/shard_state.h"
 
-#define TERMINATION_MS 10000
 #define MAX_STRANGER_LINES 10 /* in a tick; a flood of strangers must not fill the disk */
-
-/* ---- The end of a job, and of the process */
-
-static void drop_all_sessions(struct shard *shard)
-{
-    for (struct session *session = shard->sessions, *next = NULL; session; session = next) {
-        next = session->next;
-        session_drop(session, false, EXIT_REASON);
-    }
-}
-
-static void leave_process(struct shard *shard, int status)
-{
-    shard->exited = true;
-    drop_all_sessions(shard);
-    shard->config.host->exit(shard->config.host, status);
-}
-
-static bool has_job_sessions(const struct shard *shard)
-{
-    for (const struct session *session = shard->sessions; session; session = session->next) {
-        if (session->state >= SESSION_ATTACHED)
-            return true;
-    }
-    return false;
-}
-
-static void begin_termination(struct shard *shard, int status)
-{
-    if (shard->termination.begun)
-        return;
-    shard->termination = (struct termination){
-        .begun = true,
-        .status = status,
-        .deadline_ms = shard->now_ms + TERMINATION_MS,
-        .old_serial = shard->job.order.serial,
-    };
-    if (shard->config.disk && shard->phase == PB__PHASE__READY && shard->worker_count > 0)
-        snapshots_want(shard, true);
-}
-
-static bool gets_gradients(const struct shard *shard)
-{
-    const struct image *live = shard->live;
-    for (uint32_t i = 0; i < live->chunk_count; i++) {
-        if (live->layout.chunks[live->numbers[i]].kind != VARIABLE_FROZEN)
-            return true;
-    }
-    return false;
-}
-
-/* A worker that vanished may have told other shards of more steps than this one. Their files then
- * need a partner, even where this shard has nothing new to save. */
-static bool needs_last_file(const struct shard *shard, struct point point)
-{
-    const struct generation *job = &shard->job;
-    if (job->evictions > 0 && (point.step == 0 || !gets_gradients(shard)))
-        return true;
-    bool unmoved = point.step == job->start.step && (point.step == 0 || job->restored.job);
-    return !unmoved && !catalog_has(&shard->catalog, shard_part(shard, point));
-}
-
-/* With workers, the last checkpoint is an order like any other. Without them no value changes any
- * more, and each shard writes what it has unasked: see part_serves(). */
-static bool is_ready_to_exit(struct shard *shard)
-{
-    struct termination *termination = &shard->termination;
-    bool late = shard->now_ms >= termination->deadline_ms;
-    if (!shard->config.disk || !shard_runs(shard))
-        return !shard_is_busy(shard);
-    bool settled = termination->saved && !shard->job.order_open;
-    if (shard->worker_count > 0 && !late && !settled)
-        return false;
-    /* Workers who took their leave may not have carried the order. Lost ones saw a shard exit. */
-    bool done = settled || (termination->saved && !shard->job.left_in_order);
-    if (shard->phase == PB__PHASE__READY && shard->worker_count == 0 && !done &&
-        !termination->tried_alone && !shard->job.snapshot && !shard_is_busy(shard)) {
-        termination->tried_alone = true;
-        struct point point = shard->job.reached;
-        lanes_progress(shard, &point);
-        if (needs_last_file(shard, point))
-            snapshots_begin(shard, (struct order){OWN_SERIAL, point, true});
-    }
-    return !shard_is_busy(shard) && (late || !shard->job.snapshot);
-}
-
-/* Runs after every event. */
-static void settle(struct shard *shard)
-{
-    if (shard->exited)
-        return;
-    if (shard->phase == PB__PHASE__ENDED && !shard->job.snapshot && !shard_is_busy(shard) &&
-        !has_job_sessions(shard)) {
-        int status = shard->checkpoint_failure.text[0] ? EXIT_FAILURE : EXIT_SUCCESS;
-        lifecycle_free(shard);
-        if (shard->config.exit_when_done || shard->stop_requested)
-            begin_termination(shard, status);
-        else if (!shard->termination.begun)
-            log_info(shard->log, "waiting for the next job");
-    }
-    if (shard->stop_requested && shard->worker_count == 0 && shard->phase != PB__PHASE__ENDED)
-        begin_termination(shard, EXIT_SUCCESS);
-    if (shard->termination.begun && is_ready_to_exit(shard))
-        leave_process(shard, shard->termination.status);
-}
-
-void shard_terminate(struct shard *shard)
-{
-    begin_termination(shard, EXIT_SUCCESS);
-    settle(shard);
-}
+#define SPARE_CONNECTIONS 2   /* for psctl, and for a refusal to be heard */
 
 /* ---- Sessions */
 
@@ -127,6 +16,7 @@ static void free_session(struct session *session)
         link = &(*link)->next;
     *link = session->next;
     shard->connection_count--;
+    shard->seats -= session->has_seat;
     lifecycle_release_lead(session);
     if (shard->job.seeder == session)
         shard->job.seeder = NULL;
@@ -160,21 +50,58 @@ static void log_stranger(struct session *session, const char *reason)
              session->channel->peer, reason);
 }
 
+/* For a client that waits, and so tries again and again. */
+static void log_seldom(struct session *session, const char *reason)
+{
+    struct shard *shard = session->shard;
+    if (shard->now_ms < shard->refusals_quiet_until_ms)
+        return;
+    shard->refusals_quiet_until_ms = shard->now_ms + REMINDER_MS;
+    log_stranger(session, reason);
+}
+
 static void lose_session(void *owner, enum loss loss, const char *reason)
 {
     struct session *session = owner;
     struct shard *shard = session->shard;
     if (session->state == SESSION_ATTACHED)
         workers_evict(session, reason);
+    else if (loss == LOSS_SECRET)
+        log_seldom(session, reason);
     else if (loss != LOSS_BROKEN)
         log_stranger(session, reason);
     free_session(session);
-    settle(shard);
+    ending_settle(shard);
 }
 
+uint32_t shard_seats(const struct shard *shard)
+{
+    return (shard->config.max_connections - SPARE_CONNECTIONS) / (1 + shard->config.lane_count);
+}
+
+void shard_describe_seats(const struct shard *shard, struct error *text)
+{
+    uint32_t seats = shard_seats(shard);
+    error_format(text,
+                 "psd's limit of %" PRIu64 " open files leaves room for %u worker%s; raise its "
+                 "ulimit -n, or lower its --threads",
+                 shard->config.max_descriptors, seats, plural(seats));
+}
+
+/* A worker is let in only if its data connections will be. */
 static void welcome(struct session *session, const Pb__Open *open)
 {
-    const struct shard_config *config = &session->shard->config;
+    struct shard *shard = session->shard;
+    const struct shard_config *config = &shard->config;
+    if (open->is_worker && shard->seats >= shard_seats(shard)) {
+        struct error reason;
+        shard_describe_seats(shard, &reason);
+        log_seldom(session, reason.text);
+        session_drop(session, true, reason.text);
+        return;
+    }
+    session->has_seat = open->is_worker;
+    shard->seats += open->is_worker;
     session->state = SESSION_OPEN;
     snprintf(session->name, sizeof session->name, "%s", open->name);
     Pb__Welcome message = PB__WELCOME__INIT;
@@ -184,7 +111,8 @@ static void welcome(struct session *session, const Pb__Open *open)
     message.instance = config->instance;
     message.timeout_ms = config->timeout_ms;
     message.local_address = (char *)config->local_address;
-    message.keeps_checkpoints = config->disk != NULL;
+    message.checkpoint_dir = config->disk ? (char *)config->disk->folder : "";
+    message.named = config->disk && config->disk->named;
     channel_send(session->channel, &message.base);
 }
 
@@ -207,15 +135,13 @@ static void link_to_lane(struct session *session, const Pb__Link *link)
     }
 }
 
-static void request_stop(struct session *session)
+static void evict(struct session *asker, const Pb__Evict *evict)
 {
-    struct shard *shard = session->shard;
-    log_info(shard->log, "%s asks to stop", session->name);
-    shard->stop_requested = true;
-    if (shard_has_queue(shard)) {
-        shard->queue.stopped = true;
-        queue_advance(&shard->queue, shard->now_ms);
-    }
+    struct session *session = workers_find(asker->shard, evict->worker);
+    struct error reason;
+    error_format(&reason, "%s asks for that", asker->name);
+    if (session)
+        workers_expel(session, reason.text);
 }
 
 static int dispatch(struct session *session, const struct frame *frame, struct error *error)
@@ -225,6 +151,7 @@ static int dispatch(struct session *session, const struct frame *frame, struct e
         return frame_unexpected(frame, error);
     switch (frame->type) {
     case MESSAGE_HEARTBEAT:
+        session->done |= ((const Pb__Heartbeat *)frame->header)->done;
         journal_answer(session, frame->header);
         return 0;
     case MESSAGE_OPEN:
@@ -234,11 +161,20 @@ static int dispatch(struct session *session, const struct frame *frame, struct e
         link_to_lane(session, frame->header);
         return 0;
     case MESSAGE_STATUS:
+        session->follows = ((const Pb__Status *)frame->header)->follows;
         report_status(session);
         return 0;
     case MESSAGE_STOP:
-        request_stop(session);
+        ending_request_stop(session, frame->header);
         return 0;
+    case MESSAGE_EVICT:
+        evict(session, frame->header);
+        return 0;
+    case MESSAGE_STORED:
+        custody_note_stored(session->shard, point_from(((const Pb__Stored *)frame->header)->point));
+        return 0;
+    case MESSAGE_FETCH:
+        return fetches_receive(session, frame, error);
     case MESSAGE_CLAIM:
     case MESSAGE_RELEASE:
     case MESSAGE_QUERY:
@@ -249,8 +185,8 @@ static int dispatch(struct session *session, const struct frame *frame, struct e
     case MESSAGE_WANT:
     case MESSAGE_ORDER:
     case MESSAGE_SETTLED:
-    case MESSAGE_FETCH:
-        return snapshots_receive(session, frame, error);
+        snapshots_receive(session, frame);
+        return 0;
     default:
         return workers_receive(session, frame, error);
     }
@@ -266,7 +202,7 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
         return FRAME_LATER;
     int result = dispatch(session, frame, error); /* may end the session */
     if (result == 0)
-        settle(shard);
+        ending_settle(shard);
     return result;
 }
 
@@ -274,7 +210,8 @@ static void on_drained(void *owner)
 {
     struct session *session = owner;
     channel_resume(session->channel);
-    snapshots_send_piece(session);
+    if (fetches_send_piece(session)) /* the shard may have waited for that */
+        session->shard->config.host->wake(session->shard->config.host);
 }
 
 static const struct channel_handler session_handler = {
@@ -292,8 +229,8 @@ static bool make_room(struct shard *shard)
             oldest = session;
     }
     if (oldest) {
-        log_stranger(oldest, "there are too many connections");
-        session_drop(oldest, false, "psd has too many connections");
+        log_stranger(oldest, "there are more connections than ulimit -n allows");
+        session_drop(oldest, false, "psd has more connections than its ulimit -n allows");
     }
     return oldest != NULL;
 }
@@ -342,19 +279,14 @@ static void check_silence(struct session *session, uint64_t elapsed_ms)
     session_drop(session, false, reason.text);
 }
 
-static void check_desertion(struct shard *shard, uint64_t elapsed_ms)
+struct tick {
+    uint64_t awake_ms, limit_ms;
+};
+
+static void tick_lane(struct lane *lane, void *context)
 {
-    bool deserted = shard->had_workers && shard->worker_count == 0 &&
-                    shard->phase != PB__PHASE__EMPTY && shard->phase != PB__PHASE__ENDED;
-    for (const struct session *session = shard->sessions; session; session = session->next)
-        deserted &= session->state != SESSION_OPEN; /* a worker may be waiting for another shard */
-    shard->job.deserted_ms = deserted ? shard->job.deserted_ms + elapsed_ms : 0;
-    if (shard->config.exit_when_done && !shard->termination.begun &&
-        shard->job.deserted_ms >= 2 * (uint64_t)shard->config.timeout_ms) {
-        log_error(shard->log, "the job is unfinished, and no worker has come back in %g s",
-                  2.0 * shard->config.timeout_ms / 1000);
-        begin_termination(shard, EXIT_FAILURE);
-    }
+    const struct tick *tick = context;
+    lane_tick(lane, tick->awake_ms, tick->limit_ms);
 }
 
 void shard_tick(struct shard *shard, uint64_t now_ms)
@@ -370,13 +302,17 @@ void shard_tick(struct shard *shard, uint64_t now_ms)
         next = session->next;
         check_silence(session, awake_ms);
     }
+    lanes_visit(shard, tick_lane,
+                &(struct tick){awake_ms, data_timeout_ms(shard->config.timeout_ms)});
     if (shard_has_queue(shard))
         queue_advance(&shard->queue, now_ms);
+    overdue_tick(shard, awake_ms);
     snapshots_tick(shard);
+    custody_tick(shard);
     report_watch(shard, elapsed_ms);
     report_heartbeats(shard);
-    check_desertion(shard, awake_ms);
-    settle(shard);
+    ending_tick(shard, awake_ms);
+    ending_settle(shard);
 }
 
 /* ---- Other events */
@@ -393,34 +329,47 @@ void shard_poll(struct shard *shard)
         }
     }
     snapshots_poll(shard);
-    settle(shard);
+    ending_settle(shard);
 }
 
 void shard_saved(struct shard *shard, const struct image *image, const char *failure)
 {
     snapshots_saved(shard, image, failure);
-    settle(shard);
+    ending_settle(shard);
 }
 
-void shard_loaded(struct shard *shard, struct image *image, const char *failure)
+void shard_loaded(struct shard *shard, struct image *image, const char *failure, bool lasting)
 {
     struct session *loader = shard->loader;
     shard->loading = false;
     shard->loader = NULL;
-    if (failure) {
+    error_format(&shard->read_failure, "%s", failure && !lasting ? failure : "");
+    if (failure && lasting) {
         log_error(shard->log, "%s; skipping this checkpoint", failure);
         catalog_forget(&shard->catalog, shard->loading_part);
+    } else if (failure) {
+        log_error(shard->log, "%s", failure);
     }
     if (shard->job.pending.spec)
         lifecycle_restored(shard, image, loader);
     else
-        snapshots_loaded(loader, image, failure);
-    settle(shard);
+        fetches_loaded(shard, loader, image, failure);
+    ending_settle(shard);
 }
 
-void shard_found(void *shard, struct part part, const void *job, size_t job_size)
+void shard_found(void *shard, struct part part, const void *bytes, size_t size)
 {
-    catalog_add(&((struct shard *)shard)->catalog, part, job, job_size);
+    struct job job;
+    struct error ignored; /* whoever would resume from it is told */
+    if (job_unpack(&job, bytes, size, &ignored) == 0)
+        part.model = job_fingerprint(job.spec);
+    job_free(&job);
+    catalog_add(&((struct shard *)shard)->catalog, part, bytes, size);
+}
+
+void shard_forget(struct shard *shard, uint64_t job)
+{
+    catalog_forget_job(&shard->catalog, job);
 }
 
 struct shard *shard_create(const struct shard_config *config, uint64_t now_ms)
@@ -430,7 +379,7 @@ struct shard *shard_create(const struct shard_config *config, uint64_t now_ms)
         return NULL;
     shard->config = *config;
     shard->log = config->log;
-    shard->now_ms = now_ms;
+    shard->now_ms = shard->born_ms = now_ms;
     shard->catalog.disk = config->disk;
     return shard;
 }
@@ -439,7 +388,7 @@ void shard_destroy(struct shard *shard)
 {
     shard->exited = true;
     lifecycle_free(shard);
-    drop_all_sessions(shard);
+    ending_drop_sessions(shard);
     while (shard->saving) {
         struct snapshot *snapshot = shard->saving;
         shard->saving = snapshot->next_saving;

@@ -1,8 +1,12 @@
 /* The inside of a shard, shared by:
- *   shard.c      connections, time and the end of the process
+ *   shard.c      connections and time
  *   lifecycle.c  starting, restoring and ending a job
  *   workers.c    attaching, tokens, leaving and eviction
- *   snapshots.c  orders, checkpoints and fetches
+ *   overdue.c    finding workers that hang
+ *   snapshots.c  orders and checkpoints
+ *   fetches.c    sending snapshots and files
+ *   custody.c    whether an ended job is stored
+ *   ending.c     letting go of it, and the end of the process
  *   lanes.c      calls into the lanes' threads
  *   timing.c     the times that the token queue sees
  *   report.c     who is awaited, and status */
@@ -19,11 +23,21 @@
 #include "psd/core/queue.h"
 
 #define REMEMBERED_ENDS 16
+#define TERMINATION_MS 10000
 #define OWN_SERIAL (FINAL_SERIAL - 1) /* of the order that a shard gives itself as it exits */
+
+enum snapshot_kind {
+    SNAPSHOT_COPY,
+    SNAPSHOT_IN_PLACE, /* the live image, which stands still meanwhile */
+    SNAPSHOT_OF_FILE,
+};
 
 /* An image that a save and several fetches may hold at once. */
 struct snapshot {
+    struct shard *shard;
     struct image *image;
+    enum snapshot_kind kind;
+    bool sealed;
     unsigned holders;
     struct order order;
     struct snapshot *next_saving;
@@ -47,15 +61,19 @@ struct session {
     uint64_t subscribed_stamp; /* psctl carries the news of that generation, like a worker */
 
     uint32_t worker;
+    bool has_seat; /* room for its data connections */
     bool observer, enlisted;
+    bool stores, done, overdue;
+    const char *expulsion; /* why, during workers_expel() */
+    bool follows;          /* see Status */
     uint64_t linked_lanes; /* a bit each */
     struct member member;
     uint64_t roster_sent, order_sent;
 
     struct fetch {
-        bool wants_snapshot;
+        bool wants_snapshot, with_state;
         struct snapshot *source;
-        uint32_t next_chunk, array_count;
+        uint32_t next_chunk;
         struct gather gather;
     } fetch;
 
@@ -79,6 +97,7 @@ struct session {
 /* What a shard holds for one generation of a job, and starts as zeros. */
 struct generation {
     uint64_t stamp;
+    uint64_t began_ms;
     struct point start;
     struct point restored; /* the checkpoint that it starts from, if any */
     struct job pending;    /* while that is being read */
@@ -89,6 +108,7 @@ struct generation {
     uint64_t roster_version;
     struct point reached; /* by those who left, and at the end */
     bool left_in_order;   /* the last worker to go said so */
+    uint64_t left_ms;
     uint64_t late, rejected, evictions;
     struct arrival last_asks[2]; /* sync: by the step's parity */
     uint64_t deserted_ms;        /* since the last worker vanished */
@@ -101,8 +121,24 @@ struct generation {
     uint64_t order_done_ms;
     struct snapshot *snapshot; /* that the lanes are filling */
     bool wanted, wanted_persist;
+    uint64_t urgent_ms;                      /* when it stops waiting for the next step, or 0 */
+    struct point opened;                     /* the newest step that was given out */
     uint64_t checkpoint_step, checkpoint_ms; /* of the last that was ordered */
     uint64_t whole_ns;                       /* when the newest became whole, or this began */
+
+    struct custody {
+        bool promised;        /* a worker is to store the final values */
+        bool stored;          /* it has, or psctl */
+        bool partial, failed; /* the last checkpoint, as it was Settled */
+    } custody;
+    bool exit_failed; /* for want of a last file */
+
+    struct standstill {
+        bool stepping;
+        uint64_t step, step_ms; /* the queue's next, and for how long it has been */
+        uint64_t usual_ms;
+        uint64_t held_ms; /* by some workers, while others wait */
+    } standstill;
 
     uint64_t opened_ns;  /* sync: when the newest step was given out, or 0 */
     uint64_t charged_ns; /* the queue's waits are counted until then */
@@ -111,20 +147,23 @@ struct generation {
 struct shard {
     struct shard_config config;
     const struct log *log;
-    uint64_t now_ms;
+    uint64_t now_ms, born_ms;
 
     struct session *sessions; /* newest first */
-    uint32_t connection_count;
+    uint32_t connection_count, seats;
     uint32_t worker_count; /* attached, and no observers */
     struct session *leader;
     uint64_t claims;
     uint64_t changes;        /* rises with every Reset and Attach, so that a stale Reset is seen */
     uint64_t quiet_until_ms; /* before the next reminder */
-    uint32_t strangers;      /* closed in this tick */
+    uint64_t refusals_quiet_until_ms;
+    uint32_t strangers; /* closed in this tick */
 
     Pb__Phase phase;
     struct image *live;
     uint16_t *narrowed;
+    uint64_t job_bytes, copy_bytes; /* of memory: for the job, and for snapshots beside it */
+    uint32_t seals, read_files;     /* snapshots of those two kinds */
     struct lane *lanes[MAX_LANES];
     struct generation job;
     struct queue queue; /* on shard 0 */
@@ -135,12 +174,14 @@ struct shard {
     bool loading;
     struct part loading_part;
     struct session *loader;
+    struct error read_failure;       /* of the last load, if that may pass */
     struct error checkpoint_failure; /* of the newest, or empty */
     struct shard_counts counts;      /* without what the lanes and attached workers hold */
 
-    bool had_workers, stop_requested, exited;
+    bool had_workers, stop_requested, stops_alone, exited;
+    uint64_t stop_idle_ms; /* with no worker */
     struct termination {
-        bool begun, saved, tried_alone;
+        bool begun, signalled, saved, tried_alone;
         int status;
         uint64_t deadline_ms;
         uint64_t old_serial; /* of the newest order before it, whose checkpoint will not do */
@@ -159,12 +200,21 @@ static inline bool shard_has_queue(const struct shard *shard)
 
 static inline bool shard_is_busy(const struct shard *shard)
 {
-    return shard->saving || shard->loading;
+    return shard->saving || shard->loading || shard->seals > 0 || shard->read_files > 0;
 }
 
 static inline struct part shard_part(const struct shard *shard, struct point point)
 {
-    return (struct part){point, shard->config.index, shard->config.count, false};
+    return part_at(point, shard->config.index, shard->config.count);
+}
+
+/* Where the step that shard 0 gives out next begins. */
+static inline struct point shard_queue_point(const struct shard *shard)
+{
+    struct point point = shard->job.start;
+    point.step = shard->queue.next_step;
+    point.position = shard->queue.position;
+    return point;
 }
 
 static inline bool session_carries_news(const struct session *session)
@@ -177,10 +227,15 @@ static inline bool session_carries_news(const struct session *session)
 void session_drop(struct session *session, bool permanent, const char *reason);
 void shard_broadcast(struct shard *shard, const ProtobufCMessage *message);
 
+/* How many workers its connections suffice for. The second words the refusal of one more. */
+uint32_t shard_seats(const struct shard *shard);
+void shard_describe_seats(const struct shard *shard, struct error *text);
+
 /* lifecycle.c */
 int lifecycle_receive(struct session *session, const struct frame *frame, struct error *error);
 void lifecycle_release_lead(struct session *session);
 void lifecycle_restored(struct shard *shard, struct image *image, struct session *leader);
+void lifecycle_saved_initial(struct shard *shard);
 void lifecycle_end(struct shard *shard, struct point point);
 void lifecycle_free(struct shard *shard);
 
@@ -196,24 +251,68 @@ struct session *workers_find(const struct shard *shard, uint32_t worker);
  */
 void workers_evict(struct session *session, const char *reason);
 
+/* The same, and ends its session. */
+void workers_expel(struct session *session, const char *reason);
+
 /* Sends the Roster and Order that the session has not had. */
 void workers_send_news(struct session *session);
 
+/* overdue.c */
+void overdue_tick(struct shard *shard, uint64_t awake_ms);
+
 /* snapshots.c */
-int snapshots_receive(struct session *session, const struct frame *frame, struct error *error);
+void snapshots_receive(struct session *session, const struct frame *frame);
 void snapshots_begin(struct shard *shard, struct order order);
-void snapshots_want(struct shard *shard, bool persist);
+void snapshots_want(struct shard *shard, bool persist, bool urgent);
 void snapshots_at_opening(struct shard *shard);
-void snapshots_load(struct session *session, struct part wanted);
 void snapshots_poll(struct shard *shard);
 void snapshots_tick(struct shard *shard);
 void snapshots_saved(struct shard *shard, const struct image *image, const char *failure);
-void snapshots_loaded(struct session *fetcher, struct image *image, const char *failure);
 void snapshots_cancel(struct shard *shard);
 void snapshots_send_order(struct session *session);
 void snapshots_send_saved(struct session *session);
-void snapshots_send_piece(struct session *session);
+
+/* Writes the values that a job begins with, and then calls lifecycle_saved_initial(). */
+bool snapshots_save_initial(struct shard *shard);
+
+/* psctl carries the news of this generation from now on. */
+void snapshots_subscribe(struct session *session);
+
+/* Both return NULL when out of memory. The first takes the image, which may be NULL. */
+struct snapshot *snapshot_of(struct shard *shard, struct image *image, enum snapshot_kind kind);
+struct snapshot *snapshot_in_place(struct shard *shard, struct part part);
+
+/* One that is in place is whole, and no value changes until it is released. */
+void snapshot_seal(struct snapshot *snapshot);
 void snapshot_release(struct snapshot *snapshot);
+
+/* fetches.c */
+int fetches_receive(struct session *session, const struct frame *frame, struct error *error);
+bool fetches_await_snapshot(const struct shard *shard);
+void fetches_answer(struct shard *shard, struct snapshot *snapshot, const char *failure);
+void fetches_load(struct session *session, struct part wanted);
+void fetches_loaded(struct shard *shard, struct session *fetcher, struct image *image,
+                    const char *failure);
+bool fetches_send_piece(struct session *session); /* returns whether that ended the fetch */
+
+/* custody.c */
+bool custody_holds(const struct shard *shard);
+void custody_let_go(struct shard *shard);
+void custody_note_leave(struct session *leaver, bool stored);
+void custody_note_settled(struct shard *shard, const Pb__Settled *settled);
+void custody_note_stored(struct shard *shard, struct point point);
+void custody_retry(struct shard *shard); /* the last file, if it failed */
+void custody_tick(struct shard *shard);
+void custody_describe(const struct shard *shard, struct error *text);
+
+/* ending.c */
+void ending_settle(struct shard *shard); /* after every event */
+void ending_tick(struct shard *shard, uint64_t awake_ms);
+void ending_request_stop(struct session *session, const Pb__Stop *stop);
+void ending_drop_sessions(struct shard *shard);
+
+/* Whether nothing is left to wait for but that the job's values be stored. */
+bool ending_is_held_up(const struct shard *shard);
 
 /* lanes.c */
 bool lanes_start(struct shard *shard);
@@ -225,6 +324,11 @@ uint32_t lanes_take_loss(struct shard *shard, struct error *reason);
 void lanes_set_roster(struct shard *shard, const Pb__Roster *roster);
 void lanes_order(struct shard *shard, const struct order *order, struct image *copy);
 enum snapshot_state lanes_snapshot_state(struct shard *shard);
+void lanes_seal(struct shard *shard);
+
+/* Unmapping a large one takes long. */
+void lanes_destroy_image(struct shard *shard, struct image *image);
+
 void lanes_progress(struct shard *shard, struct point *point);
 void lanes_add_traffic(struct shard *shard, struct traffic *sum);
 void lanes_visit(struct shard *shard, void (*visit)(struct lane *, void *context), void *context);
@@ -247,5 +351,6 @@ void report_merge(struct session *session, const struct peer_report *peer);
 void report_watch(struct shard *shard, uint64_t elapsed_ms);
 void report_heartbeats(struct shard *shard);
 void report_status(struct session *asker);
+void report_to_followers(struct shard *shard);
 
 #endif

@@ -1,6 +1,7 @@
 /* The life of a chunk: it collects a step's gradients, closes the step, and offers the new value.
  */
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #include "proto/base/bf16.h"
@@ -91,10 +92,21 @@ void slots_destroy(struct lane *lane)
 
 /* ---- Values out */
 
+/* Lanes of several shards may do so at once. */
+static void raise_shared(_Atomic uint64_t *number, uint64_t to)
+{
+    uint64_t seen = *number;
+    while (seen < to && !atomic_compare_exchange_weak(number, &seen, to))
+        continue;
+}
+
 void slot_publish(const struct lane *lane, const struct slot *slot, struct peer *peer)
 {
     const struct chunk *chunk = slot->chunk;
     float *to = peer->values + chunk->offset;
+    struct reach *reach = reach_of(peer->values, lane->config.live->layout.arena_bytes);
+    raise_shared(&reach->horizon, lane->horizon);
+    raise_shared(&reach->position, lane->position);
     if (peer_narrows(peer, chunk))
         bf16_widen(to, lane->config.narrowed + chunk->shard_offset, chunk->count);
     else
@@ -142,12 +154,29 @@ void slot_evict_readers(struct lane *lane, struct slot *slot)
     }
 }
 
+/* ---- Snapshots */
+
 void slot_copy(struct lane *lane, struct slot *slot)
 {
-    image_copy_chunk(lane->copy, lane->config.live, slot->chunk);
+    if (!slot->to_copy || !slot->ripe)
+        return;
+    if (!lane->copy->borrowed)
+        image_copy_chunk(lane->copy, lane->config.live, slot->chunk);
     slot->to_copy = false;
     if (--lane->uncopied == 0)
         lane->config.wake(lane->config.context);
+}
+
+void slot_ripen(struct lane *lane, struct slot *slot)
+{
+    slot->ripe = true;
+    if (lane->copy->borrowed)
+        slot_copy(lane, slot);
+}
+
+bool slot_is_pinned(const struct lane *lane, const struct slot *slot)
+{
+    return lane->sealed || (slot->ripe && lane->copy->borrowed);
 }
 
 /* ---- Loans */
@@ -190,6 +219,7 @@ static void apply(struct lane *lane, struct slot *slot, struct term earlier, str
     const struct chunk *chunk = slot->chunk;
     struct image *live = lane->config.live;
     bool trained = chunk->kind == VARIABLE_TRAINED;
+    slot_copy(lane, slot);
     struct update update = {
         .optimizer = trained ? &lane->optimizer : &assign,
         .learning_rate = slot->rate,
@@ -251,8 +281,10 @@ static void close_step(struct lane *lane, struct slot *slot, struct term last)
     slot->version = slot->count > 0 ? slot->version + 1 : next_version(lane, slot);
     slot->cursor = 0;
     empty(lane, slot);
-    if (slot->to_copy && slot->version >= lane->copy_step)
-        slot_copy(lane, slot);
+    if (slot->to_copy && slot->version >= lane->copy_step) {
+        slot_ripen(lane, slot);
+        slot_copy(lane, slot); /* now, while it is in the cache */
+    }
     for (uint32_t i = 0; i < lane->peer_count; i++) {
         lane->peers[i]->flags[index_of(lane, slot)] &= ~(ANSWERED | PUBLISHED);
         slot_offer(lane, slot, lane->peers[i]);
@@ -290,41 +322,10 @@ bool slot_is_turn(struct lane *lane, struct slot *slot, const struct peer *peer)
 
 /* ---- Gradients in */
 
-static bool tally(struct step_tally *tally, uint64_t step)
-{
-    bool first = tally->next_step != step + 1;
-    tally->count += first;
-    tally->next_step = step + 1;
-    return first;
-}
-
-static bool check_finite(struct lane *lane, struct slot *slot, struct peer *peer, uint64_t step,
-                         struct term gradient)
-{
-    if (lane->kernels->is_finite(gradient, slot->chunk->count))
-        return true;
-    peer->flags[index_of(lane, slot)] |= REJECTED;
-    if (tally(&peer->rejected, step))
-        log_warning(lane->config.log,
-                    "worker %u's gradient of '%s' in step %" PRIu64
-                    " is not finite, and is dropped",
-                    peer->id, name_of(lane, slot), step);
-    return false;
-}
-
-/* A held gradient is checked only when it is about to be used, so that it is fetched only once. */
-static void check_held(struct lane *lane, struct slot *slot)
-{
-    if (slot->holder && !check_finite(lane, slot, slot->holder, slot->version, slot->sum))
-        empty(lane, slot);
-}
-
 static void close_if_complete(struct lane *lane, struct slot *slot)
 {
-    while (is_complete(lane, slot)) {
-        check_held(lane, slot);
+    while (is_complete(lane, slot))
         close_step(lane, slot, (struct term){0});
-    }
 }
 
 /* Makes the accumulator hold the first gradient as it is, or else add another. */
@@ -344,8 +345,6 @@ static void accumulate(struct lane *lane, struct slot *slot, struct term earlier
 void slots_release(struct lane *lane, struct peer *peer)
 {
     for (struct slot *slot = lane->slots; slot < lane->slots + lane->slot_count; slot++) {
-        if (slot->holder == peer)
-            check_held(lane, slot);
         if (slot->holder == peer)
             accumulate(lane, slot, (struct term){0}, slot->sum);
     }
@@ -381,13 +380,10 @@ static void push_sync(struct lane *lane, struct slot *slot, struct peer *peer, s
                       double rate)
 {
     peer->flags[index_of(lane, slot)] |= ANSWERED;
-    check_held(lane, slot);
     bool first = slot->count == 0;
     bool stays = first && !peer->gradients && !gradient.bf16;
-    bool holds =
-        first && peer->gradients && lane->spec->aggregate != 1 && first_awaited(lane, slot);
-    if (!holds && !check_finite(lane, slot, peer, slot->version, gradient))
-        return;
+    bool holds = first && peer->gradients && !gradient.bf16 && lane->spec->aggregate != 1 &&
+                 first_awaited(lane, slot);
     count_in(lane, slot, peer, gradient.weight, rate);
     if (holds) {
         slot->sum = gradient;
@@ -411,15 +407,14 @@ void slot_push(struct lane *lane, struct slot *slot, struct peer *peer, uint64_t
 {
     peer->flags[index_of(lane, slot)] |= GRANTED;
     if (lane->spec->async) {
-        if (check_finite(lane, slot, peer, step, gradient)) {
-            count_in(lane, slot, peer, gradient.weight, rate);
-            apply(lane, slot, (struct term){0}, gradient);
-            empty(lane, slot);
-        }
+        count_in(lane, slot, peer, gradient.weight, rate);
+        apply(lane, slot, (struct term){0}, gradient);
+        empty(lane, slot);
         slot_offer(lane, slot, peer);
     } else if (step < slot->version) {
         peer->flags[index_of(lane, slot)] |= LATE;
-        tally(&peer->late, step);
+        peer->late_steps += peer->after_late_step != step + 1;
+        peer->after_late_step = step + 1;
         slot_offer(lane, slot, peer);
     } else {
         push_sync(lane, slot, peer, gradient, rate);

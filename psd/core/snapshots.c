@@ -1,4 +1,5 @@
-/* Copies of the shard at one step, for checkpoints and exports.
+/* The shard as it is at one step, for checkpoints and exports: a copy, or where --max-memory leaves
+ * no room for one or the job is over, the live image itself.
  *
  * Shard 0 names the step in an Order before it gives out that step's first token, and has one Order
  * open at a time. Whoever hears an Order carries it to the other shards, and whoever has heard
@@ -10,95 +11,94 @@
 /* An Order that nobody settles gives way to the next after this many timeouts. */
 #define ORDER_PATIENCE 3
 
-void snapshot_release(struct snapshot *snapshot)
-{
-    if (snapshot && --snapshot->holders == 0) {
-        image_destroy(snapshot->image);
-        free(snapshot);
-    }
-}
+#define EARLIEST_MS 5000
+#define EARLY_SHARES 10
+#define EARLY_BYTES_PER_MS 1000 /* under 1% of a slow disk, and of a link to a file server */
 
-/* Takes the image, which may be NULL. */
-static struct snapshot *snapshot_of(struct image *image)
+/* Of the process, beside the job and its copies. */
+#define BASE_BYTES (16 * MIB)
+#define CONNECTION_BYTES (3 * MIB / 2)
+
+/* ---- A snapshot */
+
+struct snapshot *snapshot_of(struct shard *shard, struct image *image, enum snapshot_kind kind)
 {
     struct snapshot *snapshot = image ? calloc(1, sizeof *snapshot) : NULL;
-    if (snapshot)
-        *snapshot = (struct snapshot){.image = image, .holders = 1};
-    else
+    if (!snapshot) {
         image_destroy(image);
+        return NULL;
+    }
+    *snapshot = (struct snapshot){.shard = shard, .image = image, .kind = kind, .holders = 1};
+    shard->copy_bytes += kind == SNAPSHOT_IN_PLACE ? 0 : image_bytes(image);
+    shard->read_files += kind == SNAPSHOT_OF_FILE;
     return snapshot;
 }
 
-/* ---- Fetches */
-
-static void end_fetch(struct session *session, struct point point, const char *failure)
+struct snapshot *snapshot_in_place(struct shard *shard, struct part part)
 {
-    Pb__Point where = point_message(point);
-    Pb__Fetched fetched = PB__FETCHED__INIT;
-    fetched.point = &where;
-    fetched.failure = (char *)failure;
-    channel_send(session->channel, &fetched.base);
-    snapshot_release(session->fetch.source);
-    session->fetch.source = NULL;
-    session->fetch.wants_snapshot = false;
+    return snapshot_of(shard, image_borrow(shard->live, part), SNAPSHOT_IN_PLACE);
 }
 
-static void begin_fetch(struct session *session, struct snapshot *source, uint32_t array_count)
+void snapshot_seal(struct snapshot *snapshot)
 {
-    source->holders++;
-    session->fetch = (struct fetch){.source = source, .array_count = array_count};
-    channel_wake(session->channel);
+    snapshot->sealed = true;
+    snapshot->shard->seals++;
+    lanes_seal(snapshot->shard);
 }
 
-void snapshots_send_piece(struct session *session)
+void snapshot_release(struct snapshot *snapshot)
 {
-    struct fetch *fetch = &session->fetch;
-    if (!fetch->source)
+    if (!snapshot || --snapshot->holders > 0)
         return;
-    const struct image *image = fetch->source->image;
-    if (fetch->next_chunk < image->chunk_count)
-        piece_send(image, fetch->next_chunk++, fetch->array_count, session->channel,
-                   &fetch->gather);
-    else
-        end_fetch(session, image->part.point, "");
+    struct shard *shard = snapshot->shard;
+    shard->copy_bytes -= snapshot->kind == SNAPSHOT_IN_PLACE ? 0 : image_bytes(snapshot->image);
+    shard->read_files -= snapshot->kind == SNAPSHOT_OF_FILE;
+    shard->seals -= snapshot->sealed;
+    if (snapshot->sealed)
+        lanes_seal(shard);
+    lanes_destroy_image(shard, snapshot->image);
+    free(snapshot);
 }
 
-void snapshots_load(struct session *session, struct part wanted)
+static bool has_room(const struct shard *shard, uint64_t bytes)
 {
-    struct shard *shard = session->shard;
-    const struct part *file = catalog_serving(&shard->catalog, wanted);
-    struct part part = file ? *file : wanted;
-    shard->loading = true;
-    shard->loading_part = part;
-    shard->loader = session;
-    shard->config.disk->load(shard->config.disk, part);
+    uint64_t buffers = (uint64_t)shard->worker_count * shard->config.lane_count * CONNECTION_BYTES;
+    return BASE_BYTES + shard->job_bytes + buffers + shard->copy_bytes + bytes <=
+           shard->config.max_bytes;
 }
 
-void snapshots_loaded(struct session *fetcher, struct image *image, const char *failure)
+static struct snapshot *make_snapshot(struct shard *shard, struct order order, bool with_state)
 {
-    struct snapshot *snapshot = snapshot_of(image);
-    if (fetcher && snapshot)
-        begin_fetch(fetcher, snapshot, snapshot->image->array_count);
-    else if (fetcher)
-        end_fetch(fetcher, (struct point){0}, failure ? failure : "psd is out of memory");
-    snapshot_release(snapshot);
+    const struct image *live = shard->live;
+    struct part part = shard_part(shard, order.point);
+    part.last = order.serial == OWN_SERIAL;
+    part.ended = order.serial == FINAL_SERIAL;
+    uint64_t bytes = image_bytes(live) / (with_state ? 1 : live->array_count);
+    struct error ignored;
+    struct image *copy =
+        part.last || part.ended || !has_room(shard, bytes)
+            ? NULL
+            : image_create(part, live->job.bytes, live->job.size, UINT64_MAX, &ignored);
+    if (copy && !with_state)
+        image_drop_state(copy);
+    return copy ? snapshot_of(shard, copy, SNAPSHOT_COPY) : snapshot_in_place(shard, part);
 }
 
-static int receive_fetch(struct session *session, const struct frame *frame, struct error *error)
+static void save(struct shard *shard, struct snapshot *snapshot)
 {
-    struct shard *shard = session->shard;
-    const Pb__Fetch *fetch = frame->header;
-    if (session->fetch.source || session->fetch.wants_snapshot || shard->loader == session)
-        return frame_unexpected(frame, error);
-    if (!fetch->part && shard->phase == PB__PHASE__READY)
-        session->fetch.wants_snapshot = true;
-    else if (!fetch->part)
-        end_fetch(session, (struct point){0}, "it runs no job");
-    else if (shard->loading || !catalog_serving(&shard->catalog, part_from(fetch->part)))
-        end_fetch(session, (struct point){0}, "that file is gone, or another is being read");
-    else
-        snapshots_load(session, part_from(fetch->part));
-    return 0;
+    snapshot->next_saving = shard->saving;
+    shard->saving = snapshot;
+    shard->config.disk->save(shard->config.disk, snapshot->image);
+}
+
+bool snapshots_save_initial(struct shard *shard)
+{
+    struct part part = shard_part(shard, shard->job.start);
+    part.initial = true;
+    struct snapshot *snapshot = snapshot_in_place(shard, part);
+    if (snapshot)
+        save(shard, snapshot);
+    return snapshot != NULL;
 }
 
 /* ---- Carrying out an order */
@@ -150,16 +150,6 @@ static void finish_order(struct shard *shard, struct order order, const char *fa
     }
 }
 
-static void answer_fetchers(struct shard *shard, struct snapshot *snapshot, const char *failure)
-{
-    for (struct session *session = shard->sessions; session; session = session->next) {
-        if (session->fetch.wants_snapshot && snapshot)
-            begin_fetch(session, snapshot, 1);
-        else if (session->fetch.wants_snapshot)
-            end_fetch(session, (struct point){0}, failure);
-    }
-}
-
 void snapshots_poll(struct shard *shard)
 {
     struct snapshot *snapshot = shard->job.snapshot;
@@ -167,18 +157,19 @@ void snapshots_poll(struct shard *shard)
     if (state == SNAPSHOT_PENDING)
         return;
     shard->job.snapshot = NULL;
+    if (snapshot->kind == SNAPSHOT_IN_PLACE)
+        snapshot_seal(snapshot);
+    lanes_order(shard, &(struct order){0}, NULL);
     const char *failure = state == SNAPSHOT_MISSED ? "the order came after its step" : "";
     if (!*failure && snapshot->order.persist && !shard->config.disk)
-        failure = "this shard has no --checkpoint-dir";
-    answer_fetchers(shard, state == SNAPSHOT_WHOLE ? snapshot : NULL, failure);
+        failure = "this shard has --checkpoint-dir none";
+    fetches_answer(shard, state == SNAPSHOT_WHOLE ? snapshot : NULL, failure);
     if (*failure || !needs_file(shard, snapshot->order)) {
         finish_order(shard, snapshot->order, failure);
         snapshot_release(snapshot);
-        return;
+    } else {
+        save(shard, snapshot);
     }
-    snapshot->next_saving = shard->saving;
-    shard->saving = snapshot;
-    shard->config.disk->save(shard->config.disk, snapshot->image);
 }
 
 void snapshots_saved(struct shard *shard, const struct image *image, const char *failure)
@@ -188,12 +179,20 @@ void snapshots_saved(struct shard *shard, const struct image *image, const char 
         link = &(*link)->next_saving;
     struct snapshot *snapshot = *link;
     *link = snapshot->next_saving;
+    struct part part = image->part;
+    part.model = job_fingerprint(image->job.spec);
     if (!failure) {
-        catalog_add(&shard->catalog, image->part, image->job.bytes, image->job.size);
-        log_info(shard->log, "wrote the checkpoint of step %" PRIu64, image->part.point.step);
+        catalog_add(&shard->catalog, part, image->job.bytes, image->job.size);
+        if (!part.initial)
+            log_info(shard->log, "wrote the checkpoint of step %" PRIu64, part.point.step);
     }
-    finish_order(shard, snapshot->order, failure ? failure : "");
+    if (!part.initial)
+        finish_order(shard, snapshot->order, failure ? failure : "");
+    else if (failure)
+        log_error(shard->log, "the job starts without a checkpoint to return to: %s", failure);
     snapshot_release(snapshot);
+    if (part.initial)
+        lifecycle_saved_initial(shard);
 }
 
 void snapshots_cancel(struct shard *shard)
@@ -202,45 +201,30 @@ void snapshots_cancel(struct shard *shard)
         lanes_order(shard, &(struct order){0}, NULL);
     snapshot_release(shard->job.snapshot);
     shard->job.snapshot = NULL;
-    answer_fetchers(shard, NULL, "the job has ended, or is being recovered");
-}
-
-static bool anyone_fetches(const struct shard *shard)
-{
-    for (const struct session *session = shard->sessions; session; session = session->next) {
-        if (session->fetch.wants_snapshot)
-            return true;
-    }
-    return false;
+    fetches_answer(shard, NULL, "the job has ended, or is being recovered");
 }
 
 void snapshots_begin(struct shard *shard, struct order order)
 {
     struct generation *job = &shard->job;
-    const struct job *spec = &shard->live->job;
     struct snapshot *replaced = job->snapshot;
-    struct error error = {""};
+    bool needed =
+        needs_file(shard, order) || order.serial == FINAL_SERIAL || fetches_await_snapshot(shard);
     job->order = order;
     job->order_open = true;
     job->order_done = false;
     job->order_repeats =
         shard->saving || catalog_has(&shard->catalog, shard_part(shard, order.point));
-    job->snapshot = NULL;
-    if (needs_file(shard, order) || anyone_fetches(shard)) {
-        error_format(&error, "psd is out of memory");
-        struct part part = shard_part(shard, order.point);
-        part.last = order.serial == OWN_SERIAL;
-        job->snapshot =
-            snapshot_of(image_create(part, spec->bytes, spec->size, UINT64_MAX, &error));
-    }
+    job->snapshot = needed ? make_snapshot(shard, order, needs_file(shard, order)) : NULL;
     lanes_order(shard, &order, job->snapshot ? job->snapshot->image : NULL);
     snapshot_release(replaced);
     if (job->snapshot) {
         job->snapshot->order = order;
         snapshots_poll(shard);
     } else {
-        answer_fetchers(shard, NULL, error.text);
-        finish_order(shard, order, error.text);
+        const char *failure = needed ? "psd is out of memory" : "";
+        fetches_answer(shard, NULL, failure);
+        finish_order(shard, order, failure);
     }
 }
 
@@ -257,6 +241,17 @@ void snapshots_send_order(struct session *session)
     channel_send(session->channel, &order_message(job->order, &room)->base);
 }
 
+/* A rollback is to cost a young job at most a tenth of its time, as far as its size allows. */
+static uint64_t checkpoint_interval_ms(const struct shard *shard)
+{
+    uint64_t usual_ms = shard->config.checkpoint_ms;
+    if (!shard->config.checkpoints_early || job_is_in_values(shard->live->job.spec))
+        return usual_ms;
+    uint64_t early_ms = max_u64((shard->now_ms - shard->job.began_ms) / EARLY_SHARES,
+                                image_bytes(shard->live) / EARLY_BYTES_PER_MS);
+    return min_u64(usual_ms, max_u64(early_ms, EARLIEST_MS));
+}
+
 static bool is_checkpoint_due(const struct shard *shard)
 {
     const struct shard_config *config = &shard->config;
@@ -266,18 +261,18 @@ static bool is_checkpoint_due(const struct shard *shard)
     return (config->checkpoint_steps &&
             step / config->checkpoint_steps > last / config->checkpoint_steps) ||
            (config->checkpoint_ms &&
-            shard->now_ms - shard->job.checkpoint_ms >= config->checkpoint_ms);
+            shard->now_ms - shard->job.checkpoint_ms >= checkpoint_interval_ms(shard));
 }
 
-void snapshots_at_opening(struct shard *shard)
+static void order_if_due(struct shard *shard, struct point point)
 {
     struct generation *job = &shard->job;
     bool due = is_checkpoint_due(shard);
-    if (job->order_open || !(job->wanted || due) || shard->phase != PB__PHASE__READY)
+    if (job->order_open || !(job->wanted || due) || shard->phase != PB__PHASE__READY ||
+        job->order.serial == OWN_SERIAL)
         return;
-    struct order order = {job->order.serial + 1, job->start, due || job->wanted_persist};
-    order.point.step = shard->queue.next_step;
-    order.point.position = shard->queue.position;
+    struct order order = {job->order.serial + 1, point, due || job->wanted_persist};
+    job->urgent_ms = 0;
     job->wanted = job->wanted_persist = false;
     if (order.persist) {
         job->checkpoint_step = order.point.step;
@@ -293,22 +288,33 @@ void snapshots_at_opening(struct shard *shard)
     snapshots_begin(shard, order);
 }
 
+void snapshots_at_opening(struct shard *shard)
+{
+    shard->job.opened = shard_queue_point(shard);
+    order_if_due(shard, shard->job.opened);
+}
+
 void snapshots_tick(struct shard *shard)
 {
     struct generation *job = &shard->job;
     if (!shard_has_queue(shard))
         return;
-    if (job->order_open && job->order_done &&
+    if (job->order_open && job->order_done && shard->phase == PB__PHASE__READY &&
         shard->now_ms - job->order_done_ms >= (uint64_t)ORDER_PATIENCE * shard->config.timeout_ms)
         job->order_open = false;
     /* With no step under way, or in async mode, there is no opening to wait for. */
     if (job->wanted && (shard->queue.rostered == 0 || shard->live->job.spec->async))
-        snapshots_at_opening(shard);
+        order_if_due(shard, shard_queue_point(shard));
+    /* That works as long as no chunk has closed it, as in a long round of local steps. */
+    else if (job->urgent_ms && shard->now_ms >= job->urgent_ms)
+        order_if_due(shard, job->opened);
 }
 
-void snapshots_want(struct shard *shard, bool persist)
+void snapshots_want(struct shard *shard, bool persist, bool urgent)
 {
     if (shard->config.index == 0) {
+        if (urgent && !shard->job.urgent_ms)
+            shard->job.urgent_ms = shard->now_ms + TERMINATION_MS / 2;
         shard->job.wanted = true;
         shard->job.wanted_persist |= persist;
         snapshots_tick(shard);
@@ -316,23 +322,33 @@ void snapshots_want(struct shard *shard, bool persist)
     }
     Pb__Want want = PB__WANT__INIT;
     want.persist = persist;
+    want.urgent = urgent;
     shard_broadcast(shard, &want.base);
 }
 
 /* ---- News */
 
+void snapshots_subscribe(struct session *session)
+{
+    struct shard *shard = session->shard;
+    if (session->state != SESSION_OPEN || !shard_runs(shard))
+        return;
+    session->subscribed_stamp = shard->job.stamp;
+    if (shard_has_queue(shard))
+        workers_send_news(session);
+    snapshots_send_saved(session);
+}
+
 static void receive_want(struct session *session, const Pb__Want *want)
 {
     struct shard *shard = session->shard;
-    if (session->state == SESSION_OPEN && shard_runs(shard)) {
-        session->subscribed_stamp = shard->job.stamp;
-        if (shard_has_queue(shard))
-            workers_send_news(session);
-        snapshots_send_saved(session);
-    }
+    if (want->persist)
+        custody_retry(shard);
+    snapshots_subscribe(session);
     /* A checkpoint that is bound to fail is tried only for a shard that has to exit. */
     if (shard->config.index == 0 && shard->phase == PB__PHASE__READY)
-        snapshots_want(shard, want->persist && (shard->config.disk || session->worker));
+        snapshots_want(shard, want->persist && (shard->config.disk || session->worker),
+                       want->urgent);
 }
 
 static void receive_order(struct session *session, struct order order)
@@ -346,38 +362,38 @@ static void receive_order(struct session *session, struct order order)
     }
 }
 
-static void receive_settled(struct shard *shard, struct order order, bool whole)
+static void receive_settled(struct shard *shard, struct order order, const Pb__Settled *settled)
 {
+    bool whole = settled->whole, final = order.serial == FINAL_SERIAL;
     bool newest = order.serial == shard->job.order.serial;
-    if (newest)
+    if (newest && (shard->job.order_done || !final)) /* or it is being tried again */
         shard->job.order_open = false;
+    if (newest && final)
+        custody_note_settled(shard, settled);
     if (order.persist && whole && newest)
         shard->job.whole_ns = shard->config.now_ns();
     bool written = needs_file(shard, order) && shard->config.disk;
     if (written && whole)
-        catalog_confirm(&shard->catalog, order.point);
-    else if (written && newest && !shard->job.order_repeats)
+        catalog_confirm(&shard->catalog, order.point, final);
+    else if (written && newest && !final && !shard->job.order_repeats)
         catalog_abandon(&shard->catalog, shard_part(shard, order.point));
     snapshots_tick(shard);
 }
 
-int snapshots_receive(struct session *session, const struct frame *frame, struct error *error)
+void snapshots_receive(struct session *session, const struct frame *frame)
 {
     struct shard *shard = session->shard;
-    if (frame->type == MESSAGE_FETCH)
-        return receive_fetch(session, frame, error);
     if (frame->type == MESSAGE_WANT) {
         receive_want(session, frame->header);
-        return 0;
+        return;
     }
     const Pb__Settled *settled = frame->type == MESSAGE_SETTLED ? frame->header : NULL;
     struct order order = order_from(settled ? settled->order : frame->header);
     if (!session_carries_news(session) || order.point.job != shard->job.start.job ||
         order.point.generation != shard->job.start.generation)
-        return 0;
+        return;
     if (settled)
-        receive_settled(shard, order, settled->whole);
+        receive_settled(shard, order, settled);
     else
         receive_order(session, order);
-    return 0;
 }

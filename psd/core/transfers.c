@@ -75,6 +75,7 @@ static void overwrite(struct lane *lane, struct slot *slot, const Pb__Put *put, 
     struct image *live = lane->config.live;
     const struct chunk *chunk = slot->chunk;
     unsigned end = put->has_state ? live->array_count : 1;
+    slot_copy(lane, slot);
     slot_evict_readers(lane, slot);
     for (unsigned i = put->has_value ? 0 : 1; from && i < end; i++, from += chunk->count)
         memcpy(live->arrays[i] + chunk->shard_offset, from, chunk->count * sizeof *from);
@@ -91,10 +92,13 @@ static int receive_put(struct peer *peer, const struct frame *frame, struct erro
     const Pb__Put *put = frame->header;
     if (frame->payload_size == 0 && check_put(peer, frame, error) < 0)
         return -1;
-    if (peer->put && !lane->kernels->is_finite((struct term){.data = peer->put},
-                                               frame->payload_size / sizeof(float)))
+    if (peer->put && !lane->kernels->is_finite(peer->put, frame->payload_size / sizeof(float)))
         return error_set(error, "it put numbers that are not finite");
     struct slot *slot = &lane->slots[put->chunk];
+    if (lane->sealed && is_untouched(lane, slot)) {
+        lane->any_paused = true;
+        return FRAME_LATER;
+    }
     if (is_untouched(lane, slot))
         overwrite(lane, slot, put, peer->put);
     free(peer->put);

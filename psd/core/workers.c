@@ -71,18 +71,10 @@ static void on_token(void *context UNUSED, struct member *member, const Pb__Toke
     channel_send(session->channel, &told.base);
 }
 
-static struct point queue_point(const struct shard *shard)
-{
-    struct point point = shard->job.start;
-    point.step = shard->queue.next_step;
-    point.position = shard->queue.position;
-    return point;
-}
-
 static void on_last(void *context, struct member *member)
 {
     struct session *session = CONTAINER_OF(member, struct session, member);
-    Pb__Point point = point_message(queue_point(context));
+    Pb__Point point = point_message(shard_queue_point(context));
     Pb__Last last = PB__LAST__INIT;
     Pb__Delays delays;
     last.point = &point;
@@ -118,6 +110,8 @@ static void attach(struct session *session, const Pb__Attach *attach)
     session->state = SESSION_ATTACHED;
     session->worker = shard->job.last_worker_id = id;
     session->observer = attach->observer;
+    session->stores = attach->stores && !attach->observer;
+    shard->job.custody.promised |= session->stores;
     shard->worker_count += !attach->observer;
     shard->had_workers |= !attach->observer;
     shard->changes += !attach->observer;
@@ -135,6 +129,13 @@ static int enlist(struct session *session, const Pb__Enlist *enlist, struct erro
     struct shard *shard = session->shard;
     if (enlist->samples == 0 || enlist->samples > MAX_SAMPLES)
         return error_set(error, "it asked for batches of %" PRIu64 " samples", enlist->samples);
+    if (enlist->quorum > shard_seats(shard)) {
+        shard_describe_seats(shard, error);
+        error_prepend(error, "the job waits for %u workers", enlist->quorum);
+        workers_evict(session, error->text);
+        session_drop(session, true, error->text);
+        return 0;
+    }
     session->enlisted = true;
     session->member = (struct member){
         .id = session->worker,
@@ -154,8 +155,10 @@ static void detach(struct session *session, uint64_t used)
     struct shard *shard = session->shard;
     session->state = SESSION_LEFT;
     shard->worker_count -= !session->observer;
-    if (!session->observer)
+    if (!session->observer) {
         shard->job.left_in_order = used != NO_STEP;
+        shard->job.left_ms = shard->now_ms;
+    }
     shard->connection_count -= (uint32_t)__builtin_popcountll(session->linked_lanes);
     lanes_detach(session);
     journal_leave(session);
@@ -205,6 +208,16 @@ void workers_evict(struct session *session, const char *reason)
     }
 }
 
+void workers_expel(struct session *session, const char *reason)
+{
+    struct error whole;
+    error_format(&whole, "psd evicted this worker: %s", reason);
+    session->expulsion = whole.text;
+    report_to_followers(session->shard);
+    workers_evict(session, reason);
+    session_drop(session, false, whole.text);
+}
+
 static void hear_of_eviction(struct shard *shard, uint32_t worker)
 {
     struct session *session = workers_find(shard, worker);
@@ -226,9 +239,27 @@ static int leave(struct session *session, const Pb__Leave *leave, struct error *
     log_going(session, LOG_INFO, leave->finished ? "has finished" : "has left", "");
     if (shard->phase == PB__PHASE__READY)
         point_raise(&shard->job.reached, leave->horizon, leave->position);
+    custody_note_leave(session, leave->stored);
     if (was_member && leave->finished && shard->queue.member_count == 0)
-        lifecycle_end(shard, queue_point(shard));
+        lifecycle_end(shard, shard_queue_point(shard));
     channel_send(session->channel, &((Pb__Left)PB__LEFT__INIT).base);
+    return 0;
+}
+
+static int note_broken(struct session *session, const Pb__Broken *broken, struct error *error)
+{
+    const Pb__Job *spec = session->shard->live->job.spec;
+    if (broken->variable > spec->n_variables)
+        return error_set(error, "it told of a variable that does not exist");
+    session->watch.rejected++;
+    if (broken->variable)
+        log_warning(session->shard->log,
+                    "worker %u's gradient of '%s' in step %" PRIu64
+                    " is not finite, and is dropped with the rest of that step",
+                    session->worker, spec->variables[broken->variable - 1]->name, broken->step);
+    else
+        log_warning(session->shard->log, "worker %u drops its step %" PRIu64 " as not finite",
+                    session->worker, broken->step);
     return 0;
 }
 
@@ -272,6 +303,8 @@ int workers_receive(struct session *session, const struct frame *frame, struct e
         }
         return 0;
     }
+    if (frame->type == MESSAGE_BROKEN && session->enlisted)
+        return note_broken(session, frame->header, error);
     if (frame->type == MESSAGE_LEAVE && attached)
         return leave(session, frame->header, error);
     if (frame->type == MESSAGE_ROSTER ||

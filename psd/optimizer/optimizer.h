@@ -53,7 +53,7 @@ struct update {
 struct kernels {
     const char *name; /* "avx512", "avx2" or "portable" */
 
-    bool (*is_finite)(struct term term, size_t count); /* ignores the weight */
+    bool (*is_finite)(const float *numbers, size_t count);
 
     /* sum = earlier + last. `earlier` is float, and its data may be `sum` or NULL. The two products
      * are rounded before they are added, here and in `apply`, so two terms commute. */

@@ -1,4 +1,4 @@
-/* checkpoint, export and stop. */
+/* checkpoint, export, evict and stop. */
 #include "psd/psctl/commands.h"
 
 #include <inttypes.h>
@@ -6,9 +6,29 @@
 #include <stdlib.h>
 
 #include "psd/checkpoint/checkpoint.h"
+#include "psd/psctl/resting.h"
 
 #define EXPORT_TRIES 5
 #define RECHECK_TICKS 20
+
+/* Gets each shard's State, and tells of an end that only some have heard of. */
+static int look(struct console *console, struct error *error)
+{
+    console_ask(console, &((Pb__Query)PB__QUERY__INIT).base);
+    if (console_check(console, error) < 0)
+        return -1;
+    for (uint32_t i = 0; i < console->shards.count && !resting_is_so(console); i++) {
+        const Pb__State *state = console_shard(console, i)->state;
+        if (state->phase != PB__PHASE__ENDED)
+            continue;
+        Pb__End end = PB__END__INIT;
+        end.point = state->point;
+        console_tell(console, &end.base);
+        console_ask(console, &((Pb__Query)PB__QUERY__INIT).base);
+        return console_check(console, error);
+    }
+    return 0;
+}
 
 /* The generation that all shards run, at the furthest step. */
 static int find_job(struct console *console, struct point *point, struct error *error)
@@ -18,16 +38,11 @@ static int find_job(struct console *console, struct point *point, struct error *
         return -1;
     *point = point_from(console_shard(console, 0)->report->point);
     for (uint32_t i = 0; i < console->shards.count; i++) {
-        const struct terminal *terminal = console_shard(console, i);
-        struct point own = point_from(terminal->report->point);
-        if (terminal->report->phase == PB__PHASE__EMPTY)
-            return error_set(
-                error, "%s runs no job; a job that has ended is only in its checkpoint folders",
-                terminal->remote.address.text);
-        if (terminal->report->phase == PB__PHASE__LOADING || own.job != point->job ||
-            own.generation != point->generation)
-            return error_set(error,
-                             "the job is being started or recovered; try again when it runs");
+        const Pb__ShardReport *report = console_shard(console, i)->report;
+        struct point own = point_from(report->point);
+        if (report->phase == PB__PHASE__EMPTY || report->phase == PB__PHASE__LOADING ||
+            own.job != point->job || own.generation != point->generation)
+            return error_set(error, "the job is being started, recovered or ended; try again");
     }
     return 0;
 }
@@ -62,19 +77,77 @@ static bool has_checkpoint_since(const struct console *console, struct point poi
            (order->point.step >= point.step || order->serial == FINAL_SERIAL);
 }
 
+static int report_checkpoint(const struct console *console, struct point point)
+{
+    printf("checkpoint of step %" PRIu64 " is whole on %u shard%s\n", point.step,
+           console->shards.count, plural(console->shards.count));
+    return 0;
+}
+
+static int checkpoint_failed(const struct remote *remote, const char *failure, struct error *error)
+{
+    return error_set(error, "the checkpoint failed on %s, and older ones stay: %s",
+                     remote->address.text, failure);
+}
+
+static bool is_anyone_busy(const struct console *console)
+{
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        if (console_shard(console, i)->state->busy)
+            return true;
+    }
+    return false;
+}
+
+/* Shards whose last file failed write it again. Those that have one may have let go of the job. */
+static int checkpoint_resting(struct console *console, struct error *error)
+{
+    struct order end = {.serial = FINAL_SERIAL, .persist = true};
+    if (resting_find(console, true, &end.point, error) < 0)
+        return -1;
+    want_order(console, true);
+    do {
+        for (uint64_t until = console->ticks + 2; console->ticks < until;)
+            console_wait(console, "the checkpoint");
+        /* With --exit-when-done, they exit as soon as it is whole. */
+        if (look(console, error) < 0)
+            return has_checkpoint_since(console, end.point) && !console->shards.settled_failed
+                       ? report_checkpoint(console, end.point)
+                       : -1;
+    } while (is_anyone_busy(console));
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        const struct terminal *terminal = console_shard(console, i);
+        if (terminal->state->phase == PB__PHASE__ENDED && terminal->remote.failure.text[0])
+            return checkpoint_failed(&terminal->remote, terminal->remote.failure.text, error);
+    }
+    if (resting_find(console, false, &end.point, error) < 0)
+        return -1;
+    struct order_room room;
+    Pb__Settled settled = PB__SETTLED__INIT;
+    settled.order = order_message(end, &room);
+    settled.whole = true;
+    console_tell(console, &settled.base);
+    console_ask(console, &((Pb__Status)PB__STATUS__INIT).base);
+    return report_checkpoint(console, end.point);
+}
+
 int command_checkpoint(struct console *console, struct error *error)
 {
     struct point job;
-    if (find_job(console, &job, error) < 0)
+    if (look(console, error) < 0)
         return -1;
     for (uint32_t i = 0; i < console->shards.count; i++) {
         const struct remote *remote = console->shards.by_index[i];
-        if (!remote->keeps_checkpoints)
-            return error_set(
-                error,
-                "%s has no --checkpoint-dir; 'psctl export FILE' saves the values without one",
-                remote->address.text);
+        if (!remote->checkpoint_dir[0])
+            return error_set(error,
+                             "%s has --checkpoint-dir none; 'psctl export FILE' saves the values "
+                             "without one",
+                             remote->address.text);
     }
+    if (resting_is_so(console))
+        return checkpoint_resting(console, error);
+    if (find_job(console, &job, error) < 0)
+        return -1;
     want_order(console, true);
     while (!has_checkpoint_since(console, job)) {
         if (wait_within(console, job, "the checkpoint", error) < 0 &&
@@ -84,22 +157,15 @@ int command_checkpoint(struct console *console, struct error *error)
     for (uint32_t i = 0; i < console->shards.count; i++) {
         const struct remote *remote = console->shards.by_index[i];
         if (remote->failure.text[0])
-            return error_set(error, "the checkpoint failed on %s, and older ones stay: %s",
-                             remote->address.text, remote->failure.text);
+            return checkpoint_failed(remote, remote->failure.text, error);
     }
-    printf("checkpoint of step %" PRIu64 " is whole on %u shard%s\n",
-           console->shards.by_index[0]->saved.point.step, console->shards.count,
-           plural(console->shards.count));
-    return 0;
+    return report_checkpoint(console, console->shards.by_index[0]->saved.point);
 }
 
 /* ---- Export */
 
 static int make_images(struct console *console, struct error *error)
 {
-    console_ask(console, &((Pb__Query)PB__QUERY__INIT).base);
-    if (console_check(console, error) < 0)
-        return -1;
     const struct job *job = &console_shard(console, 0)->job;
     for (uint32_t i = 0; i < console->shards.count; i++) {
         struct terminal *terminal = console_shard(console, i);
@@ -113,27 +179,64 @@ static int make_images(struct console *console, struct error *error)
     return 0;
 }
 
-/* Each shard sends its next snapshot. Returns 1 if those were not of one step. */
+static int fetch_running(struct console *console, struct point *job, struct error *error)
+{
+    if (find_job(console, job, error) < 0 || make_images(console, error) < 0)
+        return -1;
+    console_tell(console, &((Pb__Fetch)PB__FETCH__INIT).base);
+    if (find_job(console, job, error) < 0) /* so that every Fetch is there before the order */
+        return -1;
+    want_order(console, false);
+    return 0;
+}
+
+static int fetch_resting(struct console *console, struct point *point, struct error *error)
+{
+    if (resting_find(console, true, point, error) < 0 || make_images(console, error) < 0)
+        return -1;
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        Pb__Point room;
+        Pb__Part part = part_message(part_at(*point, i, console->shards.count), &room);
+        Pb__Fetch fetch = PB__FETCH__INIT;
+        fetch.part = &part;
+        channel_send(console->shards.by_index[i]->channel, &fetch.base);
+    }
+    return 0;
+}
+
+static int await_image(struct console *console, const struct terminal *terminal, struct point job,
+                       bool resting, struct error *error)
+{
+    while (!terminal->image->part.point.job) {
+        if (terminal->fetch_failure.text[0])
+            return error_set(error, "%s cannot export: %s", terminal->remote.address.text,
+                             terminal->fetch_failure.text);
+        if (resting)
+            console_wait(console, "the values");
+        int result = resting ? console_check(console, error)
+                             : wait_within(console, job, "the next step's values", error);
+        if (result < 0 && !terminal->image->part.point.job)
+            return -1;
+    }
+    if (resting)
+        terminal->image->part.point = job; /* a last file stands for later steps */
+    return 0;
+}
+
+/* Each shard of a running job sends its next snapshot. Returns 1 if those were not of one step. */
 static int fetch_images(struct console *console, struct error *error)
 {
     struct point job;
-    if (find_job(console, &job, error) < 0 || make_images(console, error) < 0)
+    if (look(console, error) < 0)
         return -1;
-    console_tell(console, &((Pb__Fetch)PB__FETCH__INIT).base);
-    if (find_job(console, &job, error) < 0) /* so that every Fetch is there before the order */
+    bool resting = resting_is_so(console);
+    if ((resting ? fetch_resting : fetch_running)(console, &job, error) < 0)
         return -1;
-    want_order(console, false);
     int result = 0;
     for (uint32_t i = 0; i < console->shards.count; i++) {
         const struct terminal *terminal = console_shard(console, i);
-        while (!terminal->image->part.point.job) {
-            if (terminal->fetch_failure.text[0])
-                return error_set(error, "%s cannot export: %s", terminal->remote.address.text,
-                                 terminal->fetch_failure.text);
-            if (wait_within(console, job, "the next step's values", error) < 0 &&
-                !terminal->image->part.point.job)
-                return -1;
-        }
+        if (await_image(console, terminal, job, resting, error) < 0)
+            return -1;
         result |=
             !point_equal(terminal->image->part.point, console_shard(console, 0)->image->part.point);
     }
@@ -159,7 +262,38 @@ int command_export(struct console *console, const char *path, struct error *erro
         images[i] = console_shard(console, i)->image;
     if (checkpoint_export(path, images, console->shards.count, error) < 0)
         return -1;
-    print_exported(console_shard(console, 0)->image->part.point, path);
+    struct point point = console_shard(console, 0)->image->part.point;
+    shard_set_send_stored(&console->shards, point); /* if it is the end */
+    console_ask(console, &((Pb__Status)PB__STATUS__INIT).base);
+    print_exported(point, path);
+    return 0;
+}
+
+/* ---- Evict */
+
+int command_evict(struct console *console, uint32_t worker, struct error *error)
+{
+    console_ask(console, &((Pb__Status)PB__STATUS__INIT).base);
+    struct error name = {""};
+    bool found = false;
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        const Pb__ShardReport *report = console->terminals[i].report;
+        for (size_t w = 0; report && w < report->n_workers; w++) {
+            if (report->workers[w]->id == worker)
+                error_format(&name, "%s", report->workers[w]->name);
+            found |= report->workers[w]->id == worker;
+        }
+    }
+    if (!found && console_check(console, error) < 0)
+        return -1;
+    if (!found)
+        return error_set(error, "the job has no worker %u; psctl status lists their ids", worker);
+    Pb__Evict evict = PB__EVICT__INIT;
+    evict.worker = worker;
+    console_tell(console, &evict.base);
+    console_ask(console, &((Pb__Status)PB__STATUS__INIT).base);
+    text_clean(name.text);
+    printf("evicted worker %u (%s)\n", worker, name.text);
     return 0;
 }
 
@@ -169,12 +303,19 @@ int command_stop(struct console *console, struct error *error)
 {
     int result = console_check(console, error);
     if (result < 0)
-        error_format(error, "%s; any other shard was stopped", error->text);
-    console_tell(console, &((Pb__Stop)PB__STOP__INIT).base);
+        error_format(error, "%s; any other shard was told to stop", error->text);
+    struct point job;
+    struct error ignored;
+    Pb__Stop stop = PB__STOP__INIT;
+    stop.alone = result < 0 || find_job(console, &job, &ignored) < 0 || job.step == 0;
+    console_tell(console, &stop.base);
     for (uint32_t i = 0; i < console->shards.count; i++) {
-        const struct terminal *terminal = &console->terminals[i];
-        while (terminal->remote.channel)
+        struct terminal *terminal = &console->terminals[i];
+        terminal->unstored = false;
+        while (terminal->remote.channel && !terminal->unstored)
             console_wait(console, "the job to end");
+        if (result == 0 && terminal->remote.channel)
+            result = error_set(error, "the job has stopped, but %s", console->held_up.text);
         if (result == 0 && !terminal->exited)
             result = error_set(error, "lost %s before it stopped: %s",
                                terminal->remote.address.text, terminal->loss.text);

@@ -13,6 +13,7 @@ int command_watch(struct console *console, bool json, struct error *error);
 int command_checkpoint(struct console *console, struct error *error);
 int command_export(struct console *console, const char *path, struct error *error);
 void print_exported(struct point point, const char *path);
+int command_evict(struct console *console, uint32_t worker, struct error *error);
 int command_stop(struct console *console, struct error *error);
 
 #endif

@@ -9,6 +9,16 @@
 #define GREETING_TIMEOUT_MS 5000
 #define MAX_REPORT_BYTES (16 * MIB)
 
+/* The advice depends on whether the first shard agrees, which may become known later. */
+static void advise(struct console *console)
+{
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        struct terminal *terminal = &console->terminals[i];
+        if (terminal->other_secret && console->secret)
+            shard_set_advise(&console->shards, &terminal->remote, console->secret, &terminal->loss);
+    }
+}
+
 static void lose(void *owner, enum loss loss, const char *reason)
 {
     struct terminal *terminal = owner;
@@ -17,7 +27,9 @@ static void lose(void *owner, enum loss loss, const char *reason)
     terminal->remote.channel = NULL;
     terminal->report = NULL;
     terminal->expected = false;
+    terminal->other_secret = loss == LOSS_SECRET;
     error_format(&terminal->loss, "%s", reason);
+    advise(terminal->console);
 }
 
 static void introduce(void *owner)
@@ -26,7 +38,23 @@ static void introduce(void *owner)
     struct error whole;
     net_process_name(name, sizeof name);
     error_format(&whole, "psctl on %s", name);
-    remote_open(&((struct terminal *)owner)->remote, whole.text);
+    remote_open(&((struct terminal *)owner)->remote, whole.text, false);
+}
+
+static int keep_state(struct terminal *terminal, const struct frame *frame, struct error *error)
+{
+    uint8_t *packed = malloc(pb__state__get_packed_size(frame->header) + 1);
+    terminal->state =
+        !packed ? NULL
+                : scratch_unpack(&terminal->state_scratch, &pb__state__descriptor, packed,
+                                 pb__state__pack(frame->header, packed), MAX_REPORT_BYTES);
+    free(packed);
+    job_free(&terminal->job);
+    if (!terminal->state)
+        return error_set(error, "out of memory for its state");
+    return frame->payload_size == 0
+               ? 0
+               : job_unpack(&terminal->job, frame->payload, frame->payload_size, error);
 }
 
 static int receive_answer(struct terminal *terminal, const struct frame *frame, struct error *error)
@@ -37,12 +65,11 @@ static int receive_answer(struct terminal *terminal, const struct frame *frame, 
         struct error wrong;
         if (shard_set_welcome(&console->shards, &terminal->remote, frame->header, &wrong) < 0)
             console->wrong_set = wrong;
+        advise(console);
         return 0;
     }
-    if (frame->type == MESSAGE_STATE) {
-        job_free(&terminal->job);
-        return job_unpack(&terminal->job, frame->payload, frame->payload_size, error);
-    }
+    if (frame->type == MESSAGE_STATE)
+        return keep_state(terminal, frame, error);
     if (frame->type != MESSAGE_REPORT)
         return frame_unexpected(frame, error);
     terminal->report = scratch_unpack(&terminal->scratch, &pb__shard_report__descriptor,
@@ -75,12 +102,20 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
         const Pb__Heartbeat *heartbeat = frame->header;
         if (*heartbeat->awaited)
             error_format(&console->awaited, "%s", heartbeat->awaited);
+        terminal->unstored = heartbeat->unstored;
+        if (heartbeat->unstored)
+            error_format(&console->held_up, "%s waits for %s", terminal->remote.address.text,
+                         heartbeat->awaited);
+        return 0;
+    }
+    if (frame->type == MESSAGE_END) {
+        shard_set_send(&console->shards, &terminal->remote, frame->header);
         return 0;
     }
     if (frame->type == MESSAGE_PIECE || frame->type == MESSAGE_FETCHED)
         return receive_fetched(terminal, frame, error);
     if (shard_set_is_whole(&console->shards) && !console->wrong_set.text[0] &&
-        (frame->type == MESSAGE_END || shard_set_relay(&console->shards, &terminal->remote, frame)))
+        shard_set_relay(&console->shards, &terminal->remote, frame))
         return 0;
     return terminal->expected ? receive_answer(terminal, frame, error)
                               : frame_unexpected(frame, error);
@@ -198,11 +233,14 @@ int console_dial(struct console *console, struct error *error)
 {
     static const struct channel_handler handler = {
         .opened = introduce, .receive = receive, .lost = lose};
+    if (console->secret && console->secret->doubted)
+        secret_refresh(console->secret);
     for (uint32_t i = 0; i < console->shards.count; i++) {
         struct terminal *terminal = &console->terminals[i];
         if (terminal->remote.channel)
             continue;
         terminal->expected = true;
+        terminal->other_secret = false;
         terminal->silent_ms = 0;
         terminal->remote.welcomed = false;
         terminal->remote.channel = net_dial(&console->net, &terminal->remote.address, -1);
@@ -229,6 +267,7 @@ void console_close(struct console *console)
     net_free(&console->net);
     for (uint32_t i = 0; i < console->shards.count; i++) {
         scratch_free(&console->terminals[i].scratch);
+        scratch_free(&console->terminals[i].state_scratch);
         job_free(&console->terminals[i].job);
         image_destroy(console->terminals[i].image);
     }

@@ -14,11 +14,15 @@ struct terminal {
     struct error loss; /* why it has no channel */
     bool exited;       /* in good order */
     bool rejected;     /* so that dialling again is useless */
-    bool expected;     /* an answer */
+    bool other_secret;
+    bool expected; /* an answer */
 
     Pb__ShardReport *report; /* the newest, on this connection */
     struct scratch scratch;
-    struct job job; /* from a State */
+    Pb__State *state; /* the same */
+    struct scratch state_scratch;
+    struct job job; /* from that, if it had one */
+    bool unstored;  /* as its newest heartbeat says */
 
     struct image *image; /* being fetched */
     uint32_t fetched_chunks;
@@ -27,14 +31,15 @@ struct terminal {
 
 struct console {
     const struct log *log;
-    const struct secret *secret;
+    struct secret *secret;
     struct net net;
     uv_timer_t tick;
     uint64_t ticks;
     struct terminal *terminals; /* as listed */
     struct shard_set shards;
     struct error wrong_set; /* empty unless the shards do not belong together */
-    struct error awaited;   /* what a shard says that it waits for */
+    struct error awaited;   /* what a shard says that it waits for, */
+    struct error held_up;   /* and one that is `unstored` */
 };
 
 /* Call console_close() whatever the result. */

@@ -1,4 +1,5 @@
-/* psctl: looks at a running job, and checkpoints, exports or stops it. */
+/* psctl: looks at a job, and checkpoints, exports or stops it. */
+#include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <signal.h>
@@ -13,6 +14,7 @@ enum verb {
     VERB_STATUS,
     VERB_EXPORT,
     VERB_CHECKPOINT,
+    VERB_EVICT,
     VERB_STOP,
 };
 
@@ -20,29 +22,41 @@ struct request {
     enum verb verb;
     const char *file, *secret_file;
     struct address *addresses;
-    uint32_t address_count;
+    uint32_t address_count, worker;
     bool json, watch;
     struct words folders;
     struct log log;
 };
 
+static uint32_t read_worker(const struct command *command, const char *text)
+{
+    char *end = NULL;
+    unsigned long long id = strtoull(text, &end, 10);
+    if (!isdigit((unsigned char)*text) || *end || id > UINT32_MAX)
+        flags_fail(command, "evict takes a worker's id, as psctl status shows it; not '%s'", text);
+    return (uint32_t)id;
+}
+
 static void read_words(const struct command *command, struct request *request)
 {
-    static const char *const verbs[] = {"status", "export", "checkpoint", "stop", NULL};
+    static const char *const verbs[] = {"status", "export", "checkpoint", "evict", "stop", NULL};
     const struct words *words = command->words;
     struct error error;
     if (words->count == 0)
-        flags_fail(command, "name a command: status, export, checkpoint or stop");
+        flags_fail(command, "name a command: status, export, checkpoint, evict or stop");
     int verb = flags_choose("command", words->items[0], verbs, &error);
     if (verb < 0)
         flags_fail(command, "%s", error.text);
     request->verb = (enum verb)verb;
-    size_t expected = verb == VERB_EXPORT ? 2 : 1;
+    size_t expected = verb == VERB_EXPORT || verb == VERB_EVICT ? 2 : 1;
     if (words->count < expected)
-        flags_fail(command, "export needs the name of the file to write");
+        flags_fail(command, verb == VERB_EXPORT
+                                ? "export needs the name of the file to write"
+                                : "evict needs a worker's id, as psctl status shows it");
     if (words->count > expected)
         flags_fail(command, "%s does not take '%s'", verbs[verb], words->items[expected]);
     request->file = verb == VERB_EXPORT ? words->items[1] : NULL;
+    request->worker = verb == VERB_EVICT ? read_worker(command, words->items[1]) : 0;
 }
 
 static void parse_request(struct request *request, int argc, char **argv)
@@ -58,20 +72,23 @@ static void parse_request(struct request *request, int argc, char **argv)
          "status: show it every second until Ctrl-C, with rates and the straggler. With --json, "
          "one object a line",
          .boolean = &request->watch, .variable = FLAGS_NO_VARIABLE},
-        {"from", "DIR", "export: read these checkpoint folders instead of a running job",
+        {"from", "DIR", "export: read these checkpoint folders instead of asking the shards",
          .list = &request->folders, .variable = FLAGS_NO_VARIABLE},
-        {"secret-file", "FILE", "the file that psd was given", .string = &request->secret_file},
+        {"secret-file", "FILE", "the file that psd was given, if any, or 'none'",
+         .string = &request->secret_file},
         {0},
     };
     struct command command = {
         .name = "psctl",
         .usage = "COMMAND --ps LIST [FLAGS]",
         .summary =
-            "Looks at a running psd job, and checkpoints, exports or stops it.\n\n"
+            "Looks at a psd job, and checkpoints, exports or stops it.\n\n"
             "Commands:\n"
             "  status       the step, each worker's rate and lag, and who is being waited for\n"
-            "  export FILE  write the values of one step to a safetensors file\n"
+            "  export FILE  write the values of one step, or the final ones, to a safetensors "
+            "file\n"
             "  checkpoint   write a checkpoint now, and wait until every shard has it\n"
+            "  evict ID     take a worker off the roster. It joins again when its loop goes on\n"
             "  stop         end the job after this step, and then the shards",
         .examples = "psctl status --ps host0:50000,host1:50000\n"
                     "psctl status --watch --ps host0:50000,host1:50000\n"
@@ -121,6 +138,8 @@ static int run_command(const struct request *request, struct console *console, s
         return command_export(console, request->file, error);
     case VERB_CHECKPOINT:
         return command_checkpoint(console, error);
+    case VERB_EVICT:
+        return command_evict(console, request->worker, error);
     default:
         return command_stop(console, error);
     }
@@ -129,10 +148,9 @@ static int run_command(const struct request *request, struct console *console, s
 static int talk_to_shards(const struct request *request, struct error *error)
 {
     struct secret secret;
-    if (request->secret_file && secret_read(&secret, request->secret_file, error) < 0)
+    struct console console = {.log = &request->log};
+    if (secret_open(&secret, request->secret_file, SECRET_FOR_CLIENT, &console.secret, error) < 0)
         return -1;
-    struct console console = {.log = &request->log,
-                              .secret = request->secret_file ? &secret : NULL};
     int result = console_init(&console, request->addresses, request->address_count, error);
     if (result == 0)
         result = run_command(request, &console, error);

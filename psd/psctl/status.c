@@ -123,6 +123,8 @@ static const char *job_state(const struct console *console, const Pb__ShardRepor
         const Pb__ShardReport *report = console->terminals[i].report;
         if (!report)
             return "shard unreachable";
+        if (lead->phase == PB__PHASE__ENDED && lead->unstored)
+            return "ended, and not stored";
         if (lead->phase == PB__PHASE__ENDED)
             return "ended";
         if (report->phase != lead->phase || report->phase == PB__PHASE__LOADING)

@@ -3,32 +3,27 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
-#include "psd/psrun/note.h"
+#include "psd/psrun/awake.h"
 #include "psd/psrun/seat.h"
 
-#define REDIAL_MS 200
-#define ANSWER_MS 5000 /* for a door or a shard */
 #define WORKER_GRACE_MS 15000
-#define SHARD_GRACE_MS 120000 /* it may be writing a checkpoint */
+#define SHARD_GRACE_MS 600000 /* it may be writing a checkpoint */
 #define MAX_RESTARTS 3
 
-/* A shard that `psctl stop` or the scheduler ended is followed by the rest of the job within this.
- */
+/* If `psctl stop` or the scheduler has ended a shard, the chief says so within this. */
 #define RESTART_DELAY_MS 1000
 
-static uint64_t now_ms(const struct agent *agent)
+/* NULL unless the chief can be told something. */
+static struct channel *to_chief(const struct agent *agent)
 {
-    return uv_now(&agent->net->loop);
+    return uplink_channel(&agent->uplink);
 }
 
 /* ---- Stopping */
 
 /* With a `number` of 0, the child has its signal from the scheduler. */
-static void ask_to_stop(const struct agent *agent, struct child *child, int number,
-                        uint64_t grace_ms)
+static void ask_to_stop(struct child *child, int number, uint64_t grace_ms)
 {
     if (!child->signalled && number) {
         child_signal(child, number);
@@ -36,7 +31,7 @@ static void ask_to_stop(const struct agent *agent, struct child *child, int numb
     }
     child->signalled = true;
     if (!child->kill_at_ms)
-        child->kill_at_ms = now_ms(agent) + grace_ms;
+        child->kill_at_ms = awake_ms() + grace_ms;
 }
 
 static void stop_workers(struct agent *agent, int number)
@@ -44,14 +39,14 @@ static void stop_workers(struct agent *agent, int number)
     agent->stopping = true;
     agent->preparing = false;
     for (size_t i = 0; i < agent->worker_count; i++)
-        ask_to_stop(agent, &agent->workers[i].child, number, WORKER_GRACE_MS);
+        ask_to_stop(&agent->workers[i].child, number, WORKER_GRACE_MS);
 }
 
 static void report_fault(struct agent *agent, int status, bool fatal, int number, const char *text)
 {
     agent->status = agent->status ? agent->status : status; /* in case there is no verdict */
-    note_send(agent->connected ? agent->channel : NULL, "fault", "{si sb si so}", "status", status,
-              "fatal", fatal, "signal", number, "text", note_text(text));
+    note_send(to_chief(agent), "fault", "{si sb si so}", "status", status, "fatal", fatal, "signal",
+              number, "text", note_text(text));
     if (fatal)
         stop_workers(agent, number);
 }
@@ -69,8 +64,9 @@ void agent_interrupt(struct agent *agent, int number, bool everywhere)
     error_format(&cause, "psrun on %s got signal %d (%s)", agent->place->host, number,
                  strsignal(number));
     int passed = number == SIGINT ? SIGINT : SIGTERM;
+    note_send(to_chief(agent), "interrupt", "{}");
     report_fault(agent, EXIT_SIGNAL_BASE + number, true, everywhere ? 0 : passed, cause.text);
-    agent->over |= !agent->connected;
+    agent->over |= !agent->uplink.connected;
 }
 
 void agent_signal(struct agent *agent, int number, bool shards)
@@ -83,40 +79,21 @@ void agent_signal(struct agent *agent, int number, bool shards)
 
 /* ---- Notes */
 
-/* A secret of our own making lives in memory, so that no end of psrun leaves a file behind. */
-static int keep_secret(struct agent *agent, const char *text, struct error *error)
-{
-    char pid[32] = "";
-    if (agent->settings->secret_file) {
-        if (!realpath(agent->settings->secret_file, agent->secret_file))
-            snprintf(agent->secret_file, PATH_MAX, "%s", agent->settings->secret_file);
-    } else {
-        int fd = memfd_create("psd-secret", MFD_CLOEXEC);
-        if (fd < 0 || write(fd, text, strlen(text)) < 0 ||
-            readlink("/proc/self", pid, sizeof pid - 1) < 0)
-            return error_set(error, "cannot keep a secret under /proc (%s); give --secret-file",
-                             strerror(errno));
-        snprintf(agent->secret_file, PATH_MAX, "/proc/%s/fd/%d", pid, fd);
-    }
-    return secret_read(&agent->secret, agent->secret_file, error);
-}
-
 static bool on_plan(void *owner, json_t *note)
 {
     struct agent *agent = owner;
-    const char *secret;
     json_t *numbers;
-    int count, loopback;
-    if (agent->shards || json_unpack(note, "{ss so si sb}", "secret", &secret, "shards", &numbers,
+    int agreed, count, loopback;
+    if (agent->shards || json_unpack(note, "{sb so si sb}", "agreed", &agreed, "shards", &numbers,
                                      "count", &count, "loopback", &loopback) < 0)
         return false;
     agent->shards = calloc(json_array_size(numbers) + 1, sizeof *agent->shards);
     if (!agent->shards || agent->stopping)
         return agent->shards;
     agent->preparing = true;
-    agent->began_ms = now_ms(agent);
+    agent->planned_ms = awake_ms();
     struct error error;
-    int status = keep_secret(agent, secret, &error) < 0 ? EXIT_FAILURE : 0;
+    int status = trust_settle(&agent->place->trust, agreed, &error) < 0 ? EXIT_FAILURE : 0;
     for (size_t i = 0; i < json_array_size(numbers) && status == 0; i++) {
         agent->shards[agent->shard_count++] = (struct shard_process){
             .settings = agent->settings,
@@ -124,7 +101,7 @@ static bool on_plan(void *owner, json_t *note)
             .count = count,
             .local_index = (int)i,
             .host = loopback ? "127.0.0.1" : agent->place->address,
-            .secret_file = agent->secret_file,
+            .trust = &agent->place->trust,
         };
         status = shard_process_start(&agent->shards[i], &agent->net->loop, &error);
     }
@@ -135,7 +112,7 @@ static bool on_plan(void *owner, json_t *note)
 
 static void report_exit(struct agent *agent, int rank, int status, const char *how)
 {
-    note_send(agent->channel, "exited", "{si si so}", "worker", rank, "status", status, "how",
+    note_send(to_chief(agent), "exited", "{si si so}", "worker", rank, "status", status, "how",
               note_text(how));
 }
 
@@ -150,7 +127,7 @@ static void start_worker(struct agent *agent, const struct seat *seat)
         snprintf(tag, sizeof tag, "[rank %d] ", worker->rank);
     struct child_plan plan = {
         .argv = agent->settings->program,
-        .tag = seat->job.count > 1 ? tag : NULL,
+        .tag = seat->job.count > 1 || agent->place->tasks > 1 ? tag : NULL,
         .has_input = worker->rank == 0,
         .prepare = seat_take,
         .context = seat,
@@ -166,15 +143,14 @@ static void start_worker(struct agent *agent, const struct seat *seat)
 static bool on_start(void *owner, json_t *note)
 {
     struct agent *agent = owner;
-    struct seat seat = {.secret_file = agent->secret_file};
+    struct seat seat = {.secret_file = agent->place->trust.file};
     json_t *seats;
     if (agent->workers ||
         json_unpack(note, "{ss so}", "servers", &seat.servers, "seats", &seats) < 0)
         return false;
     if (agent->place->task == 0)
-        log_info(&agent->settings->log,
-                 "on %s, watch it with: psctl status --secret-file %s --ps %s", agent->place->host,
-                 agent->secret_file, seat.servers);
+        log_info(&agent->settings->log, "on %s, watch it with: psctl status %s", agent->place->host,
+                 shards_psctl_flags(&agent->place->trust, seat.servers));
     agent->workers = calloc(json_array_size(seats) + 1, sizeof *agent->workers);
     for (size_t i = 0; agent->workers && i < json_array_size(seats); i++) {
         if (json_unpack(json_array_get(seats, i), "[iiiiiiii]", &seat.job.index, &seat.job.count,
@@ -202,6 +178,29 @@ static bool on_idle(void *owner, json_t *note UNUSED)
     return true;
 }
 
+static bool on_dismiss(void *owner, json_t *note)
+{
+    struct agent *agent = owner;
+    const char *reason;
+    int rank;
+    if (json_unpack(note, "{si ss}", "worker", &rank, "reason", &reason) < 0)
+        return false;
+    for (size_t i = 0; i < agent->worker_count; i++) {
+        struct child *child = &agent->workers[i].child;
+        if (agent->workers[i].rank != rank || !child->pid || child->signalled)
+            continue;
+        log_warning(&agent->settings->log, "ending rank %d, since %s", rank, reason);
+        ask_to_stop(child, SIGTERM, min_u64(agent->settings->timeout_ms, WORKER_GRACE_MS));
+    }
+    return true;
+}
+
+static bool on_retire(void *owner, json_t *note UNUSED)
+{
+    ((struct agent *)owner)->retired = true;
+    return true;
+}
+
 static bool on_save(void *owner, json_t *note)
 {
     struct agent *agent = owner;
@@ -209,11 +208,11 @@ static bool on_save(void *owner, json_t *note)
     struct error error;
     if (agent->saver.pid || json_unpack(note, "{ss}", "servers", &servers) < 0)
         return false;
-    if (shards_order_checkpoint(&agent->saver, servers, agent->secret_file, &error) != 0) {
+    if (shards_order_checkpoint(&agent->saver, servers, agent->place->trust.file, &error) != 0) {
         log_warning(&agent->settings->log, "%s; the last checkpoint may not be whole", error.text);
-        note_send(agent->channel, "saved", "{}");
+        note_send(to_chief(agent), "saved", "{}");
     }
-    agent->saver.kill_at_ms = now_ms(agent) + SHARD_GRACE_MS;
+    agent->saver.kill_at_ms = awake_ms() + SHARD_GRACE_MS;
     return true;
 }
 
@@ -223,18 +222,17 @@ static bool on_stop(void *owner, json_t *note)
     return true;
 }
 
-static bool on_end(void *owner, json_t *note UNUSED)
+static bool on_end(void *owner, json_t *note)
 {
     struct agent *agent = owner;
+    agent->excused = json_is_true(json_object_get(note, "excused"));
     agent->stopping = agent->ending = true;
     return true;
 }
 
 static void hang_up(struct agent *agent, int status)
 {
-    if (agent->channel)
-        channel_close(agent->channel);
-    agent->channel = NULL;
+    uplink_close(&agent->uplink);
     agent->status = status;
     agent->over = true;
 }
@@ -259,76 +257,31 @@ static bool on_refusal(void *owner, json_t *note)
     return true;
 }
 
-/* ---- The connection */
+static void on_loss(void *owner, const char *reason)
+{
+    struct agent *agent = owner;
+    report_fault(agent, EXIT_FAILURE, true, SIGTERM, reason);
+    agent->over |= !agent->uplink.connected;
+}
 
-static int receive(void *owner, const struct frame *frame, struct error *error)
+void agent_init(struct agent *agent, struct net *net, const struct settings *settings,
+                struct place *place)
 {
     static const struct note_handler handlers[] = {
-        {"plan", on_plan},       {"start", on_start},     {"idle", on_idle},
-        {"save", on_save},       {"stop", on_stop},       {"end", on_end},
-        {"verdict", on_verdict}, {"refusal", on_refusal}, {0},
+        {"plan", on_plan},
+        {"start", on_start},
+        {"idle", on_idle},
+        {"save", on_save},
+        {"stop", on_stop},
+        {"end", on_end},
+        {"verdict", on_verdict},
+        {"refusal", on_refusal},
+        {"dismiss", on_dismiss},
+        {"retire", on_retire},
+        {0},
     };
-    return note_receive(handlers, owner, frame, error);
-}
-
-static void greet(void *owner)
-{
-    struct agent *agent = owner;
-    const struct place *place = agent->place;
-    agent->connected = true;
-    note_send(agent->channel, "hello", "{ss si si so ss so si si}", "version", PSD_VERSION, "task",
-              place->task, "tasks", place->tasks, "host", note_text(place->host), "address",
-              place->address, "door", note_text(place->doors[agent->door].host), "cpus",
-              seat_cpu_mark(), "gpus", seat_gpu_mark(place));
-}
-
-static void lose(void *owner, enum loss loss, const char *reason)
-{
-    struct agent *agent = owner;
-    agent->channel = NULL;
-    if (agent->connected) {
-        log_error(&agent->settings->log, "task %d has lost task 0 (%s); stopping",
-                  agent->place->task, reason);
-        report_fault(agent, EXIT_FAILURE, true, SIGTERM, reason);
-        return;
-    }
-    if (loss == LOSS_REJECTED || (agent->door == 0 && agent->obstacle_kind != LOSS_REJECTED)) {
-        error_format(&agent->obstacle, "%s (%s)", agent->place->doors[agent->door].text,
-                     loss == LOSS_REJECTED ? "another job, or another --secret-file" : reason);
-        agent->obstacle_kind = loss;
-    }
-    agent->door = (agent->door + 1) % agent->place->door_count;
-    agent->dial_ms = now_ms(agent) + (agent->door == 0 ? REDIAL_MS : 0);
-}
-
-static void seek_chief(struct agent *agent)
-{
-    static const struct channel_handler handler = {
-        .opened = greet, .receive = receive, .lost = lose};
-    const struct log *log = &agent->settings->log;
-    if (!agent->began_ms)
-        agent->began_ms = agent->reminded_ms = now_ms(agent);
-    bool late = now_ms(agent) - agent->began_ms >= settings_start_ms(agent->settings);
-    if (agent->channel && (late || now_ms(agent) >= agent->dial_ms + ANSWER_MS)) {
-        channel_close(agent->channel);
-        lose(agent, LOSS_BROKEN, "no answer");
-    }
-    if (late) {
-        log_error(log, "task %d on %s cannot reach task 0 at %s; the hosts need TCP between them",
-                  agent->place->task, agent->place->host, agent->obstacle.text);
-        hang_up(agent, EXIT_FAILURE);
-        return;
-    }
-    if (*agent->obstacle.text && now_ms(agent) - agent->reminded_ms >= REMINDER_MS) {
-        agent->reminded_ms = now_ms(agent);
-        log_info(log, "task %d waits for task 0 at %s", agent->place->task, agent->obstacle.text);
-    }
-    if (agent->channel || now_ms(agent) < agent->dial_ms)
-        return;
-    agent->dial_ms = now_ms(agent);
-    agent->channel = net_dial(agent->net, &agent->place->doors[agent->door], -1);
-    if (agent->channel)
-        channel_start(agent->channel, SIDE_CLIENT, &agent->place->key, &handler, agent);
+    *agent = (struct agent){.net = net, .settings = settings, .place = place};
+    agent->uplink = (struct uplink){net, settings, place, handlers, on_loss, .owner = agent};
 }
 
 /* ---- Children */
@@ -337,7 +290,7 @@ static void seek_chief(struct agent *agent)
 static int watch_child(struct agent *agent, struct child *child, const char *kind, int number,
                        struct error *how)
 {
-    if (child->pid && child->kill_at_ms && now_ms(agent) >= child->kill_at_ms) {
+    if (child->pid && child->kill_at_ms && awake_ms() >= child->kill_at_ms) {
         log_warning(&agent->settings->log, "%s %d does not stop, so it is killed", kind, number);
         child_signal(child, SIGKILL);
         child->kill_at_ms = UINT64_MAX;
@@ -350,38 +303,19 @@ static void shard_ended(struct agent *agent, struct shard_process *shard, int st
 {
     struct error cause;
     error_format(&cause, "shard %d on %s %s", shard->index, agent->place->host, how);
-    if (agent->stopping) {
-        if (status)
+    if (agent->stopping || agent->retired) {
+        if (status && !(status == EXIT_FAILURE && agent->excused))
             report_fault(agent, status, false, 0, cause.text);
     } else if (!shard->answered || shard->restarts == MAX_RESTARTS) {
         error_prepend(&cause, shard->answered ? "a shard keeps failing" : "a shard cannot start");
         report_fault(agent, status ? status : EXIT_FAILURE, true, SIGTERM, cause.text);
     } else {
-        shard->restart_at_ms = now_ms(agent) + RESTART_DELAY_MS;
+        shard->restart_at_ms = awake_ms() + RESTART_DELAY_MS;
         if (status == 0)
             return;
         log_warning(&agent->settings->log, "%s; it will be started again", cause.text);
         report_fault(agent, status, false, 0, cause.text);
     }
-}
-
-/* A job whose last checkpoint is missing has not succeeded, and only the shard knows. */
-static void end_shard(struct agent *agent, struct shard_process *shard)
-{
-    if (!shard->child.pid || shard->child.signalled)
-        return;
-    if (agent->settings->checkpoint_dir && !shard->last_asked_ms) {
-        shard->last_asked_ms = now_ms(agent);
-        shard_process_ask(shard, agent->net, &agent->secret);
-    }
-    if (shard->probe.channel && now_ms(agent) - shard->last_asked_ms < ANSWER_MS)
-        return;
-    if (*shard->checkpoint_failure.text) {
-        error_prepend(&shard->checkpoint_failure, "the last checkpoint of shard %d failed",
-                      shard->index);
-        report_fault(agent, EXIT_FAILURE, false, 0, shard->checkpoint_failure.text);
-    }
-    ask_to_stop(agent, &shard->child, shards_stop_signal(), SHARD_GRACE_MS);
 }
 
 static void watch_shard(struct agent *agent, struct shard_process *shard)
@@ -391,8 +325,9 @@ static void watch_shard(struct agent *agent, struct shard_process *shard)
     if (status >= 0)
         shard_ended(agent, shard, status, error.text);
     if (agent->ending)
-        end_shard(agent, shard);
-    if (agent->stopping || !shard->restart_at_ms || now_ms(agent) < shard->restart_at_ms)
+        ask_to_stop(&shard->child, shards_stop_signal(), SHARD_GRACE_MS);
+    if (agent->stopping || agent->retired || !shard->restart_at_ms ||
+        awake_ms() < shard->restart_at_ms)
         return;
     shard->restart_at_ms = 0;
     shard->restarts++;
@@ -409,8 +344,8 @@ static void await_shards(struct agent *agent)
         struct error error;
         if (shard->answered) {
             json_array_append_new(ports, json_integer(shard->port));
-        } else if (now_ms(agent) - agent->began_ms < settings_start_ms(agent->settings)) {
-            shard_process_ask(shard, agent->net, &agent->secret);
+        } else if (awake_ms() - agent->planned_ms < settings_start_ms(agent->settings)) {
+            shard_process_ask(shard, agent->net);
         } else {
             error_format(&error,
                          "shard %d does not answer (%s); if it is only slow, raise --timeout",
@@ -420,19 +355,17 @@ static void await_shards(struct agent *agent)
     }
     if (agent->preparing && json_array_size(ports) == agent->shard_count) {
         agent->preparing = false;
-        note_send(agent->channel, "ready", "{sO}", "ports", ports);
+        note_send(to_chief(agent), "ready", "{sO}", "ports", ports);
     }
     json_decref(ports);
 }
 
 void agent_tick(struct agent *agent)
 {
-    if (agent->over)
+    if (!agent->over)
+        uplink_tick(&agent->uplink);
+    if (agent->over || !agent->uplink.connected)
         return;
-    if (!agent->connected) {
-        seek_chief(agent);
-        return;
-    }
     bool running = false;
     for (size_t i = 0; i < agent->worker_count; i++) {
         struct worker_process *worker = &agent->workers[i];
@@ -443,8 +376,8 @@ void agent_tick(struct agent *agent)
         running |= worker->child.pid != 0;
     }
     if (watch_child(agent, &agent->saver, "psctl in task", 0, &(struct error){0}) >= 0)
-        note_send(agent->channel, "saved", "{}");
-    agent->ending |= !agent->channel && !running;
+        note_send(to_chief(agent), "saved", "{}");
+    agent->ending |= !to_chief(agent) && !running;
     for (size_t i = 0; i < agent->shard_count; i++) {
         watch_shard(agent, &agent->shards[i]);
         running |= agent->shards[i].child.pid != 0;
@@ -453,11 +386,7 @@ void agent_tick(struct agent *agent)
         await_shards(agent);
     if (agent->ending && !running && !agent->done) {
         agent->done = true;
-        note_send(agent->channel, "done", "{}");
+        note_send(to_chief(agent), "done", "{}");
     }
-    agent->over = agent->done && !agent->channel;
-    if (agent->channel && now_ms(agent) - agent->second_ms >= 1000) {
-        agent->second_ms = now_ms(agent);
-        channel_send(agent->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
-    }
+    agent->over = agent->done && !to_chief(agent);
 }

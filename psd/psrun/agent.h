@@ -2,10 +2,8 @@
 #ifndef PSD_PSRUN_AGENT_H
 #define PSD_PSRUN_AGENT_H
 
-#include <limits.h>
-
-#include "psd/psrun/place.h"
 #include "psd/psrun/shards.h"
+#include "psd/psrun/uplink.h"
 
 struct worker_process {
     struct child child;
@@ -13,30 +11,28 @@ struct worker_process {
 };
 
 struct agent {
-    /* Set by the owner. */
     struct net *net;
     const struct settings *settings;
-    const struct place *place;
+    struct place *place;
 
-    struct channel *channel; /* to the chief */
-    size_t door;
-    uint64_t began_ms, dial_ms, second_ms, reminded_ms;
-    struct error obstacle; /* the most telling reason why no door has opened */
-    enum loss obstacle_kind;
+    struct uplink uplink;
+    uint64_t planned_ms;
 
-    char secret_file[PATH_MAX];
-    struct secret secret;
     struct shard_process *shards;
     struct worker_process *workers;
     struct child saver; /* psctl, which orders the last checkpoint of an unfinished job */
     size_t shard_count, worker_count;
 
-    bool connected; /* ever */
     bool preparing; /* its shards have yet to answer */
+    bool retired;   /* no shard is to be started again */
+    bool excused;   /* a shard may exit 1 for a last checkpoint that nobody asked for */
     bool stopping, ending, done;
     bool over; /* the process may exit with `status` */
     int status;
 };
+
+void agent_init(struct agent *agent, struct net *net, const struct settings *settings,
+                struct place *place);
 
 /* Several times a second, and when a child has ended. */
 void agent_tick(struct agent *agent);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "psd/psrun/awake.h"
 #include "psd/psrun/note.h"
 
 #define LINGER_MS 5000
@@ -16,13 +17,8 @@ struct caller {
     struct channel *channel;
     int task; /* -1 before the hello */
     bool ready, done;
-    uint64_t since_ms;
+    uint64_t since_ms, heard_ms;
 };
-
-static uint64_t now_ms(const struct chief *chief)
-{
-    return uv_now(&chief->listener.net->loop);
-}
 
 static struct caller *find_task(const struct chief *chief, int task)
 {
@@ -47,7 +43,7 @@ static struct caller *reachable(struct caller *caller)
 static void enter(struct chief *chief, enum stage stage)
 {
     chief->stage = stage;
-    chief->stage_ms = chief->reminded_ms = now_ms(chief);
+    chief->stage_ms = chief->reminded_ms = awake_ms();
 }
 
 /* ---- Failures */
@@ -82,7 +78,7 @@ static void worker_ended(struct chief *chief, int rank, int status, const char *
         return;
     chief->has_exited[rank] = true;
     chief->live_workers--;
-    chief->reminded_ms = now_ms(chief);
+    chief->reminded_ms = awake_ms();
     if (status == 0 || chief->stage != STAGE_RUNNING)
         return;
     struct error cause;
@@ -99,14 +95,20 @@ static void worker_ended(struct chief *chief, int rank, int status, const char *
 
 static void send_plans(struct chief *chief)
 {
-    char secret[PLACE_TOKEN_BYTES];
-    place_make_token(secret);
     deal_out(&chief->deal);
     enter(chief, STAGE_PREPARING);
     EACH_TASK(caller, chief)
-        note_send(caller->channel, "plan", "{ss so si sb}", "secret", secret, "shards",
-                  deal_shards(&chief->deal, caller->task), "count", chief->deal.shard_count,
-                  "loopback", chief->deal.host_count == 1);
+        note_send(caller->channel, "plan", "{sb so si sb}", "agreed", !chief->secrets_differ,
+                  "shards", deal_shards(&chief->deal, caller->task), "count",
+                  chief->deal.shard_count, "loopback", chief->deal.host_count == 1);
+}
+
+static void ask_first_shard(struct chief *chief)
+{
+    char address[ADDRESS_BYTES];
+    deal_address(&chief->deal, 0, 0, address);
+    probe_ask(&chief->probe, chief->listener.net, address, chief->place->trust.secret,
+              settings_silence_ms(chief->settings));
 }
 
 static void start_workers(struct chief *chief)
@@ -119,6 +121,7 @@ static void start_workers(struct chief *chief)
     chief->live_workers = deal->worker_count;
     chief->started = true;
     enter(chief, STAGE_RUNNING);
+    ask_first_shard(chief);
     EACH_TASK(caller, chief)
         note_send(caller->channel, "start", "{so so}", "servers", deal_servers(deal, caller->task),
                   "seats", deal_seats(deal, caller->task));
@@ -138,11 +141,17 @@ static void give_verdict(struct chief *chief)
         note_send(caller->channel, "verdict", "{si}", "status", chief->status);
 }
 
+/* Default checkpoints are no result that the user has asked for, if every worker is content. */
+static bool needs_values(const struct chief *chief)
+{
+    return chief->status || chief->settings->checkpoint_dir;
+}
+
 static void end_shards(struct chief *chief)
 {
     enter(chief, STAGE_ENDING);
     EACH_TASK(caller, chief)
-        note_send(caller->channel, "end", "{}");
+        note_send(caller->channel, "end", "{sb}", "excused", !needs_values(chief));
 }
 
 /* The shards would write a last checkpoint unasked, but only of an ordered one do they learn that
@@ -150,13 +159,15 @@ static void end_shards(struct chief *chief)
 static void after_workers(struct chief *chief)
 {
     const struct caller *first = find_task(chief, 0);
-    bool may_be_unfinished = chief->started && chief->status;
-    if (!may_be_unfinished || !chief->settings->checkpoint_dir || !first || !first->channel) {
+    probe_close(&chief->probe);
+    if (!chief->started || chief->lost_a_shard || !first || !first->channel) {
         end_shards(chief);
-        return;
+    } else if (!chief->status || !settings_keep_checkpoints(chief->settings)) {
+        enter(chief, STAGE_STORING);
+    } else {
+        enter(chief, STAGE_SAVING);
+        note_send(first->channel, "save", "{so}", "servers", deal_servers(&chief->deal, 0));
     }
-    enter(chief, STAGE_SAVING);
-    note_send(first->channel, "save", "{so}", "servers", deal_servers(&chief->deal, 0));
 }
 
 /* Runs after every event. */
@@ -196,12 +207,12 @@ static bool on_hello(void *owner, json_t *note)
     struct caller *caller = owner;
     struct chief *chief = caller->chief;
     struct task said = {0};
-    const char *version, *host, *address, *door;
+    const char *version, *host, *address, *door, *mark;
     int task, tasks;
     if (caller->task >= 0 ||
-        json_unpack(note, "{ss si si ss ss ss si si}", "version", &version, "task", &task, "tasks",
-                    &tasks, "host", &host, "address", &address, "door", &door, "cpus",
-                    &said.cpu_mark, "gpus", &said.gpu_mark) < 0)
+        json_unpack(note, "{ss si si ss ss ss si si ss}", "version", &version, "task", &task,
+                    "tasks", &tasks, "host", &host, "address", &address, "door", &door, "cpus",
+                    &said.cpu_mark, "gpus", &said.gpu_mark, "mark", &mark) < 0)
         return false;
     const char *wrong = check_hello(chief, task, tasks, version);
     if (wrong) {
@@ -220,6 +231,9 @@ static bool on_hello(void *owner, json_t *note)
     snprintf(said.host, sizeof said.host, "%s", host);
     snprintf(said.address, sizeof said.address, "%s", address);
     snprintf(said.door, sizeof said.door, "%s", door);
+    char own_mark[TRUST_TEXT_BYTES];
+    trust_mark(&chief->place->trust, own_mark);
+    chief->secrets_differ |= !*mark || strcmp(mark, own_mark) != 0;
     chief->deal.tasks[task] = said;
     caller->task = task;
     return true;
@@ -270,7 +284,13 @@ static bool on_saved(void *owner, json_t *note UNUSED)
 {
     struct chief *chief = ((struct caller *)owner)->chief;
     if (chief->stage == STAGE_SAVING)
-        end_shards(chief);
+        enter(chief, STAGE_STORING);
+    return true;
+}
+
+static bool on_interrupt(void *owner, json_t *note UNUSED)
+{
+    ((struct caller *)owner)->chief->interrupted = true;
     return true;
 }
 
@@ -284,8 +304,13 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
 {
     static const struct note_handler greeting[] = {{"hello", on_hello}, {0}};
     static const struct note_handler later[] = {
-        {"ready", on_ready}, {"exited", on_exited}, {"fault", on_fault},
-        {"saved", on_saved}, {"done", on_done},     {0},
+        {"ready", on_ready},
+        {"exited", on_exited},
+        {"fault", on_fault},
+        {"saved", on_saved},
+        {"done", on_done},
+        {"interrupt", on_interrupt},
+        {0},
     };
     struct caller *caller = owner;
     int result = note_receive(caller->task < 0 ? greeting : later, caller, frame, error);
@@ -317,13 +342,12 @@ static void lose(void *owner, enum loss loss UNUSED, const char *reason)
     }
     if (caller->done)
         return;
-    bool needed = chief->stage != STAGE_RUNNING;
     for (int i = 0; i < deal->shard_count; i++)
-        needed |= deal->shards[i].task == caller->task;
+        chief->lost_a_shard |= deal->shards[i].task == caller->task;
     struct error cause;
     error_format(&cause, "task %d on %s is gone (%s)", caller->task, deal->tasks[caller->task].host,
                  reason);
-    if (needed)
+    if (chief->lost_a_shard || chief->stage != STAGE_RUNNING)
         stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
     for (int rank = caller->task; rank < deal->worker_count; rank += deal->task_count)
         worker_ended(chief, rank, EXIT_FAILURE, "is gone with its psrun");
@@ -339,47 +363,56 @@ static void accept_caller(struct listener *listener, struct channel *channel)
         channel_close(channel);
         return;
     }
-    *caller = (struct caller){chief, chief->callers, channel, -1, .since_ms = now_ms(chief)};
+    *caller = (struct caller){chief, chief->callers, channel, -1, .since_ms = awake_ms()};
     chief->callers = caller;
-    channel_start(channel, SIDE_SERVER, &chief->place->key, &handler, caller);
+    struct secret *key = trust_door_key(&chief->place->trust, chief->place->doors[0].port);
+    channel_start(channel, SIDE_SERVER, key, &handler, caller);
+}
+
+static void check_caller(struct caller *caller)
+{
+    uint64_t limit_ms = settings_silence_ms(caller->chief->settings);
+    if (caller->task < 0 ? awake_ms() - caller->since_ms < HANDSHAKE_TIMEOUT_MS
+                         : awake_silence_ms(caller->channel, &caller->heard_ms) < limit_ms)
+        return;
+    struct error reason;
+    error_format(&reason, "silent for %g s", (double)limit_ms / 1000);
+    channel_close(caller->channel);
+    lose(caller, LOSS_BROKEN, reason.text);
+}
+
+void chief_send_heartbeats(struct chief *chief)
+{
+    EACH_TASK(caller, chief)
+        note_send_heartbeat(caller->channel);
+    probe_send_heartbeat(&chief->probe);
 }
 
 /* ---- Waits */
 
-/* A recovery also holds a step, but only for one timeout. */
-static void check_quorum(struct chief *chief, const Pb__ShardReport *report)
-{
-    int joined = 0, missing = (int)report->quorum_missing, live = chief->live_workers;
-    for (size_t i = 0; i < report->n_workers; i++)
-        joined += !report->workers[i]->observer;
-    bool some_ended = live < chief->deal.worker_count;
-    if (chief->stage != STAGE_RUNNING || missing == 0 || joined + missing <= live ||
-        (!some_ended && joined < live)) {
-        chief->short_since_ms = 0;
-        return;
-    }
-    if (!chief->short_since_ms)
-        chief->short_since_ms = now_ms(chief);
-    bool certain = some_ended && report->point && report->point->step == 0;
-    if (!certain && now_ms(chief) - chief->short_since_ms < 3 * chief->settings->timeout_ms / 2)
-        return;
-    struct error cause;
-    error_format(&cause, "the first step waits for %d workers, but only %d %s", joined + missing,
-                 live,
-                 some_ended ? "can still come"
-                            : "are started; let the program leave its "
-                              "number of workers to PSD_WORKERS");
-    stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
-}
-
 static void on_report(struct probe *probe, const Pb__ShardReport *report)
 {
     struct chief *chief = CONTAINER_OF(probe, struct chief, probe);
-    check_quorum(chief, report);
-    if (report->n_workers > 0 || chief->live_workers == chief->deal.worker_count)
-        return;
-    EACH_TASK(caller, chief)
-        note_send(caller->channel, "idle", "{}");
+    int live = chief->live_workers, started = chief->deal.worker_count;
+    struct error cause;
+    roll_hear(&chief->roll, report);
+    if (chief->stage == STAGE_RUNNING &&
+        roll_check_quorum(&chief->roll, report, live, started, chief->settings, &cause) < 0)
+        stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
+    EACH_TASK(caller, chief) {
+        if (report->stopping)
+            note_send(caller->channel, "retire", "{}");
+        if (report->n_workers == 0 && live < started)
+            note_send(caller->channel, "idle", "{}");
+    }
+}
+
+static bool is_time_to_remind(struct chief *chief, uint64_t period_ms)
+{
+    if (awake_ms() - chief->reminded_ms < period_ms)
+        return false;
+    chief->reminded_ms = awake_ms();
+    return true;
 }
 
 static void check_gathering(struct chief *chief)
@@ -388,65 +421,91 @@ static void check_gathering(struct chief *chief)
     while (find_task(chief, task))
         task++;
     struct error cause;
-    uint64_t waited_ms = now_ms(chief) - chief->stage_ms;
+    uint64_t waited_ms = awake_ms() - chief->stage_ms;
     if (waited_ms >= settings_start_ms(chief->settings)) {
         error_format(&cause, "task %d has not reached %s, port %u, in %g s; see its own errors",
                      task, chief->place->host, chief->place->doors[0].port,
                      (double)settings_start_ms(chief->settings) / 1000);
         stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
-    } else if (now_ms(chief) - chief->reminded_ms >= REMINDER_MS) {
-        chief->reminded_ms = now_ms(chief);
+    } else if (is_time_to_remind(chief, REMINDER_MS)) {
         log_info(&chief->settings->log, "waiting for task %d", task);
+    }
+}
+
+static void dismiss_workers(struct chief *chief)
+{
+    EACH_TASK(caller, chief) {
+        for (int rank = caller->task; rank < chief->deal.worker_count;
+             rank += chief->deal.task_count) {
+            const char *reason = roll_dismissal(&chief->roll, rank, chief->settings);
+            if (reason && !chief->has_exited[rank])
+                note_send(caller->channel, "dismiss", "{si ss}", "worker", rank, "reason", reason);
+        }
     }
 }
 
 static void check_running(struct chief *chief)
 {
     const struct deal *deal = &chief->deal;
-    char address[ADDRESS_BYTES];
-    deal_address(deal, 0, 0, address);
-    probe_ask(&chief->probe, chief->listener.net, address, chief->secret);
-
-    int rank = 0;
-    if (chief->live_workers + chief->failed_workers == deal->worker_count ||
-        now_ms(chief) - chief->reminded_ms < LATE_WORKER_REMINDER_MS)
+    if (!chief->probe.channel)
+        roll_hear_nothing(&chief->roll);
+    ask_first_shard(chief);
+    dismiss_workers(chief);
+    bool some_are_done = chief->live_workers + chief->failed_workers < deal->worker_count;
+    if (!(some_are_done || chief->roll.stopped) ||
+        !is_time_to_remind(chief, LATE_WORKER_REMINDER_MS))
         return;
+    int rank = 0;
     while (chief->has_exited[rank])
         rank++;
-    chief->reminded_ms = now_ms(chief);
-    log_info(&chief->settings->log, "%d of %d workers have yet to exit, such as rank %d on %s",
+    log_info(&chief->settings->log,
+             "%d of %d workers have yet to exit, such as rank %d on %s. If they hang, send psrun "
+             "a signal",
              chief->live_workers, deal->worker_count, rank,
              deal->tasks[rank % deal->task_count].host);
+}
+
+static void check_storing(struct chief *chief)
+{
+    const char *failure = chief->outcome.failure.text;
+    bool needed = needs_values(chief), hurried = chief->interrupted || chief->lost_a_shard;
+    bool settled = outcome_tick(&chief->outcome, needed, hurried);
+    if (*failure && needed)
+        note_failure(chief, EXIT_FAILURE, failure);
+    else if (*failure && settled)
+        log_warning(&chief->settings->log, "%s. Only what the workers have saved is kept", failure);
+    if (settled)
+        end_shards(chief);
 }
 
 void chief_tick(struct chief *chief)
 {
     if (!chief->stage_ms)
         enter(chief, STAGE_GATHERING);
-    if (now_ms(chief) - chief->second_ms < 1000)
-        return;
-    chief->second_ms = now_ms(chief);
     for (struct caller *caller = chief->callers, *next = NULL; caller; caller = next) {
         next = caller->next;
-        if (caller->task < 0 && now_ms(chief) - caller->since_ms > HANDSHAKE_TIMEOUT_MS) {
-            channel_close(caller->channel);
-            forget(chief, caller);
-        }
+        if (caller->channel)
+            check_caller(caller);
     }
-    /* Only a sender learns from TCP that a host has vanished. */
-    EACH_TASK(caller, chief)
-        channel_send(caller->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+    if (chief->stage == STAGE_STORING)
+        check_storing(chief);
+    if (awake_ms() - chief->second_ms < 1000)
+        return;
+    chief->second_ms = awake_ms();
     if (chief->stage == STAGE_GATHERING)
         check_gathering(chief);
     else if (chief->stage == STAGE_RUNNING)
         check_running(chief);
+    else if (chief->stage >= STAGE_SAVING && chief->stage < STAGE_OVER &&
+             !chief->outcome.unstored && is_time_to_remind(chief, REMINDER_MS))
+        log_info(&chief->settings->log, "waiting for the shards to store the job and exit");
     advance(chief);
 }
 
 bool chief_lingers(const struct chief *chief)
 {
     return chief->stage == STAGE_OVER && reachable(chief->callers) &&
-           now_ms(chief) - chief->stage_ms < LINGER_MS;
+           awake_ms() - chief->stage_ms < LINGER_MS;
 }
 
 int chief_init(struct chief *chief, struct error *error)
@@ -454,7 +513,9 @@ int chief_init(struct chief *chief, struct error *error)
     struct deal *deal = &chief->deal;
     const struct settings *settings = chief->settings;
     chief->listener.accepted = accept_caller;
-    chief->probe.answered = on_report;
+    chief->probe = (struct probe){.answered = on_report, .follows = true};
+    chief->outcome = (struct outcome){
+        .net = chief->listener.net, .settings = settings, .place = chief->place, .deal = deal};
     deal->task_count = chief->place->tasks;
     deal->shard_count = (int)settings->shards;
     deal->worker_count = settings->workers ? (int)settings->workers : deal->task_count;
@@ -462,5 +523,5 @@ int chief_init(struct chief *chief, struct error *error)
         return error_set(error, "%d tasks are more than the limit of %d workers; set --workers",
                          deal->task_count, MAX_WORKERS);
     deal->tasks = calloc((size_t)deal->task_count, sizeof *deal->tasks);
-    return deal->tasks ? 0 : error_set(error, "out of memory");
+    return deal->tasks ? outcome_init(&chief->outcome, error) : error_set(error, "out of memory");
 }

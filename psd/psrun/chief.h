@@ -3,9 +3,10 @@
 #ifndef PSD_PSRUN_CHIEF_H
 #define PSD_PSRUN_CHIEF_H
 
-#include "psd/psrun/deal.h"
+#include "psd/psrun/outcome.h"
 #include "psd/psrun/place.h"
 #include "psd/psrun/probe.h"
+#include "psd/psrun/roll.h"
 
 enum stage {
     STAGE_GATHERING,
@@ -13,7 +14,8 @@ enum stage {
     STAGE_RUNNING,
     STAGE_STOPPING, /* the workers have been told to stop */
     STAGE_SAVING,
-    STAGE_ENDING, /* the shards have been */
+    STAGE_STORING, /* the shards stay until the values are somewhere else too */
+    STAGE_ENDING,  /* the shards have been told to stop */
     STAGE_OVER,
 };
 
@@ -21,29 +23,33 @@ struct chief {
     /* Set by the owner. */
     struct listener listener; /* only its net */
     const struct settings *settings;
-    const struct place *place;
-    const struct secret *secret; /* of the shards, from the time that they run */
+    struct place *place;
 
     struct deal deal;
     struct caller *callers;
     enum stage stage;
     uint64_t stage_ms, second_ms, reminded_ms;
     int live_workers, failed_workers;
-    bool started; /* the workers */
+    bool secrets_differ; /* among the tasks, or one has none */
+    bool started;        /* the workers */
+    bool lost_a_shard;   /* with its task */
     bool has_exited[MAX_WORKERS];
 
     int status;         /* of the first failure */
     struct error cause; /* of that */
-    bool fatal;
+    bool fatal, interrupted;
 
-    struct probe probe;
-    uint64_t short_since_ms; /* unless 0: since then the first step has lacked workers */
+    struct probe probe; /* follows shard 0 while the workers run */
+    struct roll roll;
+    struct outcome outcome;
 };
 
 int chief_init(struct chief *chief, struct error *error);
 
 /* Several times a second. */
 void chief_tick(struct chief *chief);
+
+void chief_send_heartbeats(struct chief *chief);
 
 /* Whether task 0 should stay a moment, for others to hear the verdict. */
 bool chief_lingers(const struct chief *chief);

@@ -17,7 +17,10 @@
 #define MAX_CHILDREN (MAX_WORKERS + MAX_SHARDS)
 
 /* The process groups that are alive, shared with the keeper. NULL if children have none. */
-static volatile pid_t *groups;
+static volatile struct group {
+    pid_t leader;
+    bool spared;
+} * groups;
 static pid_t keeper;
 static int lifeline[2];          /* a pipe, whose end the keeper waits for */
 static struct rlimit file_limit; /* as psrun found it */
@@ -37,8 +40,8 @@ static _Noreturn void keep(void)
     while (read(lifeline[0], &byte, 1) < 0 && errno == EINTR) {
     }
     for (size_t i = 0; i < MAX_CHILDREN; i++) {
-        if (groups[i])
-            kill(-groups[i], SIGKILL);
+        if (groups[i].leader)
+            kill(-groups[i].leader, groups[i].spared ? SIGCONT : SIGKILL);
     }
     _exit(0);
 }
@@ -68,10 +71,10 @@ void children_finish(void)
     waitpid(keeper, NULL, 0);
 }
 
-static void replace_group(pid_t old, pid_t new)
+static void replace_group(pid_t old, struct group new)
 {
     for (size_t i = 0; groups && i < MAX_CHILDREN; i++) {
-        if (groups[i] == old) {
+        if (groups[i].leader == old) {
             groups[i] = new;
             return;
         }
@@ -93,13 +96,13 @@ static void exec_beside_psrun(char *const *argv)
 /* Returns only on failure, with its errno. */
 static int become(const struct child_plan *plan, const int output_fds[2], pid_t parent)
 {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    prctl(PR_SET_PDEATHSIG, plan->last_signal ? plan->last_signal : SIGKILL);
     if (getppid() != parent)
         return ESRCH;
     /* A session, since a mere group would be stopped for reading the terminal. */
     if (groups)
         setsid();
-    replace_group(0, getpid());
+    replace_group(0, (struct group){getpid(), .spared = plan->last_signal});
     if (!plan->has_input)
         dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     for (int i = 0; i < 2 && plan->tag; i++)
@@ -136,7 +139,7 @@ static int spawn(struct child *child, const struct child_plan *plan, const int o
     code = pid < 0 ? errno : 0;
     close(news[1]);
     if (pid > 0 && read(news[0], &code, sizeof code) > 0) {
-        replace_group(pid, 0);
+        replace_group(pid, (struct group){0});
         waitpid(pid, NULL, 0);
     }
     close(news[0]);
@@ -199,7 +202,7 @@ int child_reap(struct child *child, struct error *how)
         !end.si_pid)
         return -1;
     child_signal(child, SIGKILL);
-    replace_group(child->pid, 0);
+    replace_group(child->pid, (struct group){0});
     waitpid(child->pid, NULL, 0);
     child->pid = 0;
     close_outputs(child);

@@ -1,5 +1,6 @@
 /* The processes that psrun starts. None outlives it, and neither does what they start in turn:
- * each leads a process group, which a keeper process kills even if psrun gets SIGKILL. */
+ * each leads a process group, which a keeper process kills even if psrun gets SIGKILL. Only a child
+ * with a `last_signal` is then left to end by itself. */
 #ifndef PSD_PSRUN_CHILD_H
 #define PSD_PSRUN_CHILD_H
 
@@ -24,7 +25,8 @@ struct child_plan {
     bool ours;       /* look beside psrun first, not last */
     const char *tag; /* goes before each line of output. NULL: it writes to ours directly */
     bool has_input;
-    int deaf_to;                          /* a signal that it starts with blocked, or 0 */
+    int last_signal; /* unless 0, it gets this in place of SIGKILL when psrun dies */
+    int deaf_to;     /* a signal that it starts with blocked, or 0 */
     void (*prepare)(const void *context); /* runs in the child, to set its environment */
     const void *context;
 };

@@ -7,12 +7,14 @@
 
 #include "proto/base/flags.h"
 #include "psd/psrun/agent.h"
+#include "psd/psrun/awake.h"
 #include "psd/psrun/chief.h"
 #include "psd/psrun/output.h"
 #include "psd/psrun/seat.h"
 
 #define TICK_MS 25
 #define DEFAULT_TIMEOUT_S 20
+#define DEFAULT_STEP_TIMEOUT_S 600
 
 /* timeout(1) and schedulers deliver one request twice. */
 #define ECHO_MS 1000
@@ -26,6 +28,7 @@ struct launcher {
     uv_timer_t tick;
     uv_poll_t signals;
     int signal_fd;
+    uint64_t pulse_ms;
     uint64_t interrupted_ms; /* unless 0 */
 };
 
@@ -44,7 +47,7 @@ static const char examples[] =
 static void parse_settings(struct settings *settings, int argc, char **argv)
 {
     const char *metrics = NULL;
-    double timeout = DEFAULT_TIMEOUT_S;
+    double timeout = DEFAULT_TIMEOUT_S, step_timeout = DEFAULT_STEP_TIMEOUT_S;
     const struct flag flags[] = {
         {"workers", "N",
          "in the whole job (default: one for each task). Hosts that get none run the shards",
@@ -55,14 +58,22 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
          "the network between hosts, such as eth1 (default: the one by which they reach the "
          "first host's name)",
          .string = &settings->interface},
-        {"secret-file", "FILE", "the job's secret, on every host (default: make one)",
+        {"secret-file", "FILE",
+         "the job's secret, on every host (default: the user's, psd/secret in $XDG_CONFIG_HOME or "
+         "~/.config). 'none' serves anyone, without encryption",
          .string = &settings->secret_file},
         {.heading = "For the shards"},
         {"timeout", "SECONDS",
-         "evict a worker that is silent for this long. Tasks have three times as long to find "
-         "each other (default 20)",
+         "give up a worker or a task that is silent for this long. Tasks have three times as long "
+         "to find each other (default 20)",
          .real = &timeout, .min = MIN_TIMEOUT_MS / 1000.0, .max = 86400},
-        {"checkpoint-dir", "DIR", "write checkpoints here, and resume from them",
+        {"step-timeout", "SECONDS",
+         "evict a worker that keeps the others waiting for this long. Workers have as long to exit "
+         "after 'psctl stop' (default 600)",
+         .real = &step_timeout, .min = MIN_TIMEOUT_MS / 1000.0, .max = 1e9},
+        {"checkpoint-dir", "DIR",
+         "write checkpoints here, and resume from them. 'none' writes none (default: psd/ in "
+         "$XDG_STATE_HOME or ~/.local/state, from which no later job resumes unasked)",
          .string = &settings->checkpoint_dir},
         {"checkpoint-steps", "N", "write one every N steps", .string = &settings->checkpoint_steps},
         {"checkpoint-secs", "N", "or every N seconds (default 300)",
@@ -90,13 +101,29 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
         flags_fail(&command, "--metrics takes host:port or :port, not '%s'", metrics);
     settings->program = argv + command.parsed;
     settings->timeout_ms = (uint64_t)(timeout * 1000);
+    settings->step_timeout_ms = (uint64_t)(step_timeout * 1000);
     settings->log = (struct log){output_log, "psrun", command.log_level};
+}
+
+/* Also while the output holds psrun up, since the other tasks must not take that for its end. */
+static void send_heartbeats(void *context)
+{
+    struct launcher *launcher = context;
+    uint64_t now_ms = monotonic_ns() / 1000000;
+    if (now_ms - launcher->pulse_ms < min_u64(HEARTBEAT_MS, launcher->settings.timeout_ms / 4))
+        return;
+    launcher->pulse_ms = now_ms;
+    note_send_heartbeat(uplink_channel(&launcher->agent.uplink));
+    chief_send_heartbeats(&launcher->chief);
+    net_flush(&launcher->net);
 }
 
 static void on_tick(uv_timer_t *timer)
 {
     struct launcher *launcher = CONTAINER_OF(timer, struct launcher, tick);
     bool has_chief = launcher->place.task == 0;
+    awake_ms();
+    send_heartbeats(launcher);
     agent_tick(&launcher->agent);
     if (has_chief)
         chief_tick(&launcher->chief);
@@ -185,16 +212,16 @@ static int start(struct launcher *launcher, struct error *error)
         net_init(&launcher->net, error) < 0)
         return -1;
     seat_unbind();
-    launcher->agent = (struct agent){.net = &launcher->net, .settings = settings, .place = place};
+    agent_init(&launcher->agent, &launcher->net, settings, place);
     chief->listener.net = &launcher->net;
     chief->settings = settings;
     chief->place = place;
-    chief->secret = &launcher->agent.secret;
     /* Until the tasks have met there is nothing to clean up, so a signal may simply end psrun. */
     if ((place->task == 0 && chief_init(chief, error) < 0) ||
         place_meet(place, settings, &chief->listener, error) < 0 ||
         watch_signals(launcher, error) < 0)
         return -1;
+    output_set_pulse(send_heartbeats, launcher);
     uv_timer_init(&launcher->net.loop, &launcher->tick);
     uv_timer_start(&launcher->tick, on_tick, 0, TICK_MS);
     return 0;

@@ -19,6 +19,12 @@ void note_send(struct channel *channel, const char *say, const char *format, ...
     json_decref(note);
 }
 
+void note_send_heartbeat(struct channel *channel)
+{
+    if (channel)
+        channel_send(channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+}
+
 json_t *note_text(const char *text)
 {
     json_t *string = json_string(text);

@@ -3,11 +3,14 @@
  *
  *   agent                                          chief
  *   hello: who and where it is              ->
- *                                           <-     plan: the secret, and its shards
+ *                                           <-     plan: its shards, and which secret they use
  *   ready: their ports                      ->
  *                                           <-     start: all addresses, and its workers
  *   exited: a worker, and its status        ->
  *   fault: a status, perhaps a fatal one    ->
+ *   interrupt: it has got a signal          ->
+ *                                           <-     retire: psctl stops the shards; start none again
+ *                                           <-     dismiss: end this worker
  *                                           <-     idle: the shards have no worker any more
  *                                           <-     stop: a signal for its workers
  *                                           <-     save: no worker is left; order a checkpoint
@@ -16,6 +19,7 @@
  *   done                                    ->
  *                                           <-     verdict: the status of the job
  *
+ * Both ends send heartbeats, and take silence for a loss.
  * No task exits before the verdict, because mpirun kills all others when one fails. */
 #ifndef PSD_PSRUN_NOTE_H
 #define PSD_PSRUN_NOTE_H
@@ -26,6 +30,9 @@
 
 /* The fields are given as for json_pack(). `channel` may be NULL. */
 void note_send(struct channel *channel, const char *say, const char *format, ...);
+
+/* `channel` may be NULL. */
+void note_send_heartbeat(struct channel *channel);
 
 /* For "o" in a format: any text, even if it is no UTF-8. */
 json_t *note_text(const char *text);

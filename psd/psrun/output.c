@@ -17,6 +17,7 @@
 #define LINE_BYTES 65536 /* a longer line goes in pieces */
 #define TAG_BYTES 32
 #define PATIENCE_MS 1000
+#define PULSE_MS 100
 #define LAST_READS 64 /* empty the largest pipe, but do not follow a writer that goes on */
 
 struct output {
@@ -30,6 +31,14 @@ struct output {
 
 static bool hurried;
 static bool stuck[STDERR_FILENO + 1];
+static void (*pulse)(void *context);
+static void *pulse_context;
+
+void output_set_pulse(void (*new_pulse)(void *context), void *context)
+{
+    pulse = new_pulse;
+    pulse_context = context;
+}
 
 void output_hurry(void)
 {
@@ -48,8 +57,12 @@ static bool is_told_to_stop(void)
 static bool await_room(int fd)
 {
     struct pollfd target = {.fd = fd, .events = POLLOUT};
-    while (poll(&target, 1, stuck[fd] ? 0 : PATIENCE_MS) == 0) {
-        stuck[fd] = is_told_to_stop();
+    for (uint64_t waited_ms = PULSE_MS;; waited_ms += PULSE_MS) {
+        if (pulse)
+            pulse(pulse_context);
+        if (poll(&target, 1, stuck[fd] ? 0 : PULSE_MS) != 0)
+            break;
+        stuck[fd] = (stuck[fd] || waited_ms >= PATIENCE_MS) && is_told_to_stop();
         if (stuck[fd])
             return false;
     }

@@ -17,6 +17,10 @@ void output_close(struct output *output);
  * noticed; this is for one that was taken. */
 void output_hurry(void);
 
+/* `pulse` is called before every write, and several times a second while a reader holds one up.
+ * It must write no output. */
+void output_set_pulse(void (*pulse)(void *context), void *context);
+
 /* log_to_stderr(), with the same limit on waiting. */
 void output_log(void *context, int level, const char *line);
 

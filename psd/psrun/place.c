@@ -2,13 +2,12 @@
 
 #include <ifaddrs.h>
 #include <net/if.h>
-#include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "psd/psrun/pmix.h"
+#include "psd/psrun/handover.h"
 
 /* Slurm has no channel between tasks, so task 0 takes the first free one of a few ports that follow
  * from the step's number. They lie below the ports that the kernel gives out. */
@@ -32,13 +31,6 @@ static long long number_of(const char *variable)
     const char *text = text_of(variable);
     long long number = strtoll(text, &end, 10);
     return end == text || *end ? -1 : number;
-}
-
-void place_make_token(char token[PLACE_TOKEN_BYTES])
-{
-    uint8_t bits[PLACE_TOKEN_BYTES / 2];
-    randombytes_buf(bits, sizeof bits);
-    sodium_bin2hex(token, PLACE_TOKEN_BYTES, bits, sizeof bits);
 }
 
 void place_join_address(char text[ADDRESS_BYTES], const char *host, unsigned port)
@@ -170,8 +162,7 @@ static void first_node(const char *list, char name[ADDRESS_BYTES])
     name[used] = '\0';
 }
 
-static int meet_under_slurm(struct place *place, struct listener *listener, struct error *token,
-                            struct error *error)
+static int meet_under_slurm(struct place *place, struct listener *listener, struct error *error)
 {
     char node[ADDRESS_BYTES];
     first_node(text_of("SLURM_STEP_NODELIST"), node);
@@ -182,8 +173,6 @@ static int meet_under_slurm(struct place *place, struct listener *listener, stru
                          "task 0 must run on %s, the step's first node; change "
                          "--distribution",
                          node);
-    error_format(token, "%s.%s of %u from %s", text_of("SLURM_JOB_ID"), text_of("SLURM_STEP_ID"),
-                 getuid(), text_of("SLURM_SRUN_COMM_PORT"));
     uint64_t state =
         (uint64_t)number_of("SLURM_JOB_ID") << 32 ^ (uint64_t)number_of("SLURM_STEP_ID");
     for (int i = 0; i < SLURM_DOORS; i++) {
@@ -198,25 +187,25 @@ static int meet_under_slurm(struct place *place, struct listener *listener, stru
     return 0;
 }
 
-/* Task 0 publishes "TOKEN PORT HOST...". */
+/* Task 0's card is "PORT HOST...". */
 static int meet_under_mpirun(struct place *place, const struct settings *settings, int port,
-                             struct error *token, struct error *error)
+                             struct error *error)
 {
-    char card[PLACE_MAX_DOORS * 64 + 1024] = "", *rest = card;
+    struct card card = {0};
+    char *text = card.text, *rest;
     if (place->task == 0) {
         struct hosts own = {0};
         list_addresses(&own, settings->interface);
-        size_t used = (size_t)snprintf(card, sizeof card, "%s %d %s", token->text, port,
+        size_t used = (size_t)snprintf(text, sizeof card.text, "%d %s", port,
                                        settings->interface ? "" : place->host);
-        for (size_t i = 0; i < own.count && used < sizeof card; i++)
-            used += (size_t)snprintf(card + used, sizeof card - used, " %s", own.names[i]);
+        for (size_t i = 0; i < own.count && used < sizeof card.text; i++)
+            used += (size_t)snprintf(text + used, sizeof card.text - used, " %s", own.names[i]);
     }
-    if (pmix_broadcast(card, sizeof card, error) < 0)
+    if (handover(place, &card, settings_start_ms(settings), error) < 0)
         return -1;
     if (place->task == 0)
         return 0;
-    error_format(token, "%s", strsep(&rest, " "));
-    port = rest ? (int)strtol(rest, &rest, 10) : 0;
+    port = (int)strtol(text, &rest, 10);
     for (const char *host; (host = strsep(&rest, " "));) {
         if (*host && add_door(place, host, (unsigned)port, error) < 0)
             return -1;
@@ -228,23 +217,29 @@ static int meet_under_mpirun(struct place *place, const struct settings *setting
 int place_meet(struct place *place, const struct settings *settings, struct listener *listener,
                struct error *error)
 {
-    struct secret given = {0};
-    struct error token;
-    if (sodium_init() < 0)
-        return error_set(error, "cannot start libsodium");
-    if (settings->secret_file && secret_read(&given, settings->secret_file, error) < 0)
-        return -1;
-    place_make_token(token.text);
+    struct trust *trust = &place->trust;
     if (place->tasks > 1 && place->scheduler == SCHEDULER_SLURM) {
-        if (meet_under_slurm(place, listener, &token, error) < 0)
+        struct error step;
+        error_format(&step, "%s.%s of %u from %s", text_of("SLURM_JOB_ID"),
+                     text_of("SLURM_STEP_ID"), getuid(), text_of("SLURM_SRUN_COMM_PORT"));
+        trust_name_token(trust, step.text);
+        /* Each task may make the file. One that only looked for it could be told by NFS's cache,
+         * for up to a minute, that there is none. */
+        if (trust_open(trust, settings, SECRET_FOR_SERVER, error) < 0)
             return -1;
-    } else {
-        int port = place->task == 0 ? open_door(place, listener, 0, error) : 0;
-        if (port < 0 ||
-            (place->tasks > 1 && meet_under_mpirun(place, settings, port, &token, error) < 0))
-            return -1;
+        return meet_under_slurm(place, listener, error);
     }
-    crypto_auth_hmacsha256(place->key.key, (const uint8_t *)token.text, strlen(token.text),
-                           given.key);
-    return 0;
+    if (trust_make_token(trust, error) < 0)
+        return -1;
+    if (place->task > 0) {
+        if (meet_under_mpirun(place, settings, 0, error) < 0)
+            return -1;
+        return trust_open(trust, settings, SECRET_FOR_CLIENT, error); /* task 0 has made it */
+    }
+    if (trust_open(trust, settings, SECRET_FOR_SERVER, error) < 0)
+        return -1;
+    int port = open_door(place, listener, 0, error);
+    if (port < 0)
+        return -1;
+    return place->tasks > 1 ? meet_under_mpirun(place, settings, port, error) : 0;
 }

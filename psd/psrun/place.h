@@ -4,10 +4,9 @@
 #define PSD_PSRUN_PLACE_H
 
 #include "proto/net/net.h"
-#include "psd/psrun/settings.h"
+#include "psd/psrun/trust.h"
 
 #define PLACE_MAX_DOORS 32
-#define PLACE_TOKEN_BYTES 65
 
 enum scheduler {
     SCHEDULER_NONE,
@@ -23,19 +22,16 @@ struct place {
 
     struct address doors[PLACE_MAX_DOORS]; /* where task 0 may be, the likeliest first */
     size_t door_count;
-    struct secret key; /* of this job alone, so that no task ever joins another */
+    struct trust trust;
 };
 
 /* Reads the scheduler's variables. */
 int place_find(struct place *place, const struct settings *settings, struct error *error);
 
-/* Finds the doors and the key. Task 0 first starts `listener`, whose owner has set it up. Under
+/* Finds the doors and the keys. Task 0 first starts `listener`, whose owner has set it up. Under
  * mpirun this blocks until every task has called it. */
 int place_meet(struct place *place, const struct settings *settings, struct listener *listener,
                struct error *error);
-
-/* 256 random bits as text. */
-void place_make_token(char token[PLACE_TOKEN_BYTES]);
 
 /* Writes host:port, or [host]:port. */
 void place_join_address(char text[ADDRESS_BYTES], const char *host, unsigned port);

@@ -1,11 +1,22 @@
-/* The one thing that psrun needs of Open MPI: a text from task 0 to all tasks. libpmix is loaded
- * only now, so nobody else has to install it. */
+/* What psrun needs of Open MPI: values that one task publishes and another reads. libpmix is loaded
+ * only now, so nobody else has to install it. Values may cross the network in the clear. */
 #ifndef PSD_PSRUN_PMIX_H
 #define PSD_PSRUN_PMIX_H
 
 #include "proto/base/error.h"
 
-/* Every task calls it once. It leaves task 0's `text` in that of the others, and no thread. */
-int pmix_broadcast(char *text, size_t size, struct error *error);
+int pmix_open(struct error *error);
+
+/* Others can read it after the next pmix_meet(). A task publishes before one meeting only. */
+int pmix_publish(const char *name, const void *bytes, size_t size, struct error *error);
+
+/* Blocks until every task has called it. */
+int pmix_meet(struct error *error);
+
+/* The value must have exactly that size. */
+int pmix_read(int task, const char *name, void *bytes, size_t size, struct error *error);
+
+/* Leaves no thread. */
+void pmix_close(void);
 
 #endif

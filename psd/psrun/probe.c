@@ -1,14 +1,38 @@
 #include "psd/psrun/probe.h"
 
+#include "psd/psrun/awake.h"
+#include "psd/psrun/note.h"
+
 #define MAX_REPORT_BYTES (16 * MIB)
 
-static void ask(void *owner)
+void probe_close(struct probe *probe)
+{
+    if (probe->channel)
+        channel_close(probe->channel);
+    probe->channel = NULL;
+    probe->asking = false;
+}
+
+static void ask(struct probe *probe)
+{
+    Pb__Status status = PB__STATUS__INIT;
+    status.follows = probe->follows;
+    channel_send(probe->channel, &status.base);
+}
+
+static void introduce(void *owner)
 {
     struct probe *probe = owner;
     Pb__Open open = PB__OPEN__INIT;
     open.name = "psrun";
     channel_send(probe->channel, &open.base);
-    channel_send(probe->channel, &((Pb__Status)PB__STATUS__INIT).base);
+    probe->introduced = true;
+    ask(probe);
+}
+
+void probe_send_heartbeat(struct probe *probe)
+{
+    note_send_heartbeat(probe->introduced ? probe->channel : NULL);
 }
 
 static int receive(void *owner, const struct frame *frame, struct error *error UNUSED)
@@ -20,8 +44,9 @@ static int receive(void *owner, const struct frame *frame, struct error *error U
     const Pb__ShardReport *report =
         scratch_unpack(&scratch, &pb__shard_report__descriptor, frame->payload, frame->payload_size,
                        MAX_REPORT_BYTES);
-    channel_close(probe->channel);
-    probe->channel = NULL;
+    probe->asking = false;
+    if (!probe->follows)
+        probe_close(probe);
     if (report)
         probe->answered(probe, report);
     scratch_free(&scratch);
@@ -32,18 +57,45 @@ static void lose(void *owner, enum loss loss UNUSED, const char *reason)
 {
     struct probe *probe = owner;
     probe->channel = NULL;
+    probe->asking = false;
+    probe->refused = true;
     error_format(&probe->failure, "%s", reason);
 }
 
-void probe_ask(struct probe *probe, struct net *net, const char *address,
-               const struct secret *secret)
+bool probe_is_open(struct probe *probe)
 {
-    static const struct channel_handler handler = {.opened = ask, .receive = receive, .lost = lose};
+    if (probe->asking && awake_silence_ms(probe->channel, &probe->heard_ms) >= probe->patience_ms)
+        probe_close(probe);
+    return probe->asking;
+}
+
+static void dial(struct probe *probe, struct net *net, const char *address, struct secret *secret)
+{
+    static const struct channel_handler handler = {
+        .opened = introduce, .receive = receive, .lost = lose};
     struct address parsed;
-    if (probe->channel || address_parse(&parsed, address, &probe->failure) < 0)
+    if (address_parse(&parsed, address, &probe->failure) < 0)
         return;
-    error_format(&probe->failure, "no answer");
+    if (secret && secret->doubted)
+        secret_refresh(secret);
+    probe->introduced = false;
     probe->channel = net_dial(net, &parsed, -1);
     if (probe->channel)
         channel_start(probe->channel, SIDE_CLIENT, secret, &handler, probe);
+}
+
+void probe_ask(struct probe *probe, struct net *net, const char *address, struct secret *secret,
+               uint64_t patience_ms)
+{
+    if (probe_is_open(probe))
+        return;
+    error_format(&probe->failure, "no answer");
+    probe->refused = false;
+    probe->heard_ms = awake_ms();
+    probe->patience_ms = patience_ms;
+    if (probe->channel)
+        ask(probe);
+    else
+        dial(probe, net, address, secret);
+    probe->asking = probe->channel;
 }

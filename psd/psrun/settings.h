@@ -2,14 +2,18 @@
 #ifndef PSD_PSRUN_SETTINGS_H
 #define PSD_PSRUN_SETTINGS_H
 
+#include <string.h>
+
 #include "proto/address.h"
 #include "proto/base/log.h"
+
+#define HEARTBEAT_MS 500
 
 struct settings {
     char **program;          /* and its arguments; ends with NULL */
     int64_t shards, workers; /* of the whole job. 0: as the scheduler's tasks suggest */
     const char *interface, *secret_file;
-    uint64_t timeout_ms;
+    uint64_t timeout_ms, step_timeout_ms;
     struct log log;
 
     /* For psd, which checks them. Each may be NULL. */
@@ -17,10 +21,21 @@ struct settings {
     struct address metrics; /* its text is empty if there is none */
 };
 
+static inline bool settings_keep_checkpoints(const struct settings *settings)
+{
+    return !settings->checkpoint_dir || strcmp(settings->checkpoint_dir, "none") != 0;
+}
+
 /* How long tasks have to find each other, and shards to answer. */
 static inline uint64_t settings_start_ms(const struct settings *settings)
 {
     return 3 * settings->timeout_ms;
+}
+
+/* How long a connection may be silent. */
+static inline uint64_t settings_silence_ms(const struct settings *settings)
+{
+    return max_u64(settings->timeout_ms, 4 * (uint64_t)HEARTBEAT_MS);
 }
 
 #endif

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "proto/base/text.h"
 #include "psd/psrun/place.h"
 
 /* Binds a free port for good, without listening. The kernel then gives it to nobody who asks for
@@ -46,12 +47,14 @@ static void prepare(const void *context)
     signal(SIGUSR2, SIG_IGN);
     unsetenv("NOTIFY_SOCKET");
     unsetenv("PSD_EXIT_WHEN_DONE");
-    pass("PSD_SECRET_FILE", shard->secret_file);
+    pass("PSD_SECRET_FILE", trust_is_default(shard->trust) ? NULL : shard->trust->file);
     pass("PSD_CHECKPOINT_DIR", settings->checkpoint_dir);
     pass("PSD_CHECKPOINT_STEPS", settings->checkpoint_steps);
     pass("PSD_CHECKPOINT_SECS", settings->checkpoint_secs);
     snprintf(text, sizeof text, "%.3f", (double)settings->timeout_ms / 1000);
     pass("PSD_TIMEOUT", text);
+    snprintf(text, sizeof text, "%.3f", (double)settings->step_timeout_ms / 1000);
+    pass("PSD_STEP_TIMEOUT", text);
     /* All shards tell the same story, so one does. */
     bool echo = shard->index > 0 && settings->log.level == LOG_INFO;
     pass("PSD_LOG_LEVEL", log_level_names[echo ? LOG_WARNING : settings->log.level]);
@@ -84,23 +87,36 @@ int shard_process_start(struct shard_process *shard, uv_loop_t *loop, struct err
     place_join_address(listen, shard->host, (unsigned)shard->port);
     char *argv[] = {"psd", "--shard", number, "--listen", listen, NULL};
     struct child_plan plan = {argv, .ours = true, .tag = tag, .prepare = prepare, .context = shard};
+    /* mpirun kills psrun a second after its SIGTERM, which is no time for a last checkpoint. */
+    plan.last_signal = shards_stop_signal();
     plan.deaf_to = shards_stop_signal() == SIGTERM ? 0 : SIGTERM;
     return child_start(&shard->child, loop, &plan, error);
 }
 
-static void on_answer(struct probe *probe, const Pb__ShardReport *report)
+static void on_answer(struct probe *probe, const Pb__ShardReport *report UNUSED)
 {
-    struct shard_process *shard = CONTAINER_OF(probe, struct shard_process, probe);
-    shard->answered = true;
-    error_format(&shard->checkpoint_failure, "%s", report->checkpoint_failure);
+    CONTAINER_OF(probe, struct shard_process, probe)->answered = true;
 }
 
-void shard_process_ask(struct shard_process *shard, struct net *net, const struct secret *secret)
+void shard_process_ask(struct shard_process *shard, struct net *net)
 {
     char address[ADDRESS_BYTES];
     place_join_address(address, *shard->host ? shard->host : "127.0.0.1", (unsigned)shard->port);
     shard->probe.answered = on_answer;
-    probe_ask(&shard->probe, net, address, secret);
+    probe_ask(&shard->probe, net, address, shard->trust->secret,
+              settings_silence_ms(shard->settings));
+}
+
+const char *shards_psctl_flags(const struct trust *trust, const char *servers)
+{
+    static char flags[1024];
+    const char *quote = strchr(servers, '[') ? "'" : "";
+    if (trust_is_default(trust))
+        snprintf(flags, sizeof flags, "--ps %s%s%s", quote, servers, quote);
+    else
+        snprintf(flags, sizeof flags, "--secret-file %s --ps %s%s%s", shell_word(trust->file).text,
+                 quote, servers, quote);
+    return flags;
 }
 
 static void silence(const void *context UNUSED)

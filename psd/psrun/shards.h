@@ -4,21 +4,19 @@
 
 #include "psd/psrun/child.h"
 #include "psd/psrun/probe.h"
-#include "psd/psrun/settings.h"
+#include "psd/psrun/trust.h"
 
 struct shard_process {
     /* Set by the owner. */
     const struct settings *settings;
     int index, count, local_index;
     const char *host; /* to listen on; empty for every address */
-    const char *secret_file;
+    const struct trust *trust;
 
     struct child child;
     int port;
     struct probe probe;
-    bool answered;                   /* at least once */
-    struct error checkpoint_failure; /* in its newest answer */
-    uint64_t last_asked_ms;          /* at the job's end; 0 before */
+    bool answered; /* at least once */
     int restarts;
     uint64_t restart_at_ms; /* unless 0 */
 };
@@ -27,10 +25,13 @@ struct shard_process {
 int shard_process_start(struct shard_process *shard, uv_loop_t *loop, struct error *error);
 
 /* Sets `answered` later, if it does. */
-void shard_process_ask(struct shard_process *shard, struct net *net, const struct secret *secret);
+void shard_process_ask(struct shard_process *shard, struct net *net);
 
 /* The signal that stops a shard. */
 int shards_stop_signal(void);
+
+/* The flags by which psctl reaches the shards, to be pasted. Valid until the next call. */
+const char *shards_psctl_flags(const struct trust *trust, const char *servers);
 
 /* Starts `psctl checkpoint`, without its output: the shards log the outcome, and a job that has
  * ended needs none. Returns an exit status. */

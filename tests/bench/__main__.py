@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import exchange, limits, pytorch, sizing, tracing
+from bench import encryption, exchange, limits, pytorch, sizing, tracing
 from bench.session import Session
 from harness import ROOT, Network, NoNamespacesError
 
@@ -24,6 +24,7 @@ CASES = {
         exchange.scaling_slow,
         exchange.slow_start,
         exchange.congestion,
+        encryption.encryption,
         pytorch.ddp,
         pytorch.ddp_loopback,
         pytorch.local_sgd,

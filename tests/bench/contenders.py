@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from bench.models import Model
 from harness import Host, Process, Processes, Shards, program, wait_until
@@ -60,7 +62,12 @@ class Result:
 
 @contextmanager
 def scratch() -> Iterator[Processes]:
-    with tempfile.TemporaryDirectory(prefix="psd-bench-") as name, Processes(Path(name)) as made:
+    """A run's default checkpoints go with its folder, so that no later run meets them."""
+    with (
+        tempfile.TemporaryDirectory(prefix="psd-bench-") as name,
+        mock.patch.dict(os.environ, XDG_STATE_HOME=name),
+        Processes(Path(name)) as made,
+    ):
         try:
             yield made
         except (AssertionError, TimeoutError):

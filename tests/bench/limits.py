@@ -20,7 +20,8 @@ def many_workers(session: Session) -> None:
     def ns_per_byte(workers: int) -> float:
         job = session.local_job(Model.uniform(8, MIB), 1, workers, 4)
         steps = (session.steps or 6) * 64 // workers  # as many bytes in both runs
-        result = contenders.psd(dataclasses.replace(job, timed_steps=steps))
+        flags = (*job.psd_flags, "--checkpoint-dir", "none")  # the last one would count as CPU time
+        result = contenders.psd(dataclasses.replace(job, timed_steps=steps, psd_flags=flags))
         return 1e9 * result.shard_cpu_s / sum(int(report["bytes"]) for report in result.reports)
 
     figures = session.take_turns(
@@ -176,7 +177,7 @@ def backup_workers(session: Session) -> None:
 
 
 def checkpoints(session: Session) -> None:
-    """Emulated compute: ResNet-50 at 281 ms a step on one host, saved every 10 seconds."""
+    """Emulated compute: ResNet-50 at 281 ms a step on one host, with and without checkpoints."""
     job = session.local_job(emulated_resnet50(281), 80)
 
     def step_ms(*flags: object) -> float:
@@ -188,7 +189,13 @@ def checkpoints(session: Session) -> None:
             ]
             return collect(started, shards).mean_ms
 
-    saving = ("--checkpoint-dir", "saved", "--checkpoint-secs", 10)
-    figures = session.take_turns({"without": step_ms, "with checkpoints": lambda: step_ms(*saving)})
+    runs = {
+        "none": functools.partial(step_ms, "--checkpoint-dir", "none"),
+        "every 10 s": functools.partial(
+            step_ms, "--checkpoint-dir", "saved", "--checkpoint-secs", 10
+        ),
+    }
+    figures = session.take_turns(runs)
     print_figures("emulated compute: ms a step", figures)
-    print_targets([Target("speed that is kept", ratios(*figures.values()), 0.97)])
+    kept = ratios(figures["none"], figures["every 10 s"])
+    print_targets([Target("speed that is kept", kept, 0.99)])

@@ -129,12 +129,20 @@ static void check_loosely(const float *value, size_t count, size_t variable)
     }
 }
 
+static uint64_t process_cpu_ns(void)
+{
+    struct timespec used = {0};
+    clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
+    return (uint64_t)used.tv_sec * 1000000000 + (uint64_t)used.tv_nsec;
+}
+
 static void measure(struct run *run, const lw_options *options, int64_t rank, size_t steps,
                     const struct log *log)
 {
-    uint64_t start_ns = monotonic_ns();
+    uint64_t start_ns = monotonic_ns(), start_cpu_ns = process_cpu_ns();
     checked(run, lw_join(run->worker));
     uint64_t join_ns = monotonic_ns() - start_ns;
+    uint64_t cpu_ns = process_cpu_ns() - start_cpu_ns; /* of joining and stepping alone */
 
     /* With backup workers any of them may count, so all push what a lone worker would. */
     bool alike = options->aggregate > 0;
@@ -142,7 +150,9 @@ static void measure(struct run *run, const lw_options *options, int64_t rank, si
         workload_fill(lw_gradient(run->worker, i), run->variables[i].count, (size_t)i,
                       alike ? 0 : rank);
     uint64_t *ends_ns = allocate(steps, sizeof *ends_ns);
+    start_cpu_ns = process_cpu_ns();
     size_t done = train(run, ends_ns, steps, log);
+    cpu_ns += process_cpu_ns() - start_cpu_ns;
 
     lw_stats stats = LW_STATS_INIT;
     checked(run, lw_get_stats(run->worker, &stats));
@@ -157,6 +167,7 @@ static void measure(struct run *run, const lw_options *options, int64_t rank, si
     }
     printf("{\"join_ns\": %" PRIu64 ", \"bytes\": %" PRId64 ", \"shared_shards\": %d, ", join_ns,
            stats.bytes_sent + stats.bytes_received, stats.shared_shards);
+    printf("\"cpu_ns\": %" PRIu64 ", ", cpu_ns);
     workload_print_ends(ends_ns, done);
     printf("}\n");
     free(ends_ns);

@@ -7,16 +7,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from chaos import costs, races, training
+from chaos import costs, counting, races, training
 from harness import NoNamespacesError, Processes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tests/chaos/run.sh", description=__doc__)
-    cases = {"training": training, "costs": costs, "races": races}
+    cases = {"training": training, "counting": counting, "costs": costs, "races": races}
     summary = " ".join(f"{name}: {module.__doc__}" for name, module in cases.items())
     parser.add_argument("case", choices=cases, help=summary)
-    parser.add_argument("--seed", type=int, default=1, help="of training's faults (default 1)")
+    parser.add_argument("--seed", type=int, default=1, help="of a storm's faults (default 1)")
     parser.add_argument(
         "--signals", type=int, default=200, help="its kills and stops (default 200)"
     )
@@ -28,12 +28,12 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="psd-chaos-"))
     try:
         with Processes(folder) as processes:
-            if arguments.case == "training":
-                training.run(processes, arguments.seed, arguments.signals)
+            if arguments.case in ("training", "counting"):
+                cases[arguments.case].run(processes, arguments.seed, arguments.signals)
             else:
                 cases[arguments.case].run(processes)
     except (AssertionError, TimeoutError, NoNamespacesError, KeyboardInterrupt) as error:
-        sys.exit(f"failed: {str(error) or type(error).__name__}\nthe logs are in {folder}/logs")
+        sys.exit(f"failed: {str(error) or type(error).__name__}\nthe logs are in {folder}")
     shutil.rmtree(folder)
     print("passed")
 

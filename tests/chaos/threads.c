@@ -1,10 +1,13 @@
 /* Calls libworker from many threads at once, for ThreadSanitizer.
  *
  * Two workers share the process. Each has two threads that pull and push, while the main thread
- * reads its figures and sets its rate. They go on until the job ends, or until lw_abort(). */
+ * reads its figures and sets its rate. All three make calls that fail, and read the error. Some
+ * gradients are not finite. They go on until the job ends, or until lw_abort(). */
 #include <libworker.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "proto/base/flags.h"
@@ -13,6 +16,7 @@
 #define WORKERS 2
 #define VARIABLES 4
 #define LARGEST 40000
+#define PUSHES_PER_NAN 23
 #define MAX_ABORT_DELAY_US 60000
 
 static const int64_t counts[VARIABLES] = {5, LARGEST, LARGEST / 2, 7};
@@ -21,6 +25,7 @@ struct half {
     lw_worker *worker;
     int first_variable;
     int result;
+    unsigned pushes;
     float buffer[LARGEST];
 };
 
@@ -39,6 +44,18 @@ static void start_thread(pthread_t *thread, void *(*run)(void *), void *argument
         die("cannot start a thread");
 }
 
+/* The text must stay whole while other threads fail too. */
+static void provoke_error(lw_worker *worker, int excess)
+{
+    if (lw_ready(worker, VARIABLES + excess) >= 0)
+        die("a variable that does not exist is ready");
+    const char *text = lw_error(worker);
+    size_t length = strlen(text);
+    sched_yield();
+    if (length == 0 || strlen(text) != length)
+        die("an error changed under its reader: %s", text);
+}
+
 /* The first half copies, and the second works in the library's own buffers. */
 static int exchange(struct half *half, int variable)
 {
@@ -46,10 +63,13 @@ static int exchange(struct half *half, int variable)
     float *value = copies ? half->buffer : lw_value(half->worker, variable);
     float *gradient = copies ? half->buffer : lw_gradient(half->worker, variable);
     int result = value && gradient ? lw_pull(half->worker, variable, value) : LW_EORDER;
+    provoke_error(half->worker, 100 * variable);
     if (result < 0)
         return result;
     for (int64_t i = 0; i < counts[variable]; i++)
         gradient[i] = value[i] / 2 + 1;
+    if (++half->pushes % PUSHES_PER_NAN == 0)
+        gradient[0] = NAN;
     return lw_push(half->worker, variable, gradient);
 }
 
@@ -107,6 +127,7 @@ static bool meddle(struct trainer *trainers)
         lw_set_learning_rate(trainer->worker, 0, WORKLOAD_RATE);
         lw_ready(trainer->worker, 1);
         lw_stale(trainer->worker);
+        provoke_error(trainer->worker, 10);
         running |= !trainer->ended;
     }
     usleep(2000);

@@ -6,12 +6,13 @@ import time
 from pathlib import Path
 
 from harness import FASHION_MNIST, Host, Network, Process, Processes
-from harness.storm import SHARDS, WORKERS, Storm, plan
+from harness.storm import SHARDS, WORKERS, Mishap, Storm, plan
 
 EPOCHS = 2
 SAMPLES = EPOCHS * 60_000
 STORMY_SHARE = 0.85  # of the job. The rest is slack, since a recovery takes steps too
 JOB_DEADLINE_S = 1200
+MISHAPS = 4 * [mishap for mishap in Mishap if mishap is not Mishap.HANG]
 
 
 def unpack(folder: Path) -> Path:
@@ -36,17 +37,19 @@ def run(processes: Processes, seed: int, signals: int) -> None:
         processes.run(*model, "--cpus", 1, "--eval", "--init-from", weights, "--json", results)
         return 100 * float(json.loads(results.read_text())["top1"])
 
-    with Network() as network:
+    bursts = plan(seed, signals, partitions=4, mishaps=MISHAPS)
+    with (
+        Network() as network,
+        Storm(processes, network, start_worker, "--checkpoint-steps", 4, named=False) as storm,
+    ):
         start = time.monotonic()
-        storm = Storm(processes, network, start_worker, checkpoint_steps=4)
-        reached = storm.blow(plan(seed, signals, partitions=4), int(STORMY_SHARE * SAMPLES))
+        reached = storm.blow(bursts, int(STORMY_SHARE * SAMPLES))
         print(f"seed {seed}: {signals} signals in {time.monotonic() - start:.0f} s")
-        for what, count in sorted(storm.tally.items()):
-            print(f"{count:6} {what}")
         print(f"the longest recovery took {storm.longest_recovery_s:.1f} s")
         print(f"after the last one the job was at sample {reached} of {SAMPLES}")
         assert reached < SAMPLES, "the job ended before the faults did"
         steps = storm.finish(folder / "stormy.safetensors", JOB_DEADLINE_S)
+    print(storm.summary())
     stormy = top1(folder / "stormy.safetensors")
     print(f"top-1 after the storm: {stormy:.2f}% ({steps} steps)")
 

@@ -38,11 +38,11 @@ boot() {
 check() {
     trap 'journalctl --no-pager -o cat -u "psd@*" | tail -n 50' ERR
     await systemctl is-active systemd-journald
-    install -m 644 deploy/systemd/psd@.service /etc/systemd/system/
+    install -m 644 deploy/systemd/*.service /etc/systemd/system/
     install -D -m 644 deploy/systemd/example.env /etc/psd/main.env
-    (umask 077; head -c 32 /dev/urandom | base64 >/etc/psd/secret)
     systemctl enable --now psd@main
     psctl status --ps localhost:50000 --secret-file /etc/psd/secret
+    [[ $(stat -c %a /etc/psd/secret) == 600 ]]
 
     export PSD_PS=:50000 PSD_SECRET_FILE=/tmp/secret
     install -o trainer -m 400 /etc/psd/secret /tmp/secret
@@ -84,6 +84,13 @@ check() {
     echo PSD_SHARD=2/2 >/etc/psd/wrong.env
     systemctl start psd@wrong && return 1
     systemctl is-failed psd@wrong
+
+    echo "== The secret was never replaced, and without one psd does not start"
+    cmp /etc/psd/secret /tmp/secret
+    rm /etc/psd/secret /etc/systemd/system/psd-secret.service
+    systemctl daemon-reload
+    systemctl start psd@main && return 1
+    systemctl is-failed psd@main
 }
 
 folder=$(mktemp -d)

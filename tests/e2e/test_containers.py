@@ -17,7 +17,7 @@ import pytest
 import yaml
 
 from harness import ROOT, wait_until
-from harness.containers import DOCKERFILE, Container, Engine
+from harness.containers import DOCKERFILE, Container, Engine, instructions
 from harness.names import NameServer
 
 CONTAINERS, KUBERNETES = ROOT / "deploy/containers", ROOT / "deploy/kubernetes"
@@ -78,6 +78,19 @@ def test_signals_end_a_process_1_that_is_stuck(network, engine, tmp_path, target
     assert stuck.status == status
 
 
+def test_the_psd_image_needs_no_flag_and_has_a_secret(network, engine, tmp_path):
+    mounts = [
+        (make_volume(tmp_path / str(i), Engine.owner("psd", place), 0o755), place, False)
+        for i, place in enumerate(dict(instructions("psd"))["VOLUME"].split())
+    ]
+    (host,) = network.hosts(1)
+    engine.start(Container("psd", mounts=mounts), host).wait_for("is listening")
+    status = Container("worker-cpu", ["psctl", "status", "--ps", ":50000"], mounts=mounts)
+    engine.start(status, host).wait()
+    empty = [(make_volume(tmp_path / "empty", "65532:65532", 0o755), "/etc/psd", False)]
+    assert "it needs a secret" in engine.start(replace(status, mounts=empty), host).wait(1).stderr
+
+
 # ---- Compose
 
 
@@ -120,8 +133,8 @@ def test_compose_runs_a_job_that_survives_down_and_up(processes, network, names,
         return engine.start(containers[name], host)
 
     def up():
-        start("secret").wait()
         workers = [start("worker") for _ in range(services["worker"]["deploy"]["replicas"])]
+        workers[0].wait_for("waiting for")
         shards = [start(name) for name in services if name.startswith("shard")]
         for shard in shards:
             shard.wait_for("is listening")
@@ -129,6 +142,7 @@ def test_compose_runs_a_job_that_survives_down_and_up(processes, network, names,
 
     workers, shards = up()
     secret = (tmp_path / "secret/secret").read_text()
+    assert (tmp_path / "secret/secret").stat().st_mode & 0o077 == 0
     workers[0].wait_for(STEP_LINE, count=2)
     for container in (*workers, *shards):
         engine.terminate(container)
@@ -160,6 +174,8 @@ class Cluster:
         assert service["spec"]["clusterIP"] == "None"
         assert service["metadata"]["name"] == owner["spec"]["serviceName"]
         assert service["spec"]["selector"].items() <= template["metadata"]["labels"].items()
+        guarded = self.objects["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"]
+        assert guarded == template["metadata"]["labels"]
         fields = {"metadata.labels['apps.kubernetes.io/pod-index']": str(ordinal)}
         claims = [claim["metadata"]["name"] for claim in owner["spec"]["volumeClaimTemplates"]]
         container = self._container(template["spec"], fields, {c: f"{c}-{name}" for c in claims})
@@ -220,7 +236,7 @@ class Cluster:
 def test_the_manifests_fit_the_schema(processes, version):
     files = [KUBERNETES / file for file in KUSTOMIZATION["resources"]]
     verdict = processes.run(TOOLS / "kubernetes-validate", "--strict", "-k", version, *files)
-    assert (verdict.stdout + verdict.stderr).count(" passed for resource ") == 4
+    assert (verdict.stdout + verdict.stderr).count(" passed for resource ") == 5
 
 
 def test_the_manifests_run_a_job_through_lost_pods(processes, network, names, engine, tmp_path):

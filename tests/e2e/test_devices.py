@@ -4,6 +4,7 @@ devices of tests/trainer/worker/deferred_worker.c, which take the copying path o
 import re
 
 import pytest
+from safetensors.numpy import save_file
 
 from harness import Processes, program
 from harness.training import (
@@ -143,6 +144,43 @@ def test_async_without_shards_makes_each_device_a_worker(processes, tmp_path, wo
     results = run.results
     assert (results["steps"], results["workers"], results["test_images"]) == (250, count, 101)
     assert results["top1"] > 0.5
+
+
+@pytest.fixture(scope="module")
+def one_wild_image(tmp_path_factory):
+    """Flags for ten steps of four images. The weights call everything class 0, and give the one
+    image of class 1 an infinite loss but a finite gradient. All others are of class 2."""
+    folder = tmp_path_factory.mktemp("wild")
+    labels = small_fashion(folder, train=40, classes=3) / "train-labels-idx1-ubyte"
+    labels.write_bytes(labels.read_bytes()[:8] + bytes([2] * 20 + [1] + [2] * 19))
+    (folder / "labels.txt").write_text("0:a\n1:b\n2:c\n")
+    flags = ("--data", folder, "--model", "cnn", "--precision", "fp32", "--batch-size", 1)
+    with Processes(folder) as processes:
+        values = start_worker(processes, *flags, "--cpus", 1, "--steps", 1).values
+    values["conv1.weight"][:] = values["fc2.weight"][:] = 0
+    values["bn1.running_var"][:] = 1
+    values["fc2.bias"][:] = [3e38, -3e38, 0]
+    save_file(values, folder / "wild")
+    flags += ("--init-from", folder / "wild", "--train-only", "fc2.bias", "--epochs", 1)
+    flags += ("--optimizer", "sgd", "--weight-decay", 0, "--lr", 1, "--lr-schedule", "constant")
+    return flags
+
+
+@pytest.mark.parametrize(
+    ("worker", "flags"),
+    [
+        *(("worker", f"--cpus 4 {method}") for method in (SERVER, DISTRIBUTED, REPLICATED)),
+        *((DEFERRED, f"--gpus 4 {method}") for method in (SERVER, DISTRIBUTED, REPLICATED)),
+        (DEFERRED, f"--gpus 4 {SERVER} --local-parameter-device cpu"),
+    ],
+)
+def test_a_loss_that_is_not_finite_on_one_device_drops_the_step(
+    processes, one_wild_image, worker, flags
+):
+    run = start_worker(processes, *one_wild_image, *flags.split(), worker=program(worker))
+    assert (run.results["steps"], run.results["rejected_steps"]) == (10, 1)
+    assert run.values["fc2.bias"][2] == pytest.approx(9)
+    assert run.values["bn1.running_var"] == pytest.approx(0.9**9, rel=1e-5)
 
 
 def test_too_few_gpus_are_an_error(processes):

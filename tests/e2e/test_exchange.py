@@ -1,6 +1,7 @@
 """The guarantees of sync and async mode, through libworker and real shards."""
 
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -236,3 +237,20 @@ def test_an_observer_follows_without_being_waited_for(processes):
 def test_the_c_example_fits_its_line(processes):
     for servers in ((), (processes.shards(2).servers,)):
         assert processes.run(BUILD / "libworker/fit", *servers).stdout == "y = 3.000 x -1.000\n"
+
+
+def test_deterministic_bf16_gives_the_same_bits_on_every_transport(processes):
+    def train(rank, servers, transport):
+        dice = np.random.default_rng(rank)
+        options = {"wire": "bf16", "deterministic": True, "steps": 4, "workers": 2}
+        with join(servers, shapes, transport=transport, **options) as worker:
+            for _ in worker.tokens():
+                for variable, shape in enumerate(shapes):
+                    worker.push(variable, dice.standard_normal(shape, np.float32))
+            return b"".join(worker.pull(variable).tobytes() for variable in range(len(shapes)))
+
+    shapes, results = [(5,), (100, 300), (7,)], set()
+    for count, transports in [(1, ["tcp", "tcp"]), (2, ["auto", "auto"]), (2, ["tcp", "auto"])]:
+        servers = processes.shards(count).servers
+        results |= {*in_threads(*(partial(train, r, servers, t) for r, t in enumerate(transports)))}
+    assert len(results) == 1

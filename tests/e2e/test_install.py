@@ -31,13 +31,20 @@ def prefix(tmp_path_factory):
     return psd.parents[1].rename(folder / "prefix")
 
 
+def bare(processes):
+    """No variable but the one that keeps a program out of the real home folder."""
+    return ("env", "-i", f"HOME={processes.folder}")
+
+
 def test_programs_run_with_no_environment(processes, prefix):
     for name in ("psd", "psctl", "psrun", "worker"):
         version = processes.run("env", "-i", prefix / "bin" / name, "--version").stdout
         assert re.fullmatch(rf"{name} \d+\.\d+\.\d+\n", version)
         assert str(BUILD) not in processes.run("env", "-i", "ldd", prefix / "bin" / name).stdout
     flags = ("--model", "lenet", "--batch-size", 2, "--steps", 2, "--cpus", 1)
-    assert "total images/sec" in processes.run("env", "-i", prefix / "bin/worker", *flags).stdout
+    assert (
+        "total images/sec" in processes.run(*bare(processes), prefix / "bin/worker", *flags).stdout
+    )
 
 
 def declared_functions(prefix):
@@ -66,10 +73,10 @@ def test_the_example_builds_with_pkg_config_alone(processes, prefix, compiler, l
     assert ("libworker.so" in dynamic) == (linking == "shared")
 
     psd = processes.start(
-        "env", "-i", prefix / "bin/psd", "--listen", "127.0.0.1:0", "--exit-when-done"
+        *bare(processes), prefix / "bin/psd", "--listen", "127.0.0.1:0", "--exit-when-done"
     )
     address = psd.wait_for(r"listening on (\S+:\d+)")[1]
-    assert processes.run("env", "-i", "./fit", address).stdout == FITTED
+    assert processes.run(*bare(processes), "./fit", address).stdout == FITTED
     psd.wait()
 
 

@@ -102,7 +102,7 @@ def test_exit_when_done_tells_an_end_from_desertion(processes):
 @pytest.mark.parametrize("lost", [0, 1])
 @pytest.mark.parametrize("transport", ["tcp", "auto"])
 def test_a_live_worker_seeds_a_shard_that_comes_back_empty(processes, lost, transport):
-    shards = processes.shards(2)
+    shards = processes.shards(2, "--checkpoint-dir", "none")
     optimizer = libworker.SGD(lr=1, momentum=1e-30)
     with join(
         shards.servers, fill=100, samples=2, optimizer=optimizer, transport=transport
@@ -120,11 +120,11 @@ def test_a_live_worker_seeds_a_shard_that_comes_back_empty(processes, lost, tran
         push_ones(worker)
         worker.next_step()
         assert values(worker) == {94}
-    shards[lost].wait_for("seeds this shard's values; its optimizer state restarts")
+    shards[lost].wait_for("seeds this shard's values; .* its optimizer state restarts")
 
 
 def test_a_fresh_worker_never_seeds_a_trained_job(processes):
-    shards = processes.shards(2)
+    shards = processes.shards(2, "--timeout", 3)
     veteran = counting.start(processes, shards.servers, steps=10**6)
     veteran.wait_for("step 5")
     veteran.freeze()

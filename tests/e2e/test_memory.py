@@ -3,10 +3,13 @@
 import contextlib
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
+import libworker
 from harness import SHAPES, in_threads, read_shapes, wait_until
-from harness.counting import count, join, values
+from harness.counting import count, join, push_ones, values
 from harness.metrics import METRICS, Page
 
 SLACK_BYTES = 1 << 20
@@ -78,3 +81,19 @@ def test_a_thousand_reconnections_leave_nothing_behind(processes):
     assert late["psd_gradient_bytes_total"] == 10 * early["psd_gradient_bytes_total"] > 0
     with join(shards.servers) as worker:
         assert values(worker) == {-1000}
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_checkpoints_and_exports_stay_within_max_memory(processes, tmp_path, mode):
+    shards = processes.shards(1, "--max-memory", "140M", "--threads", 2)
+    options = {"optimizer": libworker.SGD(lr=1, momentum=1e-30), "transport": "tcp", "mode": mode}
+    with join(shards.servers, [(10_000_000,)], **options) as worker:
+        for words in (("checkpoint",), ("export", "out")):
+            asker = processes.start("psctl", *words, "--ps", shards.servers)
+            while asker.status is None:
+                worker.next_step()
+                push_ones(worker, 1)
+            step = int(asker.wait().wait_for(r"step (\d+)")[1])
+    taken = np.unique(load_file(tmp_path / "out")["v0"])
+    assert list(taken) == [-step] or mode == "async"
+    assert shards[0].memory_bytes("VmHWM") < 140 << 20

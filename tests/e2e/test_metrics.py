@@ -11,6 +11,7 @@ import urllib.parse
 import numpy as np
 import pytest
 
+import libworker
 from harness import ROOT, counting, free_port, in_threads, wait_until
 from harness.counting import SHAPES, count, finish_step, join, push_ones
 from harness.metrics import METRICS, Page, address_of, connect, page_with, request
@@ -212,6 +213,9 @@ def test_totals_outlive_workers_and_jobs(processes, tmp_path):
         assert began - 0.01 < busy["psd_checkpoint_timestamp_seconds"] < time.time()
         (tmp_path / "checkpoints").rename(tmp_path / "gone")
         (tmp_path / "checkpoints").touch()
+        with pytest.raises(libworker.UnstoredError):
+            worker.finish()
+    processes.run("psctl", "export", "out", "--ps", shards.servers)
     ended = page_with(shard, lambda page: page['psd_job_state{state="idle"}'])
     assert ended.keys() == idle.keys()
     assert all(ended[series] >= busy[series] for series in ended if "_total" in series)

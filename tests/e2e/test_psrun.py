@@ -41,36 +41,35 @@ def test_trainer_runs_and_each_worker_keeps_its_results(processes, tmp_path):
     assert len(list(tmp_path.glob("events/rank-1/events.*"))) == 1
 
 
-def test_two_jobs_run_side_by_side_and_each_has_a_secret(processes, tmp_path):
+def test_two_jobs_run_side_by_side_for_their_user_alone(processes, tmp_path):
     plan = launched.command(at_step_3={"0": wait_for_file("go")})
     runs = [processes.start("psrun", "--workers", 2, "--shards", n, *plan) for n in (1, 3)]
-    hints = [run.wait_for(r"--secret-file (\S+) --ps (\S+)") for run in runs]
-    for run, hint in zip(runs, hints, strict=True):
+    for run in runs:
+        servers = run.wait_for(r"psctl status --ps (\S+)")[1]
         run.wait_for("world 2", 2)
-        assert len(psctl.status(processes, hint[2], "--secret-file", hint[1])["workers"]) == 2
-    wrong = ("status", "--ps", hints[0][2], "--secret-file", hints[1][1])
-    assert "different secrets" in processes.run("psctl", *wrong, expect=1).stderr
+        assert len(psctl.status(processes, servers)["workers"]) == 2
+    stranger = {"XDG_CONFIG_HOME": str(tmp_path / "stranger")}
+    refused = processes.run("psctl", "status", "--ps", servers, env=stranger, expect=1)
+    assert "it needs a secret" in refused.stderr
     (tmp_path / "go").touch()
     for run in runs:
         assert run.wait().stdout.count("done [-10.0]") == 2
 
 
-def test_slurm_steps_that_want_the_same_port_do_not_mix(processes, network, tmp_path):
-    """Real steps collide too rarely for a test, so these variables are ours."""
-    [host] = network.hosts(1)
-    step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
-    step |= {"SLURM_STEP_NODELIST": "127.0.[0-1].[1,3-5],other[1-2]", "SLURM_PTY_PORT": "1"}
-    script = "echo $PSD_PS; until [ -e go ]; do sleep 0.05; done"
-    tasks, servers = [], []
-    for srun_port in "12":
-        for task in "01":
-            env = step | {"SLURM_SRUN_COMM_PORT": srun_port, "SLURM_PROCID": task}
-            tasks.append(processes.start("psrun", "sh", "-c", script, host=host, env=env))
-        servers += [task.wait_for(r"^(?:\[rank 1\] )?(127\S+)$")[1] for task in tasks[-2:]]
-    assert servers[0] == servers[1] != servers[2] == servers[3]
-    (tmp_path / "go").touch()
-    for task in tasks:
-        task.wait()
+@pytest.mark.parametrize("secret", ["none", "given"])
+def test_the_flag_names_the_secret_of_shards_and_workers(processes, tmp_path, secret):
+    (tmp_path / "given").write_text("only for this test")
+    script = (
+        f"psctl status && psctl status --secret-file {secret} && ! PSD_SECRET_FILE= psctl status"
+    )
+    env = {"PATH": f"{program('psctl').parent}:{os.environ['PATH']}"}
+    run = processes.run("psrun", "--secret-file", secret, "sh", "-c", script, env=env)
+    assert run.stdout.count("State: ") >= 2
+
+
+def test_a_user_without_a_home_gets_a_secret_for_the_job(processes):
+    run = processes.run("psrun", *launched.command(), env={"XDG_CONFIG_HOME": "/dev/null/x"})
+    assert "done [-10.0]" in run.stdout and "psctl status --secret-file /proc/" in run.stderr
 
 
 def test_a_dead_worker_sets_the_status_but_the_job_finishes(processes):
@@ -125,13 +124,17 @@ def test_psd_is_found_beside_psrun_and_then_on_the_path(processes, tmp_path):
     assert run.stdout.startswith("State: ")
 
 
-def test_a_signal_ends_the_job_with_a_checkpoint_that_the_next_resumes(processes):
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
+def test_a_signal_leaves_a_checkpoint_that_the_next_job_resumes(
+    processes, tmp_path, number, status
+):
     flags = ("--shards", 2, "--checkpoint-dir", "saved")
     plan = launched.command(at_step_3={"0": "push_to_one_shard(worker)"})
     run = processes.start("psrun", *flags, *plan)
     run.wait_for("held")
-    run.send(signal.SIGTERM)
-    run.wait(143)
+    run.send(number)
+    run.wait(status)
+    launched.wait_until_all_gone(tmp_path)
     again = processes.run("psrun", *flags, *launched.command(steps=10))
     assert "resumes from the checkpoint of step 4" in again.stderr
     assert again.stdout in ("done [-10.0, -9.0]\n", "done [-9.0]\n")  # step 3 was cut short
@@ -143,12 +146,6 @@ def test_a_reader_that_takes_nothing_does_not_hold_up_a_signal(processes, tmp_pa
         run = processes.start("sh", "-c", f"exec {program('psrun')} --workers 2 yes >pager 2>&1")
         wait_until(lambda: not select.select([], [pager], [], 0)[1], "a full pipe")
         run.stop(143)
-
-
-def test_the_status_tells_of_a_last_checkpoint_that_failed(processes):
-    plan = launched.command(at_step_3={"0": "os.rename('saved', 'gone'); Path('saved').touch()"})
-    run = processes.run("psrun", "--checkpoint-dir", "saved", *plan, expect=1)
-    assert "status is 1 because the last checkpoint of shard 0 failed" in run.stderr
 
 
 def test_a_frozen_worker_does_not_outlast_the_others_but_a_busy_one_may(processes, tmp_path):
@@ -188,7 +185,7 @@ def test_a_shard_that_dies_is_started_again(processes, tmp_path):
 
 def test_psctl_stop_ends_everything_in_good_order(processes):
     run = processes.start("psrun", *FOREVER)
-    hint = run.wait_for(r"--secret-file \S+ --ps \S+")[0]
+    hint = run.wait_for(r"--ps \S+")[0]
     run.wait_for("under way")
     processes.run("psctl", "stop", *hint.split())
     assert "done [" in run.wait().stdout

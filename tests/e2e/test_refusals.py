@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import socket
 import struct
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 
 import libworker
-from harness import program, psctl, wait_until
+from harness import in_threads, program, psctl, wait_until
 from harness.counting import SHAPES, count, join, values
 
 
@@ -41,7 +42,7 @@ def assert_unharmed(worker, steps_so_far):
         ("psd --shard 1", "--shard takes I/N"),
         ("psd --listen 50000", "has no port"),
         ("psd --listen ::1:50000", r"as [::1]:50000"),
-        ("psd --checkpoint-steps 5", "needs --checkpoint-dir"),
+        ("psd --checkpoint-steps 5 --checkpoint-dir none", "contradicts --checkpoint-dir none"),
         ("psd --thread 2", "--threads"),
         ("psctl stats --ps :1", "status"),
         ("psctl status", "--ps"),
@@ -115,14 +116,14 @@ def test_a_worker_that_differs_is_refused(processes, change, message):
 
 
 def test_nonsense_closes_only_its_own_connection(processes):
-    shards = processes.shards(1)
-    hello = b"psd\x01" + struct.pack("<II", 2, 0) + b"\x08\x01"
-    with join(shards.servers, transport="tcp") as worker:
+    shards = processes.shards(1, "--secret-file", "none")
+    hello = b"psd\x01" + struct.pack("<II", 2, 0) + b"\x08\x02"
+    with join(shards.servers, transport="tcp", secret_file="none") as worker:
         for sent, reason in [
             (b"GET / HTTP/1.1\r\nHost: x\r\n\r\n", "it speaks HTTP"),
             (random.Random(1).randbytes(5000), "it does not speak psd's protocol"),
             (b"psd\x01" + struct.pack("<II", 1 << 31, 0), "a header of 2147483648 bytes"),
-            (hello[:-1] + b"\x63", "psd speaks protocol 1 and its client 99"),
+            (hello[:-1] + b"\x01", "psd speaks protocol 2 and its client 1"),
             (
                 hello + b"psd\x12" + struct.pack("<II", 0, 1 << 31),
                 "Reset frame with 2147483648 bytes",
@@ -168,34 +169,89 @@ def test_running_out_of_descriptors_harms_no_job(processes):
         connection.close()
 
 
+def test_workers_beyond_the_limit_of_open_files_are_refused_by_name(processes):
+    flags = ("--listen", "127.0.0.1:0", "--threads", 1)
+    shard = processes.start("prlimit", "--nofile=64:64", program("psd"), *flags)
+    address = shard.wait_for(r"listening on (\S+)")[1]
+    limit = r"limit of 64 open files leaves room for 12 workers; raise its ulimit -n"
+    with pytest.raises(libworker.RefusedError, match=f"waits for 20 workers.*{limit}"):
+        join(address, workers=20)
+
+    def come():
+        try:
+            return join(address, workers=12, steps=3, transport="tcp")
+        except libworker.RefusedError as refusal:
+            return str(refusal)
+
+    results = in_threads(*20 * [come])
+    workers = [result for result in results if not isinstance(result, str)]
+    assert len(workers) == 12
+    assert all(re.search(limit, result) for result in results if isinstance(result, str))
+    shard.wait_for(f"closed the connection .*{limit}")
+    assert psctl.status(processes, address)["state"] == "running"
+    in_threads(*(lambda worker=worker: count(worker, 3) for worker in workers))
+    assert all(w.next_step() is None and values(w) == {-3} for w in workers)
+    assert sum(worker.stats.joins for worker in workers) == 12
+
+
+def test_live_workers_must_agree_on_their_settings(processes, caplog):
+    def join_with(timeout=None, **settings):
+        worker = libworker.Worker(shards.servers, timeout=timeout)
+        worker.declare("x", shape=(1,))
+        for name, value in settings.items():
+            worker.declare_setting(name, value)
+        worker.join()
+        return worker
+
+    shards = processes.shards(1)
+    first = join_with(rate=0.1, augment="flip")
+    for settings, message in [
+        ({"rate": 0.2, "augment": "flip"}, "rate is '0.2' here and '0.1' there"),
+        ({"rate": 0.1}, "augment is 'flip' there and unset here"),
+        ({"rate": 0.1, "augment": "flip", "z": 1}, "z is '1' here and unset there"),
+    ]:
+        with pytest.raises(libworker.RefusedError, match=message):
+            join_with(**settings)
+    join_with(augment="flip", rate=0.1).close()
+    processes.run("psctl", "evict", 1, "--ps", shards.servers)
+    with pytest.raises(TimeoutError):  # the job is still the evicted worker's
+        join_with(timeout=0.5, rate=0.2)
+    assert first.next_step().joins == 2
+    first.close()
+    join_with(rate=0.2).finish()
+    assert "goes on with this worker's settings: rate is '0.2' here" in caplog.text
+
+
 def test_both_ends_must_hold_the_secret(processes, tmp_path):
     (tmp_path / "right").write_text("correct horse\n")
     (tmp_path / "windows").write_bytes(b"\xef\xbb\xbfcorrect horse\r\n")
     (tmp_path / "wrong").write_text("battery staple\n")
     guarded, open_ = (
         processes.shards(1, "--secret-file", "right").servers,
-        processes.shards(1).servers,
+        processes.shards(1, "--secret-file", "none").servers,
     )
     with join(guarded, secret_file=tmp_path / "windows") as worker:
         for servers, secret, message in [
             (guarded, tmp_path / "wrong", "different secrets"),
-            (guarded, None, "only psd, not its client, has a secret"),
+            (guarded, None, "different secrets"),
+            (open_, None, "only the client, not psd, has a secret"),
+            (guarded, "none", "only psd, not its client, has a secret"),
             (open_, tmp_path / "right", "only the client, not psd, has a secret"),
         ]:
             with pytest.raises(libworker.RefusedError, match=message):
                 join(servers, secret_file=secret)
-        assert "has a secret" in processes.run("psctl", "stop", "--ps", guarded, expect=1).stderr
+        stop = processes.run("psctl", "stop", "--ps", guarded, expect=1)
+        assert "different secrets" in stop.stderr
         assert psctl.status(processes, guarded, "--secret-file", "right")["state"] == "running"
         assert_unharmed(worker, 0)
 
 
-def test_psd_warns_once_beyond_loopback_without_a_secret(processes, network, tmp_path):
+def test_psd_warns_once_beyond_loopback_without_a_secret(processes, network):
     (host,) = network.hosts(1)
-    (tmp_path / "secret").write_text("correct horse")
     for flags, warnings in [
-        ((":0",), 1),
-        ((":0", "--secret-file", "secret"), 0),
-        (("127.0.0.1:0",), 0),
+        ((":0", "--secret-file", "none"), 1),
+        ((":0",), 0),
+        (("127.0.0.1:0", "--secret-file", "none"), 0),
     ]:
         shard = processes.start("psd", "--listen", *flags, host=host)
         shard.wait_for("listening on")
@@ -211,12 +267,11 @@ def test_shared_memory_is_not_open_to_another_user(processes):
     try:
         os.chmod(copy, 0o755)
         nobody = ("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups")
-        address = processes.start(*nobody, copy, "--listen", "127.0.0.1:0").wait_for(
-            r"listening on (\S+)"
-        )[1]
+        flags = ("--listen", "127.0.0.1:0", "--secret-file", "none", "--checkpoint-dir", "none")
+        address = processes.start(*nobody, copy, *flags).wait_for(r"listening on (\S+)")[1]
     finally:
         os.unlink(copy)
-    with join(address) as worker:
+    with join(address, secret_file="none") as worker:
         assert worker.stats.shared_shards == 0
         assert_unharmed(worker, 0)
 

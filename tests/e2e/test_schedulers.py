@@ -46,10 +46,12 @@ def slurm(nodes, tmp_path_factory):
 
 @pytest.fixture
 def mpirun(processes, nodes, tmp_path):
-    def start(hosts, *words):
+    def start(hosts, *words, before=":"):
+        """Each task first runs the shell's command `before`."""
         env = cluster.mpi_environment(tmp_path, nodes)
         exported = ("-x", "PYTHONPATH", "-x", "LIBWORKER_LIBRARY")
-        command = ("mpirun", *exported, "--host", hosts, program("psrun"), *words)
+        task = ("sh", "-c", f'{before}; exec "$0" "$@"', program("psrun"), *words)
+        command = ("mpirun", *exported, "--host", hosts, *task)
         return processes.start(*nodes[0].enter, *command, env=env)
 
     return start
@@ -79,11 +81,26 @@ def test_mpirun_trains_on_one_host(mpirun):
 def test_mpirun_gives_each_host_one_shard(mpirun):
     run = mpirun("node08,node09:2,node10", *launched.command()).wait()
     assert run.stdout.count("world 4") == run.stdout.count("done [-10.0]") == 4
+    assert "psctl status --ps " in run.stderr
     others = "10.77.0.2,10.77.0.3"
     assert places(run) == [
         ("node08", f"127.0.0.1,{others}"),
         *((name, f"node08,{others}") for name in ("node09", "node09", "node10")),
     ]
+
+
+def test_mpirun_needs_no_shared_home(mpirun, tmp_path):
+    homes = "export XDG_CONFIG_HOME=$PWD/home-$(hostname)"
+    run = mpirun("node08,node09", *launched.command(), before=homes).wait()
+    assert run.stdout.count("done [-10.0]") == 2
+    assert "psctl status --secret-file /proc/" in run.stderr
+    assert list(tmp_path.glob("home-*/psd/secret")) == [tmp_path / "home-node08/psd/secret"]
+
+
+def test_under_mpirun_nobody_waits_for_a_task_that_never_starts_psrun(mpirun):
+    stuck = "[ $OMPI_COMM_WORLD_RANK = 0 ] || exec tail -f /dev/null"
+    run = mpirun("localhost:2", "--timeout", 0.3, "true", before=stuck).wait(1, 30)
+    assert "not every task of mpirun has started psrun" in run.stderr
 
 
 def test_mpirun_puts_shards_on_spare_hosts_and_the_chosen_interface(mpirun):

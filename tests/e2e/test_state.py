@@ -259,7 +259,7 @@ def test_a_call_that_timed_out_leaves_nothing_old_behind(processes):
 
 @pytest.mark.parametrize("reads", [True, False])
 def test_a_lost_shard_ends_the_wait_and_the_next_step_works(processes, reads):
-    shards = processes.shards(2, "--timeout", 3600)
+    shards = processes.shards(2, "--timeout", 3600, "--checkpoint-dir", "none")
 
     def call():
         return worker.get_state(1) if reads else worker.set_state(1, value=full(5))

@@ -1,28 +1,21 @@
-"""A short storm of random faults. tests/chaos/run.sh is the long one."""
+"""Short storms of random faults. tests/chaos/run.sh has the long ones."""
 
-import numpy as np
-from safetensors.numpy import load_file
-
-from harness import counting
-from harness.storm import Storm, plan
-
-SIGNALS = 20
+from chaos.counting import count_through
+from harness.storm import Mishap, plan
+from harness.storm_worker import MOMENTUM
 
 
-def test_a_job_counts_on_through_random_faults(processes, network, tmp_path):
-    def start_worker(servers, host):
-        return counting.start(processes, servers, host, workers=2, transport="tcp")
+def test_a_job_counts_on_through_random_faults(processes, network):
+    bursts = plan(seed=1, signals=20, partitions=1)
+    tally = count_through(processes, network, bursts, named=True, momentum=0).tally
+    assert tally["checkpoints exported"] > 0
+    assert tally["recoveries checked"] > 0
 
-    storm = Storm(processes, network, start_worker, checkpoint_steps=10)
-    bursts = plan(seed=1, signals=SIGNALS, partitions=1)
-    storm.blow(bursts)
-    storm.stop_job()
-    steps = storm.finish(tmp_path / "final.safetensors")
 
-    tensors = load_file(tmp_path / "final.safetensors").values()
-    values = sorted({float(x) for tensor in tensors for x in np.unique(tensor)})
-    ends = {worker.stdout.splitlines()[-1] for worker in storm.workers}
-    assert ends - {"stale"} == {f"done {values}"}
-    # No step counts twice. A chunk misses one only if a burst took both workers from it.
-    assert all(v.is_integer() and 0 <= steps + v <= len(bursts) for v in values), (steps, values)
-    assert storm.tally["checkpoints exported"] > 0
+def test_default_checkpoints_carry_momentum_through_every_mishap(processes, network):
+    bursts = plan(seed=1, signals=1, partitions=0, mishaps=list(Mishap))
+    tally = count_through(processes, network, bursts, named=False, momentum=MOMENTUM).tally
+    assert all(tally[mishap.value] == 1 for mishap in Mishap), tally
+    assert tally["starts with an unreadable file"] > 0
+    assert tally["rollbacks repeated after a failed read"] > 0
+    assert tally["recoveries checked"] >= 3

@@ -64,6 +64,11 @@ def ran(folder):
     return (folder / "ran").read_text().splitlines()
 
 
+def test_cells_keep_no_checkpoints(pssweep, state_folder):
+    pssweep("run", "out", "--steps", 1, "--", program("worker"), "--model", "lenet", "--cpus", 1)
+    assert not list(state_folder.glob("*/*"))
+
+
 def test_the_three_tables(pssweep, tmp_path):
     grid = ("--batch-sizes", "4, 8", "--workers", "1,2", "--shards", "1,2")
     said = pssweep("run", "out", *grid, *PROGRAM)

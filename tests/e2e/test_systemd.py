@@ -32,13 +32,15 @@ def manager(request, tmp_path) -> Iterator[tuple[socket.socket, dict[str, str]]]
 def test_systemd_accepts_the_unit(processes, tmp_path):
     """It only warns of a setting that it does not know, so it must say nothing at all."""
     (tmp_path / "usr/bin").mkdir(parents=True)
-    (tmp_path / "usr/bin/psd").touch(0o755)
+    for name in ("psd", "sh"):
+        (tmp_path / "usr/bin" / name).touch(0o755)
     units = tmp_path / "etc/systemd/system"
     units.mkdir(parents=True)
-    (units / UNIT.name).write_text(UNIT.read_text())
+    for unit in UNIT.parent.glob("*.service"):
+        (units / unit.name).write_text(unit.read_text())
     (units / "sysinit.target").write_text("[Unit]\nDefaultDependencies=no\n")
     analyze = ("systemd-analyze", f"--root={tmp_path}")
-    verdict = processes.run(*analyze, "verify", "psd@main.service")
+    verdict = processes.run(*analyze, "verify", "psd@main.service", "psd-secret.service")
     assert verdict.stdout + verdict.stderr == ""
     processes.run(*analyze, "security", "--offline=true", "--threshold=15", "psd@main.service")
 
@@ -114,7 +116,7 @@ def unit_environment(folder: Path) -> dict[str, str]:
     lines = (UNIT.parent / "example.env").read_text().splitlines()
     words = [*shlex.split(" ".join(settings("Environment"))), *(w.lstrip("#") for w in lines)]
     pairs = (word.split("=", 1) for word in words if word.startswith("PSD_"))
-    return {key: re.sub("%[dS]", str(folder), value).replace("%i", "main") for key, value in pairs}
+    return {key: value.replace("%S", str(folder)).replace("%i", "main") for key, value in pairs}
 
 
 @pytest.mark.parametrize("manager", ["path"], indirect=True)
@@ -125,16 +127,16 @@ def test_a_job_needs_nothing_that_the_unit_forbids(processes, network, manager, 
     env |= unit_environment(tmp_path)
     (tmp_path / "secret").write_text("only for this test")
     client = {"secret_file": str(tmp_path / "secret"), "step_s": 0}
-    assert settings("ExecStart") == ["psd"]
-    trace = ("strace", "--follow-forks", "--output-append-mode", "--output=calls", program("psd"))
+    name, *flags = settings("ExecStart")[0].replace("${CREDENTIALS_DIRECTORY}", ".").split()
+    trace = ("strace", "--follow-forks", "--output-append-mode", "--output=calls", program(name))
     for steps, transport in ((5, "auto"), (10, "tcp")):
-        psd = processes.start(*trace, host=host, env=env)
+        psd = processes.start(*trace, *flags, host=host, env=env)
         assert end.recv(100) == b"READY=1"
         worker = counting.start(
             processes, ":50000", host, steps=steps, transport=transport, **client
         )
         assert f"done [-{steps}.0]" in worker.wait().stdout
-        processes.run("psctl", "stop", "--ps", ":50000", host=host, env=env)
+        processes.run("psctl", "stop", "--ps", ":50000", *flags, host=host)
         psd.wait()
     assert "resuming the job from the checkpoint of step 5" in worker.stderr
     assert list((tmp_path / "psd/main").glob("step-*10.*.safetensors"))

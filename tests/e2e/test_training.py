@@ -195,14 +195,31 @@ def test_a_loss_that_stays_non_finite_fails_and_saves_nothing(processes, cnn):
         assert not run.file.exists()
 
 
+def test_values_that_the_last_step_spoils_are_not_saved(processes, cnn):
+    flags = ("--variable-update", "replicated", "--steps", 1, "--lr", 1e30, "--weight-decay", 1e30)
+    run = start_worker(processes, *cnn, *flags)
+    assert "is not finite, so training has diverged" in run.process.wait(expect=1).stderr
+    assert not run.file.exists()
+
+
 def test_strangers_are_refused_and_the_job_goes_on(processes, cnn, tmp_path):
     shards = processes.shards(2)
     flags = (*cnn, *ENDLESS, "--ps", shards.servers)
+    start = start_worker(processes, *cnn, "--steps", 1)
     job = start_worker(processes, *flags).process
     job.wait_for(STEP_LINE)
+    start.process.wait()
     for other, complaint in [
         (("--model", "lenet"), r"conv1\.weight"),
         (("--seed", 1), "seed 1"),
+        (("--augment", "flip"), "--augment is 'flip' here and 'none' there"),
+        (("--label-smoothing", 0.1), "--label-smoothing is '0.1' here and '0' there"),
+        (("--lr", 0.04), "--lr is '0.04' here and '0.04 for 128 images, scaled to the batch'"),
+        (("--lr-schedule", "step:1,2"), "--lr-schedule is 'step:1,2:0.1' here and 'linear' there"),
+        (("--lr-warmup-epochs", 5), "--lr-warmup-epochs is '5' here and '5, or 0.2 of the job"),
+        (("--init-from", start.file), f"--init-from is '{start.file.name}' here and 'none' there"),
+        (("--train-only", "fc2"), "frozen here and trained there"),
+        (("--weight-decay-on", "weights"), "weight decay"),
         (
             ("--data", small_fashion(tmp_path / "other", train=500)),
             "500 images.*600 images|600 images.*500 images",
@@ -216,6 +233,15 @@ def test_strangers_are_refused_and_the_job_goes_on(processes, cnn, tmp_path):
     with socket.create_connection((host, int(port))) as browser:
         browser.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
     job.wait_for(STEP_LINE, count=len(re.findall(STEP_LINE, job.stdout, re.M)) + 2)
+
+
+def test_a_late_worker_may_differ_in_all_that_is_its_own(processes, cnn):
+    flags = (*cnn, *ENDLESS, "--ps", processes.shards(1).servers, "--lr-schedule", "exponential")
+    start_worker(processes, *flags).process.wait_for(STEP_LINE)
+    own = ("--batch-size", 5, "--cpus", 2, "--variable-update", "distributed_replicated")
+    same = ("--augment", "none", "--lr-schedule", "exponential:0.940", "--lr-warmup-epochs", 0)
+    late = start_worker(processes, *flags, *own, *same, "--eval-every", 100).process
+    assert late.wait_for(r"^Batch size: +(\d+) global")[1] == "26"
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ class Terminal:
         self.child = subprocess.Popen(
             [program("psctl"), "status", "--watch", "--ps", servers],
             stdout=self.slave,
-            env={"TERM": "xterm"},
+            env={"TERM": "xterm", "XDG_CONFIG_HOME": os.environ["XDG_CONFIG_HOME"]},
         )
 
     def resize(self, rows, columns):

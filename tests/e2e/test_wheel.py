@@ -78,18 +78,20 @@ def test_a_program_needs_only_glibc(processes, venv, name):
 
 
 def test_a_job_runs_on_the_libraries_of_the_wheel(processes, venv):
-    psd = processes.start("env", "-i", venv / "bin/psd", "--listen=127.0.0.1:0", "--exit-when-done")
+    bare = ("env", "-i", f"HOME={processes.folder}")
+    psd = processes.start(*bare, venv / "bin/psd", "--listen=127.0.0.1:0", "--exit-when-done")
     address = psd.wait_for(r"listening on (\S+:\d+)")[1]
-    output = processes.run("env", "-i", venv / "bin/python", "-c", CLIENT, address).stdout
+    output = processes.run(*bare, venv / "bin/python", "-c", CLIENT, address).stdout
     psd.wait()
     assert output.startswith("7.0\n")
-    loaded = set(re.findall(r"/\S*/lib(?:worker|uv|sodium|protobuf-c)\b[^/\s]*$", output, re.M))
-    assert len(loaded) == 4 and all(path.startswith(str(venv)) for path in loaded)
+    loaded = set(re.findall(r"/\S*/lib(?:worker|uv|ssl|crypto|protobuf-c)\b[^/\s]*$", output, re.M))
+    assert len(loaded) == 5 and all(path.startswith(str(venv)) for path in loaded)
 
 
 def test_the_sweep_finds_psrun_and_that_finds_psd(processes, venv):
     script = ("/bin/sh", "-c", "echo total images/sec: 4$PSD_WORKERS")
-    run = processes.run("env", "-i", venv / "bin/pssweep", "run", "out", "--", *script)
+    bare = ("env", "-i", f"HOME={processes.folder}")
+    run = processes.run(*bare, venv / "bin/pssweep", "run", "out", "--", *script)
     assert "| samples/s | 41.00 |" in run.stdout
 
 
@@ -101,7 +103,7 @@ def test_missing_libraries_are_named_with_the_next_step(processes, tmp_path):
         )
     environment = {**TOOLS, "PKG_CONFIG_LIBDIR": str(tmp_path / "pkgconfig")}
     failed = processes.run(*BUILD_WHEEL, env=environment, expect=1)
-    assert "sudo apt-get install libsodium-dev libuv1-dev\n" in failed.stdout + failed.stderr
+    assert "sudo apt-get install libssl-dev libuv1-dev\n" in failed.stdout + failed.stderr
 
 
 def test_an_editable_install_is_refused_with_the_next_step(processes):

@@ -6,6 +6,7 @@ import signal
 import numpy as np
 import pytest
 
+import libworker
 from harness import counting, in_threads, psctl, wait_until
 from harness.counting import count, join, push_ones, values
 
@@ -213,3 +214,50 @@ def test_a_gradient_written_while_a_shard_is_lost_stays_as_written(processes):
         worker.next_step()
         worker.wait(1)
         assert set(one_a_page) == {sweeps}
+
+
+def test_nothing_of_a_broken_step_counts_from_where_it_broke(processes):
+    shapes = [(7,), (2_000_000,), (5,)]
+    shards = processes.shards(2)
+    with join(shards.servers, shapes) as worker:
+        worker.next_step()
+        for variable in (2, 1, 0):
+            gradient = np.ones(shapes[variable], np.float32)
+            gradient[-1] = np.nan if variable == 1 else 1
+            worker.push(variable, gradient)
+        worker.next_step()
+        assert [set(np.unique(worker.pull(v))) for v in range(3)] == [{0}, {0}, {-1}]
+        worker.drop_step()
+        push_ones(worker)
+        count(worker, 1)
+        worker.next_step()
+        assert [set(np.unique(worker.pull(v))) for v in range(3)] == [{-1}, {-1}, {-2}]
+        assert worker.stats.rejected_steps == 2
+        assert psctl.status(processes, shards.servers)["non_finite_steps"] == 2
+
+
+@pytest.mark.parametrize(("steps", "broken"), [(0, 50), (30, 10)])
+def test_a_worker_that_stays_broken_ends_with_an_error(processes, steps, broken):
+    def run():
+        for token in worker.tokens():
+            if token.step not in (9, 19):
+                worker.push(0, np.full(5, np.inf, np.float32))
+            else:
+                push_ones(worker)
+
+    shards = processes.shards(1)
+    worker = join(shards.servers, steps=steps)
+    with pytest.raises(
+        libworker.BrokenError, match=f"last {broken} steps.*lower the learning rate"
+    ):
+        run()
+    wait_until(lambda: not psctl.status(processes, shards.servers)["workers"], "it to leave")
+
+
+def test_a_loop_of_its_own_length_cannot_finish_broken(processes):
+    worker = join(processes.shards(1).servers)
+    for _ in range(10):
+        worker.next_step()
+        worker.drop_step()
+    with pytest.raises(libworker.BrokenError, match="last 10 steps"):
+        worker.finish()

@@ -60,6 +60,12 @@ static uint64_t true_number(const char *name)
         return shard->job.start.generation;
     if (strcmp(name, "timeout_ms") == 0)
         return world.timeout_ms;
+    if (strcmp(name, "worker") == 0)
+        return shard->job.last_worker_id;
+    if (strcmp(name, "variable") == 0)
+        return world.spec.n_variables;
+    if (shard->phase == PB__PHASE__ENDED)
+        return strstr(name, "position") ? shard->job.reached.position : shard->job.reached.step;
     return strstr(name, "position") ? shard->queue.position : shard->queue.next_step;
 }
 
@@ -83,9 +89,10 @@ static void make_value(struct input *input, const ProtobufCFieldDescriptor *fiel
                        bool insider)
 {
     static const double reals[] = {0, 0.5, 1, 1e38, 1e300, -1, INFINITY, NAN};
-    static const char *const texts[] = {"", "", "shard0:1", "@shard0", "%s%n\n\xff"};
+    static const char *const texts[] = {"", "", "shard0:1", "@shard0", "%s%n\n\xff", "/it's here"};
     switch (field->type) {
     case PROTOBUF_C_TYPE_UINT64:
+    case PROTOBUF_C_TYPE_FIXED64:
         *(uint64_t *)to = make_number(input, field->name, insider);
         break;
     case PROTOBUF_C_TYPE_BOOL:
@@ -170,10 +177,16 @@ static size_t make_payload(struct input *input, enum message_type type, uint8_t 
     return size;
 }
 
+/* These name no job, so the secret alone keeps a stranger from sending them. */
+static bool harms_any_job(enum message_type type)
+{
+    return type == MESSAGE_STOP || type == MESSAGE_EVICT;
+}
+
 static void forge(struct input *input, unsigned type, struct channel *channel, bool insider)
 {
     const struct message_kind *kind = message_kind_of_type(type);
-    if (!kind || (kind->type == MESSAGE_STOP && !insider))
+    if (!kind || (harms_any_job(kind->type) && !insider))
         return;
     uint8_t payload[MAX_PAYLOAD_BYTES];
     const ProtobufCMessage *header = make_message(input, kind->descriptor, insider);

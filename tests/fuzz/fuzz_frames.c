@@ -1,4 +1,5 @@
 /* Any bytes into a channel: at either end, before or after the handshake, with or without a secret.
+ * Or as the plain text of a peer under TLS, of which one byte may be changed on the way.
  * Besides not crashing, it must deliver the same frames however the bytes are split. */
 #include <stdlib.h>
 #include <string.h>
@@ -53,18 +54,8 @@ static void ignore_change(struct channel *channel UNUSED)
 {
 }
 
-static uint64_t feed(uint8_t setting, const uint8_t *bytes, size_t size, size_t piece)
+static void pour(struct channel *channel, const uint8_t *bytes, size_t size, size_t piece)
 {
-    static const struct secret secret = {{1}};
-    static const struct channel_handler handlers[] = {
-        {.receive = receive, .lost = lost}, {.route = route, .receive = receive, .lost = lost}};
-    struct listener listener = {.channel.changed = ignore_change};
-    struct channel *channel = &listener.channel;
-    if (setting & 2)
-        channel_adopt(channel, &handlers[setting & 1], &listener);
-    else
-        channel_start(channel, setting & 4 ? SIDE_CLIENT : SIDE_SERVER,
-                      setting & 8 ? &secret : NULL, &handlers[setting & 1], &listener);
     while (size > 0 && !channel->closed) {
         struct iovec input = channel_input(channel);
         size_t count = min_u64(min_u64(input.iov_len, piece), size);
@@ -77,6 +68,52 @@ static uint64_t feed(uint8_t setting, const uint8_t *bytes, size_t size, size_t 
         while (channel_dispatch(channel) || channel->paused)
             channel_resume(channel);
     }
+}
+
+static bool carry(struct channel *from, struct channel *to)
+{
+    struct iovec parts[CHANNEL_MAX_OUTPUTS];
+    if (channel_output(from, parts) == 0)
+        return false;
+    pour(to, parts[0].iov_base, parts[0].iov_len, SIZE_MAX);
+    channel_sent(from, parts[0].iov_len);
+    return true;
+}
+
+/* The first byte says which byte of the records is changed, counted from their end. */
+static void pour_sealed(struct channel *channel, const uint8_t *bytes, size_t size, size_t piece)
+{
+    struct listener peer = {.channel.changed = ignore_change};
+    channel_start(&peer.channel, !channel->handshake.side, channel->handshake.secret,
+                  channel->handler, &peer);
+    while (carry(&peer.channel, channel) || carry(channel, &peer.channel))
+        continue;
+    if (channel->handshake.stage != HANDSHAKE_DONE)
+        abort();
+    struct tls *tls = peer.channel.tls;
+    for (size_t at = 1; at < size;) {
+        struct iovec rest = {(void *)(bytes + at), min_u64(size - at, 100)};
+        at += tls_seal(tls, (struct spans){&rest, 1});
+    }
+    if (size > 0 && *bytes > 0 && *bytes <= tls->sealed.end)
+        tls->sealed.bytes[tls->sealed.end - *bytes] ^= 1;
+    pour(channel, tls->sealed.bytes, tls->sealed.end, piece);
+    channel_free(&peer.channel);
+}
+
+static uint64_t feed(uint8_t setting, const uint8_t *bytes, size_t size, size_t piece)
+{
+    static struct secret secret = {.key = {1}};
+    static const struct channel_handler handlers[] = {
+        {.receive = receive, .lost = lost}, {.route = route, .receive = receive, .lost = lost}};
+    struct listener listener = {.channel.changed = ignore_change};
+    struct channel *channel = &listener.channel;
+    if ((setting & 10) == 2)
+        channel_adopt(channel, &handlers[setting & 1], &listener);
+    else
+        channel_start(channel, setting & 4 ? SIDE_CLIENT : SIDE_SERVER,
+                      setting & 8 ? &secret : NULL, &handlers[setting & 1], &listener);
+    ((setting & 10) == 10 ? pour_sealed : pour)(channel, bytes, size, piece);
     channel_free(channel);
     return listener.digest;
 }

@@ -1,6 +1,9 @@
 """Where things are. PSD_BUILD names the build folder if it is not build/."""
 
+import atexit
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -18,6 +21,13 @@ _PROGRAMS = {
 # For this process and its children, the Python package is the checkout's and uses this build.
 os.environ["LIBWORKER_LIBRARY"] = str(BUILD / "libworker/libworker.so")
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "libworker/python"), str(ROOT / "tests")])
+
+# The secret and the default checkpoints stay out of the real home folder. Children share these.
+if "PSD_TEST_HOME" not in os.environ:
+    _home = os.environ["PSD_TEST_HOME"] = tempfile.mkdtemp(prefix="psd-home-")
+    atexit.register(shutil.rmtree, _home, ignore_errors=True)
+    os.environ["XDG_CONFIG_HOME"] = f"{_home}/config"
+    os.environ["XDG_STATE_HOME"] = f"{_home}/state"
 
 
 def program(name: str) -> Path:

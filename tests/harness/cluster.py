@@ -56,7 +56,8 @@ def mpi_environment(folder: Path, nodes: Sequence[Node]) -> dict[str, str]:
     agent = folder / "enter-node"
     agent.write_text(
         f'#!/bin/sh\nnode=$1\nshift\ncommand="$*"\ncase $node in\n{cases}*) exit 255 ;;\nesac\n'
-        'exec "$@" env -i PATH="$PATH" HOME="$HOME" sh -c "$command"\n'
+        'exec "$@" env -i PATH="$PATH" HOME="$HOME" XDG_CONFIG_HOME="$XDG_CONFIG_HOME" '
+        'XDG_STATE_HOME="$XDG_STATE_HOME" sh -c "$command"\n'
     )
     agent.chmod(0o755)
     return {

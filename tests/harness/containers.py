@@ -52,6 +52,7 @@ class Engine:
 
     def start(self, container: Container, host: Host) -> Process:
         image = dict(instructions(container.target))
+        variables = [words for name, words in instructions(container.target) if name == "ENV"]
         root = self._image(container.target)
         mounts = [(file, f"/etc/{file.name}", True) for file in self._names.etc.glob("[hr]*")]
         mounts += [(Path(device), device, False) for device in ("/dev/null", "/dev/urandom")]
@@ -65,7 +66,7 @@ class Engine:
         return self._processes.start(
             *("unshare", "--mount", "--pid", "--fork", "--kill-child"),
             *("sh", "-ec", "\n".join([*script, 'exec "$@"']), "sh"),
-            *("env", "-i", "PATH=/usr/local/bin", *shlex.split(image.get("ENV", ""))),
+            *("env", "-i", "PATH=/usr/local/bin", *shlex.split(" ".join(variables))),
             *(f"{key}={value}" for key, value in container.env.items()),
             *(shutil.which("unshare"), f"--root={root}", f"--setuid={user}"),
             *(f"--setgid={group or 0}", "--"),
@@ -92,7 +93,7 @@ class Engine:
         root = self._images / ("psd" if target == "psd" else "worker")
         if root.exists():
             return root
-        tools = [] if target == "psd" else ["/bin/sh", "/usr/bin/head", "/usr/bin/base64"]
+        tools = [] if target == "psd" else ["/bin/sh"]
         gather = [DOCKERFILE.with_name("gather.sh"), root, program(root.name), program("psctl")]
         subprocess.run([*map(str, gather), *tools], check=True, umask=0o022)
         if tools:

@@ -18,7 +18,7 @@ SLOW_S = 1500
 EXAMPLES = ROOT / "libworker/examples"
 NO_CHECKOUT = {"PYTHONPATH": "", "LIBWORKER_LIBRARY": ""}
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
-OUR_LIBRARIES = r"lib(uv|protobuf-c|sodium|jansson|jemalloc|http_parser)\."
+OUR_LIBRARIES = r"lib(uv|protobuf-c|ssl|crypto|jansson|jemalloc|http_parser)\."
 
 
 class Debian:
@@ -36,6 +36,7 @@ class Debian:
             "-i",
             "PATH=/usr/sbin:/usr/bin:/sbin:/bin",
             "DEBIAN_FRONTEND=noninteractive",
+            "HOME=/tmp/home",
         )
         return self.processes.start("unshare", "-m", "sh", "-c", mount, self.root, *clean, *words)
 
@@ -49,9 +50,9 @@ class Debian:
         self.processes.run("cp", "-R", *paths, self.root / "srv")
 
     def files(self):
-        """All but those that apt and dpkg write for themselves."""
+        """All but those that apt and dpkg write for themselves, and the home folder."""
         listed = self.processes.run("find", self.root, "-printf", "/%P\n").stdout.splitlines()
-        theirs = "/var/(cache|log|lib/(apt|dpkg))/"
+        theirs = "/var/(cache|log|lib/(apt|dpkg))/|/tmp/home"
         return {path for path in listed if not re.match(theirs, path)}
 
 
@@ -157,6 +158,7 @@ def test_the_debian_package_installs_trains_and_goes(debian, processes):
     debian.install(f"/srv/{package.name}")
     added = {Path(path).name for path in debian.files() - before}
     assert {"psd@.service", "psrun.1.gz", "psd.bash", "_psctl", "libworker.a"} <= added
+    assert "psd-secret.service" in added
 
     shards = [
         debian.start("psd", "--shard", f"{i}/2", "--listen", "127.0.0.1:0", "--exit-when-done")

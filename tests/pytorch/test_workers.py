@@ -9,6 +9,7 @@ import warnings
 import pytest
 import torch
 
+import libworker
 from harness import in_threads, torch_jobs
 from harness.torch_jobs import (
     assert_same,
@@ -226,6 +227,28 @@ def test_a_returning_script_that_loads_its_old_checkpoint_harms_nothing(processe
         torch.testing.assert_close(optimizer.state_dict()["state"], current["state"])
 
 
+@pytest.mark.parametrize(
+    "wrapper", [DistributedOptimizer, functools.partial(LocalOptimizer, every=1)]
+)
+def test_a_model_that_missed_the_end_is_not_saved_as_the_result(processes, wrapper):
+    def stay():
+        with wrapper(other, make_optimizer("sgd", other), servers=shards.servers) as optimizer:
+            while not optimizer.done:
+                train_step(other, optimizer, batch(0))
+
+    shards, model, other = processes.shards(1), make_model(), make_model()
+    with wrapper(model, make_optimizer("sgd", model), servers=shards.servers, steps=3) as away:
+        processes.run("psctl", "evict", 1, "--ps", shards.servers)
+        in_threads(stay)
+        while not away.done:
+            train_step(model, away, batch(0))
+    with pytest.raises(libworker.LostError, match="psctl export"):
+        model.state_dict()
+    model.load_state_dict(other.state_dict())
+    assert_same(model, other)
+    assert model.state_dict().keys() == other.state_dict().keys()
+
+
 def test_state_dict_rides_out_a_lost_shard(processes, tmp_path):
     shards = processes.shards(1, "--checkpoint-dir", tmp_path, "--checkpoint-steps", 4)
     model = make_model()
@@ -235,3 +258,32 @@ def test_state_dict_rides_out_a_lost_shard(processes, tmp_path):
         shards[0].wait_for(r"checkpoint.* step 4\b")
         shards.restart(0)
         assert optimizer.state_dict()["state"][0]["step"] == optimizer.token.step == 4
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_what_a_script_loaded_outlives_a_rollback_to_step_0(processes, state_folder, mode):
+    saved = make_model(seed=5)
+    saved.register_buffer("constant", torch.ones(1))
+    adamw = make_optimizer("adamw", saved)
+    train_step(saved, adamw, batch(9))
+
+    def resume(restart_at):
+        shards, model, steps = processes.shards(2), make_model(), []
+        model.register_buffer("constant", torch.zeros(1))
+        job = {"servers": shards.servers, "steps": 6, "mode": mode}
+        with DistributedOptimizer(model, make_optimizer("adamw", model), **job) as optimizer:
+            model.load_state_dict(saved.state_dict())
+            optimizer.load_state_dict(adamw.state_dict())
+            while not optimizer.done:
+                steps.append(optimizer.token.step)
+                if len(steps) == restart_at:
+                    shards[1].kill()  # as if before it had written what was loaded
+                    for file in state_folder.glob("*/*.shard-1-*"):
+                        if not file.name.startswith("step-000000000."):
+                            file.unlink()
+                    shards.restart(1)
+                train_step(model, optimizer, batch(steps[-1]))
+        assert steps.count(0) == 1 + bool(restart_at)
+        return model
+
+    assert_same(resume(4), resume(0), 0)

@@ -18,6 +18,7 @@ struct console {
     struct shard_set shards;
     struct terminal terminals[SIM_SHARDS];
     uint32_t reports, fetches;
+    struct point end; /* that it is to store */
     bool done;
 };
 
@@ -25,7 +26,7 @@ static struct console *running;
 
 static void on_opened(void *owner)
 {
-    remote_open(&((struct terminal *)owner)->remote, "psctl");
+    remote_open(&((struct terminal *)owner)->remote, "psctl", false);
 }
 
 static void on_lost(void *owner, enum loss loss, const char *reason)
@@ -38,6 +39,11 @@ static void on_lost(void *owner, enum loss loss, const char *reason)
 
 static void begin(struct console *console)
 {
+    Pb__Point point = point_message(console->end);
+    Pb__End end = PB__END__INIT;
+    end.point = &point;
+    if (console->end.job) /* a shard may have missed it */
+        shard_set_send(&console->shards, NULL, &end.base);
     if (console->command == CONSOLE_STOP)
         shard_set_send(&console->shards, NULL, &((Pb__Stop)PB__STOP__INIT).base);
     if (console->command == CONSOLE_EXPORT)
@@ -71,7 +77,10 @@ static void receive_fetched(struct terminal *terminal, const Pb__Fetched *fetche
 {
     struct console *console = terminal->console;
     const struct image *image = terminal->image;
-    console->done |= *fetched->failure || ++console->fetches == console->shards.count;
+    bool all = ++console->fetches == console->shards.count;
+    if (all && console->end.job)
+        shard_set_send_stored(&console->shards, console->end);
+    console->done |= all || (*fetched->failure && !console->end.job);
     struct point point = point_from(fetched->point);
     struct epoch *epoch = world.harmed ? NULL : model_epoch_of(point);
     for (uint32_t i = 0; epoch && image && i < image->chunk_count; i++) {
@@ -97,7 +106,9 @@ static int on_frame(void *owner, const struct frame *frame, struct error *error)
         return receive_piece(terminal, frame, error);
     } else if (frame->type == MESSAGE_FETCHED) {
         receive_fetched(terminal, frame->header);
-    } else if (frame->type != MESSAGE_HEARTBEAT && frame->type != MESSAGE_END &&
+    } else if (frame->type == MESSAGE_END) {
+        shard_set_send(&console->shards, &terminal->remote, frame->header);
+    } else if (frame->type != MESSAGE_HEARTBEAT &&
                !shard_set_relay(&console->shards, &terminal->remote, frame)) {
         return frame_unexpected(frame, error);
     }
@@ -133,6 +144,12 @@ static void on_tick(struct timer *timer)
     }
     timer_arm(timer, below(world.timeout_ms * MS / 4));
     wire_settle(timer->owner);
+}
+
+void console_store(struct point end)
+{
+    console_start(CONSOLE_EXPORT);
+    running->end = end;
 }
 
 void console_start(enum console_command command)

@@ -1,5 +1,6 @@
 /* Checkpoint folders. As in psd, a file appears whole or not at all, and damage is found either by
  * the scan at the start or by reading it. */
+#include "psd/core/shard_state.h"
 #include "tests/sim/model.h"
 
 struct file {
@@ -70,13 +71,15 @@ static struct point newest(uint64_t job, uint64_t before_us, unsigned worst_heal
     struct point best = {0};
     for (const struct file *file = world.files; file; file = file->next) {
         struct part part = file->image->part;
-        if ((job && part.point.job != job) || (best.job && !point_before(best, part.point)) ||
-            file->health > worst_health || file->written_us >= before_us)
+        if ((job ? part.point.job != job : part.initial) ||
+            (best.job && !point_before(best, part.point)) || file->health > worst_health ||
+            file->written_us >= before_us)
             continue;
         uint32_t found = 0;
         for (const struct file *other = world.files; other; other = other->next) {
             if (serves(other, part.point) && other->image->part.count == part.count &&
-                other->health <= worst_health && other->written_us < before_us)
+                (job || !other->image->part.initial) && other->health <= worst_health &&
+                other->written_us < before_us)
                 found |= 1U << other->image->part.index;
         }
         if (found == (1U << part.count) - 1)
@@ -94,7 +97,7 @@ const struct version *disk_version(struct point point, uint32_t chunk)
 {
     const struct file *first = NULL, *best = NULL;
     for (const struct file *file = world.files; file; file = file->next) {
-        if (file->health != SOUND || !serves(file, point))
+        if (file->health != SOUND || !serves(file, point) || file->image->part.initial)
             continue;
         first = first ? first : file;
         require(file->epoch == first->epoch, "the checkpoint of step %" PRIu64 " mixes two runs",
@@ -120,7 +123,8 @@ static uint32_t count_files(const struct file *like)
 {
     uint32_t count = 0;
     for (const struct file *file = world.files; file; file = file->next)
-        count += file->health != GONE && file->image->part.index == like->image->part.index;
+        count += file->health != GONE && file->image->part.index == like->image->part.index &&
+                 file->image->part.point.job == like->image->part.point.job;
     return count;
 }
 
@@ -130,7 +134,8 @@ static void write_file(struct server *server, const struct task *task)
     if (replaced)
         replaced->health = GONE;
     file->image = copy_image(task->image);
-    for (uint32_t i = 0; i < file->image->chunk_count && !world.unchecked; i++)
+    for (uint32_t i = 0; i < file->image->chunk_count && !world.unchecked && !task->part.initial;
+         i++)
         model_check_stored(file->image, i, file->versions[file->image->numbers[i]]);
     file->folder = server->index;
     file->written_us = world.now_us;
@@ -142,13 +147,17 @@ static void write_file(struct server *server, const struct task *task)
             "checkpoints pile up");
 }
 
-static void remove_file(struct file *file)
+/* `replaced`: its shard has begun another job. */
+static void remove_file(struct file *file, bool replaced)
 {
-    require(world.harmed || count_files(file) > 2, "a shard keeps fewer than two checkpoints");
+    bool initial = file->image->part.initial;
+    require(world.harmed || initial || count_files(file) > 2,
+            "a shard keeps fewer than two checkpoints");
     uint64_t job = file->image->part.point.job;
     struct point before = newest(job, UINT64_MAX, CUT);
     file->health = GONE;
-    require(world.lost_folder || point_equal(before, newest(job, UINT64_MAX, CUT)),
+    require(world.lost_folder || (initial && replaced) ||
+                point_equal(before, newest(job, UINT64_MAX, CUT)),
             "a shard deletes a file of the newest whole checkpoint, of step %" PRIu64, before.step);
 }
 
@@ -165,12 +174,14 @@ static void on_task(struct timer *timer)
     } else if (task->kind == SAVE) {
         write_file(server, task);
         shard_saved(server->shard, task->image, NULL);
+    } else if (task->kind == LOAD && world.unreadable_until_us[server->index] > world.now_us) {
+        shard_loaded(server->shard, NULL, "the disk does not answer", false);
     } else if (task->kind == LOAD && file && file->health == SOUND) {
-        shard_loaded(server->shard, copy_image(file->image), NULL);
+        shard_loaded(server->shard, copy_image(file->image), NULL, false);
     } else if (task->kind == LOAD) {
-        shard_loaded(server->shard, NULL, file ? "a file is damaged" : "a file is gone");
+        shard_loaded(server->shard, NULL, file ? "a file is damaged" : "a file is gone", true);
     } else if (task->kind == REMOVE && file) {
-        remove_file(file);
+        remove_file(file, task->part.point.job != server->shard->job.start.job);
     } else if (file) {
         file->health = GONE;
     }
@@ -194,7 +205,7 @@ static void save(struct shard_disk *requests, const struct image *image)
     struct file *file = sim_alloc(sizeof *file);
     model_watch(server);
     file->epoch = server->epoch;
-    for (uint32_t i = 0; i < image->chunk_count && !world.unchecked; i++)
+    for (uint32_t i = 0; i < image->chunk_count && !world.unchecked && !image->part.initial; i++)
         file->versions[image->numbers[i]] = model_snapshot(server->epoch, image, i);
     submit(requests,
            (struct task){.kind = SAVE, .part = image->part, .image = image, .file = file});
@@ -215,14 +226,21 @@ static void set_aside(struct shard_disk *requests, struct part part)
     submit(requests, (struct task){.kind = SET_ASIDE, .part = part});
 }
 
+/* Nothing is pruned here. */
+static void keep(struct shard_disk *requests UNUSED, struct part part UNUSED)
+{
+}
+
 void disk_open(struct server *server)
 {
-    server->disk.requests = (struct shard_disk){save, load, remove_part, set_aside};
+    server->disk.requests = (struct shard_disk){save, load,      remove_part,       set_aside,
+                                                keep, "/folder", world.named_folder};
     server->disk.timer = (struct timer){.fire = on_task, .owner = &server->process};
     for (struct file *file = world.files; file; file = file->next) {
         const struct image *image = file->image;
         file->folder %= world.shard_count;
-        if (is_in_folder(file, server) && file->health != CUT)
+        bool own = image->part.index == server->index && image->part.count == world.shard_count;
+        if (is_in_folder(file, server) && file->health != CUT && (world.named_folder || own))
             shard_found(server->shard, image->part, image->job.bytes, image->job.size);
     }
 }

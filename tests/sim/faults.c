@@ -65,6 +65,16 @@ static void freeze_worker(struct trainer *trainer, struct server *server UNUSED)
     freeze(trainer_process(trainer));
 }
 
+static void hang_worker(struct trainer *trainer, struct server *server)
+{
+    uint64_t duration_us = below(3 * sim_step_timeout_ms() * MS);
+    world.calm_us = max_u64(world.calm_us, world.now_us + duration_us);
+    harm("hangs", trainer_process(trainer));
+    trainer_hang(trainer, duration_us);
+    if (one_in(4))
+        stop(trainer, server);
+}
+
 static void cut_off(struct trainer *trainer, struct server *server)
 {
     bool from_all = one_in(3);
@@ -80,6 +90,12 @@ static void break_connection(struct trainer *trainer, struct server *server UNUS
 {
     harm("loses a connection", trainer_process(trainer));
     wire_reset_one(trainer_process(trainer));
+}
+
+static void forget_connection(struct trainer *trainer, struct server *server UNUSED)
+{
+    harm("has a connection that a firewall forgets", trainer_process(trainer));
+    wire_forget_one(trainer_process(trainer));
 }
 
 static void kill_shard(struct trainer *trainer UNUSED, struct server *server)
@@ -157,11 +173,13 @@ static void terminate_all(struct trainer *trainer UNUSED, struct server *server 
 static void fill_disk(struct trainer *trainer UNUSED, struct server *server)
 {
     harm("has a full disk", &server->process);
+    world.disk_harmed = true;
     world.full_until_us[server->index] = world.now_us + choose_duration_us();
 }
 
 static void damage_file(struct trainer *trainer, struct server *server)
 {
+    world.disk_harmed = true;
     disk_damage_one();
     (one_in(2) ? kill_shard : kill_all)(trainer, server);
 }
@@ -170,7 +188,15 @@ static void lose_disk(struct trainer *trainer, struct server *server)
 {
     kill_shard(trainer, server);
     trace("FAULT: and loses its folder");
+    world.disk_harmed = true;
     disk_lose_folder(server);
+}
+
+static void fail_reads(struct trainer *trainer, struct server *server)
+{
+    world.unreadable_until_us[server->index] = world.now_us + choose_duration_us();
+    kill_shard(trainer, server);
+    trace("FAULT: and cannot read its folder for a while");
 }
 
 static void restart(struct trainer *trainer UNUSED, struct server *server UNUSED)
@@ -183,10 +209,84 @@ static void restart(struct trainer *trainer UNUSED, struct server *server UNUSED
     scenario_hire(habits, below(20 * MS));
 }
 
+/* ---- A frame of one recovery that arrives after the next */
+
+static void delay_frame(enum message_type type, struct server *server)
+{
+    if (!world.straggler.socket)
+        world.straggler.awaited = world.delay.type = type;
+    kill_shard(NULL, server);
+}
+
+static void delay_link(struct trainer *trainer UNUSED, struct server *server)
+{
+    delay_frame(MESSAGE_LINK, server);
+}
+
+static void delay_reset(struct trainer *trainer UNUSED, struct server *server)
+{
+    delay_frame(MESSAGE_RESET, server);
+}
+
+static void on_arrival(struct timer *timer UNUSED)
+{
+    trace("the delayed frame of %s arrives", world.straggler.sender->name);
+    sim_cases[world.delay.type == MESSAGE_LINK ? CASE_LATE_LINK : CASE_LATE_RESET] +=
+        world.delay.overtaken;
+    wire_release(&world.straggler);
+}
+
+/* A Link's generation ends with another shard. A Reset's sender loses the lead. */
+static void begin_delay(const struct straggler *straggler)
+{
+    const struct shard *shard = straggler->receiver->shard;
+    uint64_t longest_us = 3 * (uint64_t)world.timeout_ms * MS;
+    world.delay =
+        (struct delay){.type = world.delay.type,
+                       .arrival.fire = on_arrival,
+                       .generations = shard->counts.generations,
+                       .worker = world.delay.type == MESSAGE_LINK ? shard->job.last_worker_id : 1};
+    timer_arm(&world.delay.arrival, longest_us);
+    world.calm_us = max_u64(world.calm_us, world.now_us + longest_us);
+    harm(world.delay.type == MESSAGE_LINK ? "has a Link delayed" : "has a Reset delayed",
+         straggler->sender);
+    struct server *other = world.servers[(straggler->receiver->index + 1) % world.shard_count];
+    if (world.delay.type == MESSAGE_LINK && other && other != straggler->receiver)
+        kill_shard(NULL, other);
+    for (uint32_t i = 0; i < world.trainer_count; i++) {
+        if (trainer_process(world.trainers[i]) == straggler->sender) {
+            (one_in(2) ? kill_worker : break_connection)(world.trainers[i], NULL);
+            break;
+        }
+    }
+}
+
+/* The frame arrives when it can do most harm: a Link as its id is given out again, and a Reset in
+ * the first steps of the generation that another has begun. */
+static void tend_delay(const struct straggler *straggler)
+{
+    if (!straggler->socket)
+        return;
+    if (!world.delay.arrival.serial)
+        begin_delay(straggler);
+    if (straggler->receiver->process.dead)
+        return;
+    const struct shard *shard = straggler->receiver->shard;
+    if (world.delay.overtaken || shard->counts.generations == world.delay.generations ||
+        shard->job.last_worker_id < world.delay.worker)
+        return;
+    world.delay.overtaken = true;
+    uint64_t steps_us = 40 * (uint64_t)world.latency_us + 10 * (uint64_t)world.compute_us;
+    timer_arm(&world.delay.arrival, world.delay.type == MESSAGE_LINK ? 0 : below(steps_us));
+}
+
+/* ---- Striking */
+
 static void (*const faults[])(struct trainer *trainer, struct server *server) = {
     join,          dismiss,       ask_for_values,   stop,        lose_disk,    kill_worker,
     freeze_worker, cut_off,       break_connection, kill_shard,  freeze_shard, terminate_shard,
-    kill_all,      terminate_all, fill_disk,        damage_file, restart,
+    kill_all,      terminate_all, fill_disk,        damage_file, restart,      forget_connection,
+    hang_worker,   fail_reads,    delay_link,       delay_reset,
 };
 
 static uint32_t kind_of(void (*fault)(struct trainer *, struct server *))
@@ -203,7 +303,7 @@ static void choose_style(void)
     if (one_in(10)) {
         world.faults_left = 1;
         world.fault_kinds = kind_of(one_in(5) ? terminate_shard : terminate_all);
-        world.checkpoints = true;
+        world.checkpoints = world.named_folder = true;
     } else if (one_in(15) && world.crew <= 16) {
         world.faults_left = 30;
         world.spec.steps *= 3;
@@ -249,6 +349,7 @@ bool faults_strike(uint64_t kind)
 
 void faults_consider(void)
 {
+    tend_delay(&world.straggler);
     if (world.faults_left == 0 ||
         (world.events_to_fault-- > 0 && !(one_in(world.relapse_odds) && is_recovering())))
         return;

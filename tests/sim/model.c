@@ -142,12 +142,13 @@ static uint32_t initial_origin(uint32_t chunk, const float *values)
 
 /* A worker may have lost its shard within a frame. Its chunk is then one version up to some
  * element, and another after it. Returns the oldest that is the same throughout, or NULL if there
- * is none, or if bf16 makes two generations look alike. */
+ * is none, or if two generations look alike: through bf16, or Adam's first update, which keeps only
+ * signs. */
 static const struct version *find_seed(uint64_t job, uint32_t chunk, const float *values)
 {
     uint32_t count = world.layout->chunks[chunk].count, found = 0;
     const struct version *source = NULL;
-    bool ambiguous = false;
+    bool ambiguous = false, updated = false;
     for (const struct version *version = all_versions[chunk]; version; version = version->older) {
         uint32_t same = 0;
         for (uint32_t i = 0; i < count && version->epoch->start.job == job; i++)
@@ -155,7 +156,10 @@ static const struct version *find_seed(uint64_t job, uint32_t chunk, const float
                                same_bits(values[i], as_sent(version->arrays[0][i], chunk)))
                     << i;
         if ((uint32_t)__builtin_popcount(same) == count) {
-            ambiguous |= world.spec.bf16 && source && source->epoch != version->epoch;
+            bool coarse =
+                world.spec.bf16 || (updated && version->gradients && version->updates == 1);
+            ambiguous |= coarse && source && source->epoch != version->epoch;
+            updated |= version->gradients && world.spec.optimizer->kind == JOB_ADAM;
             source = version;
         }
         found |= same;
@@ -172,8 +176,10 @@ static struct version *first_version(const struct server *server, struct epoch *
     uint32_t chunk = shard->live->numbers[index];
     const struct chunk *where = &world.layout->chunks[chunk];
     const float *values = shard->live->arrays[0] + where->shard_offset;
-    if (shard->job.restored.job)
-        return version_add(epoch, chunk, disk_version(shard->job.restored, chunk));
+    const struct version *stored =
+        shard->job.restored.job ? disk_version(shard->job.restored, chunk) : NULL;
+    if (stored) /* an initial file has none */
+        return version_add(epoch, chunk, stored);
     if (server->epoch)
         return version_add(epoch, chunk, server->epoch->chunks[chunk].newest);
     const struct version *parent = NULL;
@@ -181,9 +187,6 @@ static struct version *first_version(const struct server *server, struct epoch *
     if (!origin || epoch->start.step > 0)
         parent = find_seed(epoch->start.job, chunk, values);
     struct version *version = version_add(epoch, chunk, parent);
-    /* A shard may have written a value to the arena, and died before saying what is in it. */
-    if (world.mapped_odds && (world.spec.async || world.spec.aggregate))
-        version->parent = NULL;
     memset(version->arrays, 0, sizeof version->arrays);
     memcpy(version->arrays[0], values, where->count * sizeof *values);
     version->updates = 0;
@@ -208,11 +211,25 @@ static void begin_history(const struct server *server, struct epoch *epoch, uint
     }
 }
 
+/* All shards ran the generation with that worker, so there was nothing to recover. */
+static bool was_sound(const struct server *server)
+{
+    for (uint32_t i = 0; i < world.shard_count; i++) {
+        const struct server *other = world.servers[i];
+        if (other != server && (!other || other->epoch != server->epoch ||
+                                !workers_find(other->shard, server->worker)))
+            return false;
+    }
+    return server->epoch && server->worker;
+}
+
 void model_watch(struct server *server)
 {
     const struct shard *shard = server->shard;
     if (world.unchecked || (server->epoch && server->epoch->stamp == shard->job.stamp))
         return;
+    require(!shard->job.stamp || !was_sound(server),
+            "shard %u breaks off a sound job under worker %u", server->index, server->worker);
     if (!shard_runs(shard)) {
         struct point was = server->epoch ? server->epoch->start : (struct point){0};
         /* A worker's values may replace those that an interrupted recovery has left. */

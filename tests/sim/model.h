@@ -18,6 +18,7 @@ struct turn {
     double rate;
     uint32_t pushed, counted; /* chunks */
     bool used;
+    bool broken; /* nothing that it pushes from now on may count */
 };
 
 /* Its gradient of one chunk. */

@@ -84,6 +84,7 @@ static void choose_cluster(bool small)
     world.checkpoints = one_in(2);
     world.checkpoint_steps = one_of(0, 1, 2, 3, 5);
     world.checkpoint_ms = one_of(0, 0, 20);
+    world.named_folder = one_in(2);
     world.shared_folder = one_in(4);
     world.exit_when_done = one_in(4);
     world.latency_us = one_of(20, 200, 2000);
@@ -145,12 +146,20 @@ void scenario_judge_refusal(const struct client *client, int code, const char *r
 {
     bool hopeless = strstr(reason, "no checkpoint is whole") &&
                     (!disk_newest(0, world.now_us).job || model_job_count() > 1);
+    if (code == LW_EUNSTORED || strstr(reason, "not stored yet")) {
+        require(world.harmed || (code != LW_EUNSTORED && !world.checkpoints), "%s fails: %s",
+                client->config.name, reason);
+        world.needs_restart |= code != LW_EUNSTORED && one_in(2);
+        return;
+    }
     bool replaced =
         (strstr(reason, "another job than") || strstr(reason, "lost their job while")) &&
         model_job_count() > 1;
-    require(code == LW_EREFUSED && (hopeless || replaced), "%s fails: %s", client->config.name,
-            reason);
+    require(code == LW_EBROKEN ? world.infinite_odds > 0
+                               : code == LW_EREFUSED && (hopeless || replaced),
+            "%s fails: %s", client->config.name, reason);
     world.needs_restart |= !client->joined;
+    world.left_early |= code == LW_EBROKEN;
 }
 
 /* Whether it waits, rightly, for values that nobody has. */
@@ -181,8 +190,22 @@ static bool any_shard_is(Pb__Phase phase)
     return false;
 }
 
+/* What the messages ask of a user whose result is not stored. */
+static void store_result(void)
+{
+    for (uint32_t i = 0; i < world.shard_count; i++) {
+        const struct shard *shard = world.servers[i] ? world.servers[i]->shard : NULL;
+        if (!shard || shard->phase != PB__PHASE__ENDED || !ending_is_held_up(shard))
+            continue;
+        require(world.harmed || !world.checkpoints, "shard %u keeps a job that is in its file", i);
+        if (one_in(8))
+            console_store(shard->job.reached);
+    }
+}
+
 static void tend_empty_job(void)
 {
+    store_result();
     bool ending = any_shard_is(PB__PHASE__ENDED), held = ending || any_shard_is(PB__PHASE__READY);
     if (!world.ended) {
         start_anew();
@@ -271,7 +294,10 @@ void scenario_begin(uint64_t seed, bool small)
           seed, world.crew, shards, world.layout->chunk_count, spec->async ? "async" : "sync",
           spec->deterministic ? ", deterministic" : "", spec->bf16 ? ", bf16" : "", spec->aggregate,
           spec->max_staleness, spec->steps, spec->total_samples, world.timeout_ms,
-          world.checkpoints ? ", checkpoints" : "", world.shared_folder ? ", one folder" : "");
+          !world.checkpoints   ? ""
+          : world.named_folder ? ", checkpoints"
+                               : ", default checkpoints",
+          world.shared_folder ? ", one folder" : "");
 }
 
 bool scenario_advance(void)

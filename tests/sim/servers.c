@@ -10,9 +10,22 @@ static void on_lane(struct shard_host *host UNUSED, uint32_t lane UNUSED, void (
     call(argument);
 }
 
-static struct channel *move(struct shard_host *host UNUSED, uint32_t lane UNUSED,
-                            struct channel *channel)
+static bool has_attached(const struct shard *shard, const struct process *process)
 {
+    for (const struct session *session = shard->sessions; session; session = session->next) {
+        if (session->state == SESSION_ATTACHED && wire_peer(session->channel) == process)
+            return true;
+    }
+    return false;
+}
+
+/* Whoever has a lane reads the values and pushes in a worker's name, and its loss evicts that. */
+static struct channel *move(struct shard_host *host, uint32_t lane UNUSED, struct channel *channel)
+{
+    const struct server *server = CONTAINER_OF(host, struct server, host);
+    require(world.garbled || has_attached(server->shard, wire_peer(channel)),
+            "%s gives %s the data connection of another worker", server->process.name,
+            wire_peer(channel)->name);
     return wire_move(channel);
 }
 
@@ -59,11 +72,21 @@ static void on_tick(struct timer *timer)
     wire_settle(timer->owner);
 }
 
+static uint32_t any_worker(const struct shard *shard)
+{
+    for (const struct session *session = shard->sessions; session; session = session->next) {
+        if (session->state == SESSION_ATTACHED && !session->observer)
+            return session->worker;
+    }
+    return 0;
+}
+
 static void on_settled(struct process *process)
 {
     struct server *server = CONTAINER_OF(process, struct server, process);
     world.ended |= server->shard->ended[0].job != 0;
     model_watch(server);
+    server->worker = any_worker(server->shard);
 }
 
 void server_start(uint32_t index)
@@ -84,9 +107,11 @@ void server_start(uint32_t index)
         .lane_count = one_of(1, 1, 1, 2, 2, 3),
         .timeout_ms = world.timeout_ms,
         .max_connections = 4096,
-        .max_bytes = 16 * MIB,
+        .step_timeout_ms = sim_step_timeout_ms(),
+        .max_bytes = one_of(16, 1024, 1024) * MIB, /* the first has no room for a copy */
         .exit_when_done = world.exit_when_done,
         .checkpoint_steps = world.checkpoint_steps,
+        .checkpoints_early = !world.named_folder,
         .checkpoint_ms = world.checkpoint_ms,
         .instance = below(UINT64_MAX),
         .local_address = server->local_address,

@@ -92,6 +92,13 @@ extern unsigned sim_verbosity;
     X(HALF_PUSH, "steps that counted on only some chunks", NULL)                                   \
     X(RELAY, "evictions relayed between shards", "another shard lost it")                          \
     X(TIMEOUT, "workers evicted for silence", "is evicted: it was silent")                         \
+    X(SILENT_LINK, "data connections lost in silence", "data connection was silent")               \
+    X(HUNG, "hung workers evicted", "is evicted: it kept the others waiting")                      \
+    X(HUNG_AT_STOP, "workers evicted for a stop", "is evicted: the job is to stop")                \
+    X(INITIAL, "rollbacks to a job's start", "rolls back to the checkpoint of step 0")             \
+    X(PASSED_OVER, "default checkpoints not resumed unasked", "and is not resumed")                \
+    X(UNREAD, "reads of a checkpoint that failed", "the disk does not answer")                     \
+    X(UNSTORED, "ended jobs kept in memory", "the final values to be stored")                      \
     X(ROLLBACK, "rollbacks", "rolls back to")                                                      \
     X(RESUME, "jobs resumed by a fresh worker", "resuming the job")                                \
     X(REDEAL, "checkpoints dealt over other shards", NULL)                                         \
@@ -109,6 +116,8 @@ extern unsigned sim_verbosity;
     X(PUT, "variables set in step 0", NULL)                                                        \
     X(STOP, "requests to stop", "asks to stop")                                                    \
     X(MISSED_END, "workers told of an end that they missed", "while this worker was away")         \
+    X(LATE_LINK, "Links that came in a later generation", NULL)                                    \
+    X(LATE_RESET, "Resets that came after another leader's", NULL)                                 \
     X(REMINDER, "long waits explained", " s): ")
 
 enum sim_case {
@@ -148,8 +157,25 @@ void wire_settle(struct process *process);
 void wire_inject(struct end *end, const uint8_t *bytes, size_t size);
 void wire_damage(struct end *end, size_t at, uint8_t byte);
 
+/* The process at the other end. */
+const struct process *wire_peer(const struct channel *channel);
+
+/* The next frame of some type to reach a shard stays on its way, with all that follows it on that
+ * connection. */
+struct straggler {
+    enum message_type awaited; /* 0 unless one is */
+    struct socket *socket;     /* NULL unless one is held */
+    struct process *sender;
+    struct server *receiver;
+};
+
+void wire_release(struct straggler *straggler);
+
 /* Breaks one of the process's connections. */
 void wire_reset_one(struct process *process);
+
+/* The same without a word to either end, in one direction or both. */
+void wire_forget_one(struct process *process);
 
 /* Ends its connections, and sends nothing more. `silently` is a power cut: no peer is told. */
 void wire_sever(struct process *process, bool silently);
@@ -179,6 +205,7 @@ struct server {
     char local_address[16];
     struct epoch *epoch; /* the model's view of its generation, while it has values */
     bool seeded;         /* that did not keep the values of the one before */
+    uint32_t worker;     /* one that it had after its last event, or 0 */
 };
 
 void server_start(uint32_t index);
@@ -215,6 +242,9 @@ void trainer_kill(struct trainer *trainer, bool silently);
 /* lw_abort() */
 void trainer_dismiss(struct trainer *trainer);
 
+/* Its loop stands still, while its connections live. */
+void trainer_hang(struct trainer *trainer, uint64_t duration_us);
+
 void trainer_cut(struct trainer *trainer, uint32_t shard, uint64_t duration_us);
 struct process *trainer_process(struct trainer *trainer);
 struct client *trainer_client(struct trainer *trainer);
@@ -238,6 +268,9 @@ enum console_command {
 void console_start(enum console_command command);
 void console_kill(void);
 
+/* Exports the final values of a job that has ended, and tells the shards so. */
+void console_store(struct point end);
+
 /* ---- strangers.c */
 
 struct stranger {
@@ -253,6 +286,15 @@ void stranger_stop(struct stranger *stranger);
 struct channel *stranger_channel(struct stranger *stranger, uint32_t slot, uint32_t shard);
 
 /* ---- faults.c */
+
+/* Of the straggler. */
+struct delay {
+    enum message_type type;
+    struct timer arrival; /* armed while the frame is held */
+    uint64_t generations; /* that its receiver had begun, */
+    uint32_t worker;      /* and the newest id that it knew */
+    bool overtaken;
+};
 
 void faults_choose(void);
 
@@ -274,31 +316,39 @@ struct world {
     const struct layout *layout; /* over the present number of shards */
     uint32_t shard_count, crew;
     uint32_t timeout_ms, checkpoint_steps, checkpoint_ms;
-    bool checkpoints, shared_folder, exit_when_done;
+    bool checkpoints, named_folder, shared_folder, exit_when_done;
     uint32_t latency_us, compute_us, disk_us, buffer_bytes;
     uint32_t split_odds, mapped_odds, abstain_odds, infinite_odds, own_rate_odds; /* 0: never */
     uint32_t errand_odds;
 
     struct server *servers[SIM_SHARDS]; /* NULL while down */
     struct timer revivals[SIM_SHARDS];
-    uint64_t full_until_us[SIM_SHARDS];
+    uint64_t full_until_us[SIM_SHARDS], unreadable_until_us[SIM_SHARDS];
     struct trainer *trainers[SIM_TRAINERS];
     uint32_t trainer_count, started;
     struct file *files;
-    bool lost_folder;
+    bool lost_folder, disk_harmed;
 
     uint32_t fault_kinds, faults_left, fault_gap, events_to_fault;
     uint32_t relapse_odds; /* of a fault at each event of a recovery */
     uint64_t calm_us;      /* when the last fault is over */
-    bool harmed;           /* by more than joins and polite leaves */
-    bool ended;            /* the job has, for all that its user knows */
-    bool left_early;       /* a worker has */
-    uint64_t owed_step;    /* after a SIGTERM and no other fault, a checkpoint has at least this */
-    bool needs_restart;
+    struct straggler straggler;
+    struct delay delay;
+    bool harmed;        /* by more than joins and polite leaves */
+    bool ended;         /* the job has, for all that its user knows */
+    bool left_early;    /* a worker has */
+    uint64_t owed_step; /* after a SIGTERM and no other fault, a checkpoint has at least this */
+    bool needs_restart, restarted;
     bool over;
 };
 
 extern struct world world;
+
+/* A crowd's rosters and slices take seconds to cross the slowest wires. */
+static inline uint64_t sim_step_timeout_ms(void)
+{
+    return (world.crew > 32 ? 30000 : 2000) + 2 * (uint64_t)world.timeout_ms;
+}
 
 /* `small` keeps to a few workers and steps, and has no faults. Its first worker stays to the end,
  * and the job may be changed before the first event. */

@@ -33,6 +33,7 @@ struct trainer {
     } doing;
     uint32_t cursor, steps;
     uint64_t waiting_since_us; /* 0 unless it waits */
+    uint64_t hung_until_us;
     uint64_t connected_us, claimed_us, checked_stamp;
     struct turn *turn;
     struct errand errand;
@@ -81,23 +82,38 @@ static void check_plan(const struct trainer *trainer)
 {
     const struct plan *plan = &trainer->client->plan;
     struct point newest = disk_newest(plan->point.job, trainer->claimed_us);
-    bool keeps_all = true, tidying = false;
+    bool keeps_all = true, tidying = false, holds = false;
     for (uint32_t i = 0; i < world.shard_count; i++) {
         keeps_all &= trainer->client->views[i].source == PB__SOURCE__KEEP;
+        holds |= trainer->client->views[i].point.job == plan->point.job;
         tidying |= world.servers[i] && world.servers[i]->disk.first;
     }
-    require(!newest.job || keeps_all ||
+    bool spared = !world.named_folder && job_is_in_values(&world.spec); /* a rollback */
+    bool discarded = tidying && world.restarted; /* its files are being set aside */
+    require(!newest.job || keeps_all || discarded ||
+                (spared && !point_before(trainer->client->point, newest)) ||
                 (plan->restored.job && !point_before(plan->restored, newest)),
             "%s passes over the checkpoint of step %" PRIu64, trainer->process.name, newest.step);
-    require(trainer->habits.restart || plan->restored.job || plan->state_lost || keeps_all ||
-                tidying || !disk_newest(0, trainer->claimed_us).job,
+    require(!spared || !plan->restored.job || !trainer->client->has_values ||
+                point_before(trainer->client->point, plan->restored),
+            "%s rolls back a job that its values are all of", trainer->process.name);
+    require(world.named_folder || !plan->restored.job || trainer->client->has_values || holds,
+            "%s resumes from the state folder unasked", trainer->process.name);
+    require(!world.named_folder || trainer->habits.restart || plan->restored.job ||
+                plan->state_lost || keeps_all || tidying ||
+                !disk_newest(0, trainer->claimed_us).job,
             "%s starts afresh beside a checkpoint", trainer->process.name);
-    require(plan->point.step >= world.owed_step && (plan->restored.job || !world.owed_step),
+    require(!world.named_folder ||
+                (plan->point.step >= world.owed_step && (plan->restored.job || !world.owed_step)),
             "SIGTERM left no checkpoint of step %" PRIu64 " or later", world.owed_step);
     uint64_t slack = world.spec.async ? 2 * (uint64_t)world.started : 2;
     require(!plan->state_lost || plan->point.step <= trainer->client->point.step + slack ||
                 world.now_us > trainer->connected_us + 900 * MS,
             "%s seeds a shard with old values, and gives no other worker the chance",
+            trainer->process.name);
+    require(!plan->state_lost || !world.checkpoints || job_is_in_values(&world.spec) ||
+                world.disk_harmed || world.restarted || plan->point.step == 0,
+            "%s seeds a shard whose optimizer state should be in a checkpoint",
             trainer->process.name);
     sim_cases[CASE_REDEAL] += plan->foreign_parts > 0;
 }
@@ -310,15 +326,16 @@ static int push(struct trainer *trainer, struct error *error)
         read_variable(trainer, variable, false);
     give_buffers(trainer, variable);
     const struct extent *extent = &world.layout->variables[variable];
-    bool counts = !client_is_stale(trainer->client);
+    bool counts = !client_is_stale(trainer->client), finite = !one_in(world.infinite_odds);
+    trainer->turn->broken |= !finite;
     for (uint32_t i = extent->first_chunk; counts && i < extent->first_chunk + extent->chunk_count;
          i++)
         trainer->pending[i] =
             model_push(trainer->turn, i, trainer->bases[i],
                        trainer->arenas.gradients + world.layout->chunks[i].offset);
-    if (counts)
+    if (counts && !trainer->turn->broken)
         model_use(trainer->turn);
-    client_end_push(trainer->client, variable);
+    client_end_push(trainer->client, variable, finite);
     return LW_OK;
 }
 
@@ -360,6 +377,10 @@ static void on_loop(struct timer *timer)
     struct trainer *trainer = CONTAINER_OF(timer, struct trainer, loop);
     struct error error;
     int result = LW_OK;
+    if (trainer->hung_until_us > world.now_us && !trainer->waiting_since_us) {
+        timer_arm(timer, trainer->hung_until_us - world.now_us);
+        return;
+    }
     do {
         result = make_call(trainer, &error);
         if (result != CLIENT_WAIT)
@@ -429,6 +450,7 @@ struct trainer *trainer_start(struct habits habits)
     trainer->poll = (struct timer){.fire = on_poll, .owner = process};
     trainer->loop = (struct timer){.fire = on_loop, .owner = process};
     trainer->habits = habits;
+    world.restarted |= habits.restart;
     trainer->slowness = one_of(1, 1, 1, 2, 8);
     trainer->own_rate = one_in(world.own_rate_odds);
     trainer->spec = world.spec;
@@ -450,7 +472,8 @@ struct trainer *trainer_start(struct habits habits)
         .quorum = habits.quorum,
         .restart = habits.restart,
         .observer = habits.observer,
-        .keeps_state = world.errand_odds && trainer->number % 2,
+        .keeps_state = (world.errand_odds && trainer->number % 2) || trainer->number % 3 == 0,
+        .stores = trainer->number % 3 == 0,
         .tcp_only = trainer->arenas.fd < 0,
         .seed = below(UINT64_MAX),
         .log = &process->log,
@@ -485,6 +508,11 @@ void trainer_dismiss(struct trainer *trainer)
 {
     trainer->doing = ABORTING;
     timer_arm(&trainer->loop, 0);
+}
+
+void trainer_hang(struct trainer *trainer, uint64_t duration_us)
+{
+    trainer->hung_until_us = world.now_us + duration_us;
 }
 
 void trainer_cut(struct trainer *trainer, uint32_t shard, uint64_t duration_us)

@@ -50,13 +50,11 @@ struct gradient *model_push(struct turn *turn, uint32_t chunk, const struct vers
                                   .basis = basis,
                                   .serial = gradient_count,
                                   .chunk = chunk,
-                                  .finite = !one_in(world.infinite_odds)};
+                                  .finite = !turn->broken};
     gradients[gradient_count++] = gradient;
     uint32_t count = world.layout->chunks[chunk].count;
     for (uint32_t i = 0; i < count; i++)
         to[i] = element(gradient->serial, i);
-    if (!gradient->finite)
-        to[below(count)] = one_in(2) ? NAN : -INFINITY;
     turn->pushed += gradient->finite;
     return gradient;
 }
@@ -95,12 +93,12 @@ static struct gradient *decode(struct term term, size_t count)
     for (uint32_t i = 0; i < SERIAL_DIGITS; i++)
         serial |= (fabsf(term_at(term, i)) <= 128 ? (uint32_t)(term_at(term, i) + 128) : 255)
                   << 8 * i;
-    bool whole =
-        serial < gradient_count && world.layout->chunks[gradients[serial]->chunk].count == count;
+    bool whole = serial < gradient_count && gradients[serial]->finite &&
+                 world.layout->chunks[gradients[serial]->chunk].count == count;
     for (uint32_t i = 0; whole && i < count; i++)
         whole = term_at(term, i) == element(serial, i);
     if (!whole)
-        sim_fail("a shard adds something that is no whole, finite gradient");
+        sim_fail("a shard adds something that is no whole gradient of a sound step");
     return gradients[serial];
 }
 

@@ -21,6 +21,7 @@ struct socket {
     const uint64_t *cut_until_us;
     uint32_t latency_us;
     bool closed, at_end, blocked;
+    bool deaf; /* nothing more arrives, not even the end */
     size_t size, capacity;
     uint8_t inbox[];
 };
@@ -136,7 +137,7 @@ static void serve(struct end *end)
         }
         return;
     }
-    if (!channel->paused && (end->socket->size > 0 || end->socket->at_end))
+    if (!channel->paused && !end->socket->deaf && (end->socket->size > 0 || end->socket->at_end))
         notify(end->socket);
     if (write_once(end))
         make_due(channel);
@@ -179,6 +180,8 @@ static void read_once(struct socket *socket)
     struct channel *channel = &socket->end->channel;
     struct iovec input = channel_input(channel);
     size_t size = min_u64(input.iov_len, socket->size);
+    if (socket->deaf)
+        return;
     if (size > 0 && one_in(world.split_odds))
         size = between(1, size);
     if (size > 0) {
@@ -197,10 +200,27 @@ static void read_once(struct socket *socket)
     }
 }
 
+static bool is_held(struct socket *socket)
+{
+    struct straggler *straggler = &world.straggler;
+    const uint8_t start[] = {'p', 's', 'd', (uint8_t)straggler->awaited};
+    if (straggler->awaited && socket->server &&
+        memmem(socket->inbox, socket->size, start, sizeof start))
+        *straggler = (struct straggler){
+            .socket = socket, .sender = socket->peer->timer.owner, .receiver = socket->server};
+    return socket == straggler->socket;
+}
+
+void wire_release(struct straggler *straggler)
+{
+    notify(straggler->socket);
+    *straggler = (struct straggler){0};
+}
+
 static void on_socket(struct timer *timer)
 {
     struct socket *socket = CONTAINER_OF(timer, struct socket, timer);
-    if (socket->closed)
+    if (socket->closed || is_held(socket))
         return;
     if (socket->cut_until_us && *socket->cut_until_us > world.now_us) {
         timer_arm(timer, *socket->cut_until_us - world.now_us + below(20 * MS));
@@ -253,6 +273,11 @@ struct channel *wire_move(struct channel *channel)
     return &end->channel;
 }
 
+const struct process *wire_peer(const struct channel *channel)
+{
+    return CONTAINER_OF(channel, struct end, channel)->socket->peer->timer.owner;
+}
+
 void wire_inject(struct end *end, const uint8_t *bytes, size_t size)
 {
     struct channel *channel = &end->channel;
@@ -273,7 +298,7 @@ void wire_damage(struct end *end, size_t at, uint8_t byte)
         end->socket->inbox[at % end->socket->size] = byte;
 }
 
-void wire_reset_one(struct process *process)
+static struct socket *choose_socket(const struct process *process)
 {
     struct socket *chosen = NULL;
     unsigned count = 0;
@@ -281,6 +306,22 @@ void wire_reset_one(struct process *process)
         if (end->socket && below(++count) == 0)
             chosen = end->socket;
     }
+    return chosen;
+}
+
+void wire_forget_one(struct process *process)
+{
+    struct socket *chosen = choose_socket(process);
+    if (!chosen)
+        return;
+    bool both = one_in(2), near = one_in(2);
+    chosen->deaf |= both || near;
+    chosen->peer->deaf |= both || !near;
+}
+
+void wire_reset_one(struct process *process)
+{
+    struct socket *chosen = choose_socket(process);
     if (!chosen)
         return;
     /* One side learns of it, and the other when that closes. */

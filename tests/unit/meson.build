@@ -5,7 +5,7 @@ counted_allocations_dep = declare_dependency(
 unit_tests = {
   'address': [proto_dep],
   'bf16': [base_dep],
-  'channel': [proto_dep, sodium_dep],
+  'channel': [proto_dep],
   'checkpoint': [checkpoint_dep],
   'clock': [declare_dependency(sources: '../../libworker/trace/clock.c'), base_dep],
   'cores': [sim_dep, counted_allocations_dep],

@@ -1,10 +1,12 @@
 /* A channel and its handshake, with the bytes carried by hand. */
-#include <sodium.h>
+#include <openssl/err.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "proto/channel.h"
 #include "tests/unit/testing.h"
 
-static const struct secret secrets[2] = {{{1}}, {{2}}};
+static struct secret secrets[2] = {{.key = {1}}, {.key = {2}}};
 
 static struct party {
     struct channel channel;
@@ -13,9 +15,13 @@ static struct party {
     struct error reason;
     unsigned frames;
     char payload[32];
-    uint8_t heard[256]; /* its first bytes */
+    uint8_t heard[1024]; /* its first bytes */
     size_t heard_size;
+    size_t damaged; /* the byte, counted from 1, that is changed on its way here */
 } client, server;
+
+/* Where large payloads come from and go to. */
+static uint8_t source[MAX_CHUNK_BYTES], arena[MAX_CHUNK_BYTES];
 
 static void on_opened(void *owner)
 {
@@ -33,6 +39,12 @@ static int on_frame(void *owner, const struct frame *frame, struct error *error 
     return 0;
 }
 
+static void *to_arena(void *owner UNUSED, const struct frame *frame UNUSED,
+                      struct error *error UNUSED)
+{
+    return arena;
+}
+
 static void on_lost(void *owner, enum loss loss, const char *reason)
 {
     struct party *party = owner;
@@ -45,10 +57,10 @@ static void on_change(struct channel *channel UNUSED)
 {
 }
 
-static void begin(struct party *party, const struct secret *secret)
+static void begin(struct party *party, struct secret *secret)
 {
     static const struct channel_handler handler = {
-        .opened = on_opened, .receive = on_frame, .lost = on_lost};
+        .opened = on_opened, .route = to_arena, .receive = on_frame, .lost = on_lost};
     channel_free(&party->channel);
     *party = (struct party){.channel.changed = on_change};
     channel_start(&party->channel, party == &client ? SIDE_CLIENT : SIDE_SERVER, secret, &handler,
@@ -62,7 +74,9 @@ static size_t feed(struct party *party, const void *bytes, size_t size)
     for (struct iovec input; at < size && (input = channel_input(&party->channel)).iov_len; at++) {
         *(uint8_t *)input.iov_base = ((const uint8_t *)bytes)[at];
         if (party->heard_size < sizeof party->heard)
-            party->heard[party->heard_size++] = ((const uint8_t *)bytes)[at];
+            party->heard[party->heard_size] = ((const uint8_t *)bytes)[at];
+        if (++party->heard_size == party->damaged)
+            *(uint8_t *)input.iov_base ^= 1;
         channel_received(&party->channel, 1);
         while (channel_dispatch(&party->channel))
             continue;
@@ -86,7 +100,7 @@ static void carry_all(void)
         continue;
 }
 
-static void connect_with(const struct secret *of_client, const struct secret *of_server)
+static void connect_with(struct secret *of_client, struct secret *of_server)
 {
     begin(&client, of_client);
     begin(&server, of_server);
@@ -137,7 +151,7 @@ static void a_recorded_handshake_does_not_open_again(void **state UNUSED)
         begin(party, &secrets[0]);
         feed(party, recording.heard, recording.heard_size);
         assert_false(party->opened);
-        assert_lost(party, LOSS_REJECTED, "different secrets");
+        assert_lost(party, LOSS_BROKEN, "handshake was damaged");
     }
 }
 
@@ -164,18 +178,21 @@ static void a_secret_file_reads_alike_however_it_was_saved(void **state UNUSED)
 {
     static const char *const texts[] = {"open sesame", "\xEF\xBB\xBFopen sesame\r\n",
                                         "open sesame!", " short \n"};
-    struct secret read[COUNT_OF(texts)];
+    struct secret read[COUNT_OF(texts)], *chosen;
     struct error error;
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
         FILE *file = fopen("secret", "we");
         assert_non_null(file);
         fputs(texts[i], file);
         fclose(file);
-        assert_int_equal(secret_read(&read[i], "secret", &error), i < 3 ? 0 : -1);
+        assert_int_equal(secret_open(&read[i], "secret", SECRET_FOR_CLIENT, &chosen, &error),
+                         i < 3 ? 0 : -1);
     }
     assert_contains(error.text, "must hold 8 to");
-    assert_memory_equal(&read[0], &read[1], sizeof *read);
-    assert_memory_not_equal(&read[0], &read[2], sizeof *read);
+    assert_memory_equal(read[0].key, read[1].key, SECRET_BYTES);
+    assert_memory_not_equal(read[0].key, read[2].key, SECRET_BYTES);
+    /* From Python: hashlib.scrypt(b"open sesame", salt=b"psd secret", n=2**14, r=8, p=2) */
+    assert_memory_equal(read[0].key, "\x3a\x2f\xee\x5b\x98\xef\x8e\x52", 8);
 }
 
 /* ---- Frames */
@@ -253,6 +270,240 @@ static void a_peer_that_never_reads_is_given_up(void **state UNUSED)
     assert_lost(&server, LOSS_BROKEN, "stopped reading");
 }
 
+/* ---- Encryption */
+
+static void send_text(struct party *party, const char *text)
+{
+    channel_send_copy(&party->channel, &((Pb__Piece)PB__PIECE__INIT).base, text, strlen(text));
+}
+
+static bool has_heard(const struct party *party, const char *text)
+{
+    assert_true(party->heard_size <= sizeof party->heard);
+    return memmem(party->heard, party->heard_size, text, strlen(text)) != NULL;
+}
+
+static void begin_on_routes(const char *of_client, const char *of_server)
+{
+    begin(&client, &secrets[0]);
+    begin(&server, &secrets[0]);
+    snprintf(client.channel.route, ROUTE_BYTES, "%s", of_client);
+    snprintf(server.channel.route, ROUTE_BYTES, "%s", of_server);
+}
+
+static void only_ends_that_see_one_route_within_the_host_speak_plainly(void **state UNUSED)
+{
+    static const char *const routes[][2] = {
+        {"a b", "a b"}, {"a b", "c d"}, {"a b", ""}, {"", "a b"}, {"", ""}};
+    for (size_t i = 0; i < COUNT_OF(routes); i++) {
+        begin_on_routes(routes[i][0], routes[i][1]);
+        carry_all();
+        send_text(&client, "a gradient");
+        send_text(&server, "a value");
+        carry_all();
+        assert_string_equal(server.payload, "a gradient");
+        assert_string_equal(client.payload, "a value");
+        assert_int_equal(has_heard(&server, "a gradient"), i == 0);
+        assert_int_equal(has_heard(&client, "a value"), i == 0);
+    }
+}
+
+/* Somebody on the way shows each end the route that it sees itself, and mends the unkeyed check. */
+static void a_forged_route_does_not_turn_the_cipher_off(void **state UNUSED)
+{
+    begin_on_routes("a b", "a b");
+    carry(&client, &server, SIZE_MAX);
+    carry(&server, &client, SIZE_MAX);
+    struct transcript *said = &server.channel.handshake.said;
+    strcpy(said->route, "c d");
+    said->plain = true;
+    uint8_t input[sizeof *said + KEY_BYTES], check[KEY_BYTES];
+    uint8_t *mac = mempcpy(input, said, sizeof *said);
+    memcpy(mac, client.channel.handshake.derived.proofs[SIDE_CLIENT], KEY_BYTES);
+    assert_true(crypto_sha256(check, input, sizeof input));
+    Pb__Proof proof = PB__PROOF__INIT;
+    proof.mac = (ProtobufCBinaryData){KEY_BYTES, mac};
+    proof.check = (ProtobufCBinaryData){8, check};
+    proof.plain = true;
+    channel_sent(&client.channel, channel_backlog_bytes(&client.channel));
+    channel_send(&client.channel, &proof.base);
+    carry_all();
+    assert_both_rejected("different secrets");
+}
+
+static void a_plain_frame_behind_the_proof_is_not_delivered(void **state UNUSED)
+{
+    begin_on_routes("", "");
+    carry(&client, &server, SIZE_MAX);
+    carry(&server, &client, SIZE_MAX);
+    send_text(&client, "slipped in");
+    size_t size = channel_backlog_bytes(&client.channel);
+    memcpy(channel_input(&server.channel).iov_base, client.channel.out.bytes, size);
+    channel_received(&server.channel, size);
+    while (channel_dispatch(&server.channel))
+        continue;
+    assert_lost(&server, LOSS_BROKEN, "damaged on the way");
+}
+
+/* Before that byte a Hello may be another program's, or another release's. */
+#define FIRST_GUARDED_BYTE (FRAME_PREFIX_BYTES + 5)
+
+static void any_changed_byte_breaks_or_stalls_and_is_no_refusal(void **state UNUSED)
+{
+    for (struct party *party = &client; party; party = party == &client ? &server : NULL) {
+        struct party *peer = party == &client ? &server : &client;
+        unsigned harmless = 0;
+        connect_with(&secrets[0], &secrets[0]);
+        send_text(peer, "a value");
+        carry_all();
+        for (size_t at = FIRST_GUARDED_BYTE, last = party->heard_size; at <= last; at++) {
+            begin_on_routes("", "");
+            party->damaged = at;
+            carry_all();
+            send_text(peer, "a value");
+            carry_all();
+            assert_int_equal(client.loss, LOSS_BROKEN);
+            assert_int_equal(server.loss, LOSS_BROKEN);
+            assert_string_equal(party->payload, party->frames ? "a value" : "");
+            harmless += party->frames;
+        }
+        assert_in_range(harmless, 0, 2); /* TLS ignores the version in its one plain record */
+    }
+}
+
+static void connect_and_lend(struct gather *gather)
+{
+    connect_with(&secrets[0], &secrets[0]);
+    memset(arena, 0, sizeof arena);
+    for (size_t i = 0; i < sizeof source; i++)
+        source[i] = (uint8_t)(1 + i % 251);
+    channel_send_gather(&client.channel, &((Pb__Piece)PB__PIECE__INIT).base, gather);
+}
+
+static void nothing_of_a_damaged_record_reaches_the_arena(void **state UNUSED)
+{
+    struct gather gather = {0};
+    gather_add(&gather, source, sizeof source);
+    connect_and_lend(&gather);
+    server.damaged = server.heard_size + 40 * KIB; /* in the third record of the payload */
+    carry_all();
+    assert_lost(&server, LOSS_BROKEN, "from it were damaged on the way");
+    assert_lost(&client, LOSS_BROKEN, "to it were damaged on the way");
+    assert_memory_equal(arena, source, 32 * KIB);
+    for (size_t i = 32 * KIB; i < sizeof arena; i++)
+        assert_int_equal(arena[i], 0);
+}
+
+static void a_record_that_never_ends_is_silence(void **state UNUSED)
+{
+    connect_with(&secrets[0], &secrets[0]);
+    server.channel.heard = false;
+    server.damaged = server.heard_size + 4; /* the high byte of its length */
+    for (int i = 0; i < 3; i++) {
+        send_text(&client, "a heartbeat");
+        carry_all();
+    }
+    assert_false(server.channel.heard || server.lost);
+}
+
+static void sealed_ranges_of_any_size_survive_a_spill(void **state UNUSED)
+{
+    static uint8_t expected[sizeof source];
+    struct gather gather = {0};
+    for (size_t i = 0, at = 0; i < 120; i++) {
+        size_t size = i % 16 == 15 ? 30000 + i : 1 + i * 997 % 4500;
+        gather_add(&gather, source + at, size);
+        at += size + 1;
+    }
+    struct gather whole = gather;
+    connect_and_lend(&gather);
+    uint8_t *end = expected;
+    for (unsigned i = 0; i < whole.count; i++)
+        end = mempcpy(end, whole.parts[i].iov_base, whole.parts[i].iov_len);
+    carry(&client, &server, TLS_BATCH_BYTES + 50 * KIB);
+    carry(&client, &server, 100);
+    assert_true(client.channel.lent.count > 0);
+    channel_spill(&client.channel);
+    memset(source, 0, sizeof source);
+    carry_all();
+    assert_int_equal(server.frames, 1);
+    assert_memory_equal(arena, expected, whole.size);
+    assert_true(client.channel.tls->sealed.capacity <= 3 * TLS_BATCH_BYTES);
+}
+
+static void what_waits_in_the_cipher_survives_a_pause_and_a_move(void **state UNUSED)
+{
+    connect_with(&secrets[0], &secrets[0]);
+    server.puts_off = true;
+    for (int i = 0; i < 3; i++)
+        channel_send_copy(&client.channel, &((Pb__Piece)PB__PIECE__INIT).base, source, 9000);
+    struct iovec parts[CHANNEL_MAX_OUTPUTS];
+    assert_int_equal(channel_output(&client.channel, parts), 1);
+    assert_false(channel_is_drained(&client.channel));
+    memcpy(channel_input(&server.channel).iov_base, parts[0].iov_base, parts[0].iov_len);
+    channel_received(&server.channel, parts[0].iov_len);
+    assert_false(channel_dispatch(&server.channel));
+    server.puts_off = false;
+    channel_resume(&server.channel);
+    assert_true(channel_dispatch(&server.channel));
+
+    struct channel moved = {.changed = on_change};
+    channel_move(&moved, &server.channel);
+    channel_adopt(&moved, server.channel.handler, &server);
+    channel_refuse(&server.channel, false, "this would be in the clear");
+    assert_int_equal(channel_output(&server.channel, parts), 0);
+    while (channel_dispatch(&moved))
+        continue;
+    assert_int_equal(server.frames, 3);
+    channel_free(&moved);
+}
+
+static void a_long_connection_changes_its_key(void **state UNUSED)
+{
+    connect_with(&secrets[0], &secrets[0]);
+    size_t usual = 0, longer = 0;
+    for (int i = 0; i <= TLS_RECORDS_PER_KEY; i++) {
+        struct iovec parts[CHANNEL_MAX_OUTPUTS];
+        send_text(&client, "x");
+        channel_output(&client.channel, parts);
+        usual = usual ? usual : parts[0].iov_len;
+        longer += parts[0].iov_len > usual;
+        memcpy(channel_input(&server.channel).iov_base, parts[0].iov_base, parts[0].iov_len);
+        channel_received(&server.channel, parts[0].iov_len);
+        channel_sent(&client.channel, parts[0].iov_len);
+        channel_dispatch(&server.channel);
+    }
+    assert_int_equal(longer, 1);
+    assert_int_equal(server.frames, TLS_RECORDS_PER_KEY + 1);
+}
+
+static void the_callers_errors_of_openssl_stay_as_they_were(void **state UNUSED)
+{
+    uint8_t shared[KEY_BYTES], no_key[KEY_BYTES] = {0};
+    ERR_raise(ERR_LIB_USER, 7);
+    assert_false(crypto_agree(shared, secrets[0].key, no_key));
+    assert_int_equal(ERR_GET_REASON(ERR_get_error()), 7);
+    assert_int_equal(ERR_get_error(), 0);
+}
+
+static void a_child_encrypts_and_outlives_the_cleanup_of_openssl(void **state UNUSED)
+{
+    connect_with(&secrets[0], &secrets[0]);
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(60);
+        connect_with(&secrets[0], &secrets[0]);
+        OPENSSL_cleanup();
+        send_text(&client, "too late");
+        carry_all();
+        channel_dispatch(&client.channel);
+        _exit(client.opened && strstr(client.reason.text, "exiting") ? 0 : 1);
+    }
+    int status = -1;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -266,6 +517,17 @@ int main(void)
         cmocka_unit_test(a_frame_that_is_put_off_comes_again_and_stops_the_reading),
         cmocka_unit_test(lent_memory_may_change_after_a_spill),
         cmocka_unit_test(a_peer_that_never_reads_is_given_up),
+        cmocka_unit_test(only_ends_that_see_one_route_within_the_host_speak_plainly),
+        cmocka_unit_test(a_forged_route_does_not_turn_the_cipher_off),
+        cmocka_unit_test(a_plain_frame_behind_the_proof_is_not_delivered),
+        cmocka_unit_test(any_changed_byte_breaks_or_stalls_and_is_no_refusal),
+        cmocka_unit_test(nothing_of_a_damaged_record_reaches_the_arena),
+        cmocka_unit_test(a_record_that_never_ends_is_silence),
+        cmocka_unit_test(sealed_ranges_of_any_size_survive_a_spill),
+        cmocka_unit_test(what_waits_in_the_cipher_survives_a_pause_and_a_move),
+        cmocka_unit_test(a_long_connection_changes_its_key),
+        cmocka_unit_test(the_callers_errors_of_openssl_stay_as_they_were),
+        cmocka_unit_test(a_child_encrypts_and_outlives_the_cleanup_of_openssl),
     };
-    return sodium_init() < 0 || cmocka_run_group_tests(tests, NULL, NULL);
+    return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -18,9 +18,9 @@ static void keep_line(void *context UNUSED, int level UNUSED, const char *line)
 
 static const struct log keeper = {keep_line, NULL, LOG_INFO};
 
-static struct part part_at(uint64_t step, uint32_t index, uint32_t count)
+static struct part part_of(uint64_t step, uint32_t index, uint32_t count)
 {
-    return (struct part){{JOB, 2, step, 64 * step}, index, count, false};
+    return part_at((struct point){JOB, 2, step, 64 * step}, index, count);
 }
 
 static float value_at(uint64_t step, unsigned array, uint32_t variable, uint64_t element)
@@ -103,11 +103,12 @@ static void reads_back_all_that_an_image_holds(void **state UNUSED)
 {
     /* The last of 9 shards holds nothing. */
     for (uint32_t index = 0; index < 9; index += 4) {
-        struct part part = part_at(7, index, 9);
+        struct part part = part_of(7, index, 9);
         write_part("a/b/", part, 7000);
         struct image *written = image_of(part, 7000);
         part.point.position = 0;
-        struct image *read = checkpoint_read("a/b", part, GIB, &error);
+        struct image *read = NULL;
+        assert_int_equal(checkpoint_read("a/b", part, GIB, &read, &error), PART_GOOD);
         assert_non_null(read);
         assert_memory_equal(&read->part, &written->part, sizeof part);
         assert_memory_equal(read->updates, written->updates, read->chunk_count * sizeof(uint64_t));
@@ -118,20 +119,22 @@ static void reads_back_all_that_an_image_holds(void **state UNUSED)
         image_destroy(read);
     }
     assert_int_equal(scan("a/b"), 3);
-    assert_null(checkpoint_read("a/b", part_at(7, 0, 9), 100, &error));
+    struct image *none = NULL;
+    assert_int_equal(checkpoint_read("a/b", part_of(7, 0, 9), 100, &none, &error), PART_UNREADABLE);
     assert_contains(error.text, "--max-memory");
 }
 
 static void notices_any_flipped_bit(void **state UNUSED)
 {
-    struct part part = part_at(7, 0, 1);
+    struct part part = part_of(7, 0, 1);
     write_part(".", part, 2);
     struct part_path path = part_path(".", part);
     struct stat status;
     assert_int_equal(stat(path.text, &status), 0);
     for (off_t bit = 0; bit < 8 * status.st_size; bit++) {
         flip(".", part, bit);
-        assert_null(checkpoint_read(".", part, GIB, &error));
+        struct image *none = NULL;
+        assert_int_equal(checkpoint_read(".", part, GIB, &none, &error), PART_DAMAGED);
         assert_contains(error.text, path.text);
         int found = scan(".");
         assert_true(found == 1 || (found == 0 && strstr(logged, path.text)));
@@ -144,8 +147,8 @@ static void notices_any_flipped_bit(void **state UNUSED)
 
 static void refuses_a_later_format_and_skips_a_renamed_file(void **state UNUSED)
 {
-    struct part_path old = part_path(".", part_at(7, 0, 1)), new = part_path(".", part_at(8, 0, 1));
-    write_part(".", part_at(7, 0, 1), 2);
+    struct part_path old = part_path(".", part_of(7, 0, 1)), new = part_path(".", part_of(8, 0, 1));
+    write_part(".", part_of(7, 0, 1), 2);
     assert_int_equal(rename(old.text, new.text), 0);
     assert_int_equal(scan("."), 0);
     assert_contains(logged, "renamed");
@@ -158,8 +161,8 @@ static void refuses_a_later_format_and_skips_a_renamed_file(void **state UNUSED)
 
 static void touches_only_its_own_files(void **state UNUSED)
 {
-    struct part_path zero = part_path(".", part_at(7, 0, 2)),
-                     one = part_path(".", part_at(7, 1, 2));
+    struct part_path zero = part_path(".", part_of(7, 0, 2)),
+                     one = part_path(".", part_of(7, 1, 2));
     struct atomic_file *left[] = {atomic_file_open(zero.text, &error),
                                   atomic_file_open(one.text, &error)};
     assert_int_equal(atomic_file_save("step-1.tmp", "", 0, &error), 0);
@@ -170,10 +173,10 @@ static void touches_only_its_own_files(void **state UNUSED)
     assert_int_equal(atomic_file_commit(left[1], &error), 0);
     assert_int_equal(access("step-1.tmp", F_OK), 0);
 
-    write_part(".", part_at(7, 0, 2), 2);
+    write_part(".", part_of(7, 0, 2), 2);
     for (int repeat = 0; repeat < 2; repeat++) {
-        assert_int_equal(checkpoint_remove(".", part_at(7, 1, 2), &error), 0);
-        assert_int_equal(checkpoint_set_aside(".", part_at(7, 0, 2), &error), 0);
+        assert_int_equal(checkpoint_remove(".", part_of(7, 1, 2), &error), 0);
+        assert_int_equal(checkpoint_set_aside(".", part_of(7, 0, 2), &error), 0);
     }
     assert_int_equal(scan("."), 0);
     assert_string_equal(logged, "");
@@ -206,21 +209,21 @@ static void exports_the_newest_that_is_whole(void **state UNUSED)
     const char *folders[] = {"a", "b", "copy"};
     for (uint64_t step = 1; step <= 2; step++) {
         for (uint32_t index = 0; index < 3; index++)
-            write_part(folders[index % 2], part_at(step, index, 3), 7000);
+            write_part(folders[index % 2], part_of(step, index, 3), 7000);
     }
-    write_part("a", part_at(3, 0, 3), 7000);
+    write_part("a", part_of(3, 0, 3), 7000);
     assert_exports(folders, 2, 2);
     assert_contains(logged, "step 3: the file of shard 1 of 3 is missing");
-    flip("b", part_at(2, 1, 3), 80000);
+    flip("b", part_of(2, 1, 3), 80000);
     assert_exports(folders, 2, 1);
     assert_contains(logged, "b/step-000000002.shard-1-of-3");
-    write_part("copy", part_at(2, 1, 3), 7000);
+    write_part("copy", part_of(2, 1, 3), 7000);
     assert_exports(folders, 3, 2);
 
     struct point point;
     assert_int_equal(checkpoint_export_folders("out", folders, 1, &keeper, &point, &error), -1);
     assert_contains(error.text, "no checkpoint is whole");
-    write_part("b", (struct part){{1, 0, 0, 0}, 0, 1, false}, 2);
+    write_part("b", part_at((struct point){.job = 1}, 0, 1), 2);
     assert_int_equal(checkpoint_export_folders("out", folders, 2, &keeper, &point, &error), -1);
     assert_contains(error.text, "b holds job 0000000000000001");
 }

@@ -90,13 +90,19 @@ static void a_child_has_no_descriptor_of_workers_that_come_and_go(void **state U
 static sem_t logging, released;
 static lw_trace *trace;
 
-/* The I/O thread logs with the worker's lock held. */
+/* A push logs with the worker's lock held. */
 static void stall(void *context UNUSED, int level UNUSED, const char *line)
 {
     if (strstr(line, "not finite, and was dropped")) {
         sem_post(&logging);
         sem_wait(&released);
     }
+}
+
+static void *push_infinity(void *worker)
+{
+    lw_push(worker, 0, (float[100]){__builtin_inff()});
+    return NULL;
 }
 
 static int call_everything(lw_worker *worker)
@@ -138,10 +144,12 @@ static void calls_fail_at_once_though_the_lock_was_held(void **state UNUSED)
     sem_init(&released, 0, 0);
     assert_int_equal(lw_join(worker), LW_OK);
     assert_int_equal(lw_next_step(worker, NULL), LW_OK);
-    assert_int_equal(lw_push(worker, 0, (float[100]){__builtin_inff()}), LW_OK);
+    pthread_t pusher;
+    assert_int_equal(pthread_create(&pusher, NULL, push_infinity, worker), 0);
     sem_wait(&logging);
     assert_int_equal(in_child(call_everything, worker), 0);
     sem_post(&released);
+    pthread_join(pusher, NULL);
     assert_int_equal(lw_next_step(worker, NULL), LW_OK);
     assert_int_equal(lw_finish(worker), LW_OK);
     lw_destroy(worker);

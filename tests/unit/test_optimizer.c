@@ -201,17 +201,12 @@ static void finds_one_number_that_is_not_finite(void **state)
     const struct kernels *kernels = variant(state);
     const float bad[] = {NAN, INFINITY, -INFINITY};
     float wide[150];
-    uint16_t narrow[COUNT_OF(wide)];
     for (size_t at = 0; at < COUNT_OF(wide); at++) {
         for (size_t i = 0; i < COUNT_OF(wide); i++)
             wide[i] = i % 2 ? FLT_MAX : -FLT_MAX;
         wide[at] = bad[at % COUNT_OF(bad)];
-        bf16_narrow(narrow, wide, COUNT_OF(wide));
-        for (size_t count = 0; count <= COUNT_OF(wide); count++) {
-            assert_int_equal(kernels->is_finite((struct term){wide, 1, false}, count), count <= at);
-            assert_int_equal(kernels->is_finite((struct term){narrow, 1, true}, count),
-                             count <= at);
-        }
+        for (size_t count = 0; count <= COUNT_OF(wide); count++)
+            assert_int_equal(kernels->is_finite(wide, count), count <= at);
     }
 }
 

@@ -180,6 +180,25 @@ static void writes_through_links_and_pipes(void **state UNUSED)
     close(ends[1]);
 }
 
+static void zeros_take_no_room_and_read_back(void **state UNUSED)
+{
+    static float zeros[1 << 20], almost[1 << 20], read[1 << 20];
+    almost[COUNT_OF(almost) - 1] = 1;
+    const struct stored_tensor tensors[] = {{"a", DTYPE_F32, 1, {COUNT_OF(almost)}, almost},
+                                            {"b", DTYPE_F32, 1, {COUNT_OF(zeros)}, zeros}};
+    assert_int_equal(safetensors_write("file", tensors, 2, NULL, &error), 0);
+    struct stat status;
+    assert_int_equal(stat("file", &status), 0);
+    assert_true((size_t)status.st_blocks * 512 < sizeof almost + sizeof zeros);
+    struct safetensors *file = safetensors_open("file", &error);
+    assert_non_null(file);
+    for (size_t i = 0; i < COUNT_OF(tensors); i++) {
+        assert_int_equal(safetensors_read(file, safetensors_at(file, i), read, &error), 0);
+        assert_memory_equal(read, tensors[i].data, sizeof read);
+    }
+    safetensors_close(file);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -189,6 +208,7 @@ int main(void)
         scratch_test(refuses_every_cut_and_other_files),
         scratch_test(a_failed_write_leaves_only_the_old_file),
         scratch_test(writes_through_links_and_pipes),
+        scratch_test(zeros_take_no_room_and_read_back),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

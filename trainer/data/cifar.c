@@ -119,7 +119,7 @@ static int open_cifar(struct dataset *dataset, const struct survey *survey, stru
                              survey->folder);
         info->classes = classes_of(label_bytes);
     }
-    return 0;
+    return dataset_number_classes(dataset, 0, error);
 }
 
 const struct format cifar_format = {

@@ -14,6 +14,7 @@
 
 #include "proto/base/error.h"
 #include "proto/base/log.h"
+#include "trainer/data/names.h"
 
 enum data_split {
     DATA_TRAIN,
@@ -48,6 +49,11 @@ struct data_info {
     int height, width;      /* 0 for photographs, which have no size of their own */
     float mean[3], std[3];  /* of pixels scaled to 0..1. With one channel, all three are alike */
     struct augment augment; /* what suits this data */
+
+    struct class_names class_names; /* one for each class; none if synthetic */
+    /* With a test_count of 0: what may be meant as the test set, but gives no labelled image. Else
+     * NULL. */
+    char *unusable_test;
 };
 
 /* The grey of a colour, by ITU-R BT.601. */
@@ -68,6 +74,13 @@ struct dataset *dataset_open(const char *path, const struct log *log, struct err
 struct dataset *dataset_synthetic(int classes, int64_t train_count, struct error *error);
 
 const struct data_info *dataset_info(const struct dataset *dataset);
+
+/* `places` has a number for each class. The first returns a class that has images in the split and
+ * a negative number, or -1 if there is none. Only then, and before any loader exists, may the
+ * second make those numbers the split's labels. */
+int dataset_class_without_place(const struct dataset *dataset, enum data_split split,
+                                const int *places);
+void dataset_relabel(struct dataset *dataset, enum data_split split, const int *places);
 
 /* The distinct images that its loaders have found broken so far. Each was named in the log. */
 int64_t dataset_broken(const struct dataset *dataset);

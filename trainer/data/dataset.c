@@ -46,6 +46,24 @@ const uint8_t *split_raw_image(const struct split *split, int64_t index, size_t 
     return image;
 }
 
+int dataset_number_classes(struct dataset *dataset, int first, struct error *error)
+{
+    struct data_info *info = &dataset->info;
+    for (int i = 0; i < info->classes; i++)
+        if (class_names_add_number(&info->class_names, first + i, error) < 0)
+            return -1;
+    return 0;
+}
+
+int dataset_suspect_test(struct dataset *dataset, const char *path, struct error *error)
+{
+    struct data_info *info = &dataset->info;
+    if (dataset->splits[DATA_TEST].count > 0 || info->unusable_test)
+        return 0;
+    info->unusable_test = strdup(path);
+    return info->unusable_test ? 0 : error_set(error, "out of memory");
+}
+
 int split_blame(const struct split *split, int64_t index, struct error *error)
 {
     if (split->places)
@@ -214,17 +232,19 @@ static int study(struct dataset *dataset, const char *folder, struct error *erro
     return 0;
 }
 
-/* Such a link may stand for a class or a split on storage that is not mounted. */
-static void warn_of_dangling_links(const struct listing *listing, const struct log *log)
+static int read_splits(struct dataset *dataset, struct survey *survey, struct error *error)
 {
-    size_t count = 0;
-    const char *first = NULL;
-    for (size_t i = 0; i < listing->count; i++)
-        if (listing->entries[i].dangles && count++ == 0)
-            first = listing->entries[i].path;
-    if (count > 0)
-        log_warning(log, "%zu link%s nowhere, such as %s", count, count == 1 ? " leads" : "s lead",
-                    first);
+    dataset->format = survey->format;
+    if ((!survey->format->of_folders && survey_assign_splits(survey, dataset->log, error) < 0) ||
+        survey->format->open(dataset, survey, error) < 0)
+        return -1;
+    const struct entry *test = survey_possible_test(survey);
+    if (!test || dataset->splits[DATA_TEST].count > 0 || dataset->info.unusable_test)
+        return 0;
+    log_warning(dataset->log,
+                "%s gives no labelled images in the format %s, so there is no test set", test->path,
+                survey->format->name);
+    return dataset_suspect_test(dataset, test->path, error);
 }
 
 struct dataset *dataset_open(const char *path, const struct log *log, struct error *error)
@@ -240,11 +260,11 @@ struct dataset *dataset_open(const char *path, const struct log *log, struct err
     int result = stall_watcher_start(&dataset->watcher, log, error);
     if (result == 0)
         result = survey_take(&survey, path, error);
-    warn_of_dangling_links(&survey.listing, log);
-    if (result == 0) {
-        dataset->format = survey.format;
-        result = survey.format->open(dataset, &survey, error);
-    }
+    bool lists_its_own = result == 0 && survey.format->of_folders;
+    entries_warn_of_links(survey.listing.entries,
+                          lists_its_own ? survey.own_count : survey.listing.count, log);
+    if (result == 0)
+        result = read_splits(dataset, &survey, error);
     if (result == 0)
         result = study(dataset, survey.folder, error);
     survey_free(&survey);
@@ -258,6 +278,23 @@ struct dataset *dataset_open(const char *path, const struct log *log, struct err
 const struct data_info *dataset_info(const struct dataset *dataset)
 {
     return &dataset->info;
+}
+
+int dataset_class_without_place(const struct dataset *dataset, enum data_split split,
+                                const int *places)
+{
+    const struct split *images = &dataset->splits[split];
+    for (int64_t i = 0; i < images->count; i++)
+        if (places[images->labels[i]] < 0)
+            return images->labels[i];
+    return -1;
+}
+
+void dataset_relabel(struct dataset *dataset, enum data_split split, const int *places)
+{
+    struct split *images = &dataset->splits[split];
+    for (int64_t i = 0; i < images->count; i++)
+        images->labels[i] = places[images->labels[i]];
 }
 
 int64_t dataset_broken(const struct dataset *dataset)
@@ -283,5 +320,7 @@ void dataset_close(struct dataset *dataset)
         free(split->places);
         free(split->broken);
     }
+    class_names_free(&dataset->info.class_names);
+    free(dataset->info.unusable_test);
     free(dataset);
 }

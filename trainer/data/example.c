@@ -1,5 +1,8 @@
 #include "trainer/data/example.h"
 
+#include <endian.h>
+#include <inttypes.h>
+#include <math.h>
 #include <string.h>
 
 #include "trainer/data/files.h"
@@ -18,6 +21,7 @@ enum {
     ENTRY_KEY = 1,
     ENTRY_FEATURE = 2,
     FEATURE_BYTES_LIST = 1,
+    FEATURE_FLOAT_LIST = 2,
     FEATURE_INT64_LIST = 3,
     LIST_VALUE = 1,
 };
@@ -27,11 +31,20 @@ struct range {
     uint64_t at, end;
 };
 
+/* What a list of labels holds. */
+struct tally {
+    int64_t count, nonzero;
+    int64_t value, place; /* of the last that is not zero */
+    bool fractional;
+};
+
 struct parser {
     struct window *window;
     struct error *error;
-    bool failed; /* once set, every search finds nothing */
-    bool has_image, has_label;
+    bool failed;        /* once set, every search finds nothing */
+    struct range image; /* ends at 0 if there is none */
+    bool several_images;
+    struct tally labels;
 };
 
 const uint8_t *window_read(struct window *window, uint64_t offset, size_t size, struct error *error)
@@ -115,39 +128,106 @@ static bool key_is(struct parser *parser, struct range key, const char *name)
     return bytes && memcmp(bytes, name, length) == 0;
 }
 
-static bool first_value(struct parser *parser, struct range entry, uint64_t list_kind,
-                        struct range *value)
+static bool find_list(struct parser *parser, struct range entry, uint64_t kind, struct range *list)
 {
     struct range feature;
-    struct range list;
     return find_first(parser, entry, ENTRY_FEATURE, &feature) &&
-           find_first(parser, feature, list_kind, &list) &&
-           find_first(parser, list, LIST_VALUE, value);
+           find_first(parser, feature, kind, list);
+}
+
+static void parse_image(struct parser *parser, struct range entry)
+{
+    struct range list;
+    struct range value;
+    if (!find_list(parser, entry, FEATURE_BYTES_LIST, &list) ||
+        !find(parser, &list, LIST_VALUE, &value))
+        return;
+    parser->image = value;
+    parser->several_images = find(parser, &list, LIST_VALUE, &value);
+}
+
+static void add_whole(struct tally *tally, int64_t value)
+{
+    if (value != 0) {
+        tally->nonzero++;
+        tally->value = value;
+        tally->place = tally->count;
+    }
+    tally->count++;
+}
+
+static bool tally_number(struct parser *parser, struct range *values, bool floats,
+                         struct tally *tally)
+{
+    if (!floats) {
+        uint64_t value;
+        if (!read_varint(parser, values, &value))
+            return false;
+        add_whole(tally, (int64_t)value);
+        return true;
+    }
+    uint32_t bits;
+    float value;
+    if (values->end - values->at < sizeof bits)
+        return malformed(parser);
+    const uint8_t *bytes = peek(parser, values->at, sizeof bits);
+    if (!bytes)
+        return false;
+    values->at += sizeof bits;
+    memcpy(&bits, bytes, sizeof bits);
+    bits = le32toh(bits);
+    memcpy(&value, &bits, sizeof value);
+    bool whole = fabsf(value) < 0x1p62F && value == truncf(value);
+    tally->fractional |= !whole;
+    add_whole(tally, whole ? (int64_t)value : 0);
+    return true;
+}
+
+static void parse_labels(struct parser *parser, struct range entry)
+{
+    struct range list;
+    struct range values;
+    struct tally tally = {0};
+    bool floats = !find_list(parser, entry, FEATURE_INT64_LIST, &list);
+    if (floats && !find_list(parser, entry, FEATURE_FLOAT_LIST, &list))
+        return;
+    while (find(parser, &list, LIST_VALUE, &values))
+        while (values.at < values.end)
+            if (!tally_number(parser, &values, floats, &tally))
+                return;
+    if (tally.count > 0)
+        parser->labels = tally;
 }
 
 /* The short keys are those of TensorFlow Datasets. */
-static void parse_entry(struct parser *parser, struct range entry, struct example *example)
+static void parse_entry(struct parser *parser, struct range entry)
 {
     struct range key;
-    struct range value;
-    uint64_t label;
     if (!find_first(parser, entry, ENTRY_KEY, &key))
         return;
     if (key_is(parser, key, "image/encoded") ||
-        (!parser->has_image && key_is(parser, key, "image"))) {
-        if (first_value(parser, entry, FEATURE_BYTES_LIST, &value)) {
-            example->image_at = value.at;
-            example->image_end = value.end;
-            parser->has_image = true;
-        }
-    } else if (key_is(parser, key, "image/class/label") ||
-               (!parser->has_label && key_is(parser, key, "label"))) {
-        if (first_value(parser, entry, FEATURE_INT64_LIST, &value) && value.at < value.end &&
-            read_varint(parser, &value, &label)) {
-            example->label = (int64_t)label;
-            parser->has_label = true;
-        }
-    }
+        (parser->image.end == 0 && key_is(parser, key, "image")))
+        parse_image(parser, entry);
+    else if (key_is(parser, key, "image/class/label") ||
+             (parser->labels.count == 0 && key_is(parser, key, "label")))
+        parse_labels(parser, entry);
+}
+
+static int take_label(struct tally tally, struct example *example, struct error *error)
+{
+    if (tally.count == 0)
+        return error_set(error, "it has no integer under the key image/class/label");
+    if (tally.fractional)
+        return error_set(error, "it has a soft label, with a fraction in it. " ONE_CLASS);
+    if (tally.count > 1 && tally.nonzero == 0)
+        return error_set(error, "its label is a list of %" PRId64 " zeros. " ONE_CLASS,
+                         tally.count);
+    if (tally.count > 1 && (tally.nonzero > 1 || tally.value != 1))
+        return error_set(error, "it has a multi-label list of %" PRId64 " numbers. " ONE_CLASS,
+                         tally.count);
+    example->label = tally.count == 1 ? tally.value : tally.place;
+    example->label_length = tally.count;
+    return 0;
 }
 
 int example_parse(struct window *window, uint64_t at, uint64_t end, struct example *example,
@@ -159,12 +239,14 @@ int example_parse(struct window *window, uint64_t at, uint64_t end, struct examp
     struct range entry;
     while (find(&parser, &message, EXAMPLE_FEATURES, &features))
         while (find(&parser, &features, FEATURES_ENTRY, &entry))
-            parse_entry(&parser, entry, example);
+            parse_entry(&parser, entry);
     if (parser.failed)
         return -1;
-    if (!parser.has_image)
+    if (parser.image.end == 0)
         return error_set(error, "it has no JPEG or PNG bytes under the key image/encoded");
-    if (!parser.has_label)
-        return error_set(error, "it has no integer under the key image/class/label");
-    return 0;
+    if (parser.several_images)
+        return error_set(error, "it has several images. Write a record for each");
+    example->image_at = parser.image.at;
+    example->image_end = parser.image.end;
+    return take_label(parser.labels, example, error);
 }

@@ -26,7 +26,12 @@ const uint8_t *window_read(struct window *window, uint64_t offset, size_t size,
 struct example {
     uint64_t image_at, image_end; /* offsets in the file */
     int64_t label;
+    int64_t
+        label_length; /* 1 for a number; else that of the one-hot list that `label` is a place in */
 };
+
+/* Ends a message about labels of another kind. */
+#define ONE_CLASS "Give each image one class, as a number or in a one-hot list"
 
 /* Parses the message between two offsets of the file. */
 int example_parse(struct window *window, uint64_t at, uint64_t end, struct example *example,

@@ -1,6 +1,5 @@
 #include "trainer/data/files.h"
 
-#include <ctype.h>
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -161,6 +160,18 @@ int listing_add(struct listing *listing, const char *folder, struct error *error
     return result;
 }
 
+void entries_warn_of_links(const struct entry *entries, size_t count, const struct log *log)
+{
+    size_t links = 0;
+    const char *first = NULL;
+    for (size_t i = 0; i < count; i++)
+        if (entries[i].dangles && links++ == 0)
+            first = entries[i].path;
+    if (links > 0)
+        log_warning(log, "%zu link%s nowhere, such as %s", links, links == 1 ? " leads" : "s lead",
+                    first);
+}
+
 void listing_free(struct listing *listing)
 {
     for (size_t i = 0; i < listing->count; i++)
@@ -206,43 +217,4 @@ bool has_extension(const char *name, const char *extensions)
         at += length;
     }
     return false;
-}
-
-enum role role_of_word(const char *word, size_t length)
-{
-    static const struct {
-        const char *word;
-        enum role role;
-    } words[] = {
-        {"train", ROLE_TRAIN},      {"training", ROLE_TRAIN},        {"val", ROLE_VALIDATION},
-        {"valid", ROLE_VALIDATION}, {"validation", ROLE_VALIDATION}, {"eval", ROLE_VALIDATION},
-        {"test", ROLE_TEST},        {"testing", ROLE_TEST},          {"t10k", ROLE_TEST},
-    };
-    for (size_t i = 0; i < COUNT_OF(words); i++)
-        if (strlen(words[i].word) == length && strncasecmp(word, words[i].word, length) == 0)
-            return words[i].role;
-    return ROLE_NONE;
-}
-
-enum role role_in_name(const char *name, size_t *word_at)
-{
-    enum role last = ROLE_NONE;
-    size_t last_at = 0;
-    for (size_t at = 0; name[at];) {
-        size_t length = 0;
-        while (isalnum((unsigned char)name[at + length]))
-            length++;
-        size_t stem = length; /* "val2017" is "val" */
-        while (stem > 0 && isdigit((unsigned char)name[at + stem - 1]))
-            stem--;
-        enum role role = role_of_word(name + at, stem);
-        if (role != ROLE_NONE) {
-            last = role;
-            last_at = at;
-        }
-        at += length ? length : 1;
-    }
-    if (word_at)
-        *word_at = last_at;
-    return last;
 }

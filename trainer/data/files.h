@@ -8,6 +8,8 @@
 #include <stdint.h>
 
 #include "proto/base/error.h"
+#include "proto/base/log.h"
+#include "trainer/data/roles.h"
 
 /* Working memory that grows to the largest need. Start from zeros, and free `bytes`. */
 struct buffer {
@@ -46,6 +48,8 @@ struct entry {
     bool gzip;
     uint64_t size;    /* on disk */
     uint8_t head[12]; /* its first bytes, after gunzip; 0xFF past its end */
+
+    enum role role; /* set by survey_assign_splits() */
 };
 
 struct listing {
@@ -57,6 +61,9 @@ struct listing {
  * operating systems leave about. Free the listing even after a failure. */
 int listing_add(struct listing *listing, const char *folder, struct error *error);
 
+/* Warns of links that lead nowhere, which may stand for storage that is not mounted. */
+void entries_warn_of_links(const struct entry *entries, size_t count, const struct log *log);
+
 void listing_free(struct listing *listing);
 
 int entry_sniff(struct entry *entry, struct error *error);
@@ -65,19 +72,5 @@ int entry_sniff(struct entry *entry, struct error *error);
 bool has_extension(const char *name, const char *extensions);
 
 #define IMAGE_EXTENSIONS "jpg jpeg jpe jfif png"
-
-/* What a name says that a file or folder is for. */
-enum role {
-    ROLE_NONE,
-    ROLE_TRAIN,
-    ROLE_VALIDATION,
-    ROLE_TEST,
-};
-
-/* The role of exactly this word, such as "val" or "t10k". */
-enum role role_of_word(const char *word, size_t length);
-
-/* The role of the last such word in a name. `word_at` (or NULL) gets its offset, or 0. */
-enum role role_in_name(const char *name, size_t *word_at);
 
 #endif

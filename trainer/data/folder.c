@@ -6,6 +6,7 @@
 
 #include "trainer/data/format.h"
 #include "trainer/data/image.h"
+#include "trainer/data/layout.h"
 
 enum {
     MAX_DEPTH = 8 /* below a class folder */
@@ -16,6 +17,7 @@ enum {
 struct walk {
     struct split *split;
     int32_t label;
+    bool unsplit;   /* no folder above says which split the images are for */
     size_t foreign; /* images in formats that cannot be read */
 };
 
@@ -60,6 +62,17 @@ static int add_file(struct walk *walk, struct entry *entry, struct error *error)
     return 0;
 }
 
+static int refuse_inner_test(const struct entry *folder, struct error *error)
+{
+    struct naming naming = role_of_name(folder->name);
+    if (naming.plainness == NAME_LOOSE || !role_is_held_out(naming.role))
+        return 0;
+    return error_set(error,
+                     "%s looks like a test set, but lies inside a class. Lay the images out as "
+                     "train/CLASS and val/CLASS, or name the folder that has them so",
+                     folder->path);
+}
+
 /* NOLINTNEXTLINE(misc-no-recursion): MAX_DEPTH bounds it */
 static int add_folder(struct walk *walk, const char *folder, int depth, struct error *error)
 {
@@ -73,6 +86,8 @@ static int add_folder(struct walk *walk, const char *folder, int depth, struct e
     for (size_t i = 0; result == 0 && i < listing.count; i++)
         if (!listing.entries[i].is_folder)
             result = add_file(walk, &listing.entries[i], error);
+        else if (walk->unsplit)
+            result = refuse_inner_test(&listing.entries[i], error);
     for (size_t i = 0; result == 0 && i < listing.count; i++)
         if (listing.entries[i].is_folder)
             result = add_folder(walk, listing.entries[i].path, depth + 1, error);
@@ -80,26 +95,35 @@ static int add_folder(struct walk *walk, const char *folder, int depth, struct e
     return result;
 }
 
-/* Lists only the folders. */
-static int list_classes(struct listing *classes, const char *folder, struct error *error)
+/* Lists only the folders. The links of an unsplit set have had their warning. */
+static int list_classes(struct listing *classes, const char *folder, bool unsplit,
+                        const struct log *log, struct error *error)
 {
     int result = listing_add(classes, folder, error);
-    size_t kept = 0;
+    if (!unsplit)
+        entries_warn_of_links(classes->entries, classes->count, log);
+    size_t kept = 0, loose = 0;
     for (size_t i = 0; i < classes->count; i++) {
-        if (classes->entries[i].is_folder)
-            classes->entries[kept++] = classes->entries[i];
-        else
-            free(classes->entries[i].path);
+        struct entry entry = classes->entries[i];
+        if (entry.is_folder) {
+            classes->entries[kept++] = entry;
+            continue;
+        }
+        loose += has_extension(entry.name, IMAGE_EXTENSIONS);
+        free(entry.path);
     }
     classes->count = kept;
+    if (kept > 0 && loose > 0)
+        log_warning(log, "ignoring %zu image%s in %s, outside its class folders", loose,
+                    plural(loose), folder);
     return result;
 }
 
 /* `all` has the data set's classes, and `own` those of this split. Both are sorted. */
 static int add_split(struct dataset *dataset, enum data_split which, const struct listing *all,
-                     const struct listing *own, struct error *error)
+                     const struct listing *own, bool unsplit, struct error *error)
 {
-    struct walk walk = {.split = &dataset->splits[which]};
+    struct walk walk = {.split = &dataset->splits[which], .unsplit = unsplit};
     for (size_t i = 0; i < own->count; i++) {
         const struct entry *folder = &own->entries[i];
         while ((size_t)walk.label < all->count &&
@@ -124,71 +148,51 @@ static int add_split(struct dataset *dataset, enum data_split which, const struc
     return 0;
 }
 
-static bool holds_folder(const struct survey *survey, const struct entry *parent)
+static int read_layout(struct dataset *dataset, const struct layout *layout,
+                       struct listing classes[2], struct error *error)
 {
-    size_t length = strlen(parent->name);
-    for (size_t i = survey->own_count; i < survey->listing.count; i++) {
-        const struct entry *entry = &survey->listing.entries[i];
-        if (entry->is_folder && strncmp(entry->name, parent->name, length) == 0 &&
-            entry->name[length] == '/')
-            return true;
-    }
-    return false;
-}
-
-/* Finds the folder of class folders of each split. A "train" that holds no folders is a class,
- * like "bus", unless all its neighbours are named for splits too. */
-static void find_roots(const struct survey *survey, const struct log *log, const char *roots[2])
-{
-    const struct entry *by_role[ROLE_TEST + 1] = {0};
-    for (size_t i = 0; i < survey->own_count; i++) {
-        const struct entry *entry = &survey->listing.entries[i];
-        if (entry->is_folder)
-            by_role[role_of_word(entry->name, strlen(entry->name))] = entry;
-    }
-    const struct entry *train = by_role[ROLE_TRAIN];
-    const struct entry *test = by_role[by_role[ROLE_VALIDATION] ? ROLE_VALIDATION : ROLE_TEST];
-    if (by_role[ROLE_NONE] && !(train && holds_folder(survey, train))) {
-        roots[DATA_TRAIN] = survey->folder;
-        return;
-    }
-    if (by_role[ROLE_NONE])
-        log_info(log, "taking the classes from %s, and ignoring folders such as %s", train->path,
-                 by_role[ROLE_NONE]->path);
-    roots[DATA_TRAIN] = train ? train->path : NULL;
-    roots[DATA_TEST] = test ? test->path : NULL;
+    char *const *roots = layout->roots;
+    for (int s = DATA_TRAIN; s <= DATA_TEST; s++)
+        if (roots[s] &&
+            list_classes(&classes[s], roots[s], layout->unsplit, dataset->log, error) < 0)
+            return -1;
+    enum data_split main_split = roots[DATA_TRAIN] ? DATA_TRAIN : DATA_TEST;
+    const struct listing *all = &classes[main_split];
+    if (all->count < 2 || all->count > MAX_CLASSES)
+        return error_set(error,
+                         "%s has %zu class folder%s. It needs one for each of 2 to %d classes",
+                         roots[main_split], all->count, plural(all->count), MAX_CLASSES);
+    dataset->info.classes = (int)all->count;
+    for (size_t i = 0; i < all->count; i++)
+        if (class_names_add(&dataset->info.class_names, all->entries[i].name, SIZE_MAX, error) < 0)
+            return -1;
+    for (int s = DATA_TRAIN; s <= DATA_TEST; s++)
+        if (add_split(dataset, s, all, &classes[s], layout->unsplit, error) < 0)
+            return -1;
+    if (roots[DATA_TEST] && dataset->splits[DATA_TEST].count == 0)
+        log_warning(dataset->log, "%s has no images in class folders, so there is no test set",
+                    roots[DATA_TEST]);
+    const char *test = roots[DATA_TEST] ? roots[DATA_TEST] : layout->spare;
+    return test ? dataset_suspect_test(dataset, test, error) : 0;
 }
 
 static int open_folder(struct dataset *dataset, const struct survey *survey, struct error *error)
 {
-    const char *roots[2] = {0};
+    struct layout layout;
     struct listing classes[2] = {0};
-    find_roots(survey, dataset->log, roots);
-    enum data_split main_split = roots[DATA_TRAIN] ? DATA_TRAIN : DATA_TEST;
-    const struct listing *all = &classes[main_split];
-
-    int result = 0;
-    for (int s = DATA_TRAIN; result == 0 && s <= DATA_TEST; s++)
-        if (roots[s])
-            result = list_classes(&classes[s], roots[s], error);
-    if (result == 0 && (all->count < 2 || all->count > MAX_CLASSES))
-        result = error_set(error,
-                           "%s has %zu class folder%s. It needs one for each of 2 to %d "
-                           "classes",
-                           roots[main_split], all->count, plural(all->count), MAX_CLASSES);
-    for (int s = DATA_TRAIN; result == 0 && s <= DATA_TEST; s++)
-        result = add_split(dataset, s, all, &classes[s], error);
-    if (result == 0 && roots[DATA_TEST] && dataset->splits[DATA_TEST].count == 0)
-        log_warning(dataset->log, "%s has no images in class folders, so there is no test set",
-                    roots[DATA_TEST]);
-    dataset->info.classes = (int)all->count;
-    listing_free(&classes[DATA_TRAIN]);
-    listing_free(&classes[DATA_TEST]);
+    int result = layout_find(&layout, survey, dataset->log, error);
+    if (result == 0)
+        result = read_layout(dataset, &layout, classes, error);
+    for (int s = DATA_TRAIN; s <= DATA_TEST; s++) {
+        listing_free(&classes[s]);
+        free(layout.roots[s]);
+    }
     return result;
 }
 
 const struct format folder_format = {
     .name = "class folders",
+    .of_folders = true,
     .recognises = recognises,
     .open = open_folder,
     .fetch = fetch,

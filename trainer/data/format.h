@@ -65,6 +65,7 @@ struct survey {
     size_t own_count;           /* of entries that lie in the folder itself */
     const struct entry *chosen; /* the file that the user named, if it was not the folder */
     const struct format *format;
+    bool has_role[ROLE_COUNT]; /* among the included files; set by survey_assign_splits() */
 };
 
 struct span {
@@ -79,11 +80,13 @@ enum {
 
 struct format {
     const char *name;
+    bool of_folders; /* its splits are folders that it finds itself, and not files */
 
     /* True if the entry shows that its folder is in this format, if perhaps damaged. */
     bool (*recognises)(const struct entry *entry);
 
-    /* Fills in the splits and the classes; a raw format also the images' size and channels. */
+    /* Fills in the splits, the classes and their names; a raw format also the images' size and
+     * channels. */
     int (*open)(struct dataset *dataset, const struct survey *survey, struct error *error);
 
     /* Reads one JPEG or PNG image into `buffer`, on any thread. NULL for a raw format. */
@@ -99,8 +102,15 @@ void survey_free(struct survey *survey);
 /* True if the format recognises the entry, and the user did not choose another. */
 bool survey_includes(const struct survey *survey, const struct entry *entry);
 
-/* The split that an included file belongs to by its name, or -1 for none: where there are
- * validation files, test files are left alone, since they often lack labels. */
+/* An entry that is named like a test set and could hold one, in whatever format, or NULL. */
+const struct entry *survey_possible_test(const struct survey *survey);
+
+/* Gives the files their roles. Fails where a name leaves it open whether to train on a file. */
+int survey_assign_splits(struct survey *survey, const struct log *log, struct error *error);
+
+/* The split that an included file belongs to, or -1 for none. Where there are validation files,
+ * test files are left alone, since they often lack labels. So is whatever would repeat the images
+ * of other files: "trainval" beside "train", or else "val" beside "trainval". */
 int survey_split_of(const struct survey *survey, const struct entry *entry);
 
 /* Appends a copy of `path` to split->files. */
@@ -113,6 +123,13 @@ const uint8_t *split_raw_image(const struct split *split, int64_t index, size_t 
 /* Puts the image's file, and its place there, before the sentence. Returns -1. */
 int split_blame(const struct split *split, int64_t index, struct error *error);
 
+/* Names the classes for their labels, which count from `first`. */
+int dataset_number_classes(struct dataset *dataset, int first, struct error *error);
+
+/* Once the splits are filled in: notes that `path` may be meant as the test set, if there is none.
+ */
+int dataset_suspect_test(struct dataset *dataset, const char *path, struct error *error);
+
 /* Tells every few seconds how far indexing is. Any thread may call it. */
 void dataset_progress(struct dataset *dataset, const char *unit, size_t number, size_t total);
 
@@ -124,5 +141,9 @@ void dataset_mark_broken(struct dataset *dataset, struct split *split, int64_t i
  * them start from 0. labels.txt decides if there is one, then `usual_classes` unless it is 0. */
 int labels_settle(struct dataset *dataset, const struct survey *survey, int usual_classes,
                   struct error *error);
+
+/* The same for labels that were places in one-hot lists, which leave no doubt about the range. */
+int labels_settle_one_hot(struct dataset *dataset, const struct survey *survey, int classes,
+                          struct error *error);
 
 #endif

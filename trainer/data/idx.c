@@ -237,10 +237,8 @@ done:
  * it up to the word "train" or "test". */
 static bool same_set(const struct entry *a, const struct entry *b)
 {
-    size_t a_length;
-    size_t b_length;
-    role_in_name(a->name, &a_length);
-    role_in_name(b->name, &b_length);
+    size_t a_length = role_of_name(a->name).word_at;
+    size_t b_length = role_of_name(b->name).word_at;
     return a_length == b_length && strncmp(a->name, b->name, a_length) == 0;
 }
 

@@ -20,7 +20,15 @@ struct range {
     const char *origin; /* ends the sentence "label 12 is outside 0 to 9, ..." */
 };
 
+struct line {
+    long number; /* -1 if it has none */
+    const char *name;
+    size_t name_bytes;
+};
+
 struct class_list {
+    struct buffer text;
+    struct line *items; /* which point into `text` */
     int lines;
     int numbered; /* lines such as "3:sunflowers" */
     long lowest, highest;
@@ -62,72 +70,136 @@ static bool is_background(const char *name)
     return strncmp(name, "background", strlen("background")) == 0;
 }
 
-static void add_line(struct class_list *list, const char *line, int line_number)
+static struct line parse_line(const char *text, size_t length)
 {
-    char *end;
-    long number = strtol(line, &end, 10);
-    end += strspn(end, " \t");
-    if (list->lines++ == 0)
-        list->background = is_background(line);
-    if (!isdigit((unsigned char)*line) || *end != ':') {
-        if (list->first_bare_line == 0)
-            list->first_bare_line = line_number;
-        return;
-    }
-    if (list->numbered++ == 0 || number < list->lowest)
-        list->lowest = number;
-    if (number > list->highest)
-        list->highest = number;
-    if (number == 0)
-        list->background = is_background(end + 1 + strspn(end + 1, " "));
+    char *colon;
+    struct line line = {strtol(text, &colon, 10), text, length};
+    colon += strspn(colon, " \t");
+    if (isdigit((unsigned char)*text) && *colon == ':')
+        line.name = colon + 1 + strspn(colon + 1, " \t");
+    else
+        line.number = -1;
+    line.name_bytes -= (size_t)(line.name - text);
+    while (line.name_bytes > 0 && strchr(" \t\x1A", line.name[line.name_bytes - 1]))
+        line.name_bytes--;
+    return line;
 }
 
-static void parse_list(const char *text, struct class_list *list)
+static int add_line(struct class_list *list, struct line line, int line_number, struct error *error)
 {
+    struct line *items = array_extend(list->items, list->lines, sizeof *items, error);
+    if (!items)
+        return -1;
+    list->items = items;
+    if (line.number == 0 || (line.number < 0 && list->lines == 0))
+        list->background = is_background(line.name);
+    items[list->lines++] = line;
+    if (line.number < 0) {
+        if (list->first_bare_line == 0)
+            list->first_bare_line = line_number;
+        return 0;
+    }
+    if (list->numbered++ == 0 || line.number < list->lowest)
+        list->lowest = line.number;
+    if (line.number > list->highest)
+        list->highest = line.number;
+    return 0;
+}
+
+static int by_number(const void *left, const void *right)
+{
+    const struct line *a = left, *b = right;
+    return (a->number > b->number) - (a->number < b->number);
+}
+
+/* Sorts numbered lines, and checks that they count up from 0 or 1. */
+static int check_list(const char *path, struct class_list *list, struct error *error)
+{
+    if (list->lines == 0 || list->lines > MAX_CLASSES)
+        return error_set(error, "%s lists %d classes. It needs 1 to %d, one to a line", path,
+                         list->lines, MAX_CLASSES);
+    if (list->numbered == 0)
+        return 0;
+    if (list->first_bare_line > 0)
+        return error_set(error, "%s, line %d: write NUMBER:NAME, as on other lines", path,
+                         list->first_bare_line);
+    qsort(list->items, list->lines, sizeof *list->items, by_number);
+    for (int i = 0; i < list->lines; i++)
+        if (list->lowest > 1 || list->items[i].number != list->lowest + i)
+            return error_set(error,
+                             "%s has %d classes numbered %ld to %ld. Number them from 0 or 1, "
+                             "each once and with no gap",
+                             path, list->lines, list->lowest, list->highest);
+    return 0;
+}
+
+static void free_list(struct class_list *list)
+{
+    free(list->text.bytes);
+    free(list->items);
+}
+
+/* Free the list even after a failure. */
+static int read_list(const char *path, struct class_list *list, struct error *error)
+{
+    if (read_text(path, &list->text, error) < 0)
+        return -1;
+    const char *text = (char *)list->text.bytes;
     if (strncmp(text, "\xEF\xBB\xBF", 3) == 0)
         text += 3;
     for (int line_number = 1; *text; line_number++) {
         text += strspn(text, " \t\x1A");
         size_t length = strcspn(text, "\r\n");
-        if (length > 0 && *text != '#')
-            add_line(list, text, line_number);
+        if (length > 0 && *text != '#' &&
+            add_line(list, parse_line(text, length), line_number, error) < 0)
+            return -1;
         text += length;
         text += *text == '\r';
         text += *text == '\n';
     }
+    return check_list(path, list, error);
 }
 
-static int range_from_list(const char *path, int lowest_used, int highest_used, struct range *range,
-                           struct error *error)
+static struct range range_of_list(const struct class_list *list, int lowest_used, int highest_used)
 {
-    struct buffer text = {0};
-    struct class_list list = {0};
-    int result = read_text(path, &text, error);
-    if (result == 0)
-        parse_list((char *)text.bytes, &list);
-    free(text.bytes);
-    if (result < 0)
-        return -1;
-
-    if (list.lines == 0 || list.lines > MAX_CLASSES)
-        return error_set(error, "%s lists %d classes. It needs 1 to %d, one to a line", path,
-                         list.lines, MAX_CLASSES);
-    if (list.numbered > 0 && list.first_bare_line > 0)
-        return error_set(error, "%s, line %d: write NUMBER:NAME, as on other lines", path,
-                         list.first_bare_line);
-    if (list.numbered > 0 && (list.lowest > 1 || list.highest - list.lowest != list.lines - 1))
-        return error_set(error,
-                         "%s has %d classes numbered %ld to %ld. Number them from 0 or 1, each "
-                         "once and with no gap",
-                         path, list.lines, list.lowest, list.highest);
     /* A bare list that starts with a background counts from 0, unless labels then lack a line. */
-    bool from_one = lowest_used > 0 && !(list.background && highest_used < list.lines);
-    range->first = list.numbered > 0 ? (int)list.lowest : from_one;
-    range->last = range->first + list.lines - 1;
-    if (list.background && lowest_used > 0 && range->last > 0)
-        range->first = 1;
-    range->origin = "the classes that labels.txt lists";
+    bool from_one = lowest_used > 0 && !(list->background && highest_used < list->lines);
+    struct range range = {.origin = "the classes that labels.txt lists"};
+    range.first = list->numbered > 0 ? (int)list->lowest : from_one;
+    range.last = range.first + list->lines - 1;
+    if (list->background && lowest_used > 0 && range.last > 0)
+        range.first = 1;
+    return range;
+}
+
+/* Takes the last `count` names of the list. */
+static int take_names(const struct class_list *list, int count, struct class_names *names,
+                      struct error *error)
+{
+    for (int i = list->lines - count; i < list->lines; i++)
+        if (class_names_add(names, list->items[i].name, list->items[i].name_bytes, error) < 0)
+            return -1;
     return 0;
+}
+
+/* Gives the range, and the names of its classes. `usual_classes` is as for labels_settle(). */
+static int apply_list(const char *path, int lowest_used, int highest_used, int usual_classes,
+                      struct range *range, struct class_names *names, struct error *error)
+{
+    struct class_list list = {0};
+    int result = read_list(path, &list, error);
+    if (result == 0 && !list.numbered && !list.background && list.lines != usual_classes &&
+        lowest_used > 0 && highest_used < list.lines)
+        result = error_set(error,
+                           "%s lists %d classes, and the labels %d to %d may count from 0 or from "
+                           "1. Write its lines as NUMBER:NAME",
+                           path, list.lines, lowest_used, highest_used);
+    if (result == 0) {
+        *range = range_of_list(&list, lowest_used, highest_used);
+        result = take_names(&list, range->last - range->first + 1, names, error);
+    }
+    free_list(&list);
+    return result;
 }
 
 /* Counts the images of each label from 0 to MAX_CLASSES, and returns the highest in use. */
@@ -224,7 +296,8 @@ int labels_settle(struct dataset *dataset, const struct survey *survey, int usua
     free(counts);
 
     const char *list = find_list(survey);
-    if (list && range_from_list(list, lowest, highest, &range, error) < 0)
+    if (list && apply_list(list, lowest, highest, usual_classes, &range, &dataset->info.class_names,
+                           error) < 0)
         return -1;
     if (!list && usual_classes > 0)
         range = (struct range){lowest > 0, (lowest > 0) + usual_classes - 1,
@@ -237,5 +310,23 @@ int labels_settle(struct dataset *dataset, const struct survey *survey, int usua
     if (ample && trained < dataset->info.classes)
         log_warning(dataset->log, "%s: only %d of the labels %d to %d have training images",
                     survey->folder, trained, range.first, range.last);
-    return 0;
+    return list ? 0 : dataset_number_classes(dataset, range.first, error);
+}
+
+int labels_settle_one_hot(struct dataset *dataset, const struct survey *survey, int classes,
+                          struct error *error)
+{
+    dataset->info.classes = classes;
+    const char *path = find_list(survey);
+    if (!path)
+        return dataset_number_classes(dataset, 0, error);
+    struct class_list list = {0};
+    int result = read_list(path, &list, error);
+    if (result == 0 && list.lines != classes)
+        result = error_set(error, "%s lists %d classes, but the one-hot labels have %d. Correct it",
+                           path, list.lines, classes);
+    if (result == 0)
+        result = take_names(&list, classes, &dataset->info.class_names, error);
+    free_list(&list);
+    return result;
 }

@@ -22,7 +22,7 @@ enum {
 
 static bool is_split_folder(const struct entry *entry)
 {
-    return entry->is_folder && role_of_word(entry->name, strlen(entry->name)) != ROLE_NONE;
+    return entry->is_folder && role_of_name(entry->name).plainness == NAME_BARE;
 }
 
 static int list(struct survey *survey, bool with_split_folders, struct error *error)
@@ -58,6 +58,18 @@ static const struct format *recognise(const struct entry *entries, size_t count)
     return NULL;
 }
 
+static bool is_archive(const struct entry *entry)
+{
+    return has_extension(entry->name, "tar tgz zip 7z bz2 xz") || strstr(entry->name, ".tar.");
+}
+
+static bool could_be_test(const struct entry *entry)
+{
+    return role_is_held_out(role_of_name(entry->name).role) &&
+           (entry->dangles || is_archive(entry) || recognise(entry, 1) ||
+            has_extension(entry->name, "npz npy parquet h5 hdf5"));
+}
+
 /* Says what to do about a file that people mistake for data. Returns 0 if it is no such file. */
 static int refuse_near_miss(const struct entry *entry, struct error *error)
 {
@@ -66,7 +78,7 @@ static int refuse_near_miss(const struct entry *entry, struct error *error)
                          "%s is a Python pickle. For CIFAR, download the binary edition: "
                          "cifar-10-binary.tar.gz or cifar-100-binary.tar.gz",
                          entry->path);
-    if (has_extension(entry->name, "tar tgz zip 7z bz2 xz") || strstr(entry->name, ".tar."))
+    if (is_archive(entry))
         return error_set(error, "%s is an archive. Unpack it, and name the folder", entry->path);
     if (has_extension(entry->name, IMAGE_EXTENSIONS))
         return error_set(error,
@@ -119,12 +131,17 @@ static const struct entry *wrapped_folder(const struct survey *survey)
     const struct entry *only = NULL;
     for (size_t i = 0; i < survey->own_count; i++) {
         const struct entry *entry = &survey->listing.entries[i];
-        if (entry->is_folder && (only || is_split_folder(entry)))
+        /* train_val/ often wraps train/ and val/. */
+        bool is_one_split =
+            is_split_folder(entry) && role_of_name(entry->name).role != ROLE_TRAINVAL;
+        if (entry->is_folder && (only || is_one_split))
             return NULL;
         if (entry->is_folder)
             only = entry;
     }
-    return only;
+    /* The folder stands for a split, not for the whole, beside what may be another. */
+    bool trains = only && role_trains(role_of_name(only->name).role);
+    return trains && survey_possible_test(survey) ? NULL : only;
 }
 
 static int take_folder(struct survey *survey, const char *path, struct error *error)
@@ -168,15 +185,24 @@ bool survey_includes(const struct survey *survey, const struct entry *entry)
     return (!survey->chosen || entry == survey->chosen) && survey->format->recognises(entry);
 }
 
-int survey_split_of(const struct survey *survey, const struct entry *entry)
+static bool is_itself_held_out(const char *folder)
 {
-    enum role role = role_in_name(entry->name, NULL);
-    if (role == ROLE_NONE || role == ROLE_TRAIN)
-        return DATA_TRAIN;
-    for (size_t i = 0; role == ROLE_TEST && i < survey->listing.count; i++) {
-        const struct entry *other = &survey->listing.entries[i];
-        if (role_in_name(other->name, NULL) == ROLE_VALIDATION && survey_includes(survey, other))
-            return -1;
+    char *full = realpath(folder, NULL);
+    struct naming naming = role_of_name(full ? strrchr(full, '/') : folder);
+    free(full);
+    return naming.plainness > NAME_LOOSE && role_is_held_out(naming.role);
+}
+
+const struct entry *survey_possible_test(const struct survey *survey)
+{
+    if (survey->chosen)
+        return NULL;
+    for (size_t i = 0; i < survey->own_count; i++) {
+        const struct entry *entry = &survey->listing.entries[i];
+        /* In val/, val.tar is only what the images were unpacked from. */
+        if (could_be_test(entry) && !(entry->is_folder && survey->format->of_folders) &&
+            !(is_archive(entry) && is_itself_held_out(survey->folder)))
+            return entry;
     }
-    return DATA_TEST;
+    return NULL;
 }

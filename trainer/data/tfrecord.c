@@ -30,7 +30,9 @@ struct indexed {
 struct shard {
     struct indexed *records;
     size_t count;
-    uint64_t digest; /* of the records' checksums, and so of all that they hold */
+    int64_t label_length; /* of every record; 0 before the first */
+    uint64_t digest;      /* of the records' checksums, and so of all that they hold */
+    bool is_copy;
     bool failed;
     struct error error;
 };
@@ -119,7 +121,24 @@ static int measure_record(struct window *window, struct place *place, struct err
     return 0;
 }
 
-static int index_record(struct window *window, struct indexed *record, struct error *error)
+/* `*length` is that of all labels so far, or 0. */
+static int check_label_length(int64_t found, int64_t *length, struct error *error)
+{
+    if (found > MAX_CLASSES)
+        return error_set(error,
+                         "its one-hot label is for %" PRId64 " classes, over the limit of %d",
+                         found, MAX_CLASSES);
+    if (*length != 0 && found != *length)
+        return error_set(error,
+                         "it has %" PRId64 " number%s to a label and other records have %" PRId64
+                         ", as in multi-label data. " ONE_CLASS ", and all alike",
+                         found, plural(found), *length);
+    *length = found;
+    return 0;
+}
+
+static int index_record(struct window *window, struct indexed *record, int64_t *label_length,
+                        struct error *error)
 {
     struct place *place = &record->place;
     if (measure_record(window, place, error) < 0)
@@ -128,6 +147,8 @@ static int index_record(struct window *window, struct indexed *record, struct er
     int result =
         example_parse(window, place->offset + RECORD_HEADER_BYTES,
                       place->offset + place->record_bytes - RECORD_FOOTER_BYTES, &example, error);
+    if (result == 0)
+        result = check_label_length(example.label_length, label_length, error);
     if (result == 0 && (example.label < 0 || example.label > MAX_CLASSES))
         result = error_set(error, "label %" PRId64 " is out of range: the limits are 0 and %d",
                            example.label, MAX_CLASSES);
@@ -155,7 +176,7 @@ static int index_records(struct window *window, uint32_t file, struct shard *sha
         shard->records = records;
         struct indexed *record = &records[shard->count];
         record->place = (struct place){.offset = offset, .file = file};
-        if (index_record(window, record, error) < 0)
+        if (index_record(window, record, &shard->label_length, error) < 0)
             return -1;
         offset += record->place.record_bytes;
         const uint8_t *footer =
@@ -194,19 +215,52 @@ static void *index_shards(void *argument)
     return NULL;
 }
 
+/* The shard that this one repeats, as "train-00000-of-00002 (1)" may, or NULL. Shards that are
+ * named as such are never copies. */
+static const char *original_of(const struct split *split, const struct shard *shards, size_t index)
+{
+    if (declared_shards(strrchr(split->files[index], '/')) > 0)
+        return NULL;
+    for (size_t i = 0; i < split->file_count; i++)
+        if (shards[i].digest == shards[index].digest &&
+            declared_shards(strrchr(split->files[i], '/')) > 0)
+            return split->files[i];
+    return NULL;
+}
+
+static int check_shards(const struct split *split, struct shard *shards, int64_t *label_length,
+                        const struct log *log, struct error *error)
+{
+    for (size_t i = 0; i < split->file_count; i++)
+        if (shards[i].failed)
+            return error_set(error, "%s", shards[i].error.text);
+    for (size_t i = 0; i < split->file_count; i++) {
+        if (shards[i].count == 0) {
+            log_warning(log, "%s is empty", split->files[i]);
+            continue;
+        }
+        if (check_label_length(shards[i].label_length, label_length, error) < 0)
+            return error_wrap(error, "%s", split->files[i]);
+        const char *original = original_of(split, shards, i);
+        if (original)
+            log_warning(log, "ignoring %s, which is a copy of %s", split->files[i], original);
+        shards[i].is_copy = original;
+    }
+    return 0;
+}
+
 static int join_shards(struct split *split, const struct shard *shards, struct error *error)
 {
     size_t total = 0;
-    for (size_t i = 0; i < split->file_count; i++) {
-        if (shards[i].failed)
-            return error_set(error, "%s", shards[i].error.text);
+    for (size_t i = 0; i < split->file_count; i++)
         total += shards[i].count;
-    }
     split->places = calloc(total + 1, sizeof *split->places);
     split->labels = calloc(total + 1, sizeof *split->labels);
     if (!split->places || !split->labels)
         return error_set(error, "out of memory for an index of %zu records", total);
     for (size_t i = 0; i < split->file_count; i++) {
+        if (shards[i].is_copy)
+            continue;
         for (size_t r = 0; r < shards[i].count; r++) {
             split->places[split->count] = shards[i].records[r].place;
             split->labels[split->count++] = shards[i].records[r].label;
@@ -216,7 +270,8 @@ static int join_shards(struct split *split, const struct shard *shards, struct e
     return 0;
 }
 
-static int index_split(struct dataset *dataset, struct split *split, struct error *error)
+static int index_split(struct dataset *dataset, struct split *split, int64_t *label_length,
+                       struct error *error)
 {
     struct indexing indexing = {.dataset = dataset, .split = split};
     indexing.shards = calloc(split->file_count, sizeof *indexing.shards);
@@ -232,12 +287,11 @@ static int index_split(struct dataset *dataset, struct split *split, struct erro
     while (started > 0)
         pthread_join(threads[--started], NULL);
 
-    int result = join_shards(split, indexing.shards, error);
-    for (size_t i = 0; i < split->file_count; i++) {
-        if (result == 0 && indexing.shards[i].count == 0)
-            log_warning(dataset->log, "%s is empty", split->files[i]);
+    int result = check_shards(split, indexing.shards, label_length, dataset->log, error);
+    if (result == 0)
+        result = join_shards(split, indexing.shards, error);
+    for (size_t i = 0; i < split->file_count; i++)
         free(indexing.shards[i].records);
-    }
     free(indexing.shards);
     return result;
 }
@@ -245,6 +299,7 @@ static int index_split(struct dataset *dataset, struct split *split, struct erro
 static int open_tfrecord(struct dataset *dataset, const struct survey *survey, struct error *error)
 {
     long declared[2] = {0};
+    int64_t label_length = 0;
     for (size_t i = 0; i < survey->listing.count; i++) {
         const struct entry *entry = &survey->listing.entries[i];
         int s = survey_includes(survey, entry) ? survey_split_of(survey, entry) : -1;
@@ -267,14 +322,14 @@ static int open_tfrecord(struct dataset *dataset, const struct survey *survey, s
             log_warning(dataset->log, "%s has only %zu of the %ld %s shards", survey->folder,
                         split->file_count, declared[s], s == DATA_TRAIN ? "training" : "test");
         if (declared[s] > 0 && split->file_count > (size_t)declared[s])
-            log_warning(
-                dataset->log,
-                "%s has %zu %s shards, though their names say %ld; a copy of one counts twice",
-                survey->folder, split->file_count, s == DATA_TRAIN ? "training" : "test",
-                declared[s]);
-        if (index_split(dataset, split, error) < 0)
+            log_warning(dataset->log, "%s has %zu %s shards, though their names say %ld",
+                        survey->folder, split->file_count, s == DATA_TRAIN ? "training" : "test",
+                        declared[s]);
+        if (index_split(dataset, split, &label_length, error) < 0)
             return -1;
     }
+    if (label_length > 1)
+        return labels_settle_one_hot(dataset, survey, (int)label_length, error);
     /* A few of ImageNet's shards may lack its first or last class. */
     bool imagenet = declared[DATA_TRAIN] ? declared[DATA_TRAIN] == IMAGENET_TRAIN_SHARDS
                                          : declared[DATA_TEST] == IMAGENET_TEST_SHARDS;

@@ -6,6 +6,7 @@
 #include "trainer/graph/fit.h"
 #include "trainer/graph/program.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -329,6 +330,14 @@ int instance_score(struct instance *instance, struct score *score, struct error 
     }
     score->samples += instance->scored_samples;
     return 0;
+}
+
+bool instance_loss_is_finite(const struct instance *instance)
+{
+    bool finite = true;
+    for (int i = 0; i < instance->scored_samples; i++)
+        finite &= isfinite(instance->mailbox->scores[i].loss) != 0;
+    return finite;
 }
 
 int instance_logits(struct instance *instance, float *logits, struct error *error)

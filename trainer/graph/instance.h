@@ -88,6 +88,10 @@ int instance_evaluate(struct instance *instance, const struct device_batch *batc
  * to `score`. Reports any failure of the device. */
 int instance_score(struct instance *instance, struct score *score, struct error *error);
 
+/* Whether the last batch's loss is. It never waits, and any thread may ask that knows the forward
+ * pass to be done, until the next batch begins. */
+bool instance_loss_is_finite(const struct instance *instance);
+
 /* After instance_evaluate(): waits, and copies samples x classes logits to the host. */
 int instance_logits(struct instance *instance, float *logits, struct error *error);
 

@@ -8,6 +8,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 struct events {
@@ -66,6 +67,16 @@ void events_close(struct events *events)
     if (events && events->file)
         fclose(events->file);
     free(events);
+}
+
+int events_sync(struct events *events, struct error *error)
+{
+    if (fsync(fileno(events->file)) < 0 && errno != EINVAL)
+        return error_set(error, "cannot write %s: %s", events->path, strerror(errno));
+    struct stat status;
+    if (fstat(fileno(events->file), &status) == 0 && status.st_nlink == 0)
+        return error_set(error, "%s was removed", events->path);
+    return 0;
 }
 
 int events_add(struct events *events, int64_t step, const char *tag, double value,

@@ -14,4 +14,7 @@ void events_close(struct events *events); /* accepts NULL */
 int events_add(struct events *events, int64_t step, const char *tag, double value,
                struct error *error);
 
+/* Fails unless all that was added is stored. */
+int events_sync(struct events *events, struct error *error);
+
 #endif

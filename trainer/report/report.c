@@ -18,6 +18,7 @@
 struct report {
     const struct log *log;
     struct events *events;
+    struct error events_failure; /* why they were closed early */
     json_t *json;
     struct speed speed;
 };
@@ -86,12 +87,21 @@ void report_heading(const char *name, const char *format, ...)
 
 static void plot(struct report *report, int64_t step, const char *tag, double value)
 {
-    struct error error;
-    if (report->events && events_add(report->events, step, tag, value, &error) < 0) {
-        log_warning(report->log, "%s; training goes on without TensorBoard events", error.text);
+    struct error *error = &report->events_failure;
+    if (report->events && events_add(report->events, step, tag, value, error) < 0) {
+        log_warning(report->log, "%s; training goes on without TensorBoard events", error->text);
         events_close(report->events);
         report->events = NULL;
     }
+}
+
+int report_check_events(struct report *report, struct error *error)
+{
+    if (report->events)
+        events_sync(report->events, &report->events_failure);
+    if (!report->events_failure.text[0])
+        return 0;
+    return error_set(error, "--logdir lacks events: %s", report->events_failure.text);
 }
 
 void report_step(struct report *report, const struct step_report *step)

@@ -65,4 +65,7 @@ int report_write_json(const struct report *report, const char *path, struct erro
  */
 json_t *report_text(const char *text);
 
+/* At the end: fails if any TensorBoard event is lost. */
+int report_check_events(struct report *report, struct error *error);
+
 #endif

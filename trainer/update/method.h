@@ -83,18 +83,25 @@ struct update {
     atomic_int delivered_end; /* the variables that this step has delivered */
     atomic_int *arrivals;     /* by a bucket's first variable: the devices that have computed it */
 
+    /* Resident, on devices that run behind the host: buckets that wait for the losses. */
+    struct bucket *held;
+    int held_count;
+
     /* With shards. */
     lw_worker *worker;
     float *arena_values, *arena_gradients;
     struct shards *shards;
 
     /* Resident. */
-    int64_t steps, position, updates;
+    int64_t steps, position, updates, dropped_steps;
 };
 
 /* update.c: gives each device buffers of placement.count zeros, unless it works in the arenas. */
 int update_allocate(struct update *update, struct error *error);
 float *replica_zeros(struct replica *replica, size_t count, struct error *error);
+
+/* update.c: only once every device's forward pass is done. */
+bool update_losses_are_finite(const struct update *update);
 
 /* collective.c */
 

@@ -98,6 +98,8 @@ static int open_step(struct update *update, struct error *error)
         result = lw_set_learning_rate(update->worker, group, update->learning_rate);
     if (result == LW_OK && update->samples != update->token.samples)
         result = lw_set_samples(update->worker, update->samples);
+    if (result == LW_OK && !update_losses_are_finite(update))
+        result = lw_drop_step(update->worker);
     return check(update, result, error);
 }
 
@@ -160,6 +162,9 @@ static int declare(struct update *update, float *const *initial)
         if (result >= 0 && update->placement.places[i].treatment == TREAT_UNDECAYED)
             result = lw_set_group(worker, i, 1);
     }
+    const struct job_setting *settings = update->options.settings;
+    for (int i = 0; i < update->options.setting_count && result >= 0; i++)
+        result = lw_declare_setting(worker, settings[i].name, settings[i].value);
     return result;
 }
 
@@ -211,6 +216,8 @@ static int join(struct update *update, float *const *initial, const struct updat
     if (!update->worker)
         return error_set(error, "out of memory");
     int result = lw_set_trace(update->worker, update->options.trace);
+    if (result >= 0 && update->options.will_store)
+        result = lw_will_store(update->worker);
     if (result >= 0)
         result = declare(update, initial);
     if (result >= 0) {
@@ -284,7 +291,14 @@ int shards_finish(struct update *update, struct error *error)
     do {
         result = lw_finish(update->worker);
     } while (again(update, result));
-    return check(update, result, error) < 0 ? -1 : 0;
+    if (check(update, result, error) < 0)
+        return result == LW_EUNSTORED ? UPDATE_UNSTORED : -1;
+    if (!update_stats(update).unstored)
+        return 0;
+    const char *kept = lw_kept(update->worker);
+    error_format(error, "the job's last checkpoint failed, and no worker saved the model%s%s",
+                 kept ? "; " : "", kept ? kept : "");
+    return UPDATE_UNSTORED;
 }
 
 static void close_shards(struct update *update)

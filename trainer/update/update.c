@@ -110,7 +110,8 @@ static int open_update(struct update *update, struct error *error)
                        error) < 0)
         return -1;
     update->arrivals = calloc((size_t)update->placement.variables, sizeof *update->arrivals);
-    if (!update->arrivals)
+    update->held = calloc((size_t)update->placement.variables, sizeof *update->held);
+    if (!update->arrivals || !update->held)
         return error_set(error, "out of memory");
     for (int i = 0; i < update->count; i++) {
         if (open_replica(update, i, error) < 0)
@@ -176,6 +177,7 @@ void update_destroy(struct update *update)
     pthread_mutex_destroy(&update->deliver_lock);
     placement_free(&update->placement);
     free(update->arrivals);
+    free(update->held);
     free(update);
 }
 
@@ -255,6 +257,27 @@ int update_need_values(struct update *update, int device, struct stream *stream,
     return 0;
 }
 
+bool update_losses_are_finite(const struct update *update)
+{
+    for (int i = 0; i < update->count; i++) {
+        if (update->replicas[i].samples > 0 &&
+            !update->options.loss_is_finite(update->options.context, i))
+            return false;
+    }
+    return true;
+}
+
+/* With shards, the courier looks at the losses before its first push. */
+static void weigh_step(struct update *update)
+{
+    if (update->options.resident && !update_losses_are_finite(update)) {
+        update->dropped_steps++;
+        return;
+    }
+    for (int i = 0; i < update->count; i++)
+        update->samples += update->replicas[i].samples;
+}
+
 /* The thread that is here holds back the next bucket, so no other can be. */
 static void collect(struct update *update, struct bucket bucket)
 {
@@ -263,10 +286,8 @@ static void collect(struct update *update, struct bucket bucket)
             update->backend->stream_wait(update->replicas[i].outbound,
                                          update->replicas[j].marks[bucket.first].computed);
     }
-    if (bucket.end == update->placement.variables) {
-        for (int i = 0; i < update->count; i++)
-            update->samples += update->replicas[i].samples;
-    }
+    if (bucket.end == update->placement.variables)
+        weigh_step(update);
     struct range_walk walk = {.bucket = bucket};
     struct place range;
     while (update->samples > 0 && placement_next(&update->placement, &walk, &range))
@@ -282,7 +303,18 @@ void update_gradients_ready(struct update *update, int device, struct stream *st
     if (++update->arrivals[first] < update->count)
         return;
     update->arrivals[first] = 0;
-    collect(update, (struct bucket){first, end});
+    if (update->options.resident && !update->replicas[0].device->host_memory)
+        update->held[update->held_count++] = (struct bucket){first, end};
+    else
+        collect(update, (struct bucket){first, end});
+}
+
+/* The devices have most of backward still before them, so the updates overlap with it as well. */
+void update_losses_known(struct update *update)
+{
+    for (int i = 0; i < update->held_count; i++)
+        collect(update, update->held[i]);
+    update->held_count = 0;
 }
 
 int update_fetch(struct update *update, float *const *values, struct error *error)
@@ -300,6 +332,7 @@ lw_stats update_stats(const struct update *update)
     lw_stats stats = LW_STATS_INIT;
     stats.job_steps = update->steps;
     stats.job_samples = update->position;
+    stats.rejected_steps = update->dropped_steps;
     if (update->worker)
         lw_get_stats(update->worker, &stats);
     return stats;
@@ -316,4 +349,12 @@ lw_waits update_take_waits(struct update *update)
 int update_finish(struct update *update, struct error *error)
 {
     return update->worker ? shards_finish(update, error) : 0;
+}
+
+const char *update_abort(struct update *update)
+{
+    if (!update->worker)
+        return NULL;
+    lw_abort(update->worker);
+    return lw_kept(update->worker);
 }

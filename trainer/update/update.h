@@ -7,7 +7,7 @@
  *
  * In a step each device's own thread calls update_set_samples(), then update_need_values() for
  * every bucket, then update_gradients_ready() for every bucket. The other calls come from one
- * thread, between steps. Failures return -1. */
+ * thread, between steps, starting with update_losses_known(). Failures return -1. */
 #ifndef TRAINER_UPDATE_UPDATE_H
 #define TRAINER_UPDATE_UPDATE_H
 
@@ -27,6 +27,12 @@ enum update_kind {
 /* By enum update_kind, then NULL. */
 extern const char *const update_names[];
 
+/* For lw_declare_setting(). */
+struct job_setting {
+    const char *name;
+    char value[256];
+};
+
 struct update_options {
     enum update_kind kind;
     bool resident;    /* values and optimizer stay on the devices, and there is no shard */
@@ -41,9 +47,18 @@ struct update_options {
 
     /* The job, also when it is resident. Its optimizer has no LW_DEFAULT left. */
     lw_options job;
+    const struct job_setting *settings; /* read until update_join() has returned */
+    int setting_count;
 
     /* Asked several times a second during a wait for the shards. True makes the call fail. */
     bool (*give_up)(void);
+
+    /* Asked on any thread, once that device's forward pass is done. If it is false for a device
+     * with samples, nothing of the step counts. */
+    bool (*loss_is_finite)(void *context, int device);
+    void *context;
+
+    bool will_store; /* the caller saves the final values before update_finish() */
 };
 
 struct update;
@@ -79,6 +94,9 @@ int update_need_values(struct update *update, int device, struct stream *stream,
 void update_gradients_ready(struct update *update, int device, struct stream *stream, int first,
                             int end);
 
+/* After those calls, once every device's forward pass is done. */
+void update_losses_known(struct update *update);
+
 /* Waits for the values that this step starts from, or the final ones, and copies each variable to
  * its host array in `values`, unless that is NULL. */
 int update_fetch(struct update *update, float *const *values, struct error *error);
@@ -91,7 +109,12 @@ lw_stats update_stats(const struct update *update);
 /* lw_take_waits(); zeros where there is no shard. */
 lw_waits update_take_waits(struct update *update);
 
-/* Leaves a job that is done. Without this call the shards keep the job for a later worker. */
+/* Leaves a job that is done. Without this call the shards keep the job for a later worker. Gives
+ * UPDATE_UNSTORED, with a sentence in `error`, if the job's last checkpoint failed. */
+#define UPDATE_UNSTORED 1
 int update_finish(struct update *update, struct error *error);
+
+/* Leaves without finishing. Returns lw_kept()'s sentence, or NULL if no shard keeps the values. */
+const char *update_abort(struct update *update);
 
 #endif

@@ -8,7 +8,15 @@ with libworker.Worker("host0:50000,host1:50000", optimizer=libworker.SGD(lr=0.1)
     trained = w.pull(weight)
 """
 
-from libworker._errors import ArgumentError, Error, LostError, OrderError, RefusedError
+from libworker._errors import (
+    ArgumentError,
+    BrokenError,
+    Error,
+    LostError,
+    OrderError,
+    RefusedError,
+    UnstoredError,
+)
 from libworker._optimizers import SGD, Adam, AdamW, Optimizer, RMSProp
 from libworker._worker import State, Stats, Token, Waits, Worker, version
 
@@ -17,6 +25,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "ArgumentError",
+    "BrokenError",
     "Error",
     "LostError",
     "Optimizer",
@@ -26,6 +35,7 @@ __all__ = [
     "State",
     "Stats",
     "Token",
+    "UnstoredError",
     "Waits",
     "Worker",
     "version",

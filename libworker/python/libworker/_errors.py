@@ -14,8 +14,16 @@ class OrderError(Error, RuntimeError):
 
 
 class LostError(Error):
-    """A shard was lost during get_state() or set_state(). The worker is unharmed."""
+    """A shard was lost during get_state() or set_state(), or a model missed the job's end."""
 
 
 class RefusedError(Error):
     """Wrong shards, another job or a wrong secret."""
+
+
+class BrokenError(Error):
+    """The worker's steps stay not finite, and it has left its job."""
+
+
+class UnstoredError(Error):
+    """The last checkpoint is not in psd's --checkpoint-dir. Pulls still give the final values."""

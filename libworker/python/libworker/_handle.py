@@ -16,7 +16,15 @@ from collections.abc import Callable
 from typing import Any
 
 from libworker import _native
-from libworker._errors import ArgumentError, Error, LostError, OrderError, RefusedError
+from libworker._errors import (
+    ArgumentError,
+    BrokenError,
+    Error,
+    LostError,
+    OrderError,
+    RefusedError,
+    UnstoredError,
+)
 from libworker._trace import Trace
 
 logger = logging.getLogger("libworker")
@@ -30,6 +38,8 @@ _ERRORS: dict[int, type[Exception]] = {
     _native.ENOMEM: MemoryError,
     _native.EREFUSED: RefusedError,
     _native.ELOST: LostError,
+    _native.EBROKEN: BrokenError,
+    _native.EUNSTORED: UnstoredError,
 }
 
 _live: "weakref.WeakSet[Handle]" = weakref.WeakSet()
@@ -78,10 +88,12 @@ class Handle:
             if timeout_s is not None and time.monotonic() - start >= timeout_s:
                 raise TimeoutError(f"{name[3:]} waited {timeout_s:g} s; call it again to go on")
 
-    def abort(self) -> None:
+    def abort(self, *, tell_kept: bool = False) -> None:
         if os.getpid() == self._pid:
             self.query("lw_abort")
             self._flush_log()
+            if tell_kept and (advice := self.query("lw_kept")):
+                logger.warning("%s", advice.decode(errors="replace"))
             if self.trace:
                 self.trace.close()
 

@@ -10,7 +10,7 @@ from typing import Any
 SONAME = "libworker.so.0"
 
 OK, DONE, EINVAL, EORDER, EAGAIN, ENOMEM, EREFUSED, ESYSTEM = 0, 1, -1, -2, -3, -4, -5, -6
-ELOST = -7
+ELOST, EBROKEN, EUNSTORED = -7, -8, -9
 
 LogFunction = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 
@@ -87,6 +87,7 @@ class StatsStruct(ctypes.Structure):
         ("joins", c_int64),
         ("shards", c_int),
         ("shared_shards", c_int),
+        ("unstored", c_int64),
     )
 
 
@@ -112,11 +113,13 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lw_declare": (c_int, c_void_p, c_char_p, c_int, c_int, POINTER(c_int64), c_void_p),
     "lw_add_group": (c_int, c_void_p, c_double, c_double),
     "lw_set_group": (c_int, c_void_p, c_int, c_int),
+    "lw_declare_setting": (c_int, c_void_p, c_char_p, c_char_p),
     "lw_join": (c_int, c_void_p),
     "lw_next_step": (c_int, c_void_p, POINTER(TokenStruct)),
     "lw_pull": (c_int, c_void_p, c_int, c_void_p),
     "lw_ready": (c_int, c_void_p, c_int),
     "lw_push": (c_int, c_void_p, c_int, c_void_p),
+    "lw_drop_step": (c_int, c_void_p),
     "lw_value": (c_void_p, c_void_p, c_int),
     "lw_gradient": (c_void_p, c_void_p, c_int),
     "lw_arena_bytes": (c_size_t, c_void_p),
@@ -125,8 +128,10 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lw_stale": (c_int, c_void_p),
     "lw_get_state": (c_int, c_void_p, c_int, c_void_p, c_void_p, POINTER(c_int64)),
     "lw_keep_state": (c_int, c_void_p),
+    "lw_will_store": (c_int, c_void_p),
     "lw_set_state": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_int64),
     "lw_finish": (c_int, c_void_p),
+    "lw_kept": (c_char_p, c_void_p),
     "lw_abort": (None, c_void_p),
     "lw_destroy": (None, c_void_p),
     "lw_error": (c_char_p, c_void_p),

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from libworker import _native
-from libworker._errors import ArgumentError, OrderError
+from libworker._errors import ArgumentError, OrderError, UnstoredError
 from libworker._handle import Handle
 from libworker._optimizers import SGD, Optimizer, state_names, to_struct
 from libworker._trace import Trace
@@ -51,6 +51,7 @@ class Stats:
     joins: int
     shards: int
     shared_shards: int
+    unstored: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +88,9 @@ def version() -> str:
 class Worker:
     """One worker of a job. Without `servers` it takes PSD_PS, or else embeds a shard.
 
-    The options are those of lw_options, and three more. `keep_state` lets get_state() work after
-    the job's end, by holding the shards until finish(). `trace` names a file for a timeline, which
+    The options are those of lw_options, and four more. `keep_state` lets get_state() work after
+    the job's end, by holding the shards until finish(). With `will_store` they also keep the final
+    values unless finish() says that they are stored. `trace` names a file for a timeline, which
     close() or the interpreter's exit writes. After `timeout` seconds a wait raises TimeoutError and
     may be repeated. Waits release the GIL, and Ctrl-C interrupts them. The log goes to the logger
     "libworker". A `with` block finishes at its end, and on an exception only leaves, so that the
@@ -115,6 +117,7 @@ class Worker:
         observer: bool = False,
         secret_file: str | os.PathLike[str] | None = None,
         keep_state: bool = False,
+        will_store: bool = False,
         trace: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -145,9 +148,12 @@ class Worker:
         self._variables: dict[int, tuple[str, tuple[int, ...]]] = {}
         self._initial: list[Array] = []  # the library reads these until it has joined
         self._taking_part = False
+        self._will_store = will_store
         self._state_names = state_names(optimizer)
         if keep_state:
             self._call("lw_keep_state")
+        if will_store:
+            self._call("lw_will_store")
 
     def declare(
         self,
@@ -189,6 +195,10 @@ class Worker:
     def set_group(self, variable: int, group: int) -> None:
         self._call("lw_set_group", _natural("variable", variable), _natural("group", group))
 
+    def declare_setting(self, name: str, value: object) -> None:
+        """Names something that decides what is trained. Live workers must agree on str(value)."""
+        self._call("lw_declare_setting", _text("a setting's name", name), _text(name, str(value)))
+
     def join(self) -> None:
         """Waits for the shards, starts or joins their job, and fetches its values."""
         self._call("lw_join")
@@ -229,6 +239,10 @@ class Worker:
         name, shape = self._describe(variable)
         gradient = _dense(f"the gradient of {name!r}", gradient, shape)
         self._call("lw_push", operator.index(variable), gradient.ctypes.data)
+
+    def drop_step(self) -> None:
+        """Declares this step broken, as when its loss is not finite: no more of it is sent."""
+        self._call("lw_drop_step")
 
     def value(self, variable: int) -> Array:
         """The library's own buffer, read-only. It changes between a push and the next pull."""
@@ -328,15 +342,19 @@ class Worker:
 
     def finish(self) -> None:
         """Waits until this worker's pushes have counted, and leaves. The last one ends the job."""
-        self._call("lw_finish")
+        try:
+            self._call("lw_finish")
+        except UnstoredError:
+            self._taking_part = False
+            raise
         self._taking_part = False
 
     def close(self) -> None:
         """Leaves, if it has not finished. Views stay readable for as long as they live."""
         handle, self._handle = self._handle, None
-        self._taking_part = False
+        owed, self._taking_part = self._will_store and self._taking_part, False
         if handle:
-            handle.abort()
+            handle.abort(tell_kept=owed)
 
     def __enter__(self) -> Self:
         return self

@@ -40,6 +40,16 @@ static void put_feature(struct message *features, const char *key, int kind,
     put_bytes(features, 1, entry.bytes, entry.size);
 }
 
+static void append_features(const char *path, const struct message *features)
+{
+    struct message example = {0};
+    put_bytes(&example, 1, features->bytes, features->size);
+    FILE *file = fopen(path, "ab");
+    assert_non_null(file);
+    assert_int_equal(record_write(file, example.bytes, example.size), 0);
+    assert_int_equal(fclose(file), 0);
+}
+
 /* The bits of `value` also choose among the encodings that protobuf allows. */
 static void append_example(const char *path, int value, int64_t label, const char *label_key)
 {
@@ -68,13 +78,44 @@ static void append_example(const char *path, int value, int64_t label, const cha
     put_feature(&features, "image/encoded", 1, &image, value & 4);
     if (!(value & 2))
         put_feature(&features, label_key, 3, &labels, value & 4);
-    struct message example = {0};
-    put_bytes(&example, 1, features.bytes, features.size);
+    append_features(path, &features);
+}
 
-    FILE *file = fopen(path, "ab");
-    assert_non_null(file);
-    assert_int_equal(record_write(file, example.bytes, example.size), 0);
-    assert_int_equal(fclose(file), 0);
+enum {
+    AS_FLOATS = 1,
+    UNPACKED = 2,
+    TWO_IMAGES = 4,
+};
+
+/* An image of `value` whose label is a list, such as "0 1 0". */
+static void append_list(const char *path, int value, const char *numbers, int style)
+{
+    struct message packed = {0};
+    struct message labels = {0};
+    for (char *end; *numbers; numbers = end) {
+        float number = strtof(numbers, &end);
+        struct message *to = style & UNPACKED ? &labels : &packed;
+        if (style & UNPACKED)
+            put_varint(to, 1 << 3 | (style & AS_FLOATS ? 5 : 0));
+        if (style & AS_FLOATS) {
+            memcpy(to->bytes + to->size, &number, sizeof number);
+            to->size += sizeof number;
+        } else {
+            put_varint(to, (uint64_t)number);
+        }
+    }
+    if (!(style & UNPACKED))
+        put_bytes(&labels, 1, packed.bytes, packed.size);
+    size_t size;
+    uint8_t *encoded = encode_png(5, 5, (uint8_t)value, &size);
+    struct message images = {0};
+    for (int i = 0; i < (style & TWO_IMAGES ? 2 : 1); i++)
+        put_bytes(&images, 1, encoded, size);
+    free(encoded);
+    struct message features = {0};
+    put_feature(&features, "label", style & AS_FLOATS ? 2 : 3, &labels, false);
+    put_feature(&features, "image", 1, &images, false);
+    append_features(path, &features);
 }
 
 /* Images of the values from `first`, labelled base + value % 5. */
@@ -250,19 +291,170 @@ static void labels_txt_is_read_as_people_save_it(UNUSED void **state)
     assert_int_equal(classes_with_list("background\nb\nc\nd\ne\n", 0), 5);
 }
 
-static void a_copy_of_a_shard_is_noticed(UNUSED void **state)
+static void a_copy_of_a_shard_counts_once(UNUSED void **state)
 {
     write_shard("train-00000-of-00001", 0, 5, 0);
     write_shard("train-00000-of-00001 (1)", 0, 5, 0);
-    dataset_close(open_data("."));
+    struct dataset *dataset = open_data(".");
     assert_contains(logged, "has 2 training shards, though their names say 1");
+    assert_contains(logged, "ignoring ./train-00000-of-00001 (1), which is a copy");
+    assert_int_equal(dataset_info(dataset)->train_count, 5);
+    dataset_close(dataset);
+}
+
+static void one_hot_labels_give_the_class_and_the_range(UNUSED void **state)
+{
+    const char *lists[] = {"0 1 0 0 0 0", "0 0 1 0 0 0", "0 0 0 1 0 0", "0 0 0 0 1 0"};
+    for (int style = 0; style < 4; style++)
+        append_list("test", style + 1, lists[style], style);
+    struct dataset *dataset = open_data(".");
+    int values[4];
+    int labels[4];
+    assert_int_equal(dataset_info(dataset)->classes, 6);
+    assert_int_equal(load_all(dataset, DATA_TEST, 4, values, labels), 4);
+    assert_memory_equal(labels, ((int[]){1, 2, 3, 4}), sizeof labels);
+    dataset_close(dataset);
+
+    write_text("labels.txt", "a\nb\nc\nd\ne\nf\n");
+    dataset = open_data(".");
+    assert_string_equal(dataset_info(dataset)->class_names.items[1], "b");
+    dataset_close(dataset);
+    write_text("labels.txt", "a\nb\nc\nd\n");
+    assert_contains(open_failure("."), "lists 4 classes, but the one-hot labels have 6");
+    append_list("train", 0, "1", 0);
+    assert_contains(open_failure("."),
+                    "test: it has 6 numbers to a label and other records have 1");
+}
+
+static void labels_that_are_not_one_class_are_refused(UNUSED void **state)
+{
+    const struct {
+        const char *numbers;
+        int style;
+        const char *complaint;
+    } cases[] = {
+        {"1 0 1", 0, "a multi-label list of 3 numbers"},
+        {"1 0 1", AS_FLOATS | UNPACKED, "a multi-label list of 3 numbers"},
+        {"0 7 0", UNPACKED, "a multi-label list of 3 numbers"},
+        {"0 1", 0, "2 numbers to a label and other records have 3, as in multi-label data"},
+        {"0.1 0.8 0.1", AS_FLOATS, "a soft label"},
+        {"0 nan 1", AS_FLOATS, "a soft label"},
+        {"0 0 0", 0, "a list of 3 zeros"},
+        {"0 0 1", TWO_IMAGES, "several images"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        write_text("train", "");
+        append_list("train", 0, "1 0 0", 0);
+        append_list("train", 1, cases[i].numbers, cases[i].style);
+        assert_contains(open_failure("."), cases[i].complaint);
+    }
+}
+
+static void a_bare_list_must_settle_where_labels_start(UNUSED void **state)
+{
+    write_shard("test.tfrecord", 0, 5, 1);
+    write_text("labels.txt", "a\nb\nc\nd\ne\nf\n");
+    assert_contains(open_failure("."), "the labels 1 to 5 may count from 0 or from 1");
+    write_text("labels.txt", "1:a\n0:background\n2:b\n3:c\n4:d\n5:e\n");
+    struct dataset *dataset = open_data(".");
+    assert_string_equal(dataset_info(dataset)->class_names.items[0], "a");
+    dataset_close(dataset);
+}
+
+/* Lays out files of 5, 6, 7 ... records in a new folder, and returns its name. */
+static const char *write_shards(const char *const names[3])
+{
+    static char folder[16];
+    static int made;
+    snprintf(folder, sizeof folder, "%d", made++);
+    for (int i = 0; i < 3 && names[i]; i++) {
+        char path[96];
+        snprintf(path, sizeof path, "%s/%s", folder, names[i]);
+        write_shard(path, 0, 5 + i, 0);
+    }
+    return folder;
+}
+
+static void splits_are_found_in_any_spelling(UNUSED void **state)
+{
+    const struct {
+        const char *names[3];
+        int train_count, test_count;
+        const char *warning;
+    } cases[] = {
+        {{"trainset.tfrecord", "testset.tfrecord"}, 5, 6, ""},
+        {{"flowersTrain.tfrec", "flowersValidationData.tfrec"}, 5, 6, ""},
+        {{"cifar10train", "cifar10test"}, 5, 6, ""},
+        {{"catstraining-0-of-1", "catsval-0-of-1"}, 5, 6, ""},
+        {{"x_train", "xtest"}, 5, 6, ""},
+        {{"train", "dev", "test"}, 5, 6, ""},
+        {{"data", "held_out"}, 5, 6, ""},
+        {{"train", "val", "trainval"}, 5, 6, ""},
+        {{"TrainVal", "test", "val"}, 5, 6, ""},
+        {{"train", "val", "train_val.tfrecord"}, 5, 6, ""},
+        {{"train-val", "test"}, 5, 6, ""},
+        {{"train_valid/0", "test/0"}, 5, 6, ""},
+        {{"trainvalset", "testset"}, 5, 6, ""},
+        {{"train_val/train", "train_val/val"}, 5, 6, ""},
+        {{"Train/0", "Dev/0"}, 5, 6, ""},
+        {{"contest_train", "contest_test"}, 5, 6, ""},
+        {{"festival-1", "festival-2"}, 11, 0, ""},
+        {{"beach", "valley"}, 11, 0, "valley too; if it is the test set"},
+        {{"train", "essai"}, 11, 0, "essai too; if it is the test set"},
+        {{"train/0", "train2/0"}, 5, 0, "train2; move any TFRecord files"},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct dataset *dataset = open_data(write_shards(cases[i].names));
+        const struct data_info *info = dataset_info(dataset);
+        if (info->train_count != cases[i].train_count || info->test_count != cases[i].test_count ||
+            !strstr(logged, cases[i].warning) || !*logged != !*cases[i].warning)
+            fail_msg("%s is misread: %s", cases[i].names[1], logged);
+        dataset_close(dataset);
+    }
+    assert_contains(open_failure(write_shards((const char *[3]){"train", "mytest"})),
+                    "mytest may be for training, like train, or the test set");
+    assert_contains(open_failure(write_shards((const char *[3]){"train/0", "val/train-0"})),
+                    "is named for training, but its folder for testing");
+    assert_contains(open_failure(write_shards((const char *[3]){"train/test_run-0", "val/0"})),
+                    "test_run-0 is named for testing, but its folder for training");
+    const char *mixed[] = {"train_eval", "val_from_train", "traintest", "val/train_dev"};
+    for (size_t i = 0; i < COUNT_OF(mixed); i++) {
+        const char *failure = open_failure(write_shards((const char *[3]){"train", mixed[i]}));
+        assert_contains(failure, mixed[i]);
+        assert_contains(failure, "is named both for training and for testing");
+    }
+}
+
+static void a_test_set_that_gives_nothing_is_noted(UNUSED void **state)
+{
+    write_shard("train.tfrecord", 0, 5, 0);
+    write_text("eval.sh", "");
+    struct dataset *dataset = open_data(".");
+    assert_null(dataset_info(dataset)->unusable_test);
+    dataset_close(dataset);
+    /* Each sorts before the last, and so is the one that is named. */
+    const char *tests[] = {"val.tfrecord", "val.tar.gz", "test_images/1.png"};
+    for (size_t i = 0; i < COUNT_OF(tests); i++) {
+        write_text(tests[i], "");
+        dataset = open_data(".");
+        const char *unusable = dataset_info(dataset)->unusable_test;
+        assert_non_null(unusable);
+        assert_memory_equal(unusable + strlen("./"), tests[i], strcspn(tests[i], "/"));
+        assert_contains(logged, "so there is no test set");
+        dataset_close(dataset);
+    }
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(checksums_match_the_known_value),
-        scratch_test(a_copy_of_a_shard_is_noticed),
+        scratch_test(a_copy_of_a_shard_counts_once),
+        scratch_test(one_hot_labels_give_the_class_and_the_range),
+        scratch_test(labels_that_are_not_one_class_are_refused),
+        scratch_test(a_bare_list_must_settle_where_labels_start),
+        scratch_test(splits_are_found_in_any_spelling),
+        scratch_test(a_test_set_that_gives_nothing_is_noted),
         scratch_test(uneven_shards_count_every_sample_once),
         scratch_test(imagenet_has_more_shards_than_descriptors),
         scratch_test(any_damaged_byte_names_the_file_and_offset),

@@ -28,7 +28,7 @@ _PR_SET_PDEATHSIG = 1
 _HOST_FILE_FLAG = re.compile(r"(?:^|\0)(?:--?(?:host|machine|node|rank)file|-F)[=\0]([^\0]+)")
 _HEADER = ("Model", "Dataset", "Batch size", "Devices")
 
-# With a checkpoint folder, each cell would resume the job of the last.
+# Cells keep no checkpoints. They would take time, and push real jobs' out of the state folder.
 _WITHHELD = ("PSD_CHECKPOINT_DIR", "PSD_CHECKPOINT_STEPS", "PSD_CHECKPOINT_SECS", "PSD_LOG_LEVEL")
 
 
@@ -121,7 +121,8 @@ def command_of(setup: Setup, job: Cell) -> list[str]:
         untimed = max(2, setup.steps // 10)
         flags += ["--untimed-steps", str(untimed * each)]
         flags += ["--steps", str((untimed + setup.steps) * each)]
-    psrun = [find_psrun(), "--workers", str(job.workers), "--shards", str(job.shards), "--"]
+    psrun = [find_psrun(), "--workers", str(job.workers), "--shards", str(job.shards)]
+    psrun += ["--checkpoint-dir", "none", "--"]
     return [*launcher, *psrun, *setup.command, *flags]
 
 

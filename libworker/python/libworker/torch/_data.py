@@ -3,6 +3,7 @@
 import collections
 import functools
 import operator
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,6 +56,7 @@ class Sampler:
                 f"batch_size={batch_size} must divide the optimizer's samples={self._step_samples}"
             )
         optimizer._epoch_samples = self._size
+        optimizer._order = zlib.crc32(f"{self._size} {self._seed}".encode()) % 2**31 + 1
 
     @property
     def position(self) -> int:

@@ -11,8 +11,8 @@ from libworker._errors import ArgumentError, LostError, OrderError
 from libworker._handle import logger
 from libworker._worker import State
 from libworker.torch._member import Member, check_arguments
-from libworker.torch._settings import Settings
-from libworker.torch._variables import Parameter, to_array
+from libworker.torch._settings import Settings, arguments_of
+from libworker.torch._variables import Parameter, check_buffers, gradients_of, to_array
 
 _WATCHED_STEPS = 2  # the second shows what the loop does between step() and zero_grad()
 _PUSH_AT_STEP = 'wrap the optimizer with push="step"'
@@ -81,7 +81,8 @@ class DistributedOptimizer(Member):
             self._hook(parameter)
         self._hand_over_state()
 
-    def _declare_groups(self) -> None:
+    def _declare_method(self) -> None:
+        self._worker.declare_setting("lr", arguments_of(self.optimizer).get("lr", 0))
         for group in self.param_groups[1:]:
             self._worker.add_group(float(group["lr"]), float(group["weight_decay"]))
         for parameter in self._trained:
@@ -234,15 +235,23 @@ class DistributedOptimizer(Member):
         for parameter in self._trained:
             if parameter not in self._sent:
                 self._heed_overwrite(parameter)
-        self._sits_out |= not self._unscale()
-        for parameter in self._trained:
-            if parameter not in self._sent and parameter.tensor.grad is not None:
-                self._send(parameter)
+        self._send_rest()
         self._choose_when_to_push()
         self._steps_taken += 1
         self._end_step()
         self._run_hooks(self.optimizer._optimizer_step_post_hooks)
         return loss
+
+    def _send_rest(self) -> None:
+        """All or nothing. What left during backward, the library has checked one by one."""
+        rest = [it for it in self._trained if it not in self._sent and it.tensor.grad is not None]
+        spoilt = check_buffers(self._buffers)
+        if not self._accept_step(gradients_of(rest), spoilt if rest else []):
+            self._sits_out = True
+        if self._is_broken:
+            self._worker.drop_step()
+        for parameter in rest:
+            self._send(parameter)
 
     def _run_hooks(self, hooks: dict[int, Callable[..., Any]]) -> None:
         """Those of the wrapped optimizer, whose own step() never runs."""
@@ -336,5 +345,5 @@ class DistributedOptimizer(Member):
                 updates = int(held.pop("step", 1))
                 arrays = {name: to_array(each) for name, each in held.items() if each is not None}
                 if arrays:
-                    self._worker.set_state(parameter.number, state=State(updates, arrays))
+                    self._opening.set_state(parameter.number, State(updates, arrays))
         self.state.clear()

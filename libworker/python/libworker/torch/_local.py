@@ -7,9 +7,13 @@ from typing import Any
 
 import torch
 
-from libworker._errors import ArgumentError
+from libworker._errors import ArgumentError, LostError
+from libworker._handle import logger
 from libworker._optimizers import SGD, Optimizer
+from libworker.torch._carry import Round, mean_rate
 from libworker.torch._member import Member, Slice, check_arguments
+from libworker.torch._settings import arguments_of
+from libworker.torch._variables import Parameter, check_buffers, gradients_of, not_finite
 
 
 class LocalOptimizer(Member):
@@ -17,6 +21,7 @@ class LocalOptimizer(Member):
 
     The shards take the mean of (values at the last exchange - local values) as the gradient of
     `outer`. The default averages the workers' values; DiLoCo is SGD(0.7, 0.9, nesterov=True).
+    What a reconnection keeps from the shards stays in the model, and goes with the next exchange.
 
     `samples` is this worker's batch for one step(). Other options are those of libworker.Worker,
     for which a step is an exchange.
@@ -37,8 +42,23 @@ class LocalOptimizer(Member):
         if operator.index(every) < 1:
             raise ArgumentError(f"every must be 1 or more, not {every}")
         self._inner_step = 0  # since the last exchange
-        options = {**options, "servers": servers, "optimizer": outer or SGD(lr=1)}
+        self._round: Round | None = None  # during an exchange
+        self._owed: tuple[int, int] | None = None  # the step and samples of a round in the model
+        self._outer = outer or SGD(lr=1)
+        self._is_narrow = options.get("wire") == "bf16"
+        options = {**options, "servers": servers, "optimizer": self._outer}
         super().__init__(model, optimizer, samples, every, options)
+
+    def _declare_method(self) -> None:
+        settings = {
+            "every": self._steps_per_token,
+            "outer's lr": float(self._outer.lr),
+            "the optimizer": type(self.optimizer).__name__,
+        }
+        for key, text in arguments_of(self.optimizer).items():
+            settings[f"the optimizer's {key}"] = text
+        for name, value in settings.items():
+            self._worker.declare_setting(name, value)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """A step of the wrapped optimizer, and then an exchange if one is due."""
@@ -47,11 +67,15 @@ class LocalOptimizer(Member):
         if self._inner_step == 0:
             self._take_up_overwrites()
         self._follow_schedule(self._inner_step)
-        loss = self._step_inner(closure) if self._unscale() else None
+        loss = None
+        if self._accept_step({} if closure else gradients_of(self._trained), []):
+            loss = self._step_inner(closure)
+        else:
+            self._mend_buffers()
         self._steps_taken += 1
         self._inner_step += 1
         if self._inner_step >= self._steps_in(self._token.samples):
-            self._exchange()
+            self._exchange(self._token.samples)
         return loss
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
@@ -72,6 +96,12 @@ class LocalOptimizer(Member):
         finally:
             self._steps_inner = False
 
+    def _mend_buffers(self) -> None:
+        """The forward pass of a skipped step may have spoilt statistics, which then start again."""
+        if check_buffers(self._buffers):
+            for buffer in self._buffers:
+                buffer.load()
+
     def _take_up_overwrites(self) -> None:
         """Later on, a change to a trained parameter is simply part of this worker's."""
         for parameter in (*self._frozen, *(self._trained if self._tokens_used == 0 else ())):
@@ -80,25 +110,108 @@ class LocalOptimizer(Member):
     def _steps_in(self, samples: int) -> int:
         return -(-samples // (self._samples or 1))
 
-    def _exchange(self) -> None:
+    def _exchange(self, samples: int) -> None:
+        self._push_round(samples)
+        while self._owed and self._owed[0] == self._token.step:  # the job gives it out again
+            self._push_round(self._owed[1])
+
+    def _push_round(self, samples: int) -> None:
+        if not self._sits_out and not self._measure_changes():
+            self._worker.drop_step()
+            self._sits_out = True
+        self._owed = None
         if not self._sits_out:
+            self._round = Round(self._token, samples, self._changing, narrow=self._is_narrow)
+            self._round.sent = self._is_connected()
+            self._worker.set_samples(samples)
             for parameter in self._trained:
-                local = parameter.tensor.detach()
-                # What rounding to the parameter's type took from the value is no change.
-                torch.sub(
-                    parameter.value.to(local.dtype).float(), local.cpu(), out=parameter.gradient
-                )
-                if self._is_async and self.world > 1:  # each change is applied alone
-                    parameter.gradient /= self.world
                 parameter.push(parameter.gradient, self._downloads)
         self._inner_step = 0
         self._end_step()
 
+    def _is_connected(self) -> bool:
+        """A loss may take a timeout to show. Among other workers, only a round trip is proof."""
+        if self.world > 1:
+            with contextlib.suppress(LostError):
+                self._worker.get_state(min(self._trained, key=lambda it: it.value.numel()).number)
+        return not self._worker.stale
+
+    def _measure_changes(self) -> bool:
+        """Into the library's buffers. False if the round is broken, as a whole or in every step."""
+        for parameter in self._trained:
+            local = parameter.tensor.detach()
+            # What rounding to the parameter's type took from the value is no change.
+            torch.sub(parameter.value.to(local.dtype).float(), local.cpu(), out=parameter.gradient)
+            if self._is_async and self.world > 1:  # each change is applied alone
+                parameter.gradient /= self.world
+        changes = {each.name: each.gradient for each in self._trained}
+        if names := not_finite(changes) + check_buffers(self._buffers):
+            logger.warning("%r is not finite, so round %d was dropped", names[0], self._token.step)
+            return False
+        return bool(self._owed) or not (self._is_broken and self._skips >= self._inner_step)
+
     def _settle(self) -> None:
         """The steps since the last exchange count too, by their samples."""
         if self._inner_step > 0:
-            self._worker.set_samples(self._inner_step * (self._samples or 1))
-            self._exchange()
+            self._exchange(self._inner_step * (self._samples or 1))
+        while self._owed:
+            self._exchange(self._owed[1])
+
+    # ---- After a reconnection
+
+    def _take_values(self) -> None:
+        self._await_values()
+        last, self._round = self._round, None
+        if last and self._was_cut_off(last) and not self._comes_again(last):
+            self._carry(last)
+        else:
+            super()._take_values()
+
+    def _await_values(self) -> None:
+        """A token may come before the values, and a loss between the two."""
+        while True:
+            for variable in self._changing:
+                self._worker.wait(variable.number)
+            if self._done or self._has_backups or not self._worker.stale:
+                return
+            self._needs_token = True
+            self._next_token()
+            self._needs_token = False
+            self._opening.repeat_if_due()
+
+    def _was_cut_off(self, last: Round) -> bool:
+        return self._worker.stats.joins != last.token.joins or (self._done and self._worker.stale)
+
+    def _comes_again(self, last: Round) -> bool:
+        """Whether a rollback has this round's work done anew, as the tokens lead the loop."""
+        return self._token.step < last.token.step and bool(any(self._limits) or self._epoch_samples)
+
+    def _carry(self, last: Round) -> None:
+        """Gives the model the job's values, and on top of them what the job lacks of `last`."""
+        steps, owes = self._token.step - last.token.step, False
+        last.sent &= steps > 0 or self._done or self._is_async
+        for parameter in self._trained:
+            unsent = last.unsent(parameter, unless_moved=self._done)
+            rest = self._rest_of(last, parameter) * unsent
+            parameter.load(parameter.value - rest)
+            owes |= bool(unsent.any())
+        for buffer in self._buffers:
+            unsent = last.unsent(buffer, unless_moved=self._done or steps > 1)
+            buffer.load(torch.where(unsent, buffer.tensor.detach().cpu(), buffer.value))
+        if owes and self._done:
+            logger.warning(
+                "the job ended while this worker's last round was on its way; "
+                "this model has that round, and the values on the shards lack it"
+            )
+        elif owes:
+            self._owed = (last.token.step, last.samples)
+
+    def _rest_of(self, last: Round, parameter: Parameter) -> torch.Tensor:
+        had_stand_in = last.token.world > 1 and not self._is_async
+        went_back = self._token.step < last.token.step
+        if (rate := mean_rate(self._outer)) and (had_stand_in or went_back):
+            return last.correction(parameter, self._token, rate)
+        return last.change(parameter)
 
     def _slice(self, ahead: int) -> Slice | None:
         batch, step, tokens = self._samples or 1, self._inner_step + ahead, 0

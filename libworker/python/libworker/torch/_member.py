@@ -9,13 +9,24 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from libworker._errors import ArgumentError, Error, OrderError
+from libworker._errors import (
+    ArgumentError,
+    BrokenError,
+    Error,
+    OrderError,
+    RefusedError,
+    UnstoredError,
+)
+from libworker._handle import logger
 from libworker._worker import Stats, Token, Worker
 from libworker.torch import _cuda, _leaving
+from libworker.torch._missed import MissedEnd
+from libworker.torch._opening import Opening
 from libworker.torch._schedule import Moment, Schedule
-from libworker.torch._variables import Buffer, Parameter, find_variables, to_array
+from libworker.torch._variables import Buffer, Parameter, find_variables, not_finite, to_array
 
 _STEPS_BETWEEN_LOOKS = 100  # at every number of the model, which takes as long as an update
+_SCALER_SKIPS = 20  # in a row, with which a GradScaler may be finding its scale
 
 
 class Slice(NamedTuple):
@@ -46,6 +57,7 @@ class Member(torch.optim.Optimizer):
             for number, group in enumerate(optimizer.param_groups)
             for tensor in group["params"]
         }
+        self._model = model
         self._variables = find_variables(model, groups)
         parameters = [each for each in self._variables if isinstance(each, Parameter)]
         self._trained = [each for each in parameters if each.kind == "trained"]
@@ -61,7 +73,9 @@ class Member(torch.optim.Optimizer):
         self._limits = (options.get("steps", 0), options.get("total_samples", 0))
         self._steps_taken = 0  # calls of step() that counted
         self._tokens_used = 0
-        self._epoch_samples = 0  # which a Sampler sets
+        self._skips = 0  # of the latest calls of step(), for gradients that were not finite
+        self._is_broken = False  # those are more than a GradScaler explains
+        self._epoch_samples = self._order = 0  # which a Sampler sets
         self._has_backups = bool(options.get("aggregate"))
         self._place = (threading.current_thread(), options["servers"] or os.environ.get("PSD_PS"))
         self._sits_out = self._done = self._left = self._steps_inner = False
@@ -70,6 +84,7 @@ class Member(torch.optim.Optimizer):
         self._downloads = _cuda.Downloads()
         batch = 1 if samples is None else samples
         self._worker = Worker(samples=batch * steps_per_token, **options)
+        self._opening = Opening(self._worker)
         self._last_stats = self._worker.stats
         wrapper = weakref.ref(self)
         guard = optimizer.register_step_pre_hook(lambda *_: _refuse_direct_step(wrapper()))
@@ -88,7 +103,7 @@ class Member(torch.optim.Optimizer):
         self._schedule = Schedule(self._worker, self.optimizer)
         for variable in self._variables:
             variable.declare(self._worker)
-        self._declare_groups()
+        self._declare_method()
         self._worker.join()
         if self._place[1] and not self._is_async:  # one thread cannot be two workers of a step
             _leaving.close_earlier(self, lambda other: other._place == self._place)
@@ -98,8 +113,9 @@ class Member(torch.optim.Optimizer):
             variable.attach()
             variable.load()
 
-    def _declare_groups(self) -> None:
-        """Before joining. All variables start in group 0."""
+    def _declare_method(self) -> None:
+        """Before joining: the groups, and the settings on which all workers must agree."""
+        raise NotImplementedError
 
     # ---- As the wrapped optimizer
 
@@ -154,11 +170,18 @@ class Member(torch.optim.Optimizer):
         return self._last_stats if self._left else self._worker.stats
 
     def finish(self) -> None:
-        """Leaves the job, with its newest values in the model. The last worker to do so ends it."""
+        """Leaves the job, with its newest values in the model. The last worker to do so ends it.
+
+        The model has them also after UnstoredError, which says that psd's last checkpoint failed.
+        """
         if not self._left:
             self._catch_up()
             self._settle()
-            self._worker.finish()
+            try:
+                self._worker.finish()
+            except (UnstoredError, BrokenError):
+                self.close()
+                raise
             self.close()
 
     def close(self) -> None:
@@ -209,25 +232,42 @@ class Member(torch.optim.Optimizer):
 
     def _job_is_new(self) -> bool:
         """Whether the shards still take values and optimizer state from a worker."""
-        steps = 2 * self.world if self._is_async else 1
-        return self._tokens_used == 0 and self._token.step < steps and not self._done
+        return self._tokens_used == 0 and self._job_opens()
+
+    def _job_opens(self) -> bool:
+        return self._token.step < (2 * self.world if self._is_async else 1) and not self._done
 
     def _follow_schedule(self, inner_step: int = 0) -> None:
         data, size = self._slice(0), self._epoch_samples
         epoch = data.position // size if data and size else -1
         now = Moment(self._token.step * self._steps_per_token + inner_step, epoch)
         self._schedule.follow(now, self._token.step, self)
+        try:
+            self._schedule.check_order(self._order)
+        except RefusedError:
+            self.close()
+            raise
 
-    def _unscale(self) -> bool:
-        """False if the step is to be skipped. A GradScaler sets these two during its call."""
-        if getattr(self, "found_inf", False):
-            return False
+    def _accept_step(self, gradients: dict[str, torch.Tensor], spoilt: list[str]) -> bool:
+        """Unscales the gradients. False if one is not finite or a buffer is spoilt: a skip."""
+        overflowed = bool(getattr(self, "found_inf", False))  # set during a GradScaler's call
+        faults = [] if overflowed else [f"the gradient of {it!r}" for it in not_finite(gradients)]
+        faults += [f"the buffer {name!r}" for name in spoilt]
+        accepted = not overflowed and not faults
+        self._skips = 0 if accepted else self._skips + 1
+        self._is_broken = self._skips > (_SCALER_SKIPS if overflowed else 0)
+        if accepted:
+            self._unscale()
+        elif self._skips == 1 and not overflowed:
+            logger.warning("%s in step %d is not finite", faults[0], self._token.step)
+        return accepted
+
+    def _unscale(self) -> None:
         if (scale := getattr(self, "grad_scale", None)) is not None:
             inverse = 1 / float(scale)
             for parameter in self._trained:
                 if parameter.tensor.grad is not None:
                     parameter.tensor.grad.detach().mul_(inverse)
-        return True
 
     def _heed_overwrite(self, parameter: Parameter) -> None:
         """Before its push. A script that resumes often loads its weights after it has wrapped."""
@@ -235,7 +275,7 @@ class Member(torch.optim.Optimizer):
         if not parameter.was_overwritten(thorough=thorough):
             return
         if self._job_is_new():
-            self._worker.set_state(parameter.number, value=to_array(parameter.tensor))
+            self._opening.set_value(parameter.number, to_array(parameter.tensor))
             return
         if self._tokens_used == 0:
             self._sits_out = True
@@ -255,9 +295,13 @@ class Member(torch.optim.Optimizer):
     def _end_step(self) -> None:
         """Once the gradients are pushed."""
         # With backup workers, to abstain is to make the step wait for the slowest.
-        if not self._sits_out:
-            for buffer in self._buffers:
-                buffer.push_current(self._downloads, if_changed=not self._has_backups)
+        for buffer in self._buffers:
+            current = buffer.value if buffer.is_mask else buffer.current()
+            is_noted = self._job_is_new() and self._opening.has_values
+            if is_noted and not not_finite({buffer.name: current}):
+                self._opening.note_value(buffer.number, to_array(current))
+            if not self._sits_out:
+                buffer.push(current, self._downloads, if_changed=not self._has_backups)
         if self.rank == 0 or (self._has_backups and not self._schedule.looks_left):
             self._schedule.push()
         self._downloads.wait()
@@ -275,15 +319,23 @@ class Member(torch.optim.Optimizer):
             self._next_token()
             self._needs_token = False
         if self._needs_values and not self._left:
+            self._opening.repeat_if_due()
             self._take_values()
             self._needs_values = False
 
     def _next_token(self) -> None:
-        before, token = self._token, self._worker.next_step()
+        try:
+            before, token = self._token, self._worker.next_step()
+        except BrokenError:
+            self.close()
+            raise
         if token is None:
+            if self._worker.stale and not self._done:
+                self._releases.append(MissedEnd(self._model).settle)
             self._done = True
             return
         self._token = token
+        self._opening.is_due = token.joins != before.joins and self._job_opens()
         follows = token.joins == before.joins and (self._is_async or token.step == before.step + 1)
         if not follows and not self._job_is_new():
             self._schedule.lose_track(in_lockstep=not self._is_async)

@@ -2,7 +2,8 @@
 
 A scheduler counts its own calls, so it is wrong in a worker that has just joined, and after a
 rollback. The job therefore holds one more variable, a record of how far its schedulers are and
-how often they advance. Checkpoints keep it like any other.
+how often they advance. Checkpoints keep it like any other. It also names the order of the data,
+which a Sampler chooses too late for a setting of the job.
 """
 
 import copy
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from libworker._errors import RefusedError
 from libworker._handle import logger
 from libworker._worker import Worker
 
@@ -97,7 +99,9 @@ class Schedule:
                 ("checksum", "<u4"),  # of the rest, which a mean of different records fails
                 ("format", "<u2"),
                 ("count", "<u2"),
-                ("moment", "<i8", (2,)),
+                ("step", "<i8"),
+                ("epoch", "<i4"),
+                ("order", "<u4"),  # a digest from 1 to 2^31; anything else stands for none
                 ("paces", "<i8", (_MAX_SCHEDULERS, 4)),
                 ("rates", "<f8", (len(optimizer.param_groups),)),
             ]
@@ -108,6 +112,9 @@ class Schedule:
         self._moment: Moment | None = None
         self._looked_at: int | None = None
         self.looks_left = 0
+        self._order = 0
+        self._first_step: int | None = None
+        self._order_is_checked = False
 
     def lose_track(self, *, in_lockstep: bool) -> None:
         """The first look forecasts from the record. A second compares one step, and is exact."""
@@ -126,10 +133,28 @@ class Schedule:
             track.pace = track.pace.observed(track.calls, then, now)
         self._moment = now
 
+    def check_order(self, order: int) -> None:
+        """After follow(). Only a record that is newer than this worker speaks for a live one."""
+        self._order, step = order, self._moment.step if self._moment else 0
+        if self._first_step is None:
+            self._first_step = step
+        if not order or self._order_is_checked or step <= self._first_step:
+            return
+        record = self._pull()
+        if record is None or record["step"] < self._first_step:
+            return
+        self._order_is_checked = True
+        if 0 < record["order"] <= 2**31 and record["order"] != order:
+            raise RefusedError(
+                "this worker differs from the job on the shards: its loader has another seed, "
+                "shuffle or length of the data set. Match that job, or use other shards"
+            )
+
     def push(self) -> None:
         record = np.zeros(1, self._record)
         record["format"], record["count"] = _FORMAT, len(self._tracks)
-        record["moment"] = self._moment
+        record["step"], record["epoch"] = self._moment or (0, -1)
+        record["order"] = self._order
         for index, track in enumerate(self._tracks):
             record["paces"][0, index] = track.pace
         if self._follows_metric:
@@ -150,17 +175,22 @@ class Schedule:
                 now.step,
             )
 
+    def _pull(self) -> Any:
+        """The job's record, or None if it is not whole."""
+        words = self._worker.pull(self._number).round().astype("<u2")
+        record = words.view(self._record)[0]
+        whole = record["checksum"] == zlib.crc32(words.tobytes()[4:])
+        return record if whole and record["format"] == _FORMAT else None
+
     def _look(self, now: Moment) -> Moment | None:
         """Takes over the job's paces if it can, and returns the moment that they are from."""
         if now.step == 0:
             self._move([(track.first_pace, track.first_pace.calls) for track in self._tracks])
             return now
-        words = self._worker.pull(self._number).round().astype("<u2")
-        record = words.view(self._record)[0]
-        then = Moment(*map(int, record["moment"]))
-        whole = record["checksum"] == zlib.crc32(words.tobytes()[4:])
-        if not whole or record["format"] != _FORMAT or then.step >= now.step:
+        record = self._pull()
+        if record is None or record["step"] >= now.step:
             return None
+        then = Moment(int(record["step"]), int(record["epoch"]))
         if record["count"] != len(self._tracks):
             logger.warning(
                 "the job was running with %d learning-rate scheduler(s) and this worker has %d, "

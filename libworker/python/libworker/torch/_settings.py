@@ -1,5 +1,6 @@
 """A torch.optim optimizer's settings, in the terms of the shards."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from libworker._optimizers import SGD, Adam, AdamW, Optimizer, RMSProp
 _SHARED = ("momentum", "nesterov", "alpha", "betas", "eps", "decoupled_weight_decay")
 _LACKING = ("dampening", "amsgrad", "centered", "maximize", "differentiable")
 _CLASSES = (torch.optim.SGD, torch.optim.RMSprop, torch.optim.Adam, torch.optim.AdamW)
+_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 _WAY_OUT = "libworker.torch.LocalOptimizer runs any optimizer on the workers"
 
 
@@ -23,6 +25,25 @@ def _plain(value: Any) -> Any:
 def _fixed(group: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: _plain(group[key]) for key in (*_SHARED, *_LACKING, "weight_decay") if key in group
+    }
+
+
+def _text(value: Any) -> str | None:
+    """None for what is switched off, and for what has no text that two processes would share."""
+    if isinstance(value, tuple):
+        return ", ".join(_text(each) or "0" for each in value)
+    if isinstance(value, bool | str):
+        return str(value) if value else None
+    return repr(float(value)) if isinstance(value, numbers.Real) and value else None
+
+
+def arguments_of(optimizer: torch.optim.Optimizer) -> dict[str, str]:
+    """What it was made with. Unlike its groups, no scheduler and no checkpoint changes that."""
+    implied = ("decoupled_weight_decay",) if isinstance(optimizer, torch.optim.AdamW) else ()
+    return {
+        key: text[:200]
+        for key, value in optimizer.defaults.items()
+        if key not in (*_IMPLEMENTATION, *implied) and (text := _text(_plain(value)))
     }
 
 

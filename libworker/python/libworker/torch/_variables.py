@@ -4,8 +4,9 @@ The model keeps its own memory, into which each new value is copied. So nothing 
 backward pass, and a value travels in the order of its shape whatever its strides, type and device.
 """
 
+import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -23,6 +24,29 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 def to_array(tensor: torch.Tensor) -> Array:
     array: Array = tensor.detach().to("cpu", torch.float32).numpy()
     return array
+
+
+def _extremes(tensor: torch.Tensor) -> tuple[float, float]:
+    """Both are NaN if any number is."""
+    least, greatest = tensor.detach().to_dense().aminmax()
+    return float(least), float(greatest)
+
+
+def not_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
+    """The names of those with a NaN or an infinity.
+
+    A finite sum clears a tensor, in one pass and with one wait for each GPU. Any other sum may
+    only have overflowed, and calls for a second look.
+    """
+    by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
+    for name, tensor in tensors.items():
+        by_device.setdefault(tensor.device, {})[name] = tensor.detach().sum(dtype=torch.float32)
+    return [
+        name
+        for sums in by_device.values()
+        for name, total in zip(sums, torch.stack(list(sums.values())).tolist(), strict=True)
+        if not math.isfinite(total) and not all(map(math.isfinite, _extremes(tensors[name])))
+    ]
 
 
 class Variable:
@@ -50,14 +74,16 @@ class Variable:
         self._gradient_array = self._worker.gradient(self.number)
         self.gradient = torch.from_numpy(self._gradient_array)
 
-    def load(self) -> None:
-        """Waits for this step's value, and gives it to the model."""
+    def load(self, instead: torch.Tensor | None = None) -> None:
+        """Waits for this step's value, and gives the model that or `instead`."""
         self._worker.wait(self.number)
         _lazy.restore(self.tensor)
         self.awaited = False
         target = self.tensor.detach()
         self._check_shape(target)
-        value = self.value if target.is_floating_point() else self.value.round()
+        value = self.value if instead is None else instead
+        if not target.is_floating_point():
+            value = value.round()
         if target.is_cuda:
             _cuda.upload(value, target)
         else:
@@ -126,12 +152,38 @@ class Parameter(Variable):
 class Buffer(Variable):
     def __init__(self, name: str, module: torch.nn.Module, attribute: str) -> None:
         super().__init__(name, "averaged", module._buffers[attribute])
-        self._module, self._attribute = module, attribute
+        self.module, self._attribute = module, attribute
+        self.is_mask = False  # it has come to hold -inf, and so stays with this worker
 
-    def push_current(self, downloads: _cuda.Downloads, *, if_changed: bool) -> None:
+    def current(self) -> torch.Tensor:
         """A module may have assigned a new tensor instead of writing to the old one."""
-        self.tensor = self._module._buffers[self._attribute]
-        self.push(self.tensor, downloads, if_changed=if_changed)
+        self.tensor = self.module._buffers[self._attribute]
+        return self.tensor
+
+    def load(self, instead: torch.Tensor | None = None) -> None:
+        if self.is_mask:
+            _lazy.restore(self.tensor)
+            self.awaited = False
+            self._worker.wait(self.number)
+        else:
+            super().load(instead)
+
+
+def check_buffers(buffers: Sequence[Buffer]) -> list[str]:
+    """Notes which are masks, and names the others that are not finite.
+
+    A mask has no NaN or +inf. Nor has the rest of its module, which tells it from a spoilt mean.
+    """
+    names = not_finite({buffer.name: buffer.current() for buffer in buffers})
+    suspects = [buffer for buffer in buffers if buffer.name in names]
+    spoilt = {each.module for each in suspects if not _extremes(each.tensor)[1] < math.inf}
+    for buffer in buffers:
+        buffer.is_mask = buffer in suspects and buffer.module not in spoilt
+    return [buffer.name for buffer in suspects if not buffer.is_mask]
+
+
+def gradients_of(parameters: Sequence[Parameter]) -> dict[str, torch.Tensor]:
+    return {each.name: each.tensor.grad for each in parameters if each.tensor.grad is not None}
 
 
 def _is_shared(module: torch.nn.Module, attribute: str, buffer: torch.Tensor) -> bool:

@@ -1,0 +1,108 @@
+#include "psd/psrun/outcome.h"
+
+#include <stdlib.h>
+
+#include "psd/psrun/awake.h"
+#include "psd/psrun/shards.h"
+
+#define ROUND_MS 200
+
+/* A shard's last answer. It stands while the shard is only silent, lest that discard the values. */
+struct witness {
+    struct probe probe;
+    bool unstored, writing;
+    struct error failure;
+};
+
+static void on_answer(struct probe *probe, const Pb__ShardReport *report)
+{
+    struct witness *witness = CONTAINER_OF(probe, struct witness, probe);
+    witness->unstored = report->unstored;
+    witness->writing = report->phase == PB__PHASE__ENDED && !report->unstored;
+    error_format(&witness->failure, "%s", report->checkpoint_failure);
+}
+
+int outcome_init(struct outcome *outcome, struct error *error)
+{
+    outcome->witnesses = calloc(MAX_SHARDS, sizeof *outcome->witnesses);
+    return outcome->witnesses ? 0 : error_set(error, "out of memory");
+}
+
+static void begin_round(struct outcome *outcome)
+{
+    outcome->in_round = true;
+    outcome->round_ms = awake_ms();
+    for (int i = 0; i < outcome->deal->shard_count; i++) {
+        char address[ADDRESS_BYTES];
+        struct probe *probe = &outcome->witnesses[i].probe;
+        deal_address(outcome->deal, i, 0, address);
+        probe->answered = on_answer;
+        probe_ask(probe, outcome->net, address, outcome->place->trust.secret,
+                  settings_silence_ms(outcome->settings));
+    }
+}
+
+static void end_round(struct outcome *outcome)
+{
+    outcome->in_round = outcome->unstored = outcome->writing = false;
+    *outcome->failure.text = '\0';
+    for (int i = 0; i < outcome->deal->shard_count; i++) {
+        const struct witness *witness = &outcome->witnesses[i];
+        if (witness->probe.refused)
+            continue;
+        outcome->unstored |= witness->unstored;
+        outcome->writing |= witness->writing;
+        if (*witness->failure.text && !*outcome->failure.text)
+            error_format(&outcome->failure, "the last checkpoint of shard %d failed: %s", i,
+                         witness->failure.text);
+    }
+    if (outcome->unstored && !*outcome->failure.text)
+        error_format(&outcome->failure, "no worker has stored the final values");
+}
+
+/* True when a round has just ended. */
+static bool advance_round(struct outcome *outcome)
+{
+    if (!outcome->in_round) {
+        if (!outcome->round_ms || awake_ms() - outcome->round_ms >= ROUND_MS)
+            begin_round(outcome);
+        return false;
+    }
+    bool open = false;
+    for (int i = 0; i < outcome->deal->shard_count; i++)
+        open |= probe_is_open(&outcome->witnesses[i].probe);
+    if (!open)
+        end_round(outcome);
+    return !open;
+}
+
+static void remind(struct outcome *outcome)
+{
+    if (outcome->reminded_ms && awake_ms() - outcome->reminded_ms < REMINDER_MS)
+        return;
+    outcome->reminded_ms = awake_ms();
+    json_t *servers = deal_servers(outcome->deal, 0);
+    const char *list = servers ? json_string_value(servers) : "LIST";
+    log_warning(&outcome->settings->log,
+                "the job's final values are not stored, so its shards stay. A signal to psrun "
+                "discards them. To save them, run on %s: psctl export model.safetensors %s",
+                outcome->place->host, shards_psctl_flags(&outcome->place->trust, list));
+    json_decref(servers);
+}
+
+bool outcome_tick(struct outcome *outcome, bool needed, bool hurried)
+{
+    if (!outcome->began_ms)
+        outcome->began_ms = awake_ms();
+    if (!advance_round(outcome))
+        return false;
+    if (hurried)
+        return true;
+    if (outcome->unstored && needed) {
+        outcome->began_ms = awake_ms();
+        remind(outcome);
+        return false;
+    }
+    return !outcome->writing ||
+           awake_ms() - outcome->began_ms >= outcome->settings->step_timeout_ms;
+}

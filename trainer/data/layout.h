@@ -1,0 +1,18 @@
+/* Whether the folders of a data set are its classes or its splits. Names alone cannot tell, since
+ * "train" is a class beside "car" and "boat", so what the folders hold counts too. */
+#ifndef PSD_DATA_LAYOUT_H
+#define PSD_DATA_LAYOUT_H
+
+#include "trainer/data/format.h"
+
+struct layout {
+    char *roots[2];    /* by enum data_split: the folder that holds its class folders, or NULL */
+    bool unsplit;      /* the training root is the survey's own folder */
+    const char *spare; /* the survey's path of an unread folder that may be a test set, or NULL */
+};
+
+/* Fails where the folders can be read in two ways. Free the roots even after a failure. */
+int layout_find(struct layout *layout, const struct survey *survey, const struct log *log,
+                struct error *error);
+
+#endif
