@@ -147,6 +147,7 @@ static int start(lw_worker *worker)
         .initial = declaration->initial,
         .rates = declaration->rates,
         .name = worker->name,
+        .job = declaration->job,
         .samples = (uint64_t)options->samples,
         .quorum = (uint32_t)options->workers,
         .restart = options->restart != 0,

@@ -52,6 +52,11 @@ static int read_environment(lw_options *options, struct error *error)
         options->servers = variable("PSD_PS");
     if (!options->secret_file)
         options->secret_file = variable("PSD_SECRET_FILE");
+    const char *job = variable("PSD_JOB");
+    if (!options->job && job && job_name_check(job, error) < 0)
+        return error_wrap(error, "the variable PSD_JOB");
+    if (!options->job)
+        options->job = job ? job : DEFAULT_JOB;
     const char *workers = variable("PSD_WORKERS");
     if (!workers || options->workers || !options->servers)
         return 0;
@@ -90,6 +95,8 @@ static int check_options(const lw_options *options, struct error *error)
                              "options.%s is %" PRId64 ", and must be from %" PRId64 " to %" PRId64,
                              ranges[i].name, ranges[i].value, ranges[i].min, ranges[i].max);
     }
+    if (job_name_check(options->job, error) < 0)
+        return error_wrap(error, "options.job");
     if (options->observer && !options->servers)
         return error_set(error, "an observer needs options.servers, to have a job to follow");
     return 0;
@@ -136,12 +143,14 @@ int declaration_init(struct declaration *declaration, const lw_options *given, s
     bool own_servers = options->servers, own_secret = options->secret_file;
     if (read_environment(options, error) < 0 || check_options(options, error) < 0)
         return LW_EINVAL;
+    snprintf(declaration->job, sizeof declaration->job, "%s", options->job);
+    options->job = declaration->job;
     describe_job(declaration);
     int group = declaration_add_group(declaration, options->optimizer.learning_rate,
                                       options->optimizer.weight_decay, error);
     if (group < 0)
         return group;
-    if (job_check_options(&declaration->spec, error) < 0)
+    if (spec_check_options(&declaration->spec, error) < 0)
         return LW_EINVAL;
     if (options->servers) {
         declaration->addresses =
@@ -208,7 +217,7 @@ int declaration_add_variable(struct declaration *declaration, const char *name, 
     given.kind = (uint32_t)kind;
     given.n_shape = (size_t)rank;
     given.shape = (uint64_t *)shape;
-    if (job_check_variable(&given, error) < 0)
+    if (spec_check_variable(&given, error) < 0)
         return LW_EINVAL;
     if (declaration->spec.n_variables == MAX_VARIABLES)
         return error_set(error, "a job has at most %d variables", MAX_VARIABLES);
@@ -309,7 +318,7 @@ int declaration_add_setting(struct declaration *declaration, const char *name, c
 {
     if (!name || !value)
         return error_set(error, "lw_declare_setting needs a name and a value");
-    if (job_check_setting(name, value, error) < 0)
+    if (spec_check_setting(name, value, error) < 0)
         return LW_EINVAL;
     Pb__Setting **settings = declaration->settings;
     size_t count = declaration->spec.n_settings;
@@ -332,7 +341,7 @@ int declaration_add_setting(struct declaration *declaration, const char *name, c
 
 int declaration_check(const struct declaration *declaration, struct error *error)
 {
-    if (job_check(&declaration->spec, error) < 0)
+    if (spec_check(&declaration->spec, error) < 0)
         return LW_EINVAL;
     if (pb__job__get_packed_size(&declaration->spec) + 64 > MAX_JOB_BYTES)
         return error_set(error,

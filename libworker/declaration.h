@@ -6,11 +6,12 @@
 #include "libworker/libworker.h"
 #include "proto/address.h"
 #include "proto/bounds.h"
-#include "proto/job.h"
+#include "proto/job_name.h"
 #include "proto/secret.h"
+#include "proto/spec.h"
 
 struct declaration {
-    lw_options options;        /* without its strings */
+    lw_options options;        /* without its strings, but for `job` */
     struct address *addresses; /* NULL: embed a shard */
     uint32_t address_count;
     struct secret *secret; /* NULL, or the next */
@@ -19,6 +20,7 @@ struct declaration {
     Pb__Job spec;
     Pb__Optimizer optimizer;
     char data[MAX_NAME_BYTES + 2];
+    char job[MAX_JOB_NAME_BYTES + 1];
     Pb__Setting *settings[MAX_SETTINGS];
     double *rates;         /* by group */
     const float **initial; /* by variable */

@@ -101,10 +101,10 @@ typedef void (*lw_log_fn)(void *context, int level, const char *line);
 
 /* Start from LW_OPTIONS_INIT. lw_create() copies everything, the strings too.
  *
- * Where `servers`, `workers` or `secret_file` is left NULL or 0, lw_create() takes the environment
- * variable PSD_PS, PSD_WORKERS or PSD_SECRET_FILE, unless that is empty. psrun sets all three, so a
- * program that names none runs alone and under the launcher alike. PSD_WORKERS does not count for
- * an embedded shard. */
+ * Where `servers`, `workers`, `secret_file` or `job` is left NULL or 0, lw_create() takes the
+ * environment variable PSD_PS, PSD_WORKERS, PSD_SECRET_FILE or PSD_JOB, unless that is empty. psrun
+ * sets them, so a program that names none runs alone and under the launcher alike. PSD_WORKERS does
+ * not count for an embedded shard. */
 typedef struct lw_options {
     size_t size;         /* of this struct, as the caller was compiled */
     const char *servers; /* "host:port,host:port", in any order. NULL: PSD_PS, or embed one */
@@ -131,13 +131,15 @@ typedef struct lw_options {
     int log_level;           /* enum lw_log_level */
     lw_log_fn log;           /* NULL discards the log, and with it the news of every wait */
     void *log_context;
+
+    const char *job; /* which of the shards' jobs: up to 80 bytes of text. NULL: "default" */
 } lw_options;
 
 /* clang-format off */
 #define LW_OPTIONS_INIT                                                                            \
     {sizeof(lw_options), NULL, LW_SYNC, LW_FP32,                                                   \
      {LW_SGD, 0, LW_DEFAULT, LW_DEFAULT, 0.0, 0.99, 0.9, 0.999, 1e-8, {0, 0, 0, 0, 0, 0}},         \
-     0, 0, 0, 0, 0, NULL, 0, LW_AUTO, 1, 0, 0, NULL, 0, LW_LOG_INFO, NULL, NULL}
+     0, 0, 0, 0, 0, NULL, 0, LW_AUTO, 1, 0, 0, NULL, 0, LW_LOG_INFO, NULL, NULL, NULL}
 #define LW_TOKEN_INIT {sizeof(lw_token), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 #define LW_STATS_INIT {sizeof(lw_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 #define LW_WAITS_INIT {sizeof(lw_waits), 0, 0, 0, 0, 0, 0, {0}, 0, 0}

@@ -111,7 +111,7 @@ static int add_state(lw_worker *worker, const struct request *request)
         return error_set(&worker->error, "'%s' is not trained, so it has no optimizer state",
                          variable->name);
     request->shape->has_state = true;
-    request->shape->array_count += job_slots(&worker->declaration.spec);
+    request->shape->array_count += spec_slots(&worker->declaration.spec);
     return LW_OK;
 }
 
@@ -161,7 +161,7 @@ static int add_given_state(lw_worker *worker, struct request *request, const flo
                            const float *second, int64_t updates)
 {
     const Pb__Job *spec = &worker->declaration.spec;
-    unsigned at = request->shape->array_count, slots = job_slots(spec);
+    unsigned at = request->shape->array_count, slots = spec_slots(spec);
     if (add_state(worker, request) < 0)
         return LW_EINVAL;
     if (slots > 1 && !second)

@@ -7,7 +7,7 @@
 #ifndef PSD_PROTO_LAYOUT_H
 #define PSD_PROTO_LAYOUT_H
 
-#include "proto/job.h"
+#include "proto/spec.h"
 
 #define LAYOUT_ALIGNMENT 16 /* elements */
 
@@ -55,7 +55,7 @@ struct layout {
     uint64_t arena_bytes; /* a multiple of every page size */
 };
 
-/* `spec` has passed job_check(). */
+/* `spec` has passed spec_check(). */
 int layout_init(struct layout *layout, const Pb__Job *spec, uint32_t shard_count,
                 struct error *error);
 void layout_free(struct layout *layout);

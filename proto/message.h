@@ -10,6 +10,9 @@
 /* The Refusal with which a shard that exits in good order closes its connections. */
 #define EXIT_REASON "psd has exited"
 
+/* The same for the connections of one job, where the shard goes on. */
+#define CLOSED_REASON "psd has closed this job"
+
 /* number, name, message, largest payload. The busiest come first. */
 #define MESSAGE_LIST(X)                                                                            \
     X(4, WORK, work, MAX_CHUNK_BYTES)                                                              \
@@ -44,7 +47,7 @@
     X(30, EVICTED, evicted, 0)                                                                     \
     X(31, END, end, 0)                                                                             \
     X(32, WANT, want, 0)                                                                           \
-    X(33, ORDER, order, 0)                                                                         \
+    X(33, BARRIER, barrier, 0)                                                                     \
     X(34, SAVED, saved, 0)                                                                         \
     X(35, SETTLED, settled, 0)                                                                     \
     X(36, STATUS, status, 0)                                                                       \
@@ -58,6 +61,7 @@
     X(44, STORED, stored, 0)                                                                       \
     X(45, EVICT, evict, 0)                                                                         \
     X(46, SLICES, slices, MAX_JOB_BYTES)                                                           \
+    X(47, JOBS, jobs, 0)                                                                           \
     X(60, LAUNCH, launch, MIB)
 
 enum message_type {

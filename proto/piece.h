@@ -1,16 +1,16 @@
-/* An image on the wire: one Piece for each chunk, in order. */
+/* Tensors on the wire: one Piece for each chunk, in order. */
 #ifndef PSD_PROTO_PIECE_H
 #define PSD_PROTO_PIECE_H
 
 #include "proto/channel.h"
-#include "proto/image.h"
+#include "proto/tensors.h"
 
 /* From a channel's `drained`: lends it the first `array_count` arrays of the chunk at `index`. */
-void piece_send(const struct image *image, uint32_t index, unsigned array_count,
+void piece_send(const struct tensors *tensors, uint32_t index, unsigned array_count,
                 struct channel *channel, struct gather *gather);
 
 /* Stores a Piece, which must be the chunk at `index`. Arrays that it lacks stay as they are. */
-int piece_store(struct image *image, uint32_t index, const struct frame *frame,
+int piece_store(struct tensors *tensors, uint32_t index, const struct frame *frame,
                 struct error *error);
 
 #endif

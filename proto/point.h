@@ -22,17 +22,17 @@ struct part {
     bool last;             /* written with no worker left, as the shard exited */
     bool ended;            /* its job ended there */
     bool initial;          /* written as its job began, and worth nothing to another */
-    uint64_t model;        /* job_fingerprint(), in a shard's list of its files */
+    uint64_t model;        /* spec_fingerprint(), in a shard's list of its files */
 };
 
-/* An order to every shard to copy itself at a point. */
-struct order {
+/* A barrier to every shard to copy itself at a point. */
+struct barrier {
     uint64_t serial; /* from 1 in each generation */
     struct point point;
     bool persist; /* as a checkpoint */
 };
 
-#define FINAL_SERIAL UINT64_MAX /* of the order that the end of a job implies */
+#define FINAL_SERIAL UINT64_MAX /* of the barrier that the end of a job implies */
 
 /* A point that is missing or out of range becomes no point. */
 static inline struct point point_from(const Pb__Point *point)
@@ -75,25 +75,25 @@ static inline Pb__Part part_message(struct part part, Pb__Point *point)
     return message;
 }
 
-static inline struct order order_from(const Pb__Order *order)
+static inline struct barrier barrier_from(const Pb__Barrier *barrier)
 {
-    if (!order)
-        return (struct order){0};
-    return (struct order){order->serial, point_from(order->point), order->persist};
+    if (!barrier)
+        return (struct barrier){0};
+    return (struct barrier){barrier->serial, point_from(barrier->point), barrier->persist};
 }
 
-struct order_room {
-    Pb__Order order;
+struct barrier_room {
+    Pb__Barrier barrier;
     Pb__Point point;
 };
 
-static inline Pb__Order *order_message(struct order order, struct order_room *room)
+static inline Pb__Barrier *barrier_message(struct barrier barrier, struct barrier_room *room)
 {
-    *room = (struct order_room){PB__ORDER__INIT, point_message(order.point)};
-    room->order.serial = order.serial;
-    room->order.point = &room->point;
-    room->order.persist = order.persist;
-    return &room->order;
+    *room = (struct barrier_room){PB__BARRIER__INIT, point_message(barrier.point)};
+    room->barrier.serial = barrier.serial;
+    room->barrier.point = &room->point;
+    room->barrier.persist = barrier.persist;
+    return &room->barrier;
 }
 
 static inline bool point_equal(struct point a, struct point b)

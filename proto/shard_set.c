@@ -17,10 +17,11 @@ void shard_set_free(struct shard_set *set)
     free(set->listed);
 }
 
-void remote_open(struct remote *remote, const char *name, bool is_worker)
+void remote_open(struct remote *remote, const char *name, const char *job, bool is_worker)
 {
     Pb__Open open = PB__OPEN__INIT;
     open.name = (char *)name;
+    open.job = (char *)job;
     open.is_worker = is_worker;
     channel_send(remote->channel, &open.base);
 }
@@ -111,7 +112,7 @@ int shard_set_welcome(struct shard_set *set, struct remote *remote, const Pb__We
     remote->instance = welcome->instance;
     snprintf(remote->checkpoint_dir, sizeof remote->checkpoint_dir, "%s", welcome->checkpoint_dir);
     remote->named = welcome->named;
-    remote->saved = (struct order){0};
+    remote->saved = (struct barrier){0};
     snprintf(remote->local_address, sizeof remote->local_address, "%s", welcome->local_address);
     for (uint32_t i = 0; i < set->count; i++) {
         const struct remote *other = set->listed[i];
@@ -122,7 +123,7 @@ int shard_set_welcome(struct shard_set *set, struct remote *remote, const Pb__We
         return -1;
     if (remote->index < set->count)
         set->by_index[remote->index] = remote;
-    set->roster_version = set->order_serial = set->settled_serial = 0;
+    set->roster_version = set->barrier_serial = set->settled_serial = 0;
     return 0;
 }
 
@@ -145,10 +146,10 @@ void shard_set_send_stored(const struct shard_set *set, struct point end)
 
 static void hear_saved(struct shard_set *set, struct remote *from, const Pb__Saved *saved)
 {
-    from->saved = order_from(saved->order);
+    from->saved = barrier_from(saved->barrier);
     error_format(&from->failure, "%s", saved->failure);
     Pb__Settled settled = PB__SETTLED__INIT;
-    settled.order = saved->order;
+    settled.barrier = saved->barrier;
     settled.whole = true;
     for (uint32_t i = 0; i < set->count; i++) {
         const struct remote *remote = set->listed[i];
@@ -176,8 +177,8 @@ bool shard_set_relay(struct shard_set *set, struct remote *from, const struct fr
     case MESSAGE_ROSTER:
         set->roster_version = ((const Pb__Roster *)frame->header)->version;
         break;
-    case MESSAGE_ORDER:
-        set->order_serial = ((const Pb__Order *)frame->header)->serial;
+    case MESSAGE_BARRIER:
+        set->barrier_serial = ((const Pb__Barrier *)frame->header)->serial;
         break;
     case MESSAGE_EVICTED:
         break;

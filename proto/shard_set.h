@@ -6,6 +6,7 @@
 #include "proto/address.h"
 #include "proto/base/text.h"
 #include "proto/channel.h"
+#include "proto/job_name.h"
 #include "proto/point.h"
 
 /* A control connection. */
@@ -20,15 +21,15 @@ struct remote {
     bool named;
     char local_address[80];
 
-    struct order saved;   /* the last that it carried out, */
+    struct barrier saved; /* the last that it carried out, */
     struct error failure; /* with this, unless it is empty */
 };
 
 struct shard_set {
     uint32_t count;
-    struct remote **listed;                                /* as in the list */
-    struct remote **by_index;                              /* valid once all are welcomed */
-    uint64_t roster_version, order_serial, settled_serial; /* the newest that were carried */
+    struct remote **listed;                                  /* as in the list */
+    struct remote **by_index;                                /* valid once all are welcomed */
+    uint64_t roster_version, barrier_serial, settled_serial; /* the newest that were carried */
     bool settled_failed;
 };
 
@@ -36,8 +37,8 @@ struct shard_set {
 bool shard_set_init(struct shard_set *set, uint32_t count);
 void shard_set_free(struct shard_set *set);
 
-/* Introduces this client as `name`. From a channel's `opened`. */
-void remote_open(struct remote *remote, const char *name, bool is_worker);
+/* Introduces this client as `name`, for that job. From a channel's `opened`. */
+void remote_open(struct remote *remote, const char *name, const char *job, bool is_worker);
 
 /* Where on its host it keeps that job's checkpoints. */
 struct shell_word remote_job_folder(const struct remote *remote, uint64_t job);
@@ -60,9 +61,9 @@ void shard_set_send(const struct shard_set *set, const struct remote *except,
 /* Tells every shard that the values of that end are stored. */
 void shard_set_send_stored(const struct shard_set *set, struct point end);
 
-/* Shards do not know each other, so their clients carry the news. Passes on a Roster, Order, Want,
- * Evicted or Saved, and returns whether the frame was one. When every shard has Saved an order,
- * they are all told that it is Settled, and `settled_serial` becomes its serial. */
+/* Shards do not know each other, so their clients carry the news. Passes on a Roster, Barrier,
+ * Want, Evicted or Saved, and returns whether the frame was one. When every shard has Saved a
+ * barrier, they are all told that it is Settled, and `settled_serial` becomes its serial. */
 bool shard_set_relay(struct shard_set *set, struct remote *from, const struct frame *frame);
 
 #endif

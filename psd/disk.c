@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "proto/base/home.h"
-#include "psd/checkpoint/state_folder.h"
+#include "psd/store/state_folder.h"
 
 /* Of more, the shard goes on listing files until it finds them gone. */
 #define TOLD_PRUNINGS 16
@@ -22,8 +22,8 @@ struct disk_task {
         TASK_KEEP,
     } kind;
     struct part part;
-    const struct image *saved;
-    struct image *loaded;
+    const struct tensors *saved;
+    struct tensors *loaded;
     bool failed, lasting;
     uint64_t pruned[TOLD_PRUNINGS];
     unsigned pruned_count;
@@ -125,9 +125,10 @@ static void submit(struct shard_disk *requests, struct disk_task wanted)
     disk->last = task;
 }
 
-static void save(struct shard_disk *requests, const struct image *image)
+static void save(struct shard_disk *requests, const struct tensors *tensors)
 {
-    submit(requests, (struct disk_task){.kind = TASK_SAVE, .part = image->part, .saved = image});
+    submit(requests,
+           (struct disk_task){.kind = TASK_SAVE, .part = tensors->part, .saved = tensors});
 }
 
 static void load(struct shard_disk *requests, struct part part)

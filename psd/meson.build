@@ -1,31 +1,14 @@
 # The daemon.
-subdir('checkpoint')
+subdir('store')
 subdir('optimizer')
+
+subdir('lane')
 
 core_lib = static_library(
   'core',
-  files(
-    'core/catalog.c',
-    'core/custody.c',
-    'core/delays.c',
-    'core/ending.c',
-    'core/fetches.c',
-    'core/journal.c',
-    'core/lane.c',
-    'core/lanes.c',
-    'core/lifecycle.c',
-    'core/overdue.c',
-    'core/pace.c',
-    'core/pool.c',
-    'core/queue.c',
-    'core/report.c',
-    'core/shard.c',
-    'core/slot.c',
-    'core/snapshots.c',
-    'core/timing.c',
-    'core/transfers.c',
-    'core/workers.c',
-  ),
+  lane_sources,
+  files('job/custody.c', 'job/ending.c', 'job/fetches.c', 'job/lanes.c', 'job/lifecycle.c', 'job/overdue.c', 'job/queue.c', 'job/report.c', 'job/slices.c', 'job/snapshots.c', 'job/timing.c', 'job/workers.c'),
+  files('shard/shard.c', 'store/catalog.c'),
   dependencies: [proto_dep, optimizer_dep],
 )
 core_dep = declare_dependency(link_with: core_lib, dependencies: [proto_dep, optimizer_dep])

@@ -3,7 +3,7 @@
 #define PSD_SERVER_H
 
 #include "proto/net/net.h"
-#include "psd/core/shard.h"
+#include "psd/shard/shard.h"
 
 struct server {
     struct net net; /* the control loop; the owner may add handles to it */

@@ -145,7 +145,7 @@ static void lose_control(void *owner, enum loss loss, const char *reason)
 static void open_control(void *owner)
 {
     struct control *control = owner;
-    remote_open(&control->remote, control->client->config.name, true);
+    remote_open(&control->remote, control->client->config.name, control->client->config.job, true);
 }
 
 static void receive_welcome(struct control *control, const Pb__Welcome *welcome)
@@ -385,7 +385,7 @@ static void send_requests(struct client *client)
     client->broken.untold = false;
     /* What it has set is newer than the job's initial checkpoint. */
     if (member->ask_due && member->has_set && client_shard(client, 0)->remote.checkpoint_dir[0] &&
-        !job_is_in_values(client->config.spec)) {
+        !spec_is_in_values(client->config.spec)) {
         Pb__Want want = PB__WANT__INIT;
         want.persist = true;
         channel_send(queue, &want.base);

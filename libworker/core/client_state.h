@@ -18,8 +18,8 @@
 #include "libworker/core/tracer.h"
 #include "libworker/core/transfers.h"
 #include "proto/bitset.h"
-#include "proto/image.h"
 #include "proto/shard_set.h"
+#include "proto/tensors.h"
 
 enum phase {
     PHASE_DORMANT,    /* no connections: not yet joining, or lost while the caller is in a step */
@@ -127,7 +127,7 @@ struct membership {
     struct link *links;
     uint32_t link_count;
 
-    struct image **parts; /* of a checkpoint that is dealt anew */
+    struct tensors **parts; /* of a checkpoint that is dealt anew */
     uint32_t fetched_parts, fetched_chunks;
 
     uint64_t loaded_step; /* the job had come this far before the values were fetched */

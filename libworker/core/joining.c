@@ -164,7 +164,7 @@ static void log_reset(const struct client *client)
         log_warning(client->log,
                     "a shard has lost its values, so this worker seeds it at step %" PRIu64 "%s",
                     plan->point.step,
-                    job_slots(client->config.spec)
+                    spec_slots(client->config.spec)
                         ? "; with no checkpoint, its optimizer state restarts"
                         : "");
     else if (plan->point.step == 0 && !client->controls[0].remote.address.local)
@@ -259,7 +259,7 @@ void joining_send_seed(void *owner)
     piece.chunk = control->next_seed++;
     if (client->member.parts) {
         const struct chunk *stored = &client->member.parts[0]->layout.chunks[piece.chunk];
-        const struct image *part = client->member.parts[stored->shard];
+        const struct tensors *part = client->member.parts[stored->shard];
         piece_send(part, stored->shard_index, part->array_count, control->remote.channel,
                    &control->gather);
         return;
@@ -276,7 +276,7 @@ void joining_free_parts(struct client *client)
 {
     struct membership *member = &client->member;
     for (uint32_t i = 0; member->parts && member->parts[i]; i++)
-        image_destroy(member->parts[i]);
+        tensors_destroy(member->parts[i]);
     free(member->parts);
     member->parts = NULL;
     member->fetched_parts = 0;
@@ -295,9 +295,9 @@ static void fetch_next_part(struct client *client)
     size_t size = 0;
     uint8_t *job = pack_job(client, &size);
     if (!member->parts)
-        member->parts = calloc(part.count + 1, sizeof(struct image *));
+        member->parts = calloc(part.count + 1, sizeof(struct tensors *));
     if (job && member->parts)
-        member->parts[part.index] = image_create(part, job, size, UINT64_MAX, &error);
+        member->parts[part.index] = tensors_create(part, job, size, UINT64_MAX, &error);
     free(job);
     if (!member->parts || !member->parts[part.index]) {
         client_fail(client, LW_ENOMEM, "cannot deal the checkpoint over these shards: %s",
@@ -318,7 +318,7 @@ static int receive_fetched(struct control *control, const struct frame *frame, s
 {
     struct client *client = control->client;
     struct membership *member = &client->member;
-    struct image *part = member->parts[member->fetched_parts];
+    struct tensors *part = member->parts[member->fetched_parts];
     if (frame->type == MESSAGE_PIECE)
         return piece_store(part, member->fetched_chunks++, frame, error);
     const Pb__Fetched *fetched = frame->header;

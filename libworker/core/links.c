@@ -152,7 +152,7 @@ static void send_work(void *owner)
     work.position = stage->position;
     work.samples = stage->samples;
     work.roster = client->shards.roster_version;
-    work.order = client->shards.order_serial;
+    work.barrier = client->shards.barrier_serial;
     work.own_ns = client->own_ns;
     work.exact = client->member.exact;
     spans_begin_frame(link, &link->push_span, SPAN_PUSH, work.step, pushes, work.n_pushes);

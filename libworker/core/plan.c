@@ -169,7 +169,7 @@ static bool settle_ends(struct survey *survey)
 static struct part find_passed_over(const struct survey *survey)
 {
     const struct view *view = survey->views;
-    uint64_t model = job_fingerprint(survey->planner->spec);
+    uint64_t model = spec_fingerprint(survey->planner->spec);
     for (size_t i = 0; i < view->part_count && !view->named; i++) {
         if (view->parts[i].model == model && view->parts[i].point.step > 0)
             return view->parts[i];
@@ -267,9 +267,9 @@ static uint64_t next_generation(const struct survey *survey, uint64_t job)
 static int compare_for_observer(Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
 {
     ours->async = theirs->async;
-    if (job_compare_shared_settings(ours, theirs, difference) < 0)
+    if (spec_compare_shared_settings(ours, theirs, difference) < 0)
         return -1;
-    return job_compare_shapes(ours, theirs, difference);
+    return spec_compare_shapes(ours, theirs, difference);
 }
 
 static void inherit_terms(Pb__Job *ours, const Pb__Job *theirs, bool returning, bool live)
@@ -290,25 +290,25 @@ static bool compare_with_held(struct survey *survey, bool *same_terms)
     const struct planner *planner = survey->planner;
     const struct view *holder = survey->holder;
     Pb__Job *ours = &survey->plan->spec;
-    struct job held;
+    struct packed_spec held;
     struct error difference;
-    if (job_unpack(&held, holder->job, holder->job_size, &difference) < 0)
+    if (spec_unpack(&held, holder->job, holder->job_size, &difference) < 0)
         return REFUSE(survey, "%s holds a job that makes no sense: %s", holder->address,
                       difference.text);
     bool live = survey->running && holder->workers > 0;
     bool differs = planner->observer ? compare_for_observer(ours, held.spec, &difference) < 0
-                                     : job_compare_model(ours, held.spec, &difference) < 0 ||
-                                           job_compare_method(ours, held.spec, &difference) < 0;
+                                     : spec_compare_model(ours, held.spec, &difference) < 0 ||
+                                           spec_compare_method(ours, held.spec, &difference) < 0;
     *same_terms = planner->observer;
     if (!differs && !planner->observer) {
         inherit_terms(ours, held.spec, planner->joined, live);
-        *same_terms = job_compare_terms(ours, held.spec, &difference) == 0;
+        *same_terms = spec_compare_terms(ours, held.spec, &difference) == 0;
         differs = live && !*same_terms;
     }
     struct error *change = &survey->plan->change;
     bool changes =
-        !differs && !planner->observer && job_compare_settings(ours, held.spec, change) < 0;
-    job_free(&held);
+        !differs && !planner->observer && spec_compare_settings(ours, held.spec, change) < 0;
+    spec_free(&held);
     if (changes && !planner->joined &&
         (holder->lost_lately || (holder->lost_workers && planner->courteous)))
         return WAIT(survey, "the job's own workers, which may be coming back, since %s",
@@ -322,11 +322,11 @@ static bool compare_with_held(struct survey *survey, bool *same_terms)
 
 static bool compare_with_stored(struct survey *survey, const struct view *view)
 {
-    struct job stored;
+    struct packed_spec stored;
     struct error difference;
-    bool differs = job_unpack(&stored, view->job, view->job_size, &difference) < 0 ||
-                   job_compare_model(&survey->plan->spec, stored.spec, &difference) < 0;
-    job_free(&stored);
+    bool differs = spec_unpack(&stored, view->job, view->job_size, &difference) < 0 ||
+                   spec_compare_model(&survey->plan->spec, stored.spec, &difference) < 0;
+    spec_free(&stored);
     return differs && REFUSE(survey,
                              "the checkpoints of %s are of another model: %s. Give psd another "
                              "--checkpoint-dir, " RESTART_ADVICE,
@@ -431,7 +431,7 @@ static bool recover(struct survey *survey, uint64_t job)
     const struct view *view = NULL;
     const struct part *part = newest_part(survey, job, true, &view);
     struct point mine = survey->planner->mine;
-    bool needless = part && !view->named && job_is_in_values(&survey->plan->spec);
+    bool needless = part && !view->named && spec_is_in_values(&survey->plan->spec);
     if (part && (!needless || mine.job != job || point_before(mine, part->point))) {
         survey->plan->could_go_on = needless;
         return roll_back(survey, *part);

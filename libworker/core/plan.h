@@ -4,8 +4,8 @@
 #define LW_CORE_PLAN_H
 
 #include "proto/channel.h"
-#include "proto/job.h"
 #include "proto/point.h"
+#include "proto/spec.h"
 
 /* One shard's State. */
 struct view {

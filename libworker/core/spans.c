@@ -50,7 +50,7 @@ void spans_note_phase(struct client *client)
     if (client->phase == PHASE_CONNECTING && !client->join_span.begin_ns)
         spans_begin(client, &client->join_span, SPAN_JOIN, NO_VARIABLE);
     if (client->phase == PHASE_LINKING)
-        client->ask_slices_ms = 0; /* the shards' journals start with the first request */
+        client->ask_slices_ms = 0; /* the shards' trace_rings start with the first request */
     if (client->phase == PHASE_RUNNING)
         tracer->joined(tracer, client->member.worker, client->plan.point);
     if (client->phase >= PHASE_RUNNING)

@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "psd/core/shard.h"
+#include "psd/shard/shard.h"
 
 #define PAGE_TYPE "text/plain; version=0.0.4; charset=utf-8"
 

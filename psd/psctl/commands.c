@@ -5,8 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "psd/checkpoint/checkpoint.h"
 #include "psd/psctl/resting.h"
+#include "psd/store/checkpoint.h"
 
 #define EXPORT_TRIES 5
 #define RECHECK_TICKS 20
@@ -47,7 +47,7 @@ static int find_job(struct console *console, struct point *point, struct error *
     return 0;
 }
 
-/* An order dies with its generation, so a wait for one looks now and then whether that still runs.
+/* A barrier dies with its generation, so a wait for one looks now and then whether that still runs.
  */
 static int wait_within(struct console *console, struct point job, const char *what,
                        struct error *error)
@@ -63,7 +63,7 @@ static int wait_within(struct console *console, struct point job, const char *wh
     return 0;
 }
 
-static void want_order(struct console *console, bool persist)
+static void want_barrier(struct console *console, bool persist)
 {
     Pb__Want want = PB__WANT__INIT;
     want.persist = persist;
@@ -72,9 +72,9 @@ static void want_order(struct console *console, bool persist)
 
 static bool has_checkpoint_since(const struct console *console, struct point point)
 {
-    const struct order *order = &console_shard(console, 0)->remote.saved;
-    return order->persist && console->shards.settled_serial == order->serial &&
-           (order->point.step >= point.step || order->serial == FINAL_SERIAL);
+    const struct barrier *barrier = &console_shard(console, 0)->remote.saved;
+    return barrier->persist && console->shards.settled_serial == barrier->serial &&
+           (barrier->point.step >= point.step || barrier->serial == FINAL_SERIAL);
 }
 
 static int report_checkpoint(const struct console *console, struct point point)
@@ -102,10 +102,10 @@ static bool is_anyone_busy(const struct console *console)
 /* Shards whose last file failed write it again. Those that have one may have let go of the job. */
 static int checkpoint_resting(struct console *console, struct error *error)
 {
-    struct order end = {.serial = FINAL_SERIAL, .persist = true};
+    struct barrier end = {.serial = FINAL_SERIAL, .persist = true};
     if (resting_find(console, true, &end.point, error) < 0)
         return -1;
-    want_order(console, true);
+    want_barrier(console, true);
     do {
         for (uint64_t until = console->ticks + 2; console->ticks < until;)
             console_wait(console, "the checkpoint");
@@ -122,9 +122,9 @@ static int checkpoint_resting(struct console *console, struct error *error)
     }
     if (resting_find(console, false, &end.point, error) < 0)
         return -1;
-    struct order_room room;
+    struct barrier_room room;
     Pb__Settled settled = PB__SETTLED__INIT;
-    settled.order = order_message(end, &room);
+    settled.barrier = barrier_message(end, &room);
     settled.whole = true;
     console_tell(console, &settled.base);
     console_ask(console, &((Pb__Status)PB__STATUS__INIT).base);
@@ -148,7 +148,7 @@ int command_checkpoint(struct console *console, struct error *error)
         return checkpoint_resting(console, error);
     if (find_job(console, &job, error) < 0)
         return -1;
-    want_order(console, true);
+    want_barrier(console, true);
     while (!has_checkpoint_since(console, job)) {
         if (wait_within(console, job, "the checkpoint", error) < 0 &&
             !has_checkpoint_since(console, job))
@@ -164,16 +164,16 @@ int command_checkpoint(struct console *console, struct error *error)
 
 /* ---- Export */
 
-static int make_images(struct console *console, struct error *error)
+static int make_parts(struct console *console, struct error *error)
 {
-    const struct job *job = &console_shard(console, 0)->job;
+    const struct packed_spec *job = &console_shard(console, 0)->job;
     for (uint32_t i = 0; i < console->shards.count; i++) {
         struct terminal *terminal = console_shard(console, i);
         struct part part = {.index = i, .count = console->shards.count};
-        image_destroy(terminal->image);
-        terminal->image = image_create(part, job->bytes, job->size, UINT64_MAX, error);
+        tensors_destroy(terminal->tensors);
+        terminal->tensors = tensors_create(part, job->bytes, job->size, UINT64_MAX, error);
         terminal->fetched_chunks = 0;
-        if (!terminal->image)
+        if (!terminal->tensors)
             return -1;
     }
     return 0;
@@ -181,18 +181,18 @@ static int make_images(struct console *console, struct error *error)
 
 static int fetch_running(struct console *console, struct point *job, struct error *error)
 {
-    if (find_job(console, job, error) < 0 || make_images(console, error) < 0)
+    if (find_job(console, job, error) < 0 || make_parts(console, error) < 0)
         return -1;
     console_tell(console, &((Pb__Fetch)PB__FETCH__INIT).base);
-    if (find_job(console, job, error) < 0) /* so that every Fetch is there before the order */
+    if (find_job(console, job, error) < 0) /* so that every Fetch is there before the barrier */
         return -1;
-    want_order(console, false);
+    want_barrier(console, false);
     return 0;
 }
 
 static int fetch_resting(struct console *console, struct point *point, struct error *error)
 {
-    if (resting_find(console, true, point, error) < 0 || make_images(console, error) < 0)
+    if (resting_find(console, true, point, error) < 0 || make_parts(console, error) < 0)
         return -1;
     for (uint32_t i = 0; i < console->shards.count; i++) {
         Pb__Point room;
@@ -204,10 +204,10 @@ static int fetch_resting(struct console *console, struct point *point, struct er
     return 0;
 }
 
-static int await_image(struct console *console, const struct terminal *terminal, struct point job,
-                       bool resting, struct error *error)
+static int await_tensors(struct console *console, const struct terminal *terminal, struct point job,
+                         bool resting, struct error *error)
 {
-    while (!terminal->image->part.point.job) {
+    while (!terminal->tensors->part.point.job) {
         if (terminal->fetch_failure.text[0])
             return error_set(error, "%s cannot export: %s", terminal->remote.address.text,
                              terminal->fetch_failure.text);
@@ -215,16 +215,16 @@ static int await_image(struct console *console, const struct terminal *terminal,
             console_wait(console, "the values");
         int result = resting ? console_check(console, error)
                              : wait_within(console, job, "the next step's values", error);
-        if (result < 0 && !terminal->image->part.point.job)
+        if (result < 0 && !terminal->tensors->part.point.job)
             return -1;
     }
     if (resting)
-        terminal->image->part.point = job; /* a last file stands for later steps */
+        terminal->tensors->part.point = job; /* a last file stands for later steps */
     return 0;
 }
 
 /* Each shard of a running job sends its next snapshot. Returns 1 if those were not of one step. */
-static int fetch_images(struct console *console, struct error *error)
+static int fetch_parts(struct console *console, struct error *error)
 {
     struct point job;
     if (look(console, error) < 0)
@@ -235,10 +235,10 @@ static int fetch_images(struct console *console, struct error *error)
     int result = 0;
     for (uint32_t i = 0; i < console->shards.count; i++) {
         const struct terminal *terminal = console_shard(console, i);
-        if (await_image(console, terminal, job, resting, error) < 0)
+        if (await_tensors(console, terminal, job, resting, error) < 0)
             return -1;
-        result |=
-            !point_equal(terminal->image->part.point, console_shard(console, 0)->image->part.point);
+        result |= !point_equal(terminal->tensors->part.point,
+                               console_shard(console, 0)->tensors->part.point);
     }
     return result;
 }
@@ -252,17 +252,17 @@ int command_export(struct console *console, const char *path, struct error *erro
 {
     int result = 1;
     for (int tries = 0; result == 1 && tries < EXPORT_TRIES; tries++)
-        result = fetch_images(console, error);
+        result = fetch_parts(console, error);
     if (result != 0)
         return result < 0
                    ? -1
                    : error_set(error, "checkpoints keep coming between; export one with --from");
-    struct image *images[MAX_SHARDS];
+    struct tensors *parts[MAX_SHARDS];
     for (uint32_t i = 0; i < console->shards.count; i++)
-        images[i] = console_shard(console, i)->image;
-    if (checkpoint_export(path, images, console->shards.count, error) < 0)
+        parts[i] = console_shard(console, i)->tensors;
+    if (checkpoint_export(path, parts, console->shards.count, error) < 0)
         return -1;
-    struct point point = console_shard(console, 0)->image->part.point;
+    struct point point = console_shard(console, 0)->tensors->part.point;
     shard_set_send_stored(&console->shards, point); /* if it is the end */
     console_ask(console, &((Pb__Status)PB__STATUS__INIT).base);
     print_exported(point, path);

@@ -38,7 +38,7 @@ static void introduce(void *owner)
     struct error whole;
     net_process_name(name, sizeof name);
     error_format(&whole, "psctl on %s", name);
-    remote_open(&((struct terminal *)owner)->remote, whole.text, false);
+    remote_open(&((struct terminal *)owner)->remote, whole.text, DEFAULT_JOB, false);
 }
 
 static int keep_state(struct terminal *terminal, const struct frame *frame, struct error *error)
@@ -49,12 +49,12 @@ static int keep_state(struct terminal *terminal, const struct frame *frame, stru
                 : scratch_unpack(&terminal->state_scratch, &pb__state__descriptor, packed,
                                  pb__state__pack(frame->header, packed), MAX_REPORT_BYTES);
     free(packed);
-    job_free(&terminal->job);
+    spec_free(&terminal->job);
     if (!terminal->state)
         return error_set(error, "out of memory for its state");
     return frame->payload_size == 0
                ? 0
-               : job_unpack(&terminal->job, frame->payload, frame->payload_size, error);
+               : spec_unpack(&terminal->job, frame->payload, frame->payload_size, error);
 }
 
 static int receive_answer(struct terminal *terminal, const struct frame *frame, struct error *error)
@@ -80,16 +80,16 @@ static int receive_answer(struct terminal *terminal, const struct frame *frame, 
 static int receive_fetched(struct terminal *terminal, const struct frame *frame,
                            struct error *error)
 {
-    struct image *image = terminal->image;
-    if (!image || image->part.point.job)
+    struct tensors *tensors = terminal->tensors;
+    if (!tensors || tensors->part.point.job)
         return frame_unexpected(frame, error);
     if (frame->type == MESSAGE_PIECE)
-        return piece_store(image, terminal->fetched_chunks++, frame, error);
+        return piece_store(tensors, terminal->fetched_chunks++, frame, error);
     const Pb__Fetched *fetched = frame->header;
-    image->part.point = point_from(fetched->point);
+    tensors->part.point = point_from(fetched->point);
     error_format(&terminal->fetch_failure, "%s", fetched->failure);
     if (!*fetched->failure &&
-        (terminal->fetched_chunks != image->chunk_count || !image->part.point.job))
+        (terminal->fetched_chunks != tensors->chunk_count || !tensors->part.point.job))
         return error_set(error, "it sent only part of its values");
     return 0;
 }
@@ -268,8 +268,8 @@ void console_close(struct console *console)
     for (uint32_t i = 0; i < console->shards.count; i++) {
         scratch_free(&console->terminals[i].scratch);
         scratch_free(&console->terminals[i].state_scratch);
-        job_free(&console->terminals[i].job);
-        image_destroy(console->terminals[i].image);
+        spec_free(&console->terminals[i].job);
+        tensors_destroy(console->terminals[i].tensors);
     }
     shard_set_free(&console->shards);
     free(console->terminals);

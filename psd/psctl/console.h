@@ -3,9 +3,9 @@
 #define PSD_PSCTL_CONSOLE_H
 
 #include "proto/base/log.h"
-#include "proto/image.h"
 #include "proto/net/net.h"
 #include "proto/shard_set.h"
+#include "proto/tensors.h"
 
 struct terminal {
     struct remote remote;
@@ -21,10 +21,10 @@ struct terminal {
     struct scratch scratch;
     Pb__State *state; /* the same */
     struct scratch state_scratch;
-    struct job job; /* from that, if it had one */
-    bool unstored;  /* as its newest heartbeat says */
+    struct packed_spec job; /* from that, if it had one */
+    bool unstored;          /* as its newest heartbeat says */
 
-    struct image *image; /* being fetched */
+    struct tensors *tensors; /* being fetched */
     uint32_t fetched_chunks;
     struct error fetch_failure;
 };

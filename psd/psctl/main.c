@@ -7,8 +7,8 @@
 #include <string.h>
 
 #include "proto/base/flags.h"
-#include "psd/checkpoint/checkpoint.h"
 #include "psd/psctl/commands.h"
+#include "psd/store/checkpoint.h"
 
 enum verb {
     VERB_STATUS,

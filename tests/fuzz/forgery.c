@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "psd/core/shard_state.h"
+#include "psd/job/shard_state.h"
 
 #define MAX_EVENTS 500 /* of the moves, each of which counts as a few */
 #define LAST_EVENTS 100
@@ -172,7 +172,7 @@ static size_t make_payload(struct input *input, enum message_type type, uint8_t 
     const struct chunk *chunk = &world.layout->chunks[kind / 4 % world.layout->chunk_count];
     size_t size = kind % 4 == 3 ? input_take(input) : chunk_wire_bytes(chunk, kind % 4 == 2);
     if ((type == MESSAGE_PUT || type == MESSAGE_GOT) && kind % 4 == 1)
-        size *= 1 + input_take(input) % IMAGE_MAX_ARRAYS;
+        size *= 1 + input_take(input) % MAX_TENSOR_ARRAYS;
     memset(to, input_take(input), size);
     return size;
 }

@@ -7,7 +7,7 @@
 struct terminal {
     struct remote remote;
     struct console *console;
-    struct image *image;
+    struct tensors *tensors;
     uint32_t fetched_chunks;
 };
 
@@ -26,7 +26,7 @@ static struct console *running;
 
 static void on_opened(void *owner)
 {
-    remote_open(&((struct terminal *)owner)->remote, "psctl", false);
+    remote_open(&((struct terminal *)owner)->remote, "psctl", DEFAULT_JOB, false);
 }
 
 static void on_lost(void *owner, enum loss loss, const char *reason)
@@ -62,30 +62,30 @@ static void receive_report(struct console *console)
 
 static int receive_piece(struct terminal *terminal, const struct frame *frame, struct error *error)
 {
-    if (!terminal->image) {
+    if (!terminal->tensors) {
         uint8_t job[1024];
         struct part part = {.index = terminal->remote.index, .count = terminal->remote.count};
-        terminal->image =
-            image_create(part, job, pb__job__pack(&world.spec, job), UINT64_MAX, error);
+        terminal->tensors =
+            tensors_create(part, job, pb__job__pack(&world.spec, job), UINT64_MAX, error);
     }
-    if (!terminal->image)
+    if (!terminal->tensors)
         return -1;
-    return piece_store(terminal->image, terminal->fetched_chunks++, frame, error);
+    return piece_store(terminal->tensors, terminal->fetched_chunks++, frame, error);
 }
 
 static void receive_fetched(struct terminal *terminal, const Pb__Fetched *fetched)
 {
     struct console *console = terminal->console;
-    const struct image *image = terminal->image;
+    const struct tensors *tensors = terminal->tensors;
     bool all = ++console->fetches == console->shards.count;
     if (all && console->end.job)
         shard_set_send_stored(&console->shards, console->end);
     console->done |= all || (*fetched->failure && !console->end.job);
     struct point point = point_from(fetched->point);
     struct epoch *epoch = world.harmed ? NULL : model_epoch_of(point);
-    for (uint32_t i = 0; epoch && image && i < image->chunk_count; i++) {
-        const struct chunk *chunk = &image->layout.chunks[image->numbers[i]];
-        model_check_exported(epoch, image->numbers[i], image->arrays[0] + chunk->shard_offset,
+    for (uint32_t i = 0; epoch && tensors && i < tensors->chunk_count; i++) {
+        const struct chunk *chunk = &tensors->layout.chunks[tensors->numbers[i]];
+        model_check_exported(epoch, tensors->numbers[i], tensors->arrays[0] + chunk->shard_offset,
                              point.step);
         sim_cases[CASE_EXPORT]++;
     }
@@ -124,7 +124,7 @@ void console_kill(void)
     wire_sever(&running->process, false);
     wire_free(&running->process);
     for (uint32_t i = 0; i < running->shards.count; i++)
-        image_destroy(running->terminals[i].image);
+        tensors_destroy(running->terminals[i].tensors);
     shard_set_free(&running->shards);
     running = NULL;
 }
@@ -132,7 +132,7 @@ void console_kill(void)
 static void on_tick(struct timer *timer)
 {
     struct console *console = CONTAINER_OF(timer, struct console, tick);
-    /* Its user gives up, perhaps in the middle of carrying an order. */
+    /* Its user gives up, perhaps in the middle of carrying a barrier. */
     if (console->done || one_in(8)) {
         console_kill();
         return;

@@ -1,11 +1,11 @@
 /* Checkpoint folders. As in psd, a file appears whole or not at all, and damage is found either by
  * the scan at the start or by reading it. */
-#include "psd/core/shard_state.h"
+#include "psd/job/shard_state.h"
 #include "tests/sim/model.h"
 
 struct file {
     struct file *next;
-    struct image *image;
+    struct tensors *tensors;
     uint32_t folder;
     uint64_t written_us;
     enum {
@@ -27,7 +27,7 @@ struct task {
         SET_ASIDE,
     } kind;
     struct part part;
-    const struct image *image;
+    const struct tensors *tensors;
     struct file *file;
 };
 
@@ -41,27 +41,27 @@ static bool is_in_folder(const struct file *file, const struct server *server)
 static struct file *find(const struct server *server, struct part part)
 {
     for (struct file *file = world.files; file; file = file->next) {
-        if (is_in_folder(file, server) && part_equal(file->image->part, part))
+        if (is_in_folder(file, server) && part_equal(file->tensors->part, part))
             return file;
     }
     return NULL;
 }
 
-static struct image *copy_image(const struct image *from)
+static struct tensors *copy_tensors(const struct tensors *from)
 {
     struct error error;
-    struct image *to =
-        image_create(from->part, from->job.bytes, from->job.size, UINT64_MAX, &error);
+    struct tensors *to =
+        tensors_create(from->part, from->job.bytes, from->job.size, UINT64_MAX, &error);
     if (!to)
         sim_fail("%s", error.text);
     for (uint32_t i = 0; i < from->chunk_count; i++)
-        image_copy_chunk(to, from, &from->layout.chunks[from->numbers[i]]);
+        tensors_copy_chunk(to, from, &from->layout.chunks[from->numbers[i]]);
     return to;
 }
 
 static bool serves(const struct file *file, struct point point)
 {
-    struct part part = file->image->part;
+    struct part part = file->tensors->part;
     return part.point.job == point.job && part.point.generation == point.generation &&
            (part.last ? part.point.step <= point.step : part.point.step == point.step);
 }
@@ -70,17 +70,17 @@ static struct point newest(uint64_t job, uint64_t before_us, unsigned worst_heal
 {
     struct point best = {0};
     for (const struct file *file = world.files; file; file = file->next) {
-        struct part part = file->image->part;
+        struct part part = file->tensors->part;
         if ((job ? part.point.job != job : part.initial) ||
             (best.job && !point_before(best, part.point)) || file->health > worst_health ||
             file->written_us >= before_us)
             continue;
         uint32_t found = 0;
         for (const struct file *other = world.files; other; other = other->next) {
-            if (serves(other, part.point) && other->image->part.count == part.count &&
-                (job || !other->image->part.initial) && other->health <= worst_health &&
+            if (serves(other, part.point) && other->tensors->part.count == part.count &&
+                (job || !other->tensors->part.initial) && other->health <= worst_health &&
                 other->written_us < before_us)
-                found |= 1U << other->image->part.index;
+                found |= 1U << other->tensors->part.index;
         }
         if (found == (1U << part.count) - 1)
             best = part.point;
@@ -97,16 +97,16 @@ const struct version *disk_version(struct point point, uint32_t chunk)
 {
     const struct file *first = NULL, *best = NULL;
     for (const struct file *file = world.files; file; file = file->next) {
-        if (file->health != SOUND || !serves(file, point) || file->image->part.initial)
+        if (file->health != SOUND || !serves(file, point) || file->tensors->part.initial)
             continue;
         first = first ? first : file;
         require(file->epoch == first->epoch, "the checkpoint of step %" PRIu64 " mixes two runs",
                 point.step);
-        require(file->image->part.point.position <= point.position,
+        require(file->tensors->part.point.position <= point.position,
                 "the job resumes at sample %" PRIu64 ", and a file of its checkpoint is further",
                 point.position);
         if (file->versions[chunk] &&
-            (!best || point_before(best->image->part.point, file->image->part.point)))
+            (!best || point_before(best->tensors->part.point, file->tensors->part.point)))
             best = file;
     }
     const struct version *version = best ? best->versions[chunk] : NULL;
@@ -123,8 +123,8 @@ static uint32_t count_files(const struct file *like)
 {
     uint32_t count = 0;
     for (const struct file *file = world.files; file; file = file->next)
-        count += file->health != GONE && file->image->part.index == like->image->part.index &&
-                 file->image->part.point.job == like->image->part.point.job;
+        count += file->health != GONE && file->tensors->part.index == like->tensors->part.index &&
+                 file->tensors->part.point.job == like->tensors->part.point.job;
     return count;
 }
 
@@ -133,10 +133,10 @@ static void write_file(struct server *server, const struct task *task)
     struct file *replaced = find(server, task->part), *file = task->file;
     if (replaced)
         replaced->health = GONE;
-    file->image = copy_image(task->image);
-    for (uint32_t i = 0; i < file->image->chunk_count && !world.unchecked && !task->part.initial;
+    file->tensors = copy_tensors(task->tensors);
+    for (uint32_t i = 0; i < file->tensors->chunk_count && !world.unchecked && !task->part.initial;
          i++)
-        model_check_stored(file->image, i, file->versions[file->image->numbers[i]]);
+        model_check_stored(file->tensors, i, file->versions[file->tensors->numbers[i]]);
     file->folder = server->index;
     file->written_us = world.now_us;
     file->next = world.files;
@@ -150,10 +150,10 @@ static void write_file(struct server *server, const struct task *task)
 /* `replaced`: its shard has begun another job. */
 static void remove_file(struct file *file, bool replaced)
 {
-    bool initial = file->image->part.initial;
+    bool initial = file->tensors->part.initial;
     require(world.harmed || initial || count_files(file) > 2,
             "a shard keeps fewer than two checkpoints");
-    uint64_t job = file->image->part.point.job;
+    uint64_t job = file->tensors->part.point.job;
     struct point before = newest(job, UINT64_MAX, CUT);
     file->health = GONE;
     require(world.lost_folder || (initial && replaced) ||
@@ -170,14 +170,14 @@ static void on_task(struct timer *timer)
     if (task->next)
         timer_arm(timer, below(world.disk_us));
     if (task->kind == SAVE && world.full_until_us[server->index] > world.now_us) {
-        shard_saved(server->shard, task->image, "the disk is full");
+        shard_saved(server->shard, task->tensors, "the disk is full");
     } else if (task->kind == SAVE) {
         write_file(server, task);
-        shard_saved(server->shard, task->image, NULL);
+        shard_saved(server->shard, task->tensors, NULL);
     } else if (task->kind == LOAD && world.unreadable_until_us[server->index] > world.now_us) {
         shard_loaded(server->shard, NULL, "the disk does not answer", false);
     } else if (task->kind == LOAD && file && file->health == SOUND) {
-        shard_loaded(server->shard, copy_image(file->image), NULL, false);
+        shard_loaded(server->shard, copy_tensors(file->tensors), NULL, false);
     } else if (task->kind == LOAD) {
         shard_loaded(server->shard, NULL, file ? "a file is damaged" : "a file is gone", true);
     } else if (task->kind == REMOVE && file) {
@@ -199,16 +199,17 @@ static void submit(struct shard_disk *requests, struct task wanted)
     disk->last = task;
 }
 
-static void save(struct shard_disk *requests, const struct image *image)
+static void save(struct shard_disk *requests, const struct tensors *tensors)
 {
     struct server *server = CONTAINER_OF(requests, struct server, disk.requests);
     struct file *file = sim_alloc(sizeof *file);
     model_watch(server);
     file->epoch = server->epoch;
-    for (uint32_t i = 0; i < image->chunk_count && !world.unchecked && !image->part.initial; i++)
-        file->versions[image->numbers[i]] = model_snapshot(server->epoch, image, i);
+    for (uint32_t i = 0; i < tensors->chunk_count && !world.unchecked && !tensors->part.initial;
+         i++)
+        file->versions[tensors->numbers[i]] = model_snapshot(server->epoch, tensors, i);
     submit(requests,
-           (struct task){.kind = SAVE, .part = image->part, .image = image, .file = file});
+           (struct task){.kind = SAVE, .part = tensors->part, .tensors = tensors, .file = file});
 }
 
 static void load(struct shard_disk *requests, struct part part)
@@ -237,11 +238,11 @@ void disk_open(struct server *server)
                                                 keep, "/folder", world.named_folder};
     server->disk.timer = (struct timer){.fire = on_task, .owner = &server->process};
     for (struct file *file = world.files; file; file = file->next) {
-        const struct image *image = file->image;
+        const struct tensors *tensors = file->tensors;
         file->folder %= world.shard_count;
-        bool own = image->part.index == server->index && image->part.count == world.shard_count;
+        bool own = tensors->part.index == server->index && tensors->part.count == world.shard_count;
         if (is_in_folder(file, server) && file->health != CUT && (world.named_folder || own))
-            shard_found(server->shard, image->part, image->job.bytes, image->job.size);
+            shard_found(server->shard, tensors->part, tensors->job.bytes, tensors->job.size);
     }
 }
 
@@ -262,8 +263,8 @@ void disk_damage_one(void)
 {
     for (struct file *file = world.files; file; file = file->next) {
         if (file->health == SOUND && one_in(2)) {
-            trace("FAULT: file %u of step %" PRIu64 " is damaged", file->image->part.index,
-                  file->image->part.point.step);
+            trace("FAULT: file %u of step %" PRIu64 " is damaged", file->tensors->part.index,
+                  file->tensors->part.point.step);
             file->health = one_in(2) ? FLIPPED : CUT;
             return;
         }
@@ -280,5 +281,5 @@ void disk_lose_folder(const struct server *server)
 void disk_free(void)
 {
     for (const struct file *file = world.files; file; file = file->next)
-        image_destroy(file->image);
+        tensors_destroy(file->tensors);
 }

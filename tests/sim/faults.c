@@ -1,7 +1,7 @@
 /* What goes wrong. Each seed allows a few kinds, and strikes after random numbers of events, often
  * again while the last fault is being recovered from. */
 #include "libworker/core/client_state.h"
-#include "psd/core/shard_state.h"
+#include "psd/job/shard_state.h"
 #include "tests/sim/sim.h"
 
 /* Around the timeout, or far to either side of it. */

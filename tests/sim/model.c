@@ -2,7 +2,7 @@
 #include "tests/sim/model.h"
 
 #include "proto/base/bf16.h"
-#include "psd/core/shard_state.h"
+#include "psd/job/shard_state.h"
 
 static struct epoch *epochs;
 static struct version *all_versions[SIM_CHUNKS];
@@ -107,22 +107,23 @@ static bool holds(const struct version *version, uint32_t chunk, const float *va
     return true;
 }
 
-static bool is_stored(const struct image *image, uint32_t index, const struct version *version)
+static bool is_stored(const struct tensors *tensors, uint32_t index, const struct version *version)
 {
-    const struct chunk *chunk = &image->layout.chunks[image->numbers[index]];
-    for (unsigned i = 0; version && i < image->array_count; i++) {
-        if (memcmp(image->arrays[i] + chunk->shard_offset, version->arrays[i],
+    const struct chunk *chunk = &tensors->layout.chunks[tensors->numbers[index]];
+    for (unsigned i = 0; version && i < tensors->array_count; i++) {
+        if (memcmp(tensors->arrays[i] + chunk->shard_offset, version->arrays[i],
                    chunk->count * sizeof(float)) != 0)
             return false;
     }
-    return version && image->updates[index] == version->updates;
+    return version && tensors->updates[index] == version->updates;
 }
 
-void model_check_stored(const struct image *image, uint32_t index, const struct version *version)
+void model_check_stored(const struct tensors *tensors, uint32_t index,
+                        const struct version *version)
 {
-    require(is_stored(image, index, version),
-            "chunk %u of shard %u is not what step %" PRIu64 " starts from", image->numbers[index],
-            image->part.index, image->part.point.step);
+    require(is_stored(tensors, index, version),
+            "chunk %u of shard %u is not what step %" PRIu64 " starts from",
+            tensors->numbers[index], tensors->part.index, tensors->part.point.step);
 }
 
 /* ---- The start of a generation */
@@ -309,15 +310,16 @@ void model_check_exported(struct epoch *epoch, uint32_t chunk, const float *valu
             "the export of chunk %u is not of step %" PRIu64, chunk, step);
 }
 
-const struct version *model_snapshot(struct epoch *epoch, const struct image *image, uint32_t index)
+const struct version *model_snapshot(struct epoch *epoch, const struct tensors *tensors,
+                                     uint32_t index)
 {
-    uint32_t chunk = image->numbers[index];
+    uint32_t chunk = tensors->numbers[index];
     const struct version *version = epoch->chunks[chunk].newest;
     if (!world.spec.async)
-        version = version_at(epoch, chunk, image->part.point.step);
-    while (world.spec.async && version && !is_stored(image, index, version))
+        version = version_at(epoch, chunk, tensors->part.point.step);
+    while (world.spec.async && version && !is_stored(tensors, index, version))
         version = version->parent;
-    model_check_stored(image, index, version);
+    model_check_stored(tensors, index, version);
     return version;
 }
 

@@ -41,7 +41,7 @@ struct version {
     uint32_t origin; /* the worker whose initial values it descends from */
     uint32_t gradient_count;
     const struct gradient *gradients;
-    float arrays[IMAGE_MAX_ARRAYS][SIM_CHUNK_ELEMENTS];
+    float arrays[MAX_TENSOR_ARRAYS][SIM_CHUNK_ELEMENTS];
 };
 
 void model_start(void);
@@ -87,10 +87,11 @@ void model_use(struct turn *turn);
 /* The job ended at this place in the data stream. */
 void model_check_end(const struct epoch *epoch, uint64_t position);
 
-/* The version that a checkpoint must hold of the image's chunk at `index`. */
-const struct version *model_snapshot(struct epoch *epoch, const struct image *image,
+/* The version that a checkpoint must hold of the tensors's chunk at `index`. */
+const struct version *model_snapshot(struct epoch *epoch, const struct tensors *tensors,
                                      uint32_t index);
-void model_check_stored(const struct image *image, uint32_t index, const struct version *version);
+void model_check_stored(const struct tensors *tensors, uint32_t index,
+                        const struct version *version);
 
 /* ---- transfers.c */
 

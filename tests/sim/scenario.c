@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "libworker/core/client_state.h"
-#include "psd/core/shard_state.h"
+#include "psd/job/shard_state.h"
 #include "tests/sim/model.h"
 
 #define ROUND_US (300 * MS)

@@ -1,7 +1,7 @@
 /* The shell of a shard. Its lanes run in turns, between the shard's own events. */
 #include <stdio.h>
 
-#include "psd/core/shard_state.h"
+#include "psd/job/shard_state.h"
 #include "tests/sim/model.h"
 
 static void on_lane(struct shard_host *host UNUSED, uint32_t lane UNUSED, void (*call)(void *),

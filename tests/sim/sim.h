@@ -24,7 +24,7 @@
 #include "libworker/arena.h"
 #include "libworker/core/client.h"
 #include "libworker/core/tracer.h"
-#include "psd/core/shard.h"
+#include "psd/shard/shard.h"
 
 #define MS ((uint64_t)1000) /* the clock counts microseconds */
 #define SIM_SHARDS 8

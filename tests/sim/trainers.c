@@ -88,7 +88,7 @@ static void check_plan(const struct trainer *trainer)
         holds |= trainer->client->views[i].point.job == plan->point.job;
         tidying |= world.servers[i] && world.servers[i]->disk.first;
     }
-    bool spared = !world.named_folder && job_is_in_values(&world.spec); /* a rollback */
+    bool spared = !world.named_folder && spec_is_in_values(&world.spec); /* a rollback */
     bool discarded = tidying && world.restarted; /* its files are being set aside */
     require(!newest.job || keeps_all || discarded ||
                 (spared && !point_before(trainer->client->point, newest)) ||
@@ -111,7 +111,7 @@ static void check_plan(const struct trainer *trainer)
                 world.now_us > trainer->connected_us + 900 * MS,
             "%s seeds a shard with old values, and gives no other worker the chance",
             trainer->process.name);
-    require(!plan->state_lost || !world.checkpoints || job_is_in_values(&world.spec) ||
+    require(!plan->state_lost || !world.checkpoints || spec_is_in_values(&world.spec) ||
                 world.disk_harmed || world.restarted || plan->point.step == 0,
             "%s seeds a shard whose optimizer state should be in a checkpoint",
             trainer->process.name);
@@ -468,6 +468,7 @@ struct trainer *trainer_start(struct habits habits)
         .initial = make_initial(trainer->number),
         .rates = &trainer->rate,
         .name = process->name,
+        .job = DEFAULT_JOB,
         .samples = between(1, 4),
         .quorum = habits.quorum,
         .restart = habits.restart,

@@ -39,7 +39,7 @@ static struct transfer *make_transfer(const struct errand *errand)
         .has_value = errand->put,
         .has_state = trained,
         .elements = extent->count,
-        .array_count = errand->put + (trained ? job_slots(&world.spec) : 0),
+        .array_count = errand->put + (trained ? spec_slots(&world.spec) : 0),
     });
     if (!transfer)
         sim_fail("out of memory");

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "proto/base/bf16.h"
-#include "psd/core/shard_state.h"
+#include "psd/job/shard_state.h"
 #include "psd/optimizer/optimizer.h"
 #include "tests/sim/model.h"
 
@@ -16,7 +16,7 @@ static const struct kernels *real;
 static struct gradient **gradients;
 static uint32_t gradient_count, gradient_room;
 
-/* Whole numbers that bf16 holds, and whose weighted sums float holds, so no order rounds them. */
+/* Whole numbers that bf16 holds, and whose weighted sums float holds, so no barrier rounds them. */
 static float element(uint32_t serial, uint32_t i)
 {
     uint32_t byte = i < SERIAL_DIGITS ? serial >> 8 * i : (serial + i) * 0x9E3779B1 >> 24;
@@ -219,7 +219,7 @@ static const struct version *advance(struct epoch *epoch, uint32_t chunk, struct
 static const struct server *find_owner(const float *value, uint32_t *index)
 {
     for (uint32_t i = 0; i < world.shard_count; i++) {
-        const struct image *live = world.servers[i] ? world.servers[i]->shard->live : NULL;
+        const struct tensors *live = world.servers[i] ? world.servers[i]->shard->live : NULL;
         for (*index = 0; live && *index < live->chunk_count; ++*index) {
             if (live->arrays[0] + live->layout.chunks[live->numbers[*index]].shard_offset == value)
                 return world.servers[i];
@@ -234,7 +234,7 @@ static bool spy_apply(const struct update *update)
         return real->apply(update);
     uint32_t index = 0;
     const struct server *server = find_owner(update->value, &index);
-    const struct image *live = server->shard->live;
+    const struct tensors *live = server->shard->live;
     struct history *history = &server->epoch->chunks[live->numbers[index]];
     require(!history->sum || update->earlier.data == history->sum_at ||
                 update->last.data == history->sum_at,

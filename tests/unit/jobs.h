@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-#include "proto/job.h"
+#include "proto/spec.h"
 
 #define TEST_VARIABLES 64
 

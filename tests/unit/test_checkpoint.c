@@ -2,8 +2,8 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include "psd/checkpoint/checkpoint.h"
-#include "psd/checkpoint/format.h"
+#include "psd/store/checkpoint.h"
+#include "psd/store/format.h"
 #include "tests/unit/testing.h"
 
 #define JOB 0xABCDEF0123456789
@@ -29,7 +29,7 @@ static float value_at(uint64_t step, unsigned array, uint32_t variable, uint64_t
 }
 
 /* An Adam job with a weight of `rows` x 3, an empty variable and a scalar. */
-static struct image *image_of(struct part part, uint64_t rows)
+static struct tensors *tensors_of(struct part part, uint64_t rows)
 {
     uint64_t shapes[][2] = {{rows, 3}, {0, 2}, {0}};
     char *names[] = {"weight", "empty", "scale"};
@@ -50,28 +50,29 @@ static struct image *image_of(struct part part, uint64_t rows)
     spec.variables = pointers;
     spec.optimizer = &optimizer;
     uint8_t packed[256];
-    struct image *image = image_create(part, packed, pb__job__pack(&spec, packed), GIB, &error);
-    assert_non_null(image);
+    struct tensors *tensors =
+        tensors_create(part, packed, pb__job__pack(&spec, packed), GIB, &error);
+    assert_non_null(tensors);
 
-    for (uint32_t i = 0; i < image->chunk_count; i++) {
-        const struct chunk *chunk = &image->layout.chunks[image->numbers[i]];
-        uint64_t first = chunk->offset - image->layout.variables[chunk->variable].offset;
-        image->updates[i] = part.point.step + i;
-        for (unsigned a = 0; a < image->array_count; a++) {
+    for (uint32_t i = 0; i < tensors->chunk_count; i++) {
+        const struct chunk *chunk = &tensors->layout.chunks[tensors->numbers[i]];
+        uint64_t first = chunk->offset - tensors->layout.variables[chunk->variable].offset;
+        tensors->updates[i] = part.point.step + i;
+        for (unsigned a = 0; a < tensors->array_count; a++) {
             for (uint32_t e = 0; e < chunk->count; e++)
-                image->arrays[a][chunk->shard_offset + e] =
+                tensors->arrays[a][chunk->shard_offset + e] =
                     value_at(part.point.step, a, chunk->variable, first + e);
         }
     }
-    return image;
+    return tensors;
 }
 
 static void write_part(const char *folder, struct part part, uint64_t rows)
 {
-    struct image *image = image_of(part, rows);
+    struct tensors *tensors = tensors_of(part, rows);
     assert_int_equal(checkpoint_prepare(folder, part.index, &error), 0);
-    assert_int_equal(checkpoint_write(folder, image, &error), 0);
-    image_destroy(image);
+    assert_int_equal(checkpoint_write(folder, tensors, &error), 0);
+    tensors_destroy(tensors);
 }
 
 static void flip(const char *folder, struct part part, off_t bit)
@@ -99,15 +100,15 @@ static int scan(const char *folder)
     return checkpoint_scan(folder, &keeper, count_part, &count, &error) < 0 ? -1 : count;
 }
 
-static void reads_back_all_that_an_image_holds(void **state UNUSED)
+static void reads_back_all_that_an_tensors_holds(void **state UNUSED)
 {
     /* The last of 9 shards holds nothing. */
     for (uint32_t index = 0; index < 9; index += 4) {
         struct part part = part_of(7, index, 9);
         write_part("a/b/", part, 7000);
-        struct image *written = image_of(part, 7000);
+        struct tensors *written = tensors_of(part, 7000);
         part.point.position = 0;
-        struct image *read = NULL;
+        struct tensors *read = NULL;
         assert_int_equal(checkpoint_read("a/b", part, GIB, &read, &error), PART_GOOD);
         assert_non_null(read);
         assert_memory_equal(&read->part, &written->part, sizeof part);
@@ -115,11 +116,11 @@ static void reads_back_all_that_an_image_holds(void **state UNUSED)
         for (unsigned a = 0; a < 3; a++)
             assert_memory_equal(read->arrays[a], written->arrays[a],
                                 read->elements * sizeof(float));
-        image_destroy(written);
-        image_destroy(read);
+        tensors_destroy(written);
+        tensors_destroy(read);
     }
     assert_int_equal(scan("a/b"), 3);
-    struct image *none = NULL;
+    struct tensors *none = NULL;
     assert_int_equal(checkpoint_read("a/b", part_of(7, 0, 9), 100, &none, &error), PART_UNREADABLE);
     assert_contains(error.text, "--max-memory");
 }
@@ -133,7 +134,7 @@ static void notices_any_flipped_bit(void **state UNUSED)
     assert_int_equal(stat(path.text, &status), 0);
     for (off_t bit = 0; bit < 8 * status.st_size; bit++) {
         flip(".", part, bit);
-        struct image *none = NULL;
+        struct tensors *none = NULL;
         assert_int_equal(checkpoint_read(".", part, GIB, &none, &error), PART_DAMAGED);
         assert_contains(error.text, path.text);
         int found = scan(".");
@@ -231,7 +232,7 @@ static void exports_the_newest_that_is_whole(void **state UNUSED)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        scratch_test(reads_back_all_that_an_image_holds),
+        scratch_test(reads_back_all_that_an_tensors_holds),
         scratch_test(notices_any_flipped_bit),
         scratch_test(refuses_a_later_format_and_skips_a_renamed_file),
         scratch_test(touches_only_its_own_files),

@@ -1,6 +1,6 @@
 /* What the cores spend on a simulated job that runs: no allocation for a step, and nothing much for
  * a connection that is not part of the job. */
-#include "psd/core/shard_state.h"
+#include "psd/job/shard_state.h"
 #include "tests/sim/sim.h"
 #include "tests/unit/testing.h"
 
@@ -41,7 +41,7 @@ static void begin_long_job(uint64_t seed)
 /* A buffer may still meet a larger frame than it has held, once. */
 static void a_step_allocates_nothing(void **state UNUSED)
 {
-    sim_tracer.slices_came = NULL; /* fetching a journal does allocate, ten times a second */
+    sim_tracer.slices_came = NULL; /* fetching a trace_ring does allocate, ten times a second */
     for (uint64_t seed = 0; seed < 12; seed++) {
         begin_long_job(seed);
         uint64_t before = allocations - sim_allocations;

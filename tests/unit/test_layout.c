@@ -10,7 +10,7 @@ static struct layout lay_out(const struct test_job *job, uint32_t shards)
 {
     struct layout layout;
     struct error error;
-    assert_int_equal(job_check(&job->spec, &error), 0);
+    assert_int_equal(spec_check(&job->spec, &error), 0);
     assert_int_equal(layout_init(&layout, &job->spec, shards, &error), 0);
     return layout;
 }

@@ -1,6 +1,6 @@
 /* The token queue: what each token says, and who has to wait for one. */
 #include "proto/base/util.h"
-#include "psd/core/queue.h"
+#include "psd/job/queue.h"
 #include "tests/unit/testing.h"
 
 static Pb__Job spec;

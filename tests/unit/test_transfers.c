@@ -1,6 +1,6 @@
 /* A Get, Got or Put that makes no sense costs its sender the connection, and the simulated job
  * nothing else. */
-#include "psd/core/shard_state.h"
+#include "psd/job/shard_state.h"
 #include "tests/sim/sim.h"
 #include "tests/unit/testing.h"
 

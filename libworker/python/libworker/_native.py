@@ -53,6 +53,7 @@ class OptionsStruct(ctypes.Structure):
         ("log_level", c_int),
         ("log", LogFunction),
         ("log_context", c_void_p),
+        ("job", c_char_p),
     )
 
 

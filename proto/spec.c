@@ -1,0 +1,370 @@
+#include "proto/spec.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/bounds.h"
+
+#define MAX_UNPACKED_BYTES (256 * MIB)
+
+static const char *const kind_names[] = {"trained", "averaged", "frozen"};
+static const char *const optimizer_names[] = {"SGD", "RMSProp", "Adam", "AdamW"};
+
+uint64_t variable_elements(const Pb__Variable *variable)
+{
+    uint64_t count = 1;
+    for (size_t i = 0; i < variable->n_shape; i++)
+        count *= variable->shape[i];
+    return count;
+}
+
+unsigned spec_slots(const Pb__Job *spec)
+{
+    const Pb__Optimizer *optimizer = spec->optimizer;
+    if (optimizer->kind == JOB_ADAM || optimizer->kind == JOB_ADAMW)
+        return 2;
+    return (optimizer->kind == JOB_RMSPROP) + (optimizer->momentum != 0);
+}
+
+bool spec_is_in_values(const Pb__Job *spec)
+{
+    return spec_slots(spec) == 0 && !spec->bf16 && !spec->deterministic;
+}
+
+static uint64_t mix(uint64_t hash, uint64_t number)
+{
+    hash ^= number;
+    return random_next(&hash);
+}
+
+uint64_t spec_fingerprint(const Pb__Job *spec)
+{
+    uint64_t hash = mix(mix(0, spec->optimizer->kind), spec_slots(spec));
+    for (size_t i = 0; i < spec->n_variables; i++) {
+        const Pb__Variable *variable = spec->variables[i];
+        hash = mix(mix(hash, variable->kind), variable->n_shape);
+        for (size_t d = 0; d < variable->n_shape; d++)
+            hash = mix(hash, variable->shape[d]);
+        for (const char *letter = variable->name; *letter; letter++)
+            hash = mix(hash, (uint8_t)*letter);
+    }
+    return hash;
+}
+
+int spec_check_variable(const Pb__Variable *variable, struct error *error)
+{
+    const char *name = variable->name;
+    if (!*name || strlen(name) > MAX_NAME_BYTES)
+        return error_set(error, "a variable's name must have 1 to %d bytes, and '%.40s' has %zu",
+                         MAX_NAME_BYTES, name, strlen(name));
+    if (variable->kind >= COUNT_OF(kind_names))
+        return error_set(error, "variable '%s' must be trained, averaged or frozen", name);
+    if (variable->n_shape > MAX_RANK)
+        return error_set(error, "variable '%s' has more than %d dimensions", name, MAX_RANK);
+    uint64_t count = 1;
+    for (size_t i = 0; i < variable->n_shape; i++) {
+        if (variable->shape[i] > MAX_ELEMENTS ||
+            __builtin_mul_overflow(count, variable->shape[i], &count) || count > MAX_ELEMENTS)
+            return error_set(error, "variable '%s' is larger than the limit of 1 TiB", name);
+    }
+    return 0;
+}
+
+static int check_range(const char *name, double value, double below, struct error *error)
+{
+    if (value >= 0 && value < below)
+        return 0;
+    if (isinf(below))
+        return error_set(error, "%s is %g, and must be finite and not negative", name, value);
+    return error_set(error, "%s is %g, and must be at least 0 and below %g", name, value, below);
+}
+
+static int check_optimizer(const Pb__Optimizer *optimizer, struct error *error)
+{
+    if (!optimizer || optimizer->kind >= COUNT_OF(optimizer_names))
+        return error_set(error, "the optimizer must be SGD, RMSProp, Adam or AdamW");
+    if (check_range("momentum", optimizer->momentum, INFINITY, error) < 0 ||
+        check_range("alpha", optimizer->alpha, INFINITY, error) < 0 ||
+        check_range("beta1", optimizer->beta1, 1, error) < 0 ||
+        check_range("beta2", optimizer->beta2, 1, error) < 0 ||
+        check_range("epsilon", optimizer->epsilon, INFINITY, error) < 0)
+        return -1;
+    if (optimizer->nesterov && (optimizer->kind != JOB_SGD || optimizer->momentum == 0))
+        return error_set(error, "Nesterov needs SGD with a momentum above 0");
+    if (optimizer->n_weight_decays == 0 || optimizer->n_weight_decays > MAX_GROUPS)
+        return error_set(error, "a job must have 1 to %d groups", MAX_GROUPS);
+    for (size_t i = 0; i < optimizer->n_weight_decays; i++) {
+        if (check_range("weight decay", optimizer->weight_decays[i], INFINITY, error) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+int spec_check_setting(const char *name, const char *value, struct error *error)
+{
+    if (!*name || strlen(name) > MAX_NAME_BYTES || strlen(value) > MAX_NAME_BYTES)
+        return error_set(error,
+                         "the setting '%.40s' needs a name, and neither that nor its value may be "
+                         "over %d bytes",
+                         name, MAX_NAME_BYTES);
+    return 0;
+}
+
+int spec_check_options(const Pb__Job *spec, struct error *error)
+{
+    if (check_optimizer(spec->optimizer, error) < 0)
+        return -1;
+    if (strlen(spec->data) > MAX_NAME_BYTES)
+        return error_set(error, "the description of the data is over %d bytes", MAX_NAME_BYTES);
+    if (spec->steps >= MAX_COUNTER || spec->total_samples >= MAX_COUNTER)
+        return error_set(error, "a job's length must be below 2^62; 0 stands for no limit");
+    if (spec->async && (spec->aggregate || spec->deterministic))
+        return error_set(error, "%s needs sync mode",
+                         spec->aggregate ? "aggregate" : "deterministic");
+    if (!spec->async && spec->max_staleness)
+        return error_set(error, "max staleness needs async mode");
+    if (spec->aggregate && spec->deterministic)
+        return error_set(error, "aggregate lets the fastest workers win, so it cannot be "
+                                "deterministic; choose one of the two");
+    return 0;
+}
+
+static int by_text(const void *a, const void *b)
+{
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static int check_names_differ(const Pb__Job *spec, struct error *error)
+{
+    const char **names = malloc(spec->n_variables * sizeof *names);
+    if (!names)
+        return error_set(error, "out of memory");
+    for (size_t i = 0; i < spec->n_variables; i++)
+        names[i] = spec->variables[i]->name;
+    qsort(names, spec->n_variables, sizeof *names, by_text);
+    int result = 0;
+    for (size_t i = 1; i < spec->n_variables && result == 0; i++) {
+        if (strcmp(names[i - 1], names[i]) == 0)
+            result = error_set(error, "two variables are named '%s'; rename one", names[i]);
+    }
+    free(names);
+    return result;
+}
+
+int spec_check(const Pb__Job *spec, struct error *error)
+{
+    if (spec_check_options(spec, error) < 0)
+        return -1;
+    if (spec->n_settings > MAX_SETTINGS)
+        return error_set(error, "a job has at most %d settings", MAX_SETTINGS);
+    for (size_t i = 0; i < spec->n_settings; i++) {
+        if (spec_check_setting(spec->settings[i]->name, spec->settings[i]->value, error) < 0)
+            return -1;
+    }
+    if (spec->n_variables == 0 || spec->n_variables > MAX_VARIABLES)
+        return error_set(error, "a job must declare 1 to %d variables, and this one has %zu",
+                         MAX_VARIABLES, spec->n_variables);
+    uint64_t total = 0;
+    for (size_t i = 0; i < spec->n_variables; i++) {
+        const Pb__Variable *variable = spec->variables[i];
+        if (spec_check_variable(variable, error) < 0)
+            return -1;
+        if (variable->group >= spec->optimizer->n_weight_decays)
+            return error_set(error, "the group of variable '%s' does not exist", variable->name);
+        total += variable_elements(variable);
+        if (total > MAX_ELEMENTS)
+            return error_set(error, "the variables are larger than the limit of 1 TiB");
+    }
+    return check_names_differ(spec, error);
+}
+
+int spec_unpack(struct packed_spec *job, const void *bytes, size_t size, struct error *error)
+{
+    *job = (struct packed_spec){.bytes = malloc(size + 1), .size = size};
+    if (!job->bytes)
+        return error_set(error, "out of memory");
+    if (size > 0)
+        memcpy(job->bytes, bytes, size);
+    job->spec =
+        scratch_unpack(&job->scratch, &pb__job__descriptor, job->bytes, size, MAX_UNPACKED_BYTES);
+    if (job->spec ? spec_check(job->spec, error) < 0
+                  : error_set(error, "the description of the job is malformed")) {
+        spec_free(job);
+        return -1;
+    }
+    return 0;
+}
+
+void spec_free(struct packed_spec *job)
+{
+    scratch_free(&job->scratch);
+    free(job->bytes);
+    *job = (struct packed_spec){0};
+}
+
+struct shape_text {
+    char text[MAX_RANK * 14];
+};
+
+static struct shape_text shape_text(const Pb__Variable *variable)
+{
+    struct shape_text shape = {"a scalar"};
+    int at = 0;
+    for (size_t i = 0; i < variable->n_shape; i++)
+        at += snprintf(shape.text + at, sizeof shape.text - (size_t)at, "%s%" PRIu64, i ? "x" : "",
+                       variable->shape[i]);
+    return shape;
+}
+
+static int compare_variable(size_t index, const Pb__Variable *ours, const Pb__Variable *theirs,
+                            struct error *difference)
+{
+    if (strcmp(ours->name, theirs->name) != 0)
+        return error_set(difference, "variable %zu is '%s' here and '%s' there", index, ours->name,
+                         theirs->name);
+    bool same_shape = ours->n_shape == theirs->n_shape;
+    for (size_t i = 0; same_shape && i < ours->n_shape; i++)
+        same_shape = ours->shape[i] == theirs->shape[i];
+    if (!same_shape) {
+        struct shape_text here = shape_text(ours), there = shape_text(theirs);
+        return error_set(difference, "variable '%s' is %s here and %s there", ours->name, here.text,
+                         there.text);
+    }
+    return 0;
+}
+
+static bool numbers_differ(const char *name, double ours, double theirs, struct error *difference)
+{
+    if (ours != theirs)
+        error_format(difference, "%s is %.15g here and %.15g there", name, ours, theirs);
+    return ours != theirs;
+}
+
+static bool words_differ(const char *name, const char *ours, const char *theirs,
+                         struct error *difference)
+{
+    bool differ = strcmp(ours, theirs) != 0;
+    if (differ)
+        error_format(difference, "%s is '%s' here and '%s' there", name, ours, theirs);
+    return differ;
+}
+
+static const char *on_or_off(bool on)
+{
+    return on ? "on" : "off";
+}
+
+int spec_compare_shapes(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
+{
+    size_t common = min_u64(ours->n_variables, theirs->n_variables);
+    for (size_t i = 0; i < common; i++) {
+        if (compare_variable(i, ours->variables[i], theirs->variables[i], difference) < 0)
+            return -1;
+    }
+    if (ours->n_variables > common)
+        return error_set(difference, "variable '%s' is missing there",
+                         ours->variables[common]->name);
+    if (theirs->n_variables > common)
+        return error_set(difference, "variable '%s' is missing here",
+                         theirs->variables[common]->name);
+    return 0;
+}
+
+int spec_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
+{
+    if (spec_compare_shapes(ours, theirs, difference) < 0)
+        return -1;
+    for (size_t i = 0; i < ours->n_variables; i++) {
+        const Pb__Variable *here = ours->variables[i], *there = theirs->variables[i];
+        if (here->kind != there->kind)
+            return error_set(difference, "variable '%s' is %s here and %s there", here->name,
+                             kind_names[here->kind], kind_names[there->kind]);
+    }
+    const Pb__Optimizer *a = ours->optimizer, *b = theirs->optimizer;
+    bool differ = words_differ("the optimizer", optimizer_names[a->kind], optimizer_names[b->kind],
+                               difference) ||
+                  (spec_slots(ours) != spec_slots(theirs) &&
+                   numbers_differ("momentum", a->momentum, b->momentum, difference));
+    return differ ? -1 : 0;
+}
+
+int spec_compare_method(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
+{
+    const Pb__Optimizer *a = ours->optimizer, *b = theirs->optimizer;
+    if (words_differ("the mode", ours->async ? "async" : "sync", theirs->async ? "async" : "sync",
+                     difference) ||
+        words_differ("the data", ours->data, theirs->data, difference) ||
+        words_differ("Nesterov", on_or_off(a->nesterov), on_or_off(b->nesterov), difference) ||
+        numbers_differ("momentum", a->momentum, b->momentum, difference) ||
+        numbers_differ("alpha", a->alpha, b->alpha, difference) ||
+        numbers_differ("beta1", a->beta1, b->beta1, difference) ||
+        numbers_differ("beta2", a->beta2, b->beta2, difference) ||
+        numbers_differ("epsilon", a->epsilon, b->epsilon, difference))
+        return -1;
+    for (size_t i = 0; i < min_u64(ours->n_variables, theirs->n_variables); i++) {
+        if (numbers_differ("weight decay", a->weight_decays[ours->variables[i]->group],
+                           b->weight_decays[theirs->variables[i]->group], difference))
+            return error_wrap(difference, "variable '%s'", ours->variables[i]->name);
+    }
+    return 0;
+}
+
+static const char *setting_of(const Pb__Job *spec, const char *name)
+{
+    for (size_t i = 0; i < spec->n_settings; i++) {
+        if (strcmp(spec->settings[i]->name, name) == 0)
+            return spec->settings[i]->value;
+    }
+    return NULL;
+}
+
+int spec_compare_shared_settings(const Pb__Job *ours, const Pb__Job *theirs,
+                                 struct error *difference)
+{
+    for (size_t i = 0; i < ours->n_settings; i++) {
+        const Pb__Setting *own = ours->settings[i];
+        const char *other = setting_of(theirs, own->name);
+        if (other && words_differ(own->name, own->value, other, difference))
+            return -1;
+    }
+    return 0;
+}
+
+static bool has_more_settings(const Pb__Job *spec, const Pb__Job *other, const char *where,
+                              struct error *difference)
+{
+    for (size_t i = 0; i < spec->n_settings; i++) {
+        const Pb__Setting *own = spec->settings[i];
+        if (!setting_of(other, own->name))
+            return error_set(difference, "%s is '%s' %s", own->name, own->value, where) < 0;
+    }
+    return false;
+}
+
+int spec_compare_settings(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
+{
+    bool differ = spec_compare_shared_settings(ours, theirs, difference) < 0 ||
+                  has_more_settings(ours, theirs, "here and unset there", difference) ||
+                  has_more_settings(theirs, ours, "there and unset here", difference);
+    return differ ? -1 : 0;
+}
+
+int spec_compare_terms(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
+{
+    bool differ =
+        words_differ("the wire format", ours->bf16 ? "bf16" : "fp32",
+                     theirs->bf16 ? "bf16" : "fp32", difference) ||
+        words_differ("deterministic", on_or_off(ours->deterministic),
+                     on_or_off(theirs->deterministic), difference) ||
+        numbers_differ("the length in steps", (double)ours->steps, (double)theirs->steps,
+                       difference) ||
+        numbers_differ("the length in samples", (double)ours->total_samples,
+                       (double)theirs->total_samples, difference) ||
+        numbers_differ("aggregate", ours->aggregate, theirs->aggregate, difference) ||
+        numbers_differ("max staleness", ours->max_staleness, theirs->max_staleness, difference) ||
+        spec_compare_settings(ours, theirs, difference) < 0;
+    return differ ? -1 : 0;
+}

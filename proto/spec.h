@@ -1,0 +1,70 @@
+/* The description of a job: checking it, unpacking it, and naming how two differ. */
+#ifndef PSD_PROTO_SPEC_H
+#define PSD_PROTO_SPEC_H
+
+#include <stdbool.h>
+
+#include "proto/base/error.h"
+#include "proto/psd.pb-c.h"
+#include "proto/scratch.h"
+
+/* The numbers are those of libworker.h, and are stored in checkpoints. */
+enum variable_kind {
+    VARIABLE_TRAINED,
+    VARIABLE_AVERAGED,
+    VARIABLE_FROZEN,
+};
+
+enum job_optimizer {
+    JOB_SGD,
+    JOB_RMSPROP,
+    JOB_ADAM,
+    JOB_ADAMW,
+};
+
+/* A checked job, with the bytes that it came from. */
+struct packed_spec {
+    Pb__Job *spec;
+    uint8_t *bytes;
+    size_t size;
+    struct scratch scratch;
+};
+
+int spec_unpack(struct packed_spec *job, const void *bytes, size_t size, struct error *error);
+void spec_free(struct packed_spec *job);
+
+int spec_check_variable(const Pb__Variable *variable, struct error *error);
+
+int spec_check_setting(const char *name, const char *value, struct error *error);
+
+/* Everything but the variables and the settings. */
+int spec_check_options(const Pb__Job *spec, struct error *error);
+int spec_check(const Pb__Job *spec, struct error *error);
+
+/* Of a checked variable. */
+uint64_t variable_elements(const Pb__Variable *variable);
+
+/* How many floats of optimizer state each element has. */
+unsigned spec_slots(const Pb__Job *spec);
+
+/* Whether the values that workers hold are all that the job needs to go on: it has no optimizer
+ * state, they are not rounded, and it does not promise the same bits after a broken step. */
+bool spec_is_in_values(const Pb__Job *spec);
+
+/* A hash of what spec_compare_model() compares. */
+uint64_t spec_fingerprint(const Pb__Job *spec);
+
+/* Each returns -1 and names the first difference, or 0 if there is none. The model is what gives
+ * stored values their meaning: the variables, and the kind of optimizer state. The method is the
+ * mode, the optimizer's settings and the data. The terms are the rest. */
+int spec_compare_shapes(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
+int spec_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
+int spec_compare_method(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
+int spec_compare_terms(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
+
+/* Of the terms, the settings alone; and those that both have, which an observer must match. */
+int spec_compare_settings(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
+int spec_compare_shared_settings(const Pb__Job *ours, const Pb__Job *theirs,
+                                 struct error *difference);
+
+#endif

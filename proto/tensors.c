@@ -1,0 +1,104 @@
+#include "proto/tensors.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "proto/pages.h"
+
+static int allocate_arrays(struct tensors *tensors)
+{
+    tensors->numbers = calloc(tensors->chunk_count + 1, sizeof *tensors->numbers);
+    tensors->updates = calloc(tensors->chunk_count + 1, sizeof *tensors->updates);
+    if (!tensors->numbers || !tensors->updates)
+        return -1;
+    layout_lane(&tensors->layout, tensors->part.index, 0, 1, tensors->numbers);
+    for (unsigned i = 0; i < tensors->array_count; i++) {
+        tensors->arrays[i] = pages_alloc(tensors->elements * sizeof(float));
+        if (!tensors->arrays[i])
+            return -1;
+    }
+    return 0;
+}
+
+int tensors_check_size(double bytes, uint64_t max_bytes, struct error *error)
+{
+    if (bytes <= (double)max_bytes)
+        return 0;
+    return error_set(error,
+                     "its share of the job needs %.1f MiB, and its limit is %.1f MiB; use more "
+                     "shards, or raise psd's --max-memory",
+                     bytes / MIB, (double)max_bytes / MIB);
+}
+
+static int fill(struct tensors *tensors, uint64_t max_bytes, struct error *error)
+{
+    if (layout_init(&tensors->layout, tensors->job.spec, tensors->part.count, error) < 0)
+        return -1;
+    tensors->array_count = 1 + spec_slots(tensors->job.spec);
+    tensors->elements = tensors->layout.shares[tensors->part.index].elements;
+    tensors->chunk_count = tensors->layout.shares[tensors->part.index].chunk_count;
+    double bytes = (double)tensors->elements * sizeof(float) * tensors->array_count;
+    if (tensors_check_size(bytes, max_bytes, error) < 0)
+        return -1;
+    if (allocate_arrays(tensors) < 0)
+        return error_set(error, "out of memory for %.1f MiB of the job", bytes / MIB);
+    return 0;
+}
+
+struct tensors *tensors_create(struct part part, const void *job, size_t job_size,
+                               uint64_t max_bytes, struct error *error)
+{
+    struct tensors *tensors = calloc(1, sizeof *tensors);
+    if (!tensors) {
+        error_format(error, "out of memory");
+        return NULL;
+    }
+    tensors->part = part;
+    if (spec_unpack(&tensors->job, job, job_size, error) < 0 ||
+        fill(tensors, max_bytes, error) < 0) {
+        tensors_destroy(tensors);
+        return NULL;
+    }
+    return tensors;
+}
+
+struct tensors *tensors_borrow(const struct tensors *of, struct part part)
+{
+    struct tensors *tensors = malloc(sizeof *tensors);
+    if (tensors) {
+        *tensors = *of;
+        tensors->part = part;
+        tensors->borrowed = true;
+    }
+    return tensors;
+}
+
+void tensors_drop_state(struct tensors *tensors)
+{
+    while (tensors->array_count > 1)
+        pages_free(tensors->arrays[--tensors->array_count], tensors->elements * sizeof(float));
+}
+
+void tensors_destroy(struct tensors *tensors)
+{
+    if (!tensors || tensors->borrowed) {
+        free(tensors);
+        return;
+    }
+    for (unsigned i = 0; i < tensors->array_count; i++)
+        pages_free(tensors->arrays[i], tensors->elements * sizeof(float));
+    free(tensors->numbers);
+    free(tensors->updates);
+    layout_free(&tensors->layout);
+    spec_free(&tensors->job);
+    free(tensors);
+}
+
+void tensors_copy_chunk(struct tensors *to, const struct tensors *from, const struct chunk *chunk)
+{
+    unsigned arrays = chunk->kind == VARIABLE_TRAINED ? to->array_count : 1;
+    for (unsigned i = 0; i < arrays; i++)
+        memcpy(to->arrays[i] + chunk->shard_offset, from->arrays[i] + chunk->shard_offset,
+               chunk->count * sizeof(float));
+    to->updates[chunk->shard_index] = from->updates[chunk->shard_index];
+}

@@ -1,0 +1,55 @@
+/* Everything that one shard holds of a job at one moment: its live state, a snapshot of that, or
+ * the contents of a checkpoint file. */
+#ifndef PSD_PROTO_TENSORS_H
+#define PSD_PROTO_TENSORS_H
+
+#include "proto/layout.h"
+#include "proto/point.h"
+
+#define MAX_TENSOR_ARRAYS 3
+
+struct tensors {
+    struct part part;
+    struct packed_spec job;
+    struct layout layout; /* of the job, over part.count shards */
+
+    /* The values, then each array of optimizer state. A chunk lies at its shard_offset. */
+    float *arrays[MAX_TENSOR_ARRAYS];
+    unsigned array_count;
+    uint64_t elements; /* in each array */
+
+    bool borrowed; /* all but `part` is another tensors's */
+
+    /* These go by a chunk's shard_index. */
+    uint32_t chunk_count;
+    uint32_t *numbers; /* in the layout */
+    uint64_t *updates; /* how often the optimizer has been applied */
+};
+
+/* Unpacks and checks the job, and makes arrays of zeros for `part`. Refuses a share of the job
+ * whose arrays would take over `max_bytes`, before allocating them. */
+struct tensors *tensors_create(struct part part, const void *job, size_t job_size,
+                               uint64_t max_bytes, struct error *error);
+
+/* `of` under another part, without a copy. It must outlive the result. NULL when out of memory. */
+struct tensors *tensors_borrow(const struct tensors *of, struct part part);
+
+/* Leaves only the values. */
+void tensors_drop_state(struct tensors *tensors);
+
+static inline uint64_t tensors_bytes(const struct tensors *tensors)
+{
+    return tensors->elements * sizeof(float) * tensors->array_count;
+}
+
+/* The refusal of a job that is too large. */
+int tensors_check_size(double bytes, uint64_t max_bytes, struct error *error);
+
+/* `tensors` may be NULL. */
+void tensors_destroy(struct tensors *tensors);
+
+/* Copies one chunk between two parts of the same part of the same model, as far as `to` has
+ * its arrays. */
+void tensors_copy_chunk(struct tensors *to, const struct tensors *from, const struct chunk *chunk);
+
+#endif

@@ -1,0 +1,390 @@
+#include "psd/job/queue.h"
+
+#include <string.h>
+
+#include "proto/base/util.h"
+
+void queue_init(struct queue *queue, const Pb__Job *spec, uint64_t step, uint64_t position,
+                const struct queue_hooks *hooks, void *context)
+{
+    memset(queue, 0, sizeof *queue);
+    queue->spec = spec;
+    queue->hooks = hooks;
+    queue->context = context;
+    queue->next_step = step;
+    queue->position = position;
+}
+
+static bool is_rostered(const struct member *member)
+{
+    return member->first_step != NO_STEP;
+}
+
+/* ---- Steps and slices */
+
+static uint64_t steps_left(const struct queue *queue)
+{
+    uint64_t limit = queue->spec->steps ? queue->spec->steps : MAX_COUNTER - 1;
+    return limit - min_u64(limit, queue->next_step) + queue->spare_step_count;
+}
+
+static uint64_t samples_after(const struct queue *queue, uint64_t position)
+{
+    uint64_t limit = queue->spec->total_samples ? queue->spec->total_samples : MAX_COUNTER - 1;
+    return limit - min_u64(limit, position);
+}
+
+static bool is_exhausted(const struct queue *queue)
+{
+    return queue->stopped || queue->over || steps_left(queue) == 0 ||
+           (samples_after(queue, queue->position) == 0 && queue->spare_slice_count == 0);
+}
+
+static void take_slice(struct queue *queue, uint64_t wanted, Pb__Token *token)
+{
+    if (queue->spare_slice_count == 0) {
+        token->first_sample = queue->position;
+        token->samples = min_u64(wanted, samples_after(queue, queue->position));
+        queue->position += token->samples;
+        return;
+    }
+    struct slice *spare = &queue->spare_slices[queue->spare_slice_count - 1];
+    token->first_sample = spare->first;
+    token->samples = min_u64(wanted, spare->count);
+    spare->first += token->samples;
+    spare->count -= token->samples;
+    queue->spare_slice_count -= spare->count == 0;
+}
+
+/* Takes back the spares that lie at the very end, as if they had never been given out. */
+static void rewind_spares(struct queue *queue)
+{
+    for (uint32_t i = 0; i < queue->spare_slice_count; i++) {
+        struct slice *spare = &queue->spare_slices[i];
+        if (spare->first + spare->count == queue->position) {
+            queue->position = spare->first;
+            *spare = queue->spare_slices[--queue->spare_slice_count];
+            i = UINT32_MAX; /* start over */
+        }
+    }
+    for (uint32_t i = 0; i < queue->spare_step_count; i++) {
+        if (queue->spare_steps[i] + 1 == queue->next_step) {
+            queue->next_step--;
+            queue->spare_steps[i] = queue->spare_steps[--queue->spare_step_count];
+            i = UINT32_MAX;
+        }
+    }
+}
+
+static uint64_t batch_sum(const struct queue *queue)
+{
+    uint64_t sum = 0;
+    for (uint32_t i = 0; i < queue->member_count; i++)
+        sum += queue->members[i]->samples;
+    return sum;
+}
+
+static void issue(struct queue *queue, struct member *member, struct ticket *ticket)
+{
+    ticket->issued = true;
+    member->asking = false;
+    member->issued_samples += ticket->token.samples;
+    queue->hooks->token(queue->context, member, &ticket->token);
+}
+
+static void tell_last(struct queue *queue, struct member *member)
+{
+    queue->over = true;
+    member->asking = false;
+    queue->hooks->last(queue->context, member);
+}
+
+uint32_t queue_missing(const struct queue *queue, uint64_t now_ms)
+{
+    uint32_t quorum = 0;
+    if (queue->rostered > 0 || is_exhausted(queue))
+        return 0;
+    for (uint32_t i = 0; i < queue->member_count; i++) {
+        const struct member *member = queue->members[i];
+        if (member->quorum > quorum &&
+            (!member->quorum_until_ms || now_ms < member->quorum_until_ms))
+            quorum = member->quorum;
+    }
+    return quorum > queue->member_count ? quorum - queue->member_count : 0;
+}
+
+static void put_all_on_roster(struct queue *queue, uint64_t clock)
+{
+    queue->roster_version += queue->rostered < queue->member_count;
+    queue->rostered = queue->member_count;
+    for (uint32_t i = 0; i < queue->member_count; i++) {
+        struct member *member = queue->members[i];
+        if (!is_rostered(member)) {
+            member->first_step = member->next_step = queue->next_step;
+            member->clock = clock;
+        }
+    }
+}
+
+/* ---- Sync mode */
+
+static void open_step(struct queue *queue)
+{
+    put_all_on_roster(queue, 0);
+    queue->hooks->opening(queue->context);
+    Pb__Token common = PB__TOKEN__INIT;
+    common.step = queue->next_step++;
+    common.world = queue->holders = queue->member_count;
+    common.position = queue->position;
+    common.step_samples = common.stride = batch_sum(queue);
+    for (uint32_t rank = 0; rank < common.world; rank++) {
+        struct member *member = queue->members[rank];
+        struct ticket *ticket = &member->tickets[common.step % 2];
+        *ticket = (struct ticket){.token = common, .valid = true};
+        ticket->token.rank = rank;
+        take_slice(queue, member->samples, &ticket->token);
+    }
+    uint64_t next = queue->position;
+    for (uint32_t rank = 0; rank < common.world; rank++) {
+        struct member *member = queue->members[rank];
+        Pb__Token *token = &member->tickets[common.step % 2].token;
+        token->end_position = queue->position;
+        token->next_first_sample = next;
+        if (steps_left(queue) > 0)
+            token->next_samples = min_u64(member->samples, samples_after(queue, next));
+        next += member->samples;
+    }
+}
+
+/* Whether somebody may yet hand back a slice, which one more step would then train on. */
+static bool has_open_tickets(const struct queue *queue)
+{
+    for (uint32_t i = 0; i < queue->member_count && !queue->over && !queue->spec->aggregate; i++) {
+        const struct member *member = queue->members[i];
+        if (is_rostered(member) && (!member->asking || member->next_step < queue->next_step))
+            return true;
+    }
+    return false;
+}
+
+/* Returns whether others may now be answered. */
+static bool serve_sync(struct queue *queue, struct member *member, uint64_t now_ms)
+{
+    bool opens = !is_rostered(member) || member->next_step == queue->next_step;
+    if (opens) {
+        /* A newcomer has not seen the values of the newest step, so it cannot open another. */
+        bool may_open = is_rostered(member) || queue->rostered == 0 || queue->over;
+        if (!may_open || queue_missing(queue, now_ms) > 0)
+            return false;
+        if (is_exhausted(queue) && has_open_tickets(queue))
+            return false;
+        if (is_exhausted(queue)) {
+            tell_last(queue, member);
+            return true;
+        }
+        open_step(queue);
+    }
+    /* A backup worker skips the steps that went on without it. */
+    uint64_t kept = queue->spec->aggregate ? 1 : 2;
+    uint64_t step = max_u64(member->next_step + kept, queue->next_step) - kept;
+    member->next_step = step + 1;
+    issue(queue, member, &member->tickets[step % 2]);
+    return opens;
+}
+
+/* ---- Async mode */
+
+static bool can_serve(const struct queue *queue, const struct member *member)
+{
+    return !queue->over && (member->tickets[1].valid || !is_exhausted(queue));
+}
+
+/* Of those who still have work. */
+static uint64_t slowest_clock(const struct queue *queue)
+{
+    uint64_t slowest = UINT64_MAX;
+    for (uint32_t i = 0; i < queue->member_count; i++) {
+        const struct member *member = queue->members[i];
+        if (is_rostered(member) && (!member->asking || can_serve(queue, member)))
+            slowest = min_u64(slowest, member->clock);
+    }
+    return slowest == UINT64_MAX ? 0 : slowest;
+}
+
+static void reserve(struct queue *queue, struct member *member)
+{
+    queue->hooks->opening(queue->context);
+    struct ticket *ticket = &member->tickets[1];
+    *ticket = (struct ticket){.token = PB__TOKEN__INIT, .valid = true};
+    ticket->token.step = queue->spare_step_count ? queue->spare_steps[--queue->spare_step_count]
+                                                 : queue->next_step++;
+    take_slice(queue, member->samples, &ticket->token);
+}
+
+static bool all_flushed(const struct queue *queue)
+{
+    for (uint32_t i = 0; i < queue->member_count; i++) {
+        if (!queue->members[i]->asking || !queue->members[i]->flushed ||
+            queue->members[i]->tickets[1].valid)
+            return false;
+    }
+    return true;
+}
+
+static void issue_async(struct queue *queue, struct member *member)
+{
+    if (!member->tickets[1].valid)
+        reserve(queue, member);
+    member->tickets[0] = member->tickets[1];
+    member->tickets[1].valid = false;
+    Pb__Token *token = &member->tickets[0].token;
+    while (queue->members[token->rank] != member)
+        token->rank++;
+    token->world = queue->member_count;
+    token->position = token->first_sample;
+    token->end_position = token->first_sample + token->samples;
+    token->step_samples = batch_sum(queue);
+    token->held = member->held;
+
+    /* The forecast is a reservation. Near the end there is none, so that all finish together. */
+    if (!is_exhausted(queue) && steps_left(queue) > 2 * (uint64_t)token->world &&
+        samples_after(queue, queue->position) > 2 * token->step_samples) {
+        reserve(queue, member);
+        token->next_first_sample = member->tickets[1].token.first_sample;
+        token->next_samples = member->tickets[1].token.samples;
+    }
+    issue(queue, member, &member->tickets[0]);
+}
+
+static bool serve_async(struct queue *queue, struct member *member, uint64_t now_ms)
+{
+    bool joins = !is_rostered(member);
+    uint32_t bound = queue->spec->max_staleness;
+    if (joins && queue_missing(queue, now_ms) == 0)
+        put_all_on_roster(queue, slowest_clock(queue));
+    if (!can_serve(queue, member) && (queue->over || all_flushed(queue))) {
+        tell_last(queue, member);
+        return true;
+    }
+    if (is_rostered(member) && can_serve(queue, member) &&
+        !(bound && member->clock >= slowest_clock(queue) + bound))
+        issue_async(queue, member);
+    member->held = member->asking;
+    return joins || bound;
+}
+
+/* ---- Events */
+
+static bool serve(struct queue *queue, struct member *member, uint64_t now_ms)
+{
+    return queue->spec->async ? serve_async(queue, member, now_ms)
+                              : serve_sync(queue, member, now_ms);
+}
+
+void queue_advance(struct queue *queue, uint64_t now_ms)
+{
+    /* An answer late in the first round may allow one to an earlier member. */
+    for (int round = 0; round < 2; round++) {
+        for (uint32_t i = 0; i < queue->member_count; i++) {
+            if (queue->members[i]->asking)
+                serve(queue, queue->members[i], now_ms);
+        }
+    }
+}
+
+void queue_add(struct queue *queue, struct member *member, uint64_t now_ms)
+{
+    uint32_t at = queue->member_count++;
+    for (; at > 0 && queue->members[at - 1]->id > member->id; at--)
+        queue->members[at] = queue->members[at - 1];
+    queue->members[at] = member;
+    member->first_step = NO_STEP;
+    member->held = true; /* the values that it joined with grow old until it starts */
+    queue_advance(queue, now_ms);
+}
+
+void queue_ask(struct queue *queue, struct member *member, bool flushed, uint64_t now_ms)
+{
+    if (queue->spec->async && member->tickets[0].valid) {
+        member->tickets[0].valid = false;
+        member->clock++;
+    }
+    member->asking = true;
+    member->flushed = flushed;
+    if (serve(queue, member, now_ms))
+        queue_advance(queue, now_ms);
+}
+
+static bool is_unused(const struct queue *queue, const struct ticket *ticket, uint64_t used)
+{
+    if (!ticket->valid || queue->over)
+        return false;
+    if (!ticket->issued || used == NO_STEP)
+        return !ticket->issued;
+    return queue->spec->async ? ticket->token.step + 1 != used : ticket->token.step >= used;
+}
+
+static void hand_back(struct queue *queue, const Pb__Token *token)
+{
+    if (token->samples > 0 && queue->spare_slice_count < MAX_SPARES)
+        queue->spare_slices[queue->spare_slice_count++] =
+            (struct slice){token->first_sample, token->samples};
+    if (queue->spec->async) {
+        if (queue->spare_step_count < MAX_SPARES)
+            queue->spare_steps[queue->spare_step_count++] = token->step;
+    } else if (token->step + 1 == queue->next_step && queue->holders > 0 && --queue->holders == 0) {
+        queue->next_step--;
+    }
+}
+
+void queue_remove(struct queue *queue, struct member *member, uint64_t used, uint64_t now_ms)
+{
+    uint32_t at = 0;
+    while (queue->members[at] != member)
+        at++;
+    for (queue->member_count--; at < queue->member_count; at++)
+        queue->members[at] = queue->members[at + 1];
+    if (is_rostered(member)) {
+        queue->rostered--;
+        queue->roster_version++;
+    }
+    for (size_t i = 0; i < COUNT_OF(member->tickets); i++) {
+        if (is_unused(queue, &member->tickets[i], used))
+            hand_back(queue, &member->tickets[i].token);
+    }
+    if (queue->spec->async || queue->rostered == 0)
+        rewind_spares(queue);
+    queue_advance(queue, now_ms);
+}
+
+bool queue_awaits(const struct queue *queue, const struct member *member)
+{
+    bool anyone_asks = false;
+    for (uint32_t i = 0; i < queue->member_count; i++)
+        anyone_asks |= queue->members[i]->asking;
+    if (!anyone_asks || !queue->spec->async || !is_rostered(member))
+        return false;
+    if (is_exhausted(queue))
+        return !member->asking || !member->flushed;
+    return !member->asking && member->clock == slowest_clock(queue);
+}
+
+void queue_visit_laggards(const struct queue *queue, void (*visit)(struct member *, void *context),
+                          void *context)
+{
+    bool async = queue->spec->async, anyone_held = false;
+    uint64_t furthest = 0, slowest = async ? slowest_clock(queue) : 0;
+    for (uint32_t i = 0; i < queue->member_count; i++) {
+        const struct member *member = queue->members[i];
+        if (is_rostered(member)) {
+            anyone_held |= member->asking && can_serve(queue, member);
+            furthest = max_u64(furthest, member->next_step + member->asking);
+        }
+    }
+    for (uint32_t i = 0; i < queue->member_count && !queue->over; i++) {
+        struct member *member = queue->members[i];
+        bool lags = async ? anyone_held && member->clock == slowest : member->next_step < furthest;
+        if (is_rostered(member) && !member->asking && lags)
+            visit(member, context);
+    }
+}

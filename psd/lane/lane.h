@@ -1,0 +1,89 @@
+/* A lane owns some of a shard's chunks and one data connection to each worker. It adds gradients,
+ * applies the optimizer and answers with values. It does no I/O, and takes no lock but that of its
+ * trace_ring, if it has one: every function here runs on the lane's own thread. */
+#ifndef PSD_LANE_H
+#define PSD_LANE_H
+
+#include "proto/base/log.h"
+#include "proto/channel.h"
+#include "proto/tensors.h"
+#include "psd/lane/counts.h"
+
+struct lane;
+struct trace_ring;
+
+struct lane_config {
+    struct tensors
+        *live;          /* the lane touches only its own chunks, and starts at the tensors's step */
+    uint16_t *narrowed; /* the values as bf16, if the job sends them so */
+    uint32_t index, lane_count;
+    const struct log *log;
+    uint64_t (*now_ns)(void), (*thread_cpu_ns)(void);
+
+    /* Asks for a call of lane_take_loss(), lane_copy_some() and lane_snapshot_state(). */
+    void (*wake)(void *context);
+    void *context;
+};
+
+struct peer_report {
+    uint32_t worker;
+    bool mapped;
+    bool awaited;  /* by the lane's oldest open step, */
+    uint64_t step; /* which is this */
+    uint64_t late_steps;
+    struct worker_counts counts;
+};
+
+struct lane *lane_create(const struct lane_config *config);
+
+/* Closes its connections. Steps that are open stay undone. */
+void lane_destroy(struct lane *lane);
+
+/* Takes over the worker's connection, or closes it and returns false when out of memory. */
+bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct channel *channel);
+
+/* The worker abstains from now on. Its gradients that arrived whole still count. `last` gets its
+ * final report, if it was here. It is told `farewell`, unless that is NULL. */
+void lane_detach(struct lane *lane, uint32_t worker, const char *farewell,
+                 struct peer_report *last);
+
+/* Returns a worker whose connection was lost, and why, or 0. That worker is detached already. */
+uint32_t lane_take_loss(struct lane *lane, struct error *reason, struct peer_report *last);
+
+/* Speaks on each idle connection, and loses those that have been silent for `limit_ms`. */
+void lane_tick(struct lane *lane, uint64_t awake_ms, uint64_t limit_ms);
+
+void lane_set_roster(struct lane *lane, const Pb__Roster *roster);
+
+/* In sync mode takes every step before the point as begun. Keeps each chunk as it is on reaching
+ * the point: in `copy` or, if that borrows the live tensors, by taking no later gradient. This
+ * replaces an earlier barrier. With `copy` NULL nothing is kept. */
+void lane_barrier(struct lane *lane, uint64_t serial, struct point point, struct tensors *copy);
+
+/* A chunk that is already at the point is copied before it changes, or by this, a few at a time. */
+void lane_copy_some(struct lane *lane);
+
+/* While it is sealed no chunk changes, and whoever pushes waits. */
+void lane_seal(struct lane *lane, bool sealed);
+
+/* The lane adds what it does to `ring`, until that is NULL. */
+void lane_trace(struct lane *lane, struct trace_ring *ring);
+
+enum snapshot_state {
+    SNAPSHOT_WHOLE,
+    SNAPSHOT_PENDING,
+    SNAPSHOT_MISSED, /* a chunk was already past the step */
+};
+
+enum snapshot_state lane_snapshot_state(const struct lane *lane);
+
+/* Raises the point's step and position to the furthest that any worker has reached. */
+void lane_progress(const struct lane *lane, struct point *point);
+
+void lane_report(struct lane *lane, void (*report)(void *context, const struct peer_report *),
+                 void *context);
+
+/* With all the peers that it has had. */
+struct traffic lane_traffic(const struct lane *lane);
+
+#endif

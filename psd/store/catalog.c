@@ -1,0 +1,110 @@
+#include "psd/store/catalog.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static uint32_t find(const struct catalog *catalog, struct part part)
+{
+    uint32_t at = 0;
+    while (at < catalog->count && !part_equal(catalog->parts[at], part))
+        at++;
+    return at;
+}
+
+bool catalog_has(const struct catalog *catalog, struct part part)
+{
+    return find(catalog, part) < catalog->count;
+}
+
+const struct part *catalog_serving(const struct catalog *catalog, struct part wanted)
+{
+    for (uint32_t i = 0; i < catalog->count; i++) {
+        if (part_serves(catalog->parts[i], wanted))
+            return &catalog->parts[i];
+    }
+    return NULL;
+}
+
+void catalog_forget(struct catalog *catalog, struct part part)
+{
+    uint32_t at = find(catalog, part);
+    if (at < catalog->count)
+        memmove(&catalog->parts[at], &catalog->parts[at + 1],
+                (--catalog->count - at) * sizeof part);
+}
+
+void catalog_forget_job(struct catalog *catalog, uint64_t job)
+{
+    for (uint32_t i = catalog->count; i-- > 0;) {
+        if (catalog->parts[i].point.job == job)
+            catalog_forget(catalog, catalog->parts[i]);
+    }
+}
+
+void catalog_add(struct catalog *catalog, struct part part, const void *job, size_t job_size)
+{
+    catalog_forget(catalog, part);
+    uint32_t at = 0;
+    while (at < catalog->count && catalog->parts[at].point.job == part.point.job &&
+           point_before(part.point, catalog->parts[at].point))
+        at++;
+    if (at == MAX_PARTS)
+        return;
+    catalog->count += catalog->count < MAX_PARTS;
+    memmove(&catalog->parts[at + 1], &catalog->parts[at], (catalog->count - at - 1) * sizeof part);
+    catalog->parts[at] = part;
+    uint8_t *copy = at == 0 ? malloc(job_size + 1) : NULL;
+    if (copy) {
+        free(catalog->job);
+        catalog->job = memcpy(copy, job, job_size);
+        catalog->job_size = job_size;
+    }
+}
+
+static void delete_part(struct catalog *catalog, struct part part)
+{
+    catalog_forget(catalog, part);
+    catalog->disk->remove(catalog->disk, part);
+}
+
+void catalog_drop_initial(struct catalog *catalog, uint64_t job)
+{
+    for (uint32_t i = catalog->count; i-- > 0;) {
+        if (catalog->parts[i].initial && catalog->parts[i].point.job != job)
+            delete_part(catalog, catalog->parts[i]);
+    }
+}
+
+void catalog_confirm(struct catalog *catalog, struct point point, bool final)
+{
+    struct point spare = catalog->whole;
+    bool repeated = spare.job == point.job && !point_before(spare, point);
+    bool has_spare = spare.job == point.job && !repeated;
+    if (!repeated)
+        catalog->whole = point;
+    for (uint32_t i = catalog->count; i-- > 0;) {
+        struct part part = catalog->parts[i], of_spare = part;
+        of_spare.point = spare;
+        if (part.point.job == point.job && point_before(part.point, point) &&
+            ((part.initial && final) || (has_spare && !part_serves(part, of_spare))))
+            delete_part(catalog, part);
+    }
+}
+
+void catalog_abandon(struct catalog *catalog, struct part part)
+{
+    if (catalog_has(catalog, part) && point_before(catalog->whole, part.point))
+        delete_part(catalog, part);
+}
+
+void catalog_set_aside(struct catalog *catalog)
+{
+    while (catalog->count > 0)
+        catalog->disk->set_aside(catalog->disk, catalog->parts[--catalog->count]);
+    catalog->whole = (struct point){0};
+}
+
+void catalog_free(struct catalog *catalog)
+{
+    free(catalog->job);
+}

@@ -1,0 +1,43 @@
+/* What a shard knows of the files in its checkpoint folder, and which of them it keeps. */
+#ifndef PSD_CORE_CATALOG_H
+#define PSD_CORE_CATALOG_H
+
+#include "psd/shard/shard.h"
+
+/* All of them fit one State header. Beyond this the oldest are ignored. */
+#define MAX_PARTS 1200
+
+struct catalog {
+    struct shard_disk *disk;
+    struct part parts[MAX_PARTS]; /* newest first, and the job that was added to last */
+    uint32_t count;
+    uint8_t *job; /* packed, of the newest */
+    size_t job_size;
+    struct point whole; /* the newest that is known to be whole on every shard */
+};
+
+void catalog_add(struct catalog *catalog, struct part part, const void *job, size_t job_size);
+bool catalog_has(const struct catalog *catalog, struct part part);
+
+/* The newest file that serves for `wanted`, or NULL. */
+const struct part *catalog_serving(const struct catalog *catalog, struct part wanted);
+
+/* For a file that cannot be read. It stays on the disk. */
+void catalog_forget(struct catalog *catalog, struct part part);
+
+void catalog_forget_job(struct catalog *catalog, uint64_t job);
+
+/* Deletes the initial files of other jobs, which can no longer recover here. */
+void catalog_drop_initial(struct catalog *catalog, uint64_t job);
+
+/* Every shard holds `point`. Of older files, only the whole checkpoint before it stays, unless
+ * that is the initial one and this the `final`. */
+void catalog_confirm(struct catalog *catalog, struct point point, bool final);
+
+/* Deletes a file whose checkpoint failed on another shard. */
+void catalog_abandon(struct catalog *catalog, struct part part);
+
+void catalog_set_aside(struct catalog *catalog);
+void catalog_free(struct catalog *catalog);
+
+#endif

@@ -1,0 +1,205 @@
+/* Joining the shards' parts into one file of named variables. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "proto/base/safetensors.h"
+#include "psd/store/state_folder.h"
+
+/* A name that starts with a dot marks a wrapper's bookkeeping, which no model would load. */
+static bool is_exported(const Pb__Variable *variable)
+{
+    return variable->name[0] != '.';
+}
+
+static int write_header(struct atomic_file *file, const struct tensors *tensors,
+                        struct error *error)
+{
+    const Pb__Job *spec = tensors->job.spec;
+    struct stored_tensor *stored = calloc(spec->n_variables, sizeof *stored);
+    if (!stored)
+        return error_set(error, "out of memory");
+    size_t count = 0;
+    for (size_t i = 0; i < spec->n_variables; i++) {
+        const Pb__Variable *variable = spec->variables[i];
+        if (!is_exported(variable))
+            continue;
+        struct stored_tensor *tensor = &stored[count++];
+        *tensor = (struct stored_tensor){variable->name, DTYPE_F32, .rank = (int)variable->n_shape};
+        for (size_t d = 0; d < variable->n_shape; d++)
+            tensor->shape[d] = (int64_t)variable->shape[d];
+    }
+    char step[24];
+    snprintf(step, sizeof step, "%" PRIu64, tensors->part.point.step);
+    /* Hugging Face's loaders ask for "format". */
+    const struct metadata metadata[] = {{"format", "pt"}, {"step", step}, {0}};
+    int result = safetensors_write_header(file, stored, count, metadata, error);
+    free(stored);
+    return result;
+}
+
+int checkpoint_export(const char *path, struct tensors *const *parts, uint32_t count,
+                      struct error *error)
+{
+    if (count == 0)
+        return error_set(error, "there is nothing to export");
+    for (uint32_t i = 0; i < count; i++) {
+        if (!part_equal(parts[i]->part, part_at(parts[0]->part.point, i, count)))
+            return error_set(error, "shard %" PRIu32 " holds another step or job than shard 0", i);
+        if (spec_compare_model(parts[0]->job.spec, parts[i]->job.spec, error) < 0)
+            return error_wrap(error, "shard %" PRIu32 " holds another model than shard 0", i);
+    }
+
+    const struct layout *layout = &parts[0]->layout;
+    struct atomic_file *file = atomic_file_open(path, error);
+    int result = file ? write_header(file, parts[0], error) : -1;
+    for (uint32_t i = 0; i < layout->chunk_count && result == 0; i++) {
+        const struct chunk *chunk = &layout->chunks[i];
+        if (is_exported(parts[0]->job.spec->variables[chunk->variable]))
+            result = atomic_file_write(file, parts[chunk->shard]->arrays[0] + chunk->shard_offset,
+                                       chunk->count * sizeof(float), error);
+    }
+    if (result == 0)
+        return atomic_file_commit(file, error);
+    atomic_file_discard(file);
+    return -1;
+}
+
+struct find {
+    struct part part;
+    const char *folder;
+};
+
+struct finds {
+    struct find *items;
+    size_t count, capacity;
+    const char *folder;        /* being scanned */
+    struct job_folder *within; /* by folder: its newest job's, if it is a state folder */
+    bool out_of_memory;
+};
+
+static void add_find(void *context, struct part part, const void *job UNUSED,
+                     size_t job_size UNUSED)
+{
+    struct finds *finds = context;
+    if (finds->count == finds->capacity) {
+        size_t capacity = 2 * finds->capacity + 16;
+        struct find *items = reallocarray(finds->items, capacity, sizeof *items);
+        if (!items) {
+            finds->out_of_memory = true;
+            return;
+        }
+        finds->items = items;
+        finds->capacity = capacity;
+    }
+    finds->items[finds->count++] = (struct find){part, finds->folder};
+}
+
+/* Newest first; the files of one checkpoint compare equal. */
+static int compare_finds(const void *left, const void *right)
+{
+    const struct part *a = &((const struct find *)left)->part;
+    const struct part *b = &((const struct find *)right)->part;
+    if (!point_equal(a->point, b->point))
+        return point_before(a->point, b->point) ? 1 : -1;
+    return (a->count > b->count) - (a->count < b->count);
+}
+
+static int find_files(struct finds *finds, const char *const *folders, size_t folder_count,
+                      const struct log *log, struct error *error)
+{
+    finds->within = calloc(folder_count + 1, sizeof *finds->within);
+    if (!finds->within)
+        return error_set(error, "out of memory");
+    for (size_t i = 0; i < folder_count; i++) {
+        size_t before = finds->count;
+        finds->folder = folders[i];
+        if (checkpoint_scan(finds->folder, log, add_find, finds, error) < 0)
+            return -1;
+        uint64_t job = finds->count == before ? state_folder_newest(folders[i]) : 0;
+        if (!job)
+            continue;
+        finds->within[i] = job_folder(folders[i], job);
+        finds->folder = finds->within[i].path;
+        log_info(log, "taking the newest job there, %s", finds->folder);
+        if (checkpoint_scan(finds->folder, log, add_find, finds, error) < 0)
+            return -1;
+    }
+    if (finds->out_of_memory)
+        return error_set(error, "out of memory");
+    if (finds->count == 0)
+        return error_set(error,
+                         "found no checkpoint; name the folders that psd had as --checkpoint-dir");
+    const struct find *first = finds->items;
+    for (const struct find *other = first; other < first + finds->count; other++) {
+        if (other->part.point.job != first->part.point.job)
+            return error_set(error,
+                             "%s holds job %016" PRIx64 " and %s holds job %016" PRIx64
+                             "; name only the folders of one job",
+                             first->folder, first->part.point.job, other->folder,
+                             other->part.point.job);
+    }
+    qsort(finds->items, finds->count, sizeof *finds->items, compare_finds);
+    return 0;
+}
+
+/* Reads the checkpoint of the first of these files. A shard may have several for it, or none. */
+static enum part_state read_parts(struct tensors **parts, const struct find *files,
+                                  size_t file_count, struct error *error)
+{
+    for (uint32_t shard = 0; shard < files->part.count; shard++) {
+        error_format(error,
+                     "the file of shard %" PRIu32 " of %" PRIu32
+                     " is missing; name every shard's folder",
+                     shard, files->part.count);
+        struct part wanted = files->part;
+        wanted.index = shard;
+        enum part_state state = PART_GONE;
+        for (size_t i = 0; i < file_count && state != PART_GOOD && state != PART_UNREADABLE; i++) {
+            if (part_serves(files[i].part, wanted))
+                state = checkpoint_read(files[i].folder, files[i].part, UINT64_MAX, &parts[shard],
+                                        error);
+        }
+        if (!parts[shard]) {
+            error_prepend(error, "step %" PRIu64, files->part.point.step);
+            return state;
+        }
+        parts[shard]->part = wanted;
+    }
+    return PART_GOOD;
+}
+
+static int export_newest(const char *path, const struct finds *finds, const struct log *log,
+                         struct point *point, struct error *error)
+{
+    for (size_t first = 0, end = 0; first < finds->count; first = end) {
+        const struct find *files = &finds->items[first];
+        while (end < finds->count && compare_finds(files, &finds->items[end]) == 0)
+            end++;
+        struct tensors *parts[MAX_SHARDS] = {0};
+        enum part_state state = read_parts(parts, files, finds->count - first, error);
+        int result =
+            state == PART_GOOD ? checkpoint_export(path, parts, files->part.count, error) : -1;
+        for (uint32_t i = 0; i < files->part.count; i++)
+            tensors_destroy(parts[i]);
+        if (state == PART_GOOD || state == PART_UNREADABLE) {
+            *point = files->part.point;
+            return result;
+        }
+        if (end < finds->count)
+            log_warning(log, "skipping %s", error->text);
+    }
+    return error_wrap(error, "no checkpoint is whole");
+}
+
+int checkpoint_export_folders(const char *path, const char *const *folders, size_t folder_count,
+                              const struct log *log, struct point *point, struct error *error)
+{
+    struct finds finds = {0};
+    int result = find_files(&finds, folders, folder_count, log, error);
+    if (result == 0)
+        result = export_newest(path, &finds, log, point, error);
+    free(finds.items);
+    free(finds.within);
+    return result;
+}
