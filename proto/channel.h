@@ -87,7 +87,8 @@ struct channel {
     struct handshake handshake;
     struct tls *tls; /* NULL in the clear */
     bool closed, paused;
-    bool heard; /* set whenever bytes arrive, or under TLS a record; the core may clear it */
+    bool heard;         /* bytes, or under TLS a record, since the silence was last counted */
+    uint64_t silent_ms; /* as channel_count_silence() last gave it */
     const char *broken; /* why output failed, until the loss is reported */
 
     struct byte_queue in;
@@ -147,6 +148,17 @@ static inline bool channel_is_drained(const struct channel *channel)
 static inline void channel_wake(struct channel *channel)
 {
     channel->changed(channel);
+}
+
+/* Once a tick, `awake_ms` after the last: returns for how long the peer has been silent. The count
+ * starts anew while the shell still dials, and whenever the core says that the peer is `excused`.
+ */
+static inline uint64_t channel_count_silence(struct channel *channel, uint64_t awake_ms,
+                                             bool excused)
+{
+    excused |= channel->heard || channel->dialling;
+    channel->heard = false;
+    return channel->silent_ms = excused ? 0 : channel->silent_ms + awake_ms;
 }
 
 void channel_resume(struct channel *channel);

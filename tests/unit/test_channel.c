@@ -397,13 +397,15 @@ static void nothing_of_a_damaged_record_reaches_the_arena(void **state UNUSED)
 static void a_record_that_never_ends_is_silence(void **state UNUSED)
 {
     connect_with(&secrets[0], &secrets[0]);
-    server.channel.heard = false;
+    assert_int_equal(channel_count_silence(&server.channel, 100, false), 0);
     server.damaged = server.heard_size + 4; /* the high byte of its length */
-    for (int i = 0; i < 3; i++) {
+    for (int i = 1; i <= 3; i++) {
         send_text(&client, "a heartbeat");
         carry_all();
+        assert_int_equal(channel_count_silence(&server.channel, 100, false), 100 * i);
     }
-    assert_false(server.channel.heard || server.lost);
+    assert_false(server.lost);
+    assert_int_equal(channel_count_silence(&server.channel, 100, true), 0);
 }
 
 static void sealed_ranges_of_any_size_survive_a_spill(void **state UNUSED)
