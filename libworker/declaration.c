@@ -127,7 +127,7 @@ static void describe_job(struct declaration *declaration)
     spec->data = declaration->data;
     spec->settings = declaration->settings;
     spec->async = options->mode == LW_ASYNC;
-    spec->bf16 = options->wire == LW_BF16;
+    spec->wire = (uint32_t)options->wire;
     spec->deterministic = options->deterministic != 0;
     spec->steps = (uint64_t)options->steps;
     spec->total_samples = (uint64_t)options->total_samples;

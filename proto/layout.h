@@ -8,6 +8,7 @@
 #define PSD_PROTO_LAYOUT_H
 
 #include "proto/spec.h"
+#include "proto/wire.h"
 
 #define LAYOUT_ALIGNMENT 16 /* elements */
 
@@ -64,6 +65,17 @@ void layout_free(struct layout *layout);
  * `lane`, ascending, to `numbers`, which has room for all of the shard's, and returns how many. */
 uint32_t layout_lane(const struct layout *layout, uint32_t shard, uint32_t lane,
                      uint32_t lane_count, uint32_t *numbers);
+
+/* The chunk's format on a connection whose trained variables travel as `wire`. */
+static inline const struct wire *chunk_wire(const struct chunk *chunk, const struct wire *wire)
+{
+    return chunk->kind == VARIABLE_TRAINED ? wire : &wires[WIRE_FP32];
+}
+
+static inline size_t chunk_payload_bytes(const struct chunk *chunk, const struct wire *wire)
+{
+    return chunk_wire(chunk, wire)->size_bytes(chunk->count);
+}
 
 /* Whether the chunk crosses the network as bf16, in a job that asks for that. */
 static inline bool chunk_narrows(const struct chunk *chunk)

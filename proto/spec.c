@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "proto/bounds.h"
+#include "proto/wire.h"
 
 #define MAX_UNPACKED_BYTES (256 * MIB)
 
@@ -31,7 +32,7 @@ unsigned spec_slots(const Pb__Job *spec)
 
 bool spec_is_in_values(const Pb__Job *spec)
 {
-    return spec_slots(spec) == 0 && !spec->bf16 && !spec->deterministic;
+    return spec_slots(spec) == 0 && wires[spec->wire].exact && !spec->deterministic;
 }
 
 static uint64_t mix(uint64_t hash, uint64_t number)
@@ -121,6 +122,9 @@ int spec_check_options(const Pb__Job *spec, struct error *error)
         return error_set(error, "the description of the data is over %d bytes", MAX_NAME_BYTES);
     if (spec->steps >= MAX_COUNTER || spec->total_samples >= MAX_COUNTER)
         return error_set(error, "a job's length must be below 2^62; 0 stands for no limit");
+    if (spec->wire >= WIRE_KINDS)
+        return error_set(error, "wire format %u is unknown here; run one version of psd everywhere",
+                         spec->wire);
     if (spec->async && (spec->aggregate || spec->deterministic))
         return error_set(error, "%s needs sync mode",
                          spec->aggregate ? "aggregate" : "deterministic");
@@ -355,8 +359,8 @@ int spec_compare_settings(const Pb__Job *ours, const Pb__Job *theirs, struct err
 int spec_compare_terms(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
 {
     bool differ =
-        words_differ("the wire format", ours->bf16 ? "bf16" : "fp32",
-                     theirs->bf16 ? "bf16" : "fp32", difference) ||
+        words_differ("the wire format", wires[ours->wire].name, wires[theirs->wire].name,
+                     difference) ||
         words_differ("deterministic", on_or_off(ours->deterministic),
                      on_or_off(theirs->deterministic), difference) ||
         numbers_differ("the length in steps", (double)ours->steps, (double)theirs->steps,

@@ -86,7 +86,7 @@ void links_wake(struct client *client)
 static void add_gradient(struct link *link, const struct chunk *chunk, size_t size)
 {
     const float *gradient = link->client->config.gradients + chunk->offset;
-    if (link->client->config.spec->bf16 && chunk_narrows(chunk)) {
+    if (link->client->config.spec->wire && chunk_narrows(chunk)) {
         uint16_t *narrowed = (uint16_t *)(link->narrowed + link->gather.size);
         narrowed[size / 2 - 1] = 0; /* the padding of an odd count */
         bf16_narrow(narrowed, gradient, chunk->count);
@@ -109,7 +109,7 @@ static void take_pushes(struct link *link, struct bitset *set, Pb__Work *work)
     size_t room = link->mapped ? MAPPED_FRAME_BYTES : client->layout->frame_bytes;
     while (set->count > 0 && work->n_pushes + work->n_pulls < MAX_FRAME_CHUNKS) {
         const struct chunk *chunk = link_chunk(link, bitset_lowest(set));
-        size_t size = chunk_wire_bytes(chunk, client->config.spec->bf16);
+        size_t size = chunk_wire_bytes(chunk, client->config.spec->wire);
         if (size > room)
             break;
         room -= size;
@@ -163,7 +163,7 @@ static void send_work(void *owner)
 
 static bool is_narrow(const struct link *link, const Pb__Values *values, const struct chunk *chunk)
 {
-    return link->client->config.spec->bf16 && !values->exact && chunk_narrows(chunk);
+    return link->client->config.spec->wire && !values->exact && chunk_narrows(chunk);
 }
 
 static bool all_below(const uint32_t *indexes, size_t count, uint32_t limit)
@@ -220,7 +220,7 @@ static void *route_values(void *owner, const struct frame *frame, struct error *
     if (check_values(link, frame, error) < 0)
         return NULL;
     begin_values(link, values);
-    if (client->config.spec->bf16 && !values->exact)
+    if (client->config.spec->wire && !values->exact)
         return link->received;
     link->scatter.count = link->scatter.size = 0;
     for (size_t i = 0; i < values->n_chunks; i++) {
@@ -374,8 +374,8 @@ static struct link *prepare_link(struct client *client, struct control *control,
     *link = (struct link){
         .client = client, .control = control, .lane = lane, .local = !client->config.tcp_only};
     link->chunks = calloc(layout->shares[shard].chunk_count + 1, sizeof *link->chunks);
-    link->received = malloc(client->config.spec->bf16 ? layout->frame_bytes : 1);
-    link->narrowed = malloc(client->config.spec->bf16 ? layout->frame_bytes : 1);
+    link->received = malloc(client->config.spec->wire ? layout->frame_bytes : 1);
+    link->narrowed = malloc(client->config.spec->wire ? layout->frame_bytes : 1);
     if (!link->chunks || !link->received || !link->narrowed)
         return NULL;
     link->chunk_count = layout_lane(layout, shard, lane, control->remote.lanes, link->chunks);

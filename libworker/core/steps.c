@@ -193,7 +193,7 @@ static int fetch_final_values(struct client *client)
         member->closing = member->exact = true;
         *client_stage(client) =
             (struct stage){client->last.step, client->last.step, client->last.position, 0};
-        member->round += spec->async || spec->bf16;
+        member->round += spec->async || spec->wire;
         links_pull_old(client, false);
         settle_frozen(client, MAX_COUNTER);
     }

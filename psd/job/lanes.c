@@ -73,7 +73,7 @@ static void start(struct call *call)
 bool lanes_start(struct shard *shard)
 {
     struct call call = {0};
-    if (shard->live->job.spec->bf16) {
+    if (shard->live->job.spec->wire) {
         shard->narrowed = pages_alloc(shard->live->elements * sizeof *shard->narrowed);
         call.failed = !shard->narrowed;
     }

@@ -258,7 +258,7 @@ static bool can_reset(const struct session *session, const Pb__Reset *reset,
 static int check_memory(const struct shard *shard, const Pb__Job *spec, uint64_t *needed_bytes,
                         struct error *error)
 {
-    double arrays = 1.0 + spec_slots(spec) + !spec->async + (spec->bf16 ? 0.5 : 0);
+    double arrays = 1.0 + spec_slots(spec) + !spec->async + (spec->wire ? 0.5 : 0);
     /* The layout of a job that is far too large would itself be large. */
     double even_bytes = 0;
     for (size_t i = 0; i < spec->n_variables; i++)

@@ -45,7 +45,7 @@ static int check_work(const struct peer *peer, const struct frame *frame, struct
         if (!isfinite(work->rates[i]) || work->rates[i] < 0)
             return error_set(error, "it sent the learning rate %g", work->rates[i]);
         if (!peer->gradients)
-            size += chunk_wire_bytes(lane->slots[work->pushes[i]].chunk, lane->spec->bf16);
+            size += chunk_wire_bytes(lane->slots[work->pushes[i]].chunk, lane->spec->wire);
     }
     if (size != frame->payload_size || size > lane->pool.block_bytes)
         return error_set(error, "it sent %zu bytes for chunks of %zu", frame->payload_size, size);
@@ -63,7 +63,7 @@ static void *route_work(void *owner, const struct frame *frame, struct error *er
 /* The same bits need the rounding that the network would have done. */
 static bool narrows_mapped(const struct lane *lane)
 {
-    return lane->spec->bf16 && lane->spec->deterministic;
+    return lane->spec->wire && lane->spec->deterministic;
 }
 
 static int take_pushes(struct peer *peer, const struct frame *frame, struct error *error)
@@ -79,8 +79,8 @@ static int take_pushes(struct peer *peer, const struct frame *frame, struct erro
             gradient.data = peer->gradients + slot->chunk->offset;
         } else {
             gradient.data = frame->payload + offset;
-            gradient.bf16 = lane->spec->bf16 && chunk_narrows(slot->chunk);
-            size = chunk_wire_bytes(slot->chunk, lane->spec->bf16);
+            gradient.bf16 = lane->spec->wire && chunk_narrows(slot->chunk);
+            size = chunk_wire_bytes(slot->chunk, lane->spec->wire);
             offset += size;
         }
         if (i < peer->taken)
@@ -188,7 +188,7 @@ static void send_values(void *owner)
     while (peer->ready.count > 0 && values.n_chunks < MAX_FRAME_CHUNKS) {
         uint32_t index = bitset_lowest(&peer->ready);
         const struct slot *slot = &lane->slots[index];
-        size_t size = chunk_wire_bytes(slot->chunk, lane->spec->bf16 && !peer->exact);
+        size_t size = chunk_wire_bytes(slot->chunk, lane->spec->wire && !peer->exact);
         if (peer->gather.size + size > lane->pool.block_bytes)
             break;
         bitset_pop(&peer->ready);

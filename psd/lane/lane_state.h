@@ -172,7 +172,7 @@ void transfers_send_got(struct peer *peer);
 
 static inline bool peer_narrows(const struct peer *peer, const struct chunk *chunk)
 {
-    return peer->lane->spec->bf16 && !peer->exact && chunk_narrows(chunk);
+    return peer->lane->spec->wire && !peer->exact && chunk_narrows(chunk);
 }
 
 #endif

@@ -74,7 +74,7 @@ int slots_create(struct lane *lane)
             .version = chunk->kind == VARIABLE_FROZEN ? NEVER : live->part.point.step,
             .weight_decay = lane->spec->optimizer->weight_decays[group],
         };
-        if (lane->spec->bf16 && chunk_narrows(chunk))
+        if (lane->spec->wire && chunk_narrows(chunk))
             bf16_narrow(lane->config.narrowed + chunk->shard_offset,
                         live->arrays[0] + chunk->shard_offset, chunk->count);
     }
@@ -235,7 +235,7 @@ static void apply(struct lane *lane, struct slot *slot, struct term earlier, str
         update.last.weight = update.total_weight = 1;
     for (unsigned i = 1; i < live->array_count; i++)
         update.state[i - 1] = live->arrays[i] + chunk->shard_offset;
-    if (lane->spec->bf16 && chunk_narrows(chunk))
+    if (lane->spec->wire && chunk_narrows(chunk))
         update.narrowed = lane->config.narrowed + chunk->shard_offset;
     slot_evict_readers(lane, slot);
     slot->updated = true;

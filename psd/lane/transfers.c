@@ -81,7 +81,7 @@ static void overwrite(struct lane *lane, struct slot *slot, const Pb__Put *put, 
         memcpy(live->arrays[i] + chunk->shard_offset, from, chunk->count * sizeof *from);
     if (put->has_state)
         live->updates[chunk->shard_index] = put->updates;
-    if (lane->spec->bf16 && chunk_narrows(chunk))
+    if (lane->spec->wire && chunk_narrows(chunk))
         bf16_narrow(lane->config.narrowed + chunk->shard_offset,
                     live->arrays[0] + chunk->shard_offset, chunk->count);
 }

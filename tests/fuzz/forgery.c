@@ -152,7 +152,7 @@ static size_t pack_job(struct input *input, uint8_t *to)
     variables[0] = &first;
     job.variables = variables;
     job.async ^= changes >> 2 & 1;
-    job.bf16 ^= changes >> 3 & 1;
+    job.wire ^= changes >> 3 & 1;
     job.steps = changes & 16 ? make_number(input, "", false) : job.steps;
     job.aggregate = changes & 32 ? (uint32_t)make_number(input, "", false) : job.aggregate;
     job.max_staleness += changes >> 6 & 1;

@@ -93,7 +93,7 @@ static bool same_bits(float a, float b)
 
 static float as_sent(float value, uint32_t chunk)
 {
-    bool narrow = world.spec.bf16 && chunk_narrows(&world.layout->chunks[chunk]);
+    bool narrow = world.spec.wire && chunk_narrows(&world.layout->chunks[chunk]);
     return narrow ? bf16_to_float(bf16_from_float(value)) : value;
 }
 
@@ -158,7 +158,7 @@ static const struct version *find_seed(uint64_t job, uint32_t chunk, const float
                     << i;
         if ((uint32_t)__builtin_popcount(same) == count) {
             bool coarse =
-                world.spec.bf16 || (updated && version->gradients && version->updates == 1);
+                world.spec.wire || (updated && version->gradients && version->updates == 1);
             ambiguous |= coarse && source && source->epoch != version->epoch;
             updated |= version->gradients && world.spec.optimizer->kind == JOB_ADAM;
             source = version;

@@ -63,7 +63,7 @@ static void choose_job(bool small)
     for (uint32_t i = 0; i < spec->n_variables; i++)
         spec->variables[i] = choose_variable(i, one_of(1, 2, SIM_CHUNKS / SIM_VARIABLES));
     spec->optimizer = choose_optimizer();
-    spec->bf16 = one_in(3);
+    spec->wire = one_in(3);
     spec->async = one_in(3);
     if (spec->async)
         spec->max_staleness = one_of(0, 1, 2, 4);
@@ -292,7 +292,7 @@ void scenario_begin(uint64_t seed, bool small)
     trace("seed %" PRIu64 ": %u workers, %u shards, %u chunks, %s%s%s, aggregate %u, staleness %u, "
           "%" PRIu64 " steps, %" PRIu64 " samples, timeout %u ms%s%s",
           seed, world.crew, shards, world.layout->chunk_count, spec->async ? "async" : "sync",
-          spec->deterministic ? ", deterministic" : "", spec->bf16 ? ", bf16" : "", spec->aggregate,
+          spec->deterministic ? ", deterministic" : "", spec->wire ? ", bf16" : "", spec->aggregate,
           spec->max_staleness, spec->steps, spec->total_samples, world.timeout_ms,
           !world.checkpoints   ? ""
           : world.named_folder ? ", checkpoints"

@@ -61,7 +61,7 @@ static void names_a_difference_of_method(void **state UNUSED)
 
 static void names_a_difference_of_terms(void **state UNUSED)
 {
-    assert_differs(ours.spec.bf16 = true, terms, "the wire format is 'bf16' here and 'fp32' there");
+    assert_differs(ours.spec.wire = 1, terms, "the wire format is 'bf16' here and 'fp32' there");
     assert_differs(ours.spec.steps = 150137, terms,
                    "the length in steps is 150137 here and 0 there");
     assert_differs(ours.spec.aggregate = 3, terms, "aggregate is 3 here and 0 there");
@@ -98,6 +98,7 @@ static void refuses_a_job_that_makes_no_sense(void **state UNUSED)
     assert_refused(ours.optimizer.beta1 = 1, "below 1");
     assert_refused(ours.optimizer.momentum = NAN, "must be finite");
     assert_refused(ours.optimizer.nesterov = true, "Nesterov needs");
+    assert_refused(ours.spec.wire = 200, "wire format 200 is unknown");
     assert_refused(ours.spec.max_staleness = 1, "needs async mode");
     assert_refused(ours.spec.aggregate = ours.spec.async = 1, "needs sync mode");
     assert_refused(ours.spec.aggregate = ours.spec.deterministic = 1, "choose one");

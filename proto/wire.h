@@ -1,0 +1,30 @@
+/* The formats in which gradients and values cross the network. A new one is a row of the table in
+ * wire.c. */
+#ifndef PSD_PROTO_WIRE_H
+#define PSD_PROTO_WIRE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* The numbers are those of libworker.h, and are stored in checkpoints as Job.wire. */
+enum wire_kind {
+    WIRE_FP32,
+    WIRE_BF16,
+    WIRE_KINDS,
+};
+
+/* Each function takes one chunk of `count` elements. Its two arrays do not overlap. */
+struct wire {
+    const char *name;
+    bool exact; /* its bytes are the floats, which can be sent from and received where they lie */
+
+    /* With padding, so that a float may follow. Never more than the floats take. */
+    size_t (*size_bytes)(size_t count);
+    void (*encode)(void *to, const float *from, size_t count); /* writes the padding too */
+    void (*decode)(float *to, const void *from, size_t count);
+};
+
+/* A job's trained variables travel in `wires[spec->wire]`; see chunk_wire(). */
+extern const struct wire wires[WIRE_KINDS];
+
+#endif
