@@ -101,6 +101,7 @@ class Worker:
         self,
         servers: str | Sequence[str] | None = None,
         *,
+        job: str | None = None,
         mode: Literal["sync", "async"] = "sync",
         wire: Literal["fp32", "bf16"] = "fp32",
         optimizer: Optimizer | None = None,
@@ -126,6 +127,7 @@ class Worker:
             servers = ",".join(servers)
         options = _native.OptionsStruct(
             servers=_text("servers", servers),
+            job=_text("job", job),
             mode=_choice("mode", mode, "sync", "async"),
             wire=_choice("wire", wire, "fp32", "bf16"),
             optimizer=to_struct(optimizer),

@@ -77,7 +77,9 @@ class Member(torch.optim.Optimizer):
         self._is_broken = False  # those are more than a GradScaler explains
         self._epoch_samples = self._order = 0  # which a Sampler sets
         self._has_backups = bool(options.get("aggregate"))
-        self._place = (threading.current_thread(), options["servers"] or os.environ.get("PSD_PS"))
+        servers = options["servers"] or os.environ.get("PSD_PS")
+        job = options.get("job") or os.environ.get("PSD_JOB") or "default"
+        self._place = (threading.current_thread(), servers, job)
         self._sits_out = self._done = self._left = self._steps_inner = False
         self._needs_token = self._needs_values = False
         self._warned: set[str] = set()
