@@ -1,4 +1,4 @@
-#include "trainer/worker.h"
+#include "trainer/run/worker.h"
 
 int main(int argc, char **argv)
 {

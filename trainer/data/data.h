@@ -99,7 +99,7 @@ struct loader_options {
     int channels;           /* 0: the data's own. 3 turns grey into colour, and 1 the reverse */
     struct augment augment; /* ignored for DATA_TEST */
     uint64_t seed;          /* the same for all workers of a job */
-    int threads;            /* that stage ahead. 0: what suits the data and the host */
+    int threads;            /* that prefetch. 0: what suits the data and the host */
 };
 
 /* Always batch_size rows, of which the first `count` are the slice's images in order, less any
@@ -129,7 +129,7 @@ struct loader *loader_create(struct dataset *dataset, const struct loader_option
  * for copies to a device. */
 void *loader_memory(const struct loader *loader, size_t *size_bytes);
 
-/* Stages `count` samples from `first`, and later slices of that length at distances of `stride`
+/* Prefetches `count` samples from `first`, and later slices of that length at distances of `stride`
  * (0: none), in place of any earlier forecast. Returns at once. A `count` of 0 cancels. A wrong
  * forecast only costs time. Call it after getting the slice before, since it drops what it does
  * not name. Getting a slice that it names moves it on to the next. */

@@ -1,5 +1,5 @@
-/* Stages batches in a few slots. The slice that the caller waits for and those of the forecast are
- * the wanted ones, in that order; plan() gives them slots, and every thread, the waiting caller
+/* Prefetches batches in a few slots. The slice that the caller waits for and those of the forecast
+ * are the wanted ones, in that order; plan() gives them slots, and every thread, the waiting caller
  * too, takes rows from the most urgent. One lock guards all but the slots' rows. */
 #include <errno.h>
 #include <inttypes.h>
@@ -167,7 +167,7 @@ static bool take_turn(struct loader *loader, struct slot *slot, struct workspace
     return true;
 }
 
-static void *stage(void *argument)
+static void *prefetch(void *argument)
 {
     struct loader *loader = argument;
     struct workspace workspace = {0};
@@ -269,8 +269,8 @@ static int check_health(const struct loader *loader, struct error *error)
     return 0;
 }
 
-static int get_staged(struct loader *loader, struct slice slice, struct batch *batch,
-                      struct error *error)
+static int get_prefetched(struct loader *loader, struct slice slice, struct batch *batch,
+                          struct error *error)
 {
     struct slot *slot = await(loader, slice);
     *batch = (struct batch){slot->images, slot->labels, 0, (int)(slot - loader->slots)};
@@ -320,7 +320,7 @@ int loader_get(struct loader *loader, int64_t first, int count, struct batch *ba
     if (loader->dataset->info.synthetic)
         get_synthetic(loader, slice, batch);
     else
-        result = get_staged(loader, slice, batch, error);
+        result = get_prefetched(loader, slice, batch, error);
     loader->stats.wait_ns += (int64_t)(monotonic_ns() - start_ns);
     return result;
 }
@@ -404,7 +404,7 @@ static int start_threads(struct loader *loader, struct error *error)
     if (count == 0)
         count = only_copies ? 1 : (int)min_u64(usable_cores(), MAX_DEFAULT_THREADS);
     for (; loader->thread_count < count; loader->thread_count++) {
-        int code = pthread_create(&loader->threads[loader->thread_count], NULL, stage, loader);
+        int code = pthread_create(&loader->threads[loader->thread_count], NULL, prefetch, loader);
         if (code != 0)
             return error_set(error, "cannot start a thread for input: %s", strerror(code));
         pthread_setname_np(loader->threads[loader->thread_count], "loader");

@@ -6,6 +6,7 @@ update_sources = files(
   'placement.c',
   'replicated.c',
   'resident.c',
+  'schedule.c',
   'shards.c',
   'update.c',
 )

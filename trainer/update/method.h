@@ -6,7 +6,7 @@
 #ifndef TRAINER_UPDATE_METHOD_H
 #define TRAINER_UPDATE_METHOD_H
 
-#include "trainer/timeline.h"
+#include "trainer/report/timeline.h"
 #include "trainer/update/placement.h"
 #include "trainer/update/update.h"
 

@@ -61,7 +61,7 @@ int main(int argc, char **argv)
         {"out", "FILE", "where the samples go", .string = &out_path},
         {"side", "N", "of the RGB images (default 224)", .integer = &side, .min = 1, .max = 4096},
         {"count", "N", "samples (default: an epoch)", .integer = &count},
-        {"threads", "N", "that stage ahead", .integer = &threads, .max = 256},
+        {"threads", "N", "that prefetch", .integer = &threads, .max = 256},
         {"augment", NULL, "(default none)", .choice = &augment, .choices = augment_names},
         {"test", NULL, "read the test set", .boolean = &test},
         {0},

@@ -1,4 +1,4 @@
-/* The stream, the augmentation and the staging of batches. */
+/* The stream, the augmentation and the prefetching of batches. */
 #include <sched.h>
 
 #include "tests/trainer/data/fixtures.h"
@@ -161,7 +161,7 @@ static void a_sample_is_the_same_in_any_slice(UNUSED void **state)
     dataset_close(dataset);
 }
 
-static void a_forecast_is_staged_unasked(UNUSED void **state)
+static void a_forecast_is_prefetched_unasked(UNUSED void **state)
 {
     struct dataset *dataset = small_set();
     struct loader *loader =
@@ -328,7 +328,7 @@ int main(void)
         cmocka_unit_test(the_shuffle_mixes_sorted_data),
         scratch_test(four_workers_share_each_epoch_exactly),
         scratch_test(a_sample_is_the_same_in_any_slice),
-        scratch_test(a_forecast_is_staged_unasked),
+        scratch_test(a_forecast_is_prefetched_unasked),
         scratch_test(the_test_set_comes_once_in_order),
         scratch_test(every_shift_and_flip_is_equally_likely),
         cmocka_unit_test(vector_and_portable_resizing_agree),

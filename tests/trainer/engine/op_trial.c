@@ -102,30 +102,30 @@ static void upload(struct trial *trial, enum array array)
     size_t count = trial->arrays->count[array];
     enum type type = type_of(trial, array);
     size_t bytes = place_of(trial, array, count) * sizes[type];
-    void *staged = must_allocate(bytes, 1);
+    void *host = must_allocate(bytes, 1);
     for (size_t i = 0; i < count; i++) {
         float value = trial->arrays->data[array][i];
         size_t at = place_of(trial, array, i);
         if (type == TYPE_FLOAT)
-            ((float *)staged)[at] = value;
+            ((float *)host)[at] = value;
         else if (type == TYPE_BF16)
-            ((uint16_t *)staged)[at] = bf16_from_float(value);
+            ((uint16_t *)host)[at] = bf16_from_float(value);
         else if (type == TYPE_U8)
-            ((uint8_t *)staged)[at] = (uint8_t)value;
+            ((uint8_t *)host)[at] = (uint8_t)value;
         else
-            ((int32_t *)staged)[at] = (int32_t)value;
+            ((int32_t *)host)[at] = (int32_t)value;
     }
     reserve(trial, (int)array, bytes);
     if (array != ARRAY_Y || trial->op.kind != OP_INPUT)
-        transfer(trial, trial->memory[array], staged, bytes);
-    free(staged);
+        transfer(trial, trial->memory[array], host, bytes);
+    free(host);
 }
 
 static void *fetch(struct trial *trial, int which)
 {
-    void *staged = must_allocate(trial->bytes[which] + GUARD_BYTES, 1);
-    transfer(trial, staged, trial->memory[which], trial->bytes[which] + GUARD_BYTES);
-    return staged;
+    void *host = must_allocate(trial->bytes[which] + GUARD_BYTES, 1);
+    transfer(trial, host, trial->memory[which], trial->bytes[which] + GUARD_BYTES);
+    return host;
 }
 
 static void download(struct trial *trial, enum array array)
@@ -133,19 +133,19 @@ static void download(struct trial *trial, enum array array)
     size_t count = trial->arrays->count[array];
     if (count == 0 || trial->failed)
         return;
-    char *staged = fetch(trial, trial->home[array]);
+    char *host = fetch(trial, trial->home[array]);
     bool narrow = type_of(trial, array) == TYPE_BF16;
     size_t size = narrow ? sizeof(uint16_t) : sizeof(float);
     for (size_t i = 0; i < count; i++) {
-        char *at = staged + place_of(trial, array, i) * size;
+        char *at = host + place_of(trial, array, i) * size;
         trial->arrays->data[array][i] = narrow ? bf16_to_float(*(uint16_t *)at) : *(float *)at;
         memset(at, 0, size);
     }
     for (size_t i = 0; i < trial->bytes[array] && !trial->failed; i++) {
-        if (staged[i] != 0)
+        if (host[i] != 0)
             trial->failed = error_set(trial->error, "an added channel is not zero");
     }
-    free(staged);
+    free(host);
 }
 
 static void download_scores(struct trial *trial)

@@ -10,7 +10,7 @@
  *
  * At exit it prints what a GPU would have been slowed by between the first and last backward pass.
  */
-#include "trainer/worker.h"
+#include "trainer/run/worker.h"
 
 #include <pthread.h>
 #include <stdlib.h>

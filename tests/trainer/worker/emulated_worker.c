@@ -2,7 +2,7 @@
  * the back end is the real code. A step of ResNet-50 at batch 12 takes EMULATED_STEP_MS (default
  * 281, as published for a K80), and copies and sums run at the 10 GB/s of a PCIe 3 slot. */
 #include "trainer/models/model.h"
-#include "trainer/worker.h"
+#include "trainer/run/worker.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* The arithmetic behind a worker's log and its learning rates. */
 #include "tests/unit/testing.h"
-#include "trainer/recipe.h"
 #include "trainer/report/speed.h"
+#include "trainer/task/recipe.h"
 
 static void step_line_has_the_published_formulas(UNUSED void **state)
 {

@@ -53,7 +53,7 @@ static void *input_in(const struct gpu_op *self, const struct op_buffers *buffer
 }
 
 /* A backward pass whose result needs another kernel writes it to the start of the workspace. */
-static size_t staging_bytes(const struct gpu_op *self, enum conv_pass pass)
+static size_t interim_bytes(const struct gpu_op *self, enum conv_pass pass)
 {
     if (pass == CONV_BACKWARD_FILTER)
         return packed_bytes(self);
@@ -74,7 +74,7 @@ static int prepare_pass(struct gpu_op *self, enum conv_pass pass, size_t *worksp
         problem->accumulate = false;
         self->convolutions[pass] = convolution_prepare(device, problem, &library_bytes, error);
     }
-    *workspace_bytes = max_u64(*workspace_bytes, staging_bytes(self, pass) + library_bytes);
+    *workspace_bytes = max_u64(*workspace_bytes, interim_bytes(self, pass) + library_bytes);
     return self->convolutions[pass] ? 0 : -1;
 }
 
@@ -117,15 +117,15 @@ static void *behind(void *workspace, size_t bytes)
 static void queue_weight_gradient(struct stream *stream, const struct gpu_op *self,
                                   const struct op_buffers *buffers)
 {
-    size_t staged = staging_bytes(self, CONV_BACKWARD_FILTER);
+    size_t interim = interim_bytes(self, CONV_BACKWARD_FILTER);
     struct conv_buffers arrays = {input_in(self, buffers),
-                                  staged ? buffers->workspace : buffers->d_weight, buffers->dy,
-                                  behind(buffers->workspace, staged)};
+                                  interim ? buffers->workspace : buffers->d_weight, buffers->dy,
+                                  behind(buffers->workspace, interim)};
     queue_convolution(stream, self->convolutions[CONV_BACKWARD_FILTER], &arrays);
     struct filter_args args = filter_args(self);
     args.from = arrays.filter;
     args.to = buffers->d_weight;
-    if (staged)
+    if (interim)
         queue_items(stream, KERNEL_unpack_filter, gpu_format(self, 1), shape_count(args.variable),
                     &args);
 }
@@ -133,12 +133,12 @@ static void queue_weight_gradient(struct stream *stream, const struct gpu_op *se
 static void queue_input_gradient(struct stream *stream, const struct gpu_op *self,
                                  const struct op_buffers *buffers)
 {
-    size_t staged = staging_bytes(self, CONV_BACKWARD_DATA);
-    struct conv_buffers arrays = {staged ? buffers->workspace : buffers->dx,
+    size_t interim = interim_bytes(self, CONV_BACKWARD_DATA);
+    struct conv_buffers arrays = {interim ? buffers->workspace : buffers->dx,
                                   filter_in(self, buffers), buffers->dy,
-                                  behind(buffers->workspace, staged)};
+                                  behind(buffers->workspace, interim)};
     queue_convolution(stream, self->convolutions[CONV_BACKWARD_DATA], &arrays);
-    if (staged)
+    if (interim)
         queue_add(stream, self, self->op.in, buffers->dx, arrays.x);
 }
 

@@ -1,0 +1,19 @@
+/* SIGINT and SIGTERM ask the worker to leave after the step that it is in. Another, a second or
+ * more later, kills it.
+ */
+#ifndef TRAINER_COMMAND_STOP_H
+#define TRAINER_COMMAND_STOP_H
+
+#include <stdbool.h>
+
+void stop_on_signals(void);
+
+/* As a signal does, for one team whose failure should end the others. */
+void stop_request(void);
+
+bool stop_requested(void);
+
+/* True some seconds after the request: for waits whose end is worth a little patience. */
+bool stop_overdue(void);
+
+#endif

@@ -1,0 +1,236 @@
+#include "trainer/task/task.h"
+
+#include "trainer/data/stalls.h"
+#include "trainer/task/weights.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define IMAGENET_IMAGES 1281167
+#define CIFAR_IMAGES 50000
+
+/* A CPU would need a quarter of an hour to benchmark a large model at its usual batch size. */
+#define CPU_BENCHMARK_BATCH 8
+
+static bool is_large(const struct model *model)
+{
+    return model->size > 64;
+}
+
+static const char *suitable_model(const struct data_info *data)
+{
+    if (data->height > 0 && data->height <= 64)
+        return data->channels == 1 ? "cnn" : "resnet20";
+    return data->train_count < 100000 ? "resnet18" : "resnet50";
+}
+
+static int open_data(struct task *task, const struct safetensors *file, struct error *error)
+{
+    const struct options *options = task->options;
+    const char *name = options->model;
+    if (!name && file)
+        name = weights_saved_model(file);
+    task->model = name ? model_find(name) : NULL;
+    if (options->data) {
+        task->dataset = dataset_open(options->data, task->log, error);
+    } else {
+        task->model = task->model ? task->model : model_find("resnet50");
+        int64_t images = is_large(task->model) ? IMAGENET_IMAGES : CIFAR_IMAGES;
+        task->dataset = dataset_synthetic(task->model->classes, images, error);
+    }
+    if (!task->dataset)
+        return -1;
+    task->data = dataset_info(task->dataset);
+    if (!task->model)
+        task->model = model_find(suitable_model(task->data));
+    if (!options->evaluate_only && task->data->train_count == 0)
+        return error_set(error, "%s holds only a test set; add its training set, or use --eval",
+                         options->data);
+    bool unsplit = options->evaluate_only && task->data->test_count == 0;
+    if (unsplit && task->data->unusable_test)
+        return error_set(
+            error,
+            "%s may be the test set, but no labelled images came from it. Lay it out "
+            "like the training set and call it val, or name the images to score in --data",
+            task->data->unusable_test);
+    task->classes = &task->data->class_names;
+    task->test_split = unsplit ? DATA_TRAIN : DATA_TEST;
+    task->test_count = unsplit ? task->data->train_count : task->data->test_count;
+    return 0;
+}
+
+static void turn_grey(float values[3])
+{
+    values[0] = values[1] = values[2] = luma(values[0], values[1], values[2]);
+}
+
+/* `channels` is 0 for the data's own. */
+static struct graph_options choose_input(const struct task *task, const struct safetensors *file,
+                                         int channels)
+{
+    const struct data_info *data = task->data;
+    struct graph_options input = model_usual_options(task->model);
+    if (!data->synthetic) {
+        input.classes = task->classes->count ? task->classes->count : data->classes;
+        input.channels = data->channels;
+        input.height = data->height ? data->height : input.height;
+        input.width = data->width ? data->width : input.width;
+        memcpy(input.mean, data->mean, sizeof data->mean);
+        memcpy(input.std, data->std, sizeof data->std);
+    }
+    if (channels == 1) {
+        turn_grey(input.mean);
+        turn_grey(input.std);
+    }
+    input.channels = channels ? channels : input.channels;
+    if (file && task->options->evaluate_only)
+        weights_saved_input(file, &input);
+    if (task->options->image_size)
+        input.height = input.width = (int)task->options->image_size;
+    input.label_smoothing = (float)task->options->label_smoothing;
+    return input;
+}
+
+/* Images are shown to weights as those were trained, in grey or in colour. */
+static int stored_channels(const struct task *task, const struct safetensors *file)
+{
+    const char *name = graph_variable(task->graph, 0)->name;
+    const struct stored_tensor *first = safetensors_find(file, name);
+    int64_t stored = first && first->rank == 4 ? first->shape[1] : 0;
+    if (stored == 3 || (stored == 1 && !weights_match(task->options->init_exclude, name)))
+        return (int)stored;
+    return graph_options(task->graph)->channels;
+}
+
+/* Scoring keeps the saved classes, and renumbers the data. Training keeps the data's numbers, on
+ * which all workers of a job agree whatever they start from, and reorders the head. */
+static int match_classes(struct task *task, const struct safetensors *file, struct error *error)
+{
+    const struct options *options = task->options;
+    struct saved_head *head = &task->head;
+    head->path = options->init_from;
+    if (task->data->synthetic ||
+        !weights_saved_head(task->graph, file, options->init_exclude, head))
+        return 0;
+    if (!options->evaluate_only)
+        return classes_match_to_train(head, task->classes, task->log, &task->rows, error);
+    int *places;
+    int result =
+        classes_match_to_score(head, task->dataset, task->test_split, task->log, &places, error);
+    if (result == 0 && places)
+        dataset_relabel(task->dataset, task->test_split, places);
+    task->classes = &head->names;
+    free(places);
+    return result;
+}
+
+static int build_graph(struct task *task, const struct safetensors *file, struct error *error)
+{
+    struct graph_options input = choose_input(task, file, 0);
+    task->graph = model_build(task->model, &input, error);
+    int channels = task->graph && file ? stored_channels(task, file) : input.channels;
+    if (channels == 1 && input.channels != 1)
+        log_info(task->log, "the weights are for grey images, so any colour is dropped");
+    if (task->graph && file && match_classes(task, file, error) < 0)
+        return -1;
+    bool other_classes = task->classes->count && task->classes->count != input.classes;
+    if (channels != input.channels || other_classes) {
+        graph_destroy(task->graph);
+        input = choose_input(task, file, channels != input.channels ? channels : 0);
+        task->graph = model_build(task->model, &input, error);
+    }
+    if (!task->graph)
+        return error_wrap(error, "choose another --model or --image-size");
+    const struct options *options = task->options;
+    if (options->init_exclude &&
+        weights_check_patterns(task->graph, options->init_exclude, error) < 0)
+        return error_wrap(error, "--init-exclude");
+    if (options->train_only && weights_train_only(task->graph, options->train_only, error) < 0)
+        return error_wrap(error, "--train-only");
+    return 0;
+}
+
+static void describe_stream(struct task *task)
+{
+    const struct graph_options *input = graph_options(task->graph);
+    snprintf(task->stream, sizeof task->stream, "%s, at %dx%d, seed %" PRId64,
+             task->data->fingerprint, input->height, input->width, task->options->seed);
+}
+
+static int open_with(struct task *task, const struct safetensors *file, struct error *error)
+{
+    const struct options *options = task->options;
+    if (open_data(task, file, error) < 0 || build_graph(task, file, error) < 0)
+        return -1;
+    task->initial = weights_allocate(task->graph, error);
+    if (!task->initial)
+        return -1;
+    if (weights_initialize(task->graph, task->initial, (uint64_t)options->seed, file,
+                           options->init_exclude, task->rows, task->log, error) < 0)
+        return error_wrap(error, "%s does not fit %s", options->init_from, task->model->name);
+    recipe_choose(&task->recipe, options, task->model, task->data);
+    describe_stream(task);
+    return 0;
+}
+
+int task_open(struct task *task, const struct options *options, const struct log *log,
+              struct error *error)
+{
+    *task = (struct task){.options = options, .log = log};
+    struct safetensors *file = NULL;
+    if (options->init_from) {
+        struct stall stall;
+        stall_begin(&stall, options->init_from);
+        file = safetensors_open(options->init_from, error);
+        stall_end(&stall);
+        if (!file)
+            return -1;
+    }
+    int result = open_with(task, file, error);
+    safetensors_close(file);
+    return result;
+}
+
+void task_close(struct task *task)
+{
+    free((void *)task->initial);
+    free(task->rows);
+    class_names_free(&task->head.names);
+    graph_destroy(task->graph);
+    dataset_close(task->dataset);
+}
+
+int task_batch_size(const struct task *task, bool on_cpu)
+{
+    if (task->options->batch_size)
+        return (int)task->options->batch_size;
+    if (on_cpu && task->data->synthetic && is_large(task->model))
+        return CPU_BENCHMARK_BATCH;
+    return task->model->batch_size;
+}
+
+lw_options task_job(const struct task *task)
+{
+    const struct options *options = task->options;
+    lw_options job = LW_OPTIONS_INIT;
+    job.servers = options->servers;
+    job.mode = options->mode;
+    job.wire = options->wire;
+    job.optimizer = task->recipe.optimizer;
+    job.steps = task->recipe.steps;
+    job.total_samples = task->recipe.total_samples;
+    job.aggregate = (int)options->aggregate;
+    job.max_staleness = (int)options->max_staleness;
+    job.deterministic = options->deterministic;
+    job.data = task->stream;
+    job.workers = (int)options->workers;
+    job.transport = options->transport;
+    job.restart = options->restart;
+    job.observer = options->evaluate_only;
+    job.secret_file = options->secret_file;
+    job.log_level = (int)task->log->level;
+    job.log = task->log->sink;
+    job.log_context = task->log->context;
+    return job;
+}
