@@ -25,7 +25,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/psd
 build=(
     build-essential meson ninja-build pkg-config
     libuv1-dev libprotobuf-c-dev protobuf-c-compiler libjemalloc-dev libjansson-dev
-    libssl-dev libxxhash-dev libhttp-parser-dev
+    libssl-dev libxxhash-dev libevent-dev
     libdnnl-dev zlib1g-dev libjpeg-dev libpng-dev
 )
 demo=("${build[@]}" dataset-fashion-mnist)

@@ -19,8 +19,8 @@ server_dep = declare_dependency(link_with: server_lib, dependencies: [core_dep, 
 programs += executable(
   'psd',
   files('disk.c', 'machine.c', 'main.c', 'systemd.c'),
-  files('metrics/exporter.c', 'metrics/http.c', 'metrics/page.c'),
-  dependencies: [server_dep, checkpoint_dep, http_parser_dep, jemalloc_dep],
+  files('metrics/exporter.c', 'metrics/http.c', 'metrics/page.c', 'metrics/routes.c'),
+  dependencies: [server_dep, checkpoint_dep, libevent_dep, jemalloc_dep],
   install: true,
 )
 

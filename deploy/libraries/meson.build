@@ -1,15 +1,16 @@
 # The outside libraries and tools of everything but the trainer, and one error for all that are missing.
 # Each row has a library's name for pkg-config, its Debian package, and the name of its archive.
 outside_libraries = [
-  ['http_parser', 'libhttp-parser-dev', 'http_parser'],
   ['jansson', 'libjansson-dev', 'jansson'],
   ['libcrypto', 'libssl-dev', 'crypto'],
+  ['libevent_core', 'libevent-dev', 'event_core'],
+  ['libevent_extra', 'libevent-dev', 'event_extra'],
   ['libprotobuf-c', 'libprotobuf-c-dev', 'protobuf-c'],
   ['libssl', 'libssl-dev', 'ssl'],
   ['libuv', 'libuv1-dev', 'uv_a'],
   ['libxxhash', 'libxxhash-dev', 'xxhash'],
 ]
-oldest_versions = {'libcrypto': '>= 3.0', 'libssl': '>= 3.0'}
+oldest_versions = {'libcrypto': '>= 3.0', 'libevent_extra': '>= 2.1.12', 'libssl': '>= 3.0'}
 # A sanitizer brings its own allocator.
 use_jemalloc = get_option('b_sanitize') == 'none' and (
   get_option('jemalloc').enabled()
@@ -29,9 +30,6 @@ missing_packages += protoc.found() ? [] : 'protobuf-c-compiler'
 shared_deps = {}
 foreach row : outside_libraries
   found = dependency(row[0], method: 'pkg-config', version: oldest_versions.get(row[0], []), required: false)
-  if not found.found() and have_compiler and row[0] == row[2] # it may have no pkg-config file
-    found = meson.get_compiler('c').find_library(row[2], required: false)
-  endif
   missing_packages += found.found() or row[1] in missing_packages ? [] : row[1]
   shared_deps += {row[0]: found}
 endforeach
@@ -60,9 +58,9 @@ if get_option('wheel')
   endforeach
 endif
 
-http_parser_dep = linked_deps['http_parser']
 jansson_dep = linked_deps['jansson']
 jemalloc_dep = linked_deps.get('jemalloc', declare_dependency())
+libevent_dep = [linked_deps['libevent_extra'], linked_deps['libevent_core']]
 openssl_dep = declare_dependency(dependencies: [linked_deps['libssl'], linked_deps['libcrypto']])
 protobuf_dep = linked_deps['libprotobuf-c']
 uv_dep = linked_deps['libuv']

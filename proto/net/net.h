@@ -85,10 +85,10 @@ void net_await_own_name(const struct address *address, uint32_t patience_ms, con
 /* The caller sets `net` and `accepted`, and keeps the listener until net_free(). */
 int net_listen(struct listener *listener, const struct address *address, struct error *error);
 
-/* The same for connections that are no channels: `connected` accepts them from `listener->tcp`. An
- * error names `flag` as the way to another address. */
-int net_listen_bare(struct listener *listener, const struct address *address, const char *flag,
-                    uv_connection_cb connected, struct error *error);
+/* For connections that are no channels: returns a listening socket, and fills in only `address` and
+ * `loopback`. An error names `flag` as the way to another address. */
+int net_bind(const struct address *address, const char *flag, struct listener *listener,
+             struct error *error);
 
 /* Listens on an abstract socket with a random name, for processes of this user. A loop has at most
  * one such listener. */

@@ -255,7 +255,8 @@ static void on_connection(uv_stream_t *server, int status)
 
 static int bind_to(const struct addrinfo *address)
 {
-    int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0), on = 1, off = 0;
+    int on = 1, off = 0;
+    int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return -errno;
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
@@ -323,31 +324,31 @@ static const char *advice(int status)
     return status == UV_EACCES ? "; choose a port above 1023" : "";
 }
 
-int net_listen_bare(struct listener *listener, const struct address *address, const char *flag,
-                    uv_connection_cb connected, struct error *error)
+int net_bind(const struct address *address, const char *flag, struct listener *listener,
+             struct error *error)
 {
     int fd = bind_host(*address->host ? address->host : "::", address->port);
     if (fd < 0 && fd != -EADDRINUSE && !*address->host)
         fd = bind_host("0.0.0.0", address->port);
-    int status = fd;
-    if (fd >= 0) {
-        uv_tcp_init(&listener->net->loop, &listener->tcp);
-        status = uv_tcp_open(&listener->tcp, fd);
-    }
-    if (status == 0)
-        status = uv_listen((uv_stream_t *)&listener->tcp, BACKLOG, connected);
-    if (status < 0)
-        return error_set(error, "cannot listen on %s: %s%s%s", address->text, describe(status),
-                         advice(status), status == UV_EADDRINUSE ? flag : "");
+    if (fd < 0)
+        return error_set(error, "cannot listen on %s: %s%s%s", address->text, describe(fd),
+                         advice(fd), fd == UV_EADDRINUSE ? flag : "");
     struct sockaddr_storage bound = {0};
-    int size = sizeof bound;
-    uv_tcp_getsockname(&listener->tcp, (struct sockaddr *)&bound, &size);
+    getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound});
     sockaddr_text(&bound, listener->address, sizeof listener->address);
     listener->loopback = sockaddr_is_loopback(&bound);
-    return 0;
+    return fd;
 }
 
 int net_listen(struct listener *listener, const struct address *address, struct error *error)
 {
-    return net_listen_bare(listener, address, "--listen", on_connection, error);
+    int fd = net_bind(address, "--listen", listener, error);
+    if (fd < 0)
+        return -1;
+    uv_tcp_init(&listener->net->loop, &listener->tcp);
+    int status = uv_tcp_open(&listener->tcp, fd);
+    if (status == 0)
+        status = uv_listen((uv_stream_t *)&listener->tcp, BACKLOG, on_connection);
+    return status ? error_set(error, "cannot listen on %s: %s", address->text, describe(status))
+                  : 0;
 }

@@ -1,245 +1,180 @@
 #include "psd/metrics/http.h"
 
+#include <ctype.h>
+#include <event2/bufferevent.h>
+#include <event2/listener.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-#define SWEEP_MS 500
-#define PATIENCE_MS 5000             /* with an answer that was put off */
-#define MAX_REQUEST_BYTES (32 * KIB) /* of its head */
-#define MAX_IGNORED_BYTES MIB        /* that follow it */
-#define PLAIN_TEXT "text/plain; charset=utf-8"
+#include "proto/base/util.h"
+#include "proto/bounds.h"
 
-struct http_client {
-    struct http_server *server;
-    uv_tcp_t tcp;
-    enum {
-        CLIENT_ASKING,
-        CLIENT_WAITING,
-        CLIENT_ANSWERED,
-    } state;
-    uint64_t accepted_ms, asked_ms;
-    bool sent_all, heard_all;
+#define SWEEP_US 500000
+#define DEADLINE_NS ((uint64_t)10 * 1000000000) /* for a whole connection */
+#define PATIENCE_NS ((uint64_t)5 * 1000000000)  /* with an answer that was put off */
+#define MAX_REQUEST_BYTES (32 * KIB)
 
-    http_parser parser;
-    uint64_t received_bytes;
-    char path[64]; /* cut short, and then it matches no route */
-
-    uv_write_t write;
-    uv_shutdown_t shutdown;
-    char head[512];
-    struct http_body *body;
-};
-
-static void release(struct http_body *body)
-{
-    if (body && --body->holders == 0) {
-        free(body->text);
-        free(body);
-    }
-}
-
-static void on_closed(uv_handle_t *handle)
-{
-    struct http_client *client = CONTAINER_OF(handle, struct http_client, tcp);
-    release(client->body);
-    free(client);
-}
-
-static void drop(struct http_client *client)
-{
-    struct http_server *server = client->server;
-    if (uv_is_closing((uv_handle_t *)&client->tcp))
-        return;
-    uint32_t at = 0;
-    while (server->clients[at] != client)
-        at++;
-    for (server->client_count--; at < server->client_count; at++)
-        server->clients[at] = server->clients[at + 1];
-    uv_close((uv_handle_t *)&client->tcp, on_closed);
-}
-
-void http_drop_clients(struct http_server *server)
-{
-    while (server->client_count > 0)
-        drop(server->clients[0]);
-}
+#define EACH_CLIENT(client, http)                                                                  \
+    for (struct http_client * (client) = (http)->clients;                                          \
+         (client) < (http)->clients + HTTP_MAX_CLIENTS; (client)++)
 
 /* ---- Answers */
 
-/* Closing with unread input would reset the connection, and could cost the client its answer. So
- * the client closes first, unless its time runs out. */
-static void on_sent(uv_shutdown_t *request, int status)
+static void send_answer(struct evhttp_request *request, int status, const char *type)
 {
-    struct http_client *client = CONTAINER_OF(request, struct http_client, shutdown);
-    client->sent_all = true;
-    if (status < 0 || client->heard_all)
-        drop(client);
+    struct evkeyvalq *headers = evhttp_request_get_output_headers(request);
+    struct evbuffer *body = evhttp_request_get_output_buffer(request);
+    char size[24];
+    snprintf(size, sizeof size, "%zu", evbuffer_get_length(body));
+    evhttp_add_header(headers, "Content-Type", type);
+    evhttp_add_header(headers, "Content-Length", size);
+    evhttp_add_header(headers, "Cache-Control", "no-store");
+    evhttp_add_header(headers, "Connection", "close");
+    if (evhttp_request_get_command(request) == EVHTTP_REQ_HEAD)
+        evbuffer_drain(body, SIZE_MAX);
+    evhttp_send_reply(request, status, NULL, NULL);
 }
 
-/* With `body`, or else with `line`. */
-static void answer(struct http_client *client, enum http_status status, struct http_body *body,
-                   const char *line)
+void http_answer(struct evhttp_request *request, int status, const char *line)
 {
-    bool bare = client->parser.method == HTTP_HEAD;
-    client->state = CLIENT_ANSWERED;
-    client->body = body;
-    if (body)
-        body->holders++;
-    snprintf(client->head, sizeof client->head,
-             "HTTP/1.1 %d %s\r\nContent-Type: %s\r\nContent-Length: %zu\r\n%s"
-             "Cache-Control: no-store\r\nConnection: close\r\n\r\n%s",
-             status, http_status_str(status), body ? body->type : PLAIN_TEXT,
-             body ? body->size : strlen(line),
-             status == HTTP_STATUS_METHOD_NOT_ALLOWED ? "Allow: GET, HEAD\r\n" : "",
-             body || bare ? "" : line);
-    uv_buf_t parts[] = {{client->head, strlen(client->head)}, {0}};
-    if (body && !bare)
-        parts[1] = (uv_buf_t){body->text, body->size};
-    uv_stream_t *stream = (uv_stream_t *)&client->tcp;
-    if (uv_write(&client->write, stream, parts, parts[1].len ? 2 : 1, NULL) < 0 ||
-        uv_shutdown(&client->shutdown, stream, on_sent) < 0)
-        drop(client);
+    evbuffer_add(evhttp_request_get_output_buffer(request), line, strlen(line));
+    send_answer(request, status, "text/plain; charset=utf-8");
 }
 
-void http_answer(struct http_client *client, enum http_status status, const char *line)
+void http_put_off(struct http *http, struct evhttp_request *request)
 {
-    answer(client, status, NULL, line);
-}
-
-void http_answer_waiting(struct http_server *server, struct http_body *body)
-{
-    if (body)
-        body->holders = 1;
-    for (uint32_t i = server->client_count; i-- > 0;) {
-        if (server->clients[i]->state == CLIENT_WAITING)
-            answer(server->clients[i], body ? HTTP_STATUS_OK : HTTP_STATUS_SERVICE_UNAVAILABLE,
-                   body, "psd is out of memory\n");
-    }
-    release(body);
-}
-
-/* ---- Requests */
-
-static int on_target(http_parser *parser, const char *bytes, size_t size)
-{
-    struct http_client *client = CONTAINER_OF(parser, struct http_client, parser);
-    strncat(client->path, bytes, min_u64(size, sizeof client->path - 1 - strlen(client->path)));
-    return 0;
-}
-
-static int on_head_complete(http_parser *parser)
-{
-    http_parser_pause(parser, 1);
-    return 0;
-}
-
-static void serve(struct http_client *client)
-{
-    if (client->parser.method != HTTP_GET && client->parser.method != HTTP_HEAD) {
-        http_answer(client, HTTP_STATUS_METHOD_NOT_ALLOWED, "use GET or HEAD\n");
-        return;
-    }
-    client->path[strcspn(client->path, "?")] = '\0';
-    client->state = CLIENT_WAITING;
-    client->asked_ms = uv_now(client->tcp.loop);
-    client->server->route(client->server, client, client->path);
-}
-
-static void parse(struct http_client *client, const char *bytes, size_t size)
-{
-    static const http_parser_settings settings = {.on_url = on_target,
-                                                  .on_headers_complete = on_head_complete};
-    http_parser_execute(&client->parser, &settings, bytes, size);
-    enum http_errno result = HTTP_PARSER_ERRNO(&client->parser);
-    if (result == HPE_PAUSED)
-        serve(client);
-    else if (result != HPE_OK)
-        http_answer(client, HTTP_STATUS_BAD_REQUEST,
-                    "this is psd's --metrics port, which speaks plain HTTP/1\n");
-    else if (client->received_bytes >= MAX_REQUEST_BYTES)
-        http_answer(client, HTTP_STATUS_REQUEST_HEADER_FIELDS_TOO_LARGE,
-                    "a request may have 32 KiB\n");
-}
-
-static void lend_input(uv_handle_t *handle, size_t suggested UNUSED, uv_buf_t *buffer)
-{
-    struct http_server *server = CONTAINER_OF(handle, struct http_client, tcp)->server;
-    *buffer = (uv_buf_t){server->input, sizeof server->input};
-}
-
-static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer)
-{
-    struct http_client *client = CONTAINER_OF(stream, struct http_client, tcp);
-    client->received_bytes += size > 0 ? (uint64_t)size : 0;
-    if (size == UV_EOF && client->state != CLIENT_ASKING && !client->sent_all)
-        client->heard_all = true;
-    else if (size < 0 || client->received_bytes > MAX_IGNORED_BYTES)
-        drop(client);
-    else if (size > 0 && client->state == CLIENT_ASKING)
-        parse(client, buffer->base, (size_t)size);
-}
-
-/* ---- Connections */
-
-/* Those who say nothing, or have been answered, go before a scraper that is being served. */
-static void make_room(struct http_server *server)
-{
-    for (uint32_t i = 0; i < server->client_count; i++) {
-        if (server->clients[i]->state == CLIENT_ASKING || server->clients[i]->sent_all) {
-            drop(server->clients[i]);
+    struct evhttp_connection *connection = evhttp_request_get_connection(request);
+    EACH_CLIENT(client, http) {
+        if (client->stream == evhttp_connection_get_bufferevent(connection)) {
+            client->waiting = request;
+            client->asked_ns = monotonic_ns();
             return;
         }
     }
-    drop(server->clients[0]);
+    http_answer(request, HTTP_SERVUNAVAIL, "psd is out of memory\n");
 }
 
-static void on_connection(uv_stream_t *listening, int status)
+void http_answer_waiting(struct http *http, const char *type, struct evbuffer *body)
 {
-    struct http_server *server = CONTAINER_OF(listening, struct http_server, listener.tcp);
-    if (status < 0)
-        return;
-    if (server->client_count == HTTP_MAX_CLIENTS)
-        make_room(server);
-    struct http_client *client = calloc(1, sizeof *client);
-    if (!client) {
-        server->unaccepted = true; /* libuv listens no further until it is accepted */
-        return;
+    EACH_CLIENT(client, http) {
+        if (!client->waiting ||
+            evbuffer_add_buffer_reference(evhttp_request_get_output_buffer(client->waiting), body))
+            continue;
+        send_answer(client->waiting, HTTP_OK, type);
+        client->waiting = NULL;
     }
-    client->server = server;
-    client->accepted_ms = uv_now(listening->loop);
-    server->clients[server->client_count++] = client;
-    http_parser_init(&client->parser, HTTP_REQUEST);
-    uv_tcp_init(listening->loop, &client->tcp);
-    uv_stream_t *stream = (uv_stream_t *)&client->tcp;
-    if (uv_accept(listening, stream) < 0 || uv_read_start(stream, lend_input, on_read) < 0)
-        drop(client);
 }
 
-static void on_sweep(uv_timer_t *timer)
+static void end_wait(struct http_client *client)
 {
-    struct http_server *server = CONTAINER_OF(timer, struct http_server, sweep);
-    uint64_t now_ms = uv_now(timer->loop);
-    for (uint32_t i = server->client_count; i-- > 0;) {
-        struct http_client *client = server->clients[i];
-        if (now_ms - client->accepted_ms >= HTTP_DEADLINE_MS)
+    if (client->waiting)
+        http_answer(client->waiting, HTTP_SERVUNAVAIL, "the shard is busy; try again\n");
+    client->waiting = NULL;
+}
+
+/* ---- Clients. Each holds a reference to its stream, which so outlives the server's use of it. */
+
+/* libevent would call a request that is too long malformed, and wait for the end of a first line
+ * that is no HTTP. It gives up by itself once this has answered. */
+static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *context)
+{
+    struct http_client *client = context;
+    const char *refusal = NULL;
+    if (client->received_bytes == 0 && change->n_added && !isalpha(*evbuffer_pullup(input, 1)))
+        refusal = "HTTP/1.1 400 Bad Request\r\n\r\npsd's --metrics port speaks plain HTTP/1\n";
+    client->received_bytes += change->n_added;
+    if (client->received_bytes > MAX_REQUEST_BYTES && change->n_added)
+        refusal = "HTTP/1.1 431 Request Header Fields Too Large\r\n\r\na request may have 32 KiB\n";
+    if (refusal && send(bufferevent_getfd(client->stream), refusal, strlen(refusal), 0) > 0)
+        shutdown(bufferevent_getfd(client->stream), SHUT_WR);
+}
+
+/* The descriptor is closed at once, since libevent accepts a whole flood before it frees any. */
+static void drop(struct http_client *client)
+{
+    if (!client->stream)
+        return;
+    int fd = bufferevent_getfd(client->stream);
+    end_wait(client);
+    bufferevent_trigger_event(client->stream, BEV_EVENT_ERROR, 0);
+    bufferevent_setfd(client->stream, -1);
+    bufferevent_decref(client->stream);
+    close(fd);
+    *client = (struct http_client){0};
+}
+
+/* The lower, the sooner it gives way: a free place, the idle by age, and then those being served.
+ */
+static uint64_t claim_of(const struct http_client *client)
+{
+    bool served = client->waiting ||
+                  (client->stream && evbuffer_get_length(bufferevent_get_output(client->stream)));
+    return client->accepted_ns + (served ? 2 * DEADLINE_NS : 0);
+}
+
+static struct bufferevent *admit(struct event_base *loop, void *context)
+{
+    struct http *http = context;
+    struct http_client *place = http->clients;
+    EACH_CLIENT(client, http)
+        place = claim_of(client) < claim_of(place) ? client : place;
+    drop(place);
+    struct bufferevent *stream = bufferevent_socket_new(loop, -1, BEV_OPT_CLOSE_ON_FREE);
+    if (!stream)
+        return NULL;
+    *place = (struct http_client){stream, .accepted_ns = monotonic_ns()};
+    bufferevent_incref(stream);
+    bufferevent_setwatermark(stream, EV_READ, 0, 2 * MAX_REQUEST_BYTES);
+    evbuffer_add_cb(bufferevent_get_input(stream), on_input, place);
+    return stream;
+}
+
+static void on_sweep(int fd UNUSED, short events UNUSED, void *context)
+{
+    struct http *http = context;
+    EACH_CLIENT(client, http) {
+        bufferevent_event_cb in_use = NULL;
+        if (client->stream)
+            bufferevent_getcb(client->stream, NULL, NULL, &in_use, NULL);
+        if (!in_use || monotonic_ns() - client->accepted_ns >= DEADLINE_NS)
             drop(client);
-        else if (client->state == CLIENT_WAITING && now_ms - client->asked_ms >= PATIENCE_MS)
-            http_answer(client, HTTP_STATUS_SERVICE_UNAVAILABLE, "the shard is busy; try again\n");
+        else if (monotonic_ns() - client->asked_ns >= PATIENCE_NS)
+            end_wait(client);
     }
-    if (server->unaccepted) {
-        server->unaccepted = false;
-        on_connection((uv_stream_t *)&server->listener.tcp, 0);
-    }
+    evconnlistener_enable(http->listener);
 }
 
-int http_listen(struct http_server *server, struct net *net, const struct address *address,
-                const char *flag, struct error *error)
+/* Until the next sweep, or a lack of descriptors would make the loop spin. */
+static void on_accept_failure(struct evconnlistener *listener, void *context UNUSED)
 {
-    server->listener = (struct listener){.net = net};
-    if (net_listen_bare(&server->listener, address, flag, on_connection, error) < 0)
-        return -1;
-    uv_timer_init(&net->loop, &server->sweep);
-    uv_timer_start(&server->sweep, on_sweep, SWEEP_MS, SWEEP_MS);
-    return 0;
+    evconnlistener_disable(listener);
+}
+
+bool http_open(struct http *http, struct event_base *loop, int fd,
+               void (*route)(struct evhttp_request *, void *), void *context)
+{
+    http->server = evhttp_new(loop);
+    http->sweep = event_new(loop, -1, EV_PERSIST, on_sweep, http);
+    http->listener = evconnlistener_new(loop, NULL, NULL, LEV_OPT_CLOSE_ON_FREE, 0, fd);
+    if (!http->server || !http->sweep || !http->listener)
+        return false;
+    evconnlistener_set_error_cb(http->listener, on_accept_failure);
+    evhttp_set_allowed_methods(http->server, UINT16_MAX);
+    evhttp_set_max_headers_size(http->server, MAX_REQUEST_BYTES);
+    evhttp_set_max_body_size(http->server, MAX_REQUEST_BYTES);
+    evhttp_set_bevcb(http->server, admit, http);
+    evhttp_set_gencb(http->server, route, context);
+    return evhttp_bind_listener(http->server, http->listener) &&
+           event_add(http->sweep, &(struct timeval){.tv_usec = SWEEP_US}) == 0;
+}
+
+void http_close(struct http *http)
+{
+    EACH_CLIENT(client, http)
+        drop(client);
+    if (http->sweep)
+        event_free(http->sweep);
+    if (http->server)
+        evhttp_free(http->server);
 }

@@ -1,4 +1,4 @@
-"""What --metrics says of a shard that stands still. These wait for seconds, so run on request."""
+"""--metrics with a shard or a client that stands still. These take seconds, so run on request."""
 
 import contextlib
 import ctypes
@@ -10,7 +10,7 @@ import pytest
 
 from harness import wait_until
 from harness.counting import count, finish_step, join
-from harness.metrics import METRICS, Page, address_of, page_with, request
+from harness.metrics import METRICS, Page, address_of, connect, page_with, request
 
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_THREADS = 17, 0x4206, 0x4207, 0x40000000
 
@@ -48,3 +48,15 @@ def test_health_fails_while_a_lane_hangs(processes):
             ptrace(PTRACE_DETACH, lane, None, None)
     wait_until(lambda: request(address, "/healthz")[0].status == 200, "the probe to pass")
     assert "psd_workers" in Page(shard)
+
+
+def test_a_client_that_trickles_is_cut_off(processes):
+    (shard,) = processes.shards(1, *METRICS)
+    address, descriptors = address_of(shard), shard.descriptors()
+    with connect(address) as client, pytest.raises(ConnectionError):  # noqa: PT012
+        client.sendall(b"GET /metrics HTTP/1.1\r\n")
+        for _ in range(300):
+            client.sendall(b"A: b\r\n")
+            time.sleep(0.1)
+    assert request(address, "/healthz")[1] == "ok\n"
+    wait_until(lambda: shard.descriptors() <= descriptors, "the connections to close")

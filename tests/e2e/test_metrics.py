@@ -253,8 +253,8 @@ def test_routes_and_methods(processes):
     answer, _ = request(address, "/metrics", "POST")
     assert (answer.status, answer.headers["Allow"]) == (405, "GET, HEAD")
     for path in (b"/metrics", b"/healthz"):
-        head = exchange(address, b"HEAD %s HTTP/1.0\r\n\r\n" % path)
-        assert re.fullmatch(rb"HTTP/1.1 200 OK\r\n.*Length: [1-9].*close\r\n\r\n", head, re.DOTALL)
+        head = exchange(address, b"HEAD %s HTTP/1.1\r\n\r\n" % path)
+        assert re.fullmatch(rb"HTTP/1.1 200 OK\r\n.*Length: [1-9].*\r\n\r\n", head, re.DOTALL)
     assert exchange(address, b"\x16\x03\x01 a TLS greeting").startswith(b"HTTP/1.1 400 ")
     huge = b"GET /metrics HTTP/1.1\r\nCookie: " + b"x" * 70000 + b"\r\n\r\n"
     assert exchange(address, huge).startswith(b"HTTP/1.1 431 ")

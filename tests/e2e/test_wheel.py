@@ -97,7 +97,15 @@ def test_the_sweep_finds_psrun_and_that_finds_psd(processes, venv):
 
 def test_missing_libraries_are_named_with_the_next_step(processes, tmp_path):
     (tmp_path / "pkgconfig").mkdir()
-    for name in ("jansson", "jemalloc", "libprotobuf-c", "libxxhash"):
+    present = (
+        "jansson",
+        "jemalloc",
+        "libevent_core",
+        "libevent_extra",
+        "libprotobuf-c",
+        "libxxhash",
+    )
+    for name in present:
         shutil.copy(
             processes.run("pkg-config", "--path", name).stdout.strip(), tmp_path / "pkgconfig"
         )
