@@ -1,6 +1,6 @@
 /* A lane owns some of a shard's chunks and one data connection to each worker. It adds gradients,
- * applies the optimizer and answers with values. It does no I/O, and takes no lock but that of its
- * trace_ring, if it has one: every function here runs on the lane's own thread. */
+ * applies the optimizer and answers with values. It does no I/O, and takes no lock but that of a
+ * trace's ring: every function here runs on the lane's own thread. */
 #ifndef PSD_LANE_H
 #define PSD_LANE_H
 
@@ -13,9 +13,8 @@ struct lane;
 struct trace_ring;
 
 struct lane_config {
-    struct tensors
-        *live;          /* the lane touches only its own chunks, and starts at the tensors's step */
-    uint16_t *narrowed; /* the values as bf16, if the job sends them so */
+    struct tensors *live; /* the lane touches only its own chunks, and starts at their step */
+    uint16_t *narrowed;   /* not used */
     uint32_t index, lane_count;
     const struct log *log;
     uint64_t (*now_ns)(void), (*thread_cpu_ns)(void);

@@ -1,138 +1,144 @@
-#include "psd/lane/lane_state.h"
+#include "psd/lane/pace.h"
 
-void pace_init(struct lane *lane)
+#include "psd/lane/rule.h"
+
+void pace_init(struct pace *pace, const struct holdings *holdings, uint32_t lane,
+               uint64_t (*now_ns)(void), uint64_t (*thread_cpu_ns)(void))
 {
-    for (uint32_t i = lane->slot_count; i-- > 0;) {
-        if (lane->slots[i].version != NEVER) {
-            lane->pace.pushable++;
-            lane->pace.probe = &lane->slots[i];
+    const Pb__Job *spec = holdings->spec;
+    *pace = (struct pace){
+        .holdings = holdings,
+        .lane = lane,
+        .thread_cpu_ns = thread_cpu_ns,
+        .ledger = {.now_ns = now_ns, .quota = spec->aggregate, .blind = spec->deterministic},
+    };
+    for (uint32_t i = holdings->count; i-- > 0;) {
+        if (rule_of(holdings->at[i].chunk)) {
+            pace->pushable++;
+            pace->probe = &holdings->at[i];
         }
     }
 }
 
-/* Whether the step can close without some of its roster. Whom it waits for is then known only
- * afterwards. */
-static bool has_backups(const struct lane *lane, uint64_t step)
+/* ---- Tracing */
+
+void pace_trace(struct pace *pace, struct trace_ring *ring)
 {
-    uint32_t rostered = 0;
-    for (uint32_t i = 0; lane->spec->aggregate && i < lane->peer_count; i++)
-        rostered += lane->peers[i]->first_step <= step;
-    return rostered > lane->spec->aggregate;
+    pace->ring = ring;
 }
 
-bool pace_owes_newest_step(const struct peer *peer)
+static void trace_wait(const struct pace *pace)
 {
-    uint64_t next_step = peer->lane->pace.next_step;
-    return peer->first_step < next_step && peer->pace.next_step < next_step;
+    const struct ledger *ledger = &pace->ledger;
+    if (pace->ring)
+        trace_ring_add(pace->ring,
+                       (struct lane_slice){ledger->opened_ns, ledger->last.at_ns,
+                                           ledger->next_step - 1, ledger->last.worker, UINT32_MAX,
+                                           .lane = (uint16_t)pace->lane, .kind = LANE_SLICE_WAIT});
 }
 
-static void charge(struct peer *peer, uint64_t now_ns)
+void meter_trace_work(const struct meter *meter, const Pb__Work *work, uint64_t begin_ns,
+                      bool updated)
 {
-    const struct lane *lane = peer->lane;
-    bool awake = now_ns - max_u64(lane->pace.first_ns, lane->pace.caught_up_ns) < STANDSTILL_NS;
-    if (awake && !spec_adds_in_turn(lane->spec))
-        peer->pace.counts.waited_ns += now_ns - max_u64(lane->pace.first_ns, peer->pace.charged_ns);
-    peer->pace.charged_ns = now_ns;
-}
-
-/* Those who delivered the step before could go on only when its last gradient had come. */
-static void open_deliveries(struct lane *lane, uint64_t step, uint64_t now_ns)
-{
-    for (uint32_t i = 0; i < lane->peer_count; i++) {
-        struct peer_pace *pace = &lane->peers[i]->pace;
-        if (pace->in_time && pace->next_step == lane->pace.next_step)
-            pace->began_ns = lane->pace.last_ns;
+    const struct pace *pace = meter->pace;
+    const struct holding *holdings = pace->holdings->at;
+    struct lane_slice slice = {
+        .begin_ns = begin_ns,
+        .end_ns = pace->ledger.now_ns(),
+        .step = work->step,
+        .worker = meter->account.latest.worker,
+        .variable = work->n_pushes ? holdings[work->pushes[0]].chunk->variable : UINT32_MAX,
+        .lane = (uint16_t)pace->lane,
+        .kind = updated ? LANE_SLICE_UPDATE : LANE_SLICE_ADD,
+    };
+    for (size_t i = 0; i < work->n_pushes; i++) {
+        slice.bytes += (uint32_t)holding_bytes(&holdings[work->pushes[i]]);
+        slice.several |= holdings[work->pushes[i]].chunk->variable != slice.variable;
     }
-    lane->pace.next_step = step + 1;
-    lane->pace.deliveries = 0;
-    lane->pace.first_ns = now_ns;
+    if (work->n_pushes > 0 || updated)
+        trace_ring_add(pace->ring, slice);
 }
 
-static void deliver(struct peer *peer, uint64_t step)
+/* ---- Meters */
+
+static uint64_t cpu_ns(const struct pace *pace)
 {
-    struct lane *lane = peer->lane;
-    struct peer_pace *pace = &peer->pace;
-    uint64_t now_ns = lane->config.now_ns();
-    bool backups = has_backups(lane, step), counts = pace->pushes > 0 || !backups;
-    if (counts && step >= lane->pace.next_step)
-        open_deliveries(lane, step, now_ns);
-    pace->in_time = counts && step + 1 == lane->pace.next_step &&
-                    (!backups || lane->pace.deliveries < lane->spec->aggregate);
-    if (pace->in_time) {
-        charge(peer, now_ns);
-        lane->pace.deliveries++;
-        lane->pace.last_ns = now_ns;
-        pace->counts.steps++;
-    }
-    if (counts && pace->began_ns) {
-        pace->counts.timed_steps++;
-        pace->counts.step_ns += now_ns - pace->began_ns;
-    }
-    pace->began_ns = now_ns;
-    pace->next_step = step + 1;
-    pace->pushes = 0;
-    if (pace->in_time)
-        delays_note_delivery(peer, false);
-    else
-        peer->delays.due = true;
+    return pace->thread_cpu_ns ? pace->thread_cpu_ns() : 0;
 }
 
-static uint64_t updates_of(const struct lane *lane, const struct slot *slot)
+void meter_start(struct meter *meter, struct pace *pace, uint32_t worker, const char *name,
+                 bool mapped)
 {
-    return lane->config.live->updates[slot->chunk->shard_index];
+    *meter = (struct meter){.pace = pace, .told_cpu_ns = cpu_ns(pace)};
+    ledger_add(&pace->ledger, &meter->account, worker, name, mapped ? WAY_MEMORY : WAY_NETWORK);
 }
 
-void pace_note_push(struct peer *peer, const struct slot *slot, size_t size_bytes)
+/* An account that is not enrolled owes no step, and its deliveries are ignored. */
+void meter_enroll(struct meter *meter, uint64_t first_step)
 {
-    struct lane *lane = peer->lane;
-    struct peer_pace *pace = &peer->pace;
-    pace->counts.traffic.gradient_bytes += size_bytes;
-    lane->pace.traffic.gradient_bytes += size_bytes;
-    if (slot == lane->pace.probe) {
-        peer->delays.due |= lane->spec->async;
-        pace->counts.probes++;
-        pace->counts.stale_updates += updates_of(lane, slot) - pace->seen_updates;
-    }
-    if (!lane->spec->async && ++pace->pushes == lane->pace.pushable)
-        deliver(peer, peer->floor);
+    if (!meter->pace->holdings->spec->async && meter->pace->pushable > 0)
+        ledger_enroll(&meter->pace->ledger, &meter->account, first_step);
 }
 
-void pace_note_value(struct peer *peer, const struct slot *slot, size_t size_bytes)
+void meter_stop(struct meter *meter)
 {
-    struct lane *lane = peer->lane;
-    peer->pace.counts.traffic.value_bytes += size_bytes;
-    lane->pace.traffic.value_bytes += size_bytes;
-    if (slot == lane->pace.probe)
-        peer->pace.seen_updates = updates_of(lane, slot);
+    if (ledger_remove(&meter->pace->ledger, &meter->account))
+        trace_wait(meter->pace);
 }
 
-void pace_note_floor(struct peer *peer, uint64_t floor)
+static void deliver(struct meter *meter, uint64_t step)
 {
-    if (floor == peer->floor)
+    if (ledger_deliver(&meter->pace->ledger, &meter->account, step, meter->pushes > 0,
+                       meter->own_ns))
+        trace_wait(meter->pace);
+    meter->pushes = 0;
+}
+
+void meter_note_work(struct meter *meter, const Pb__Work *work)
+{
+    meter->own_ns = work->own_ns;
+    if (work->step <= meter->step)
         return;
-    if (peer->pace.pushes > 0)
-        deliver(peer, peer->floor);
-    else if (floor > peer->first_step && floor > peer->pace.next_step && peer->lane->pace.probe)
-        deliver(peer, floor - 1);
+    if (meter->pushes > 0)
+        deliver(meter, meter->step);
+    deliver(meter, work->step - 1);
+    meter->step = work->step;
 }
 
-void pace_note_going(struct peer *peer)
+void meter_note_push(struct meter *meter, const struct holding *holding, size_t size_bytes,
+                     bool late)
 {
-    struct lane *lane = peer->lane;
-    if (pace_owes_newest_step(peer) && !has_backups(lane, lane->pace.next_step - 1)) {
-        lane->pace.last_ns = lane->config.now_ns();
-        charge(peer, lane->pace.last_ns);
-        delays_note_delivery(peer, true);
+    struct pace *pace = meter->pace;
+    meter->traffic.gradient_bytes += size_bytes;
+    pace->traffic.gradient_bytes += size_bytes;
+    if (late && meter->after_late_step <= meter->step) {
+        meter->late_steps++;
+        meter->after_late_step = meter->step + 1;
     }
+    if (holding == pace->probe) {
+        meter->probed = true;
+        meter->probes++;
+        meter->stale_updates += *holding->updates - meter->seen_updates;
+    }
+    if (++meter->pushes == pace->pushable)
+        deliver(meter, meter->step);
 }
 
-void pace_catch_up(struct lane *lane)
+void meter_note_value(struct meter *meter, const struct holding *holding, size_t size_bytes)
 {
-    uint64_t now_ns = lane->config.now_ns();
-    bool certain = lane->pace.next_step > 0 && !has_backups(lane, lane->pace.next_step - 1);
-    for (uint32_t i = 0; certain && i < lane->peer_count; i++) {
-        if (pace_owes_newest_step(lane->peers[i]))
-            charge(lane->peers[i], now_ns);
-    }
-    lane->pace.caught_up_ns = now_ns;
+    meter->traffic.value_bytes += size_bytes;
+    meter->pace->traffic.value_bytes += size_bytes;
+    if (size_bytes > 0 && holding == meter->pace->probe)
+        meter->seen_updates = *holding->updates;
+}
+
+Pb__Delays *meter_delays(struct meter *meter, Pb__Delays *room)
+{
+    if (!(meter->pace->holdings->spec->async ? meter->probed : meter->account.has_news))
+        return NULL;
+    *room = ledger_tell(&meter->account);
+    room->busy_ns = cpu_ns(meter->pace) - meter->told_cpu_ns;
+    meter->told_cpu_ns += room->busy_ns;
+    meter->probed = false;
+    return room;
 }

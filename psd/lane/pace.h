@@ -1,58 +1,65 @@
-/* A lane's account of how its peers keep up: what each moves, how long its steps take, and how long
- * the others wait for it. A chunk costs a few additions, and the clock is read once for each peer
- * and step.
+/* What a lane measures of its peers: the bytes that each moves, how stale its gradients are, its
+ * deliveries for the ledger, and the slices of a trace. A chunk costs a few additions.
  *
  * A peer has delivered a sync step when it has pushed, or abstained from, all of the lane's chunks.
- * From the step's first delivery on, the job waits for every peer that it still needs. */
+ */
 #ifndef PSD_LANE_PACE_H
 #define PSD_LANE_PACE_H
 
-#include "psd/lane/lane.h"
+#include "psd/lane/counts.h"
+#include "psd/lane/holding.h"
+#include "psd/lane/ledger.h"
+#include "psd/lane/trace_ring.h"
 
-struct peer;
-struct slot;
-
-struct peer_pace {
-    struct worker_counts counts;
-    uint64_t next_step;    /* it has delivered all before this one */
-    uint32_t pushes;       /* in the step that it is delivering */
-    bool in_time;          /* with the newest step that it delivered */
-    uint64_t began_ns;     /* when it could begin its step, or 0 if that is unknown */
-    uint64_t charged_ns;   /* counts.waited_ns covers the time until then */
-    uint64_t seen_updates; /* of the probe, in the value that it was sent last */
-};
-
-struct lane_pace {
+struct pace {
+    const struct holdings *holdings;
+    uint32_t lane;
+    uint64_t (*thread_cpu_ns)(void); /* may be NULL */
+    struct ledger ledger;
     struct traffic traffic;
-    uint32_t pushable;        /* slots that are not frozen */
-    const struct slot *probe; /* the first of them, by which staleness is measured */
-
-    /* The newest step that anyone has delivered, and its deliveries that came in time. */
-    uint64_t next_step;
-    uint32_t deliveries;
-    uint64_t first_ns, last_ns;
-
-    uint64_t caught_up_ns;
+    uint32_t pushable;           /* chunks that take gradients */
+    const struct holding *probe; /* the first of them, by which staleness is measured */
+    struct trace_ring *ring;     /* NULL while nobody reads it */
 };
 
-void pace_init(struct lane *lane);
+/* One peer's part. */
+struct meter {
+    struct pace *pace;
+    struct account account;
+    uint64_t step;   /* that it is delivering, */
+    uint32_t pushes; /* so far */
+    uint64_t own_ns; /* as it last said */
+
+    struct traffic traffic;
+    uint64_t late_steps, after_late_step; /* each counts once, however many chunks it had */
+    uint64_t probes, stale_updates;
+    uint64_t seen_updates; /* of the probe, in the value that it was sent last */
+    bool probed;           /* since it was told of its delays */
+    uint64_t told_cpu_ns;
+};
+
+void pace_init(struct pace *pace, const struct holdings *holdings, uint32_t lane,
+               uint64_t (*now_ns)(void), uint64_t (*thread_cpu_ns)(void));
+void pace_trace(struct pace *pace, struct trace_ring *ring);
+
+void meter_start(struct meter *meter, struct pace *pace, uint32_t worker, const char *name,
+                 bool mapped);
+void meter_enroll(struct meter *meter, uint64_t first_step);
+void meter_stop(struct meter *meter);
+
+/* A Work frame is about to be taken. The second is for one that has been, while there is a ring. */
+void meter_note_work(struct meter *meter, const Pb__Work *work);
+void meter_trace_work(const struct meter *meter, const Pb__Work *work, uint64_t begin_ns,
+                      bool updated);
 
 /* Before the gradient is applied. */
-void pace_note_push(struct peer *peer, const struct slot *slot, size_t size_bytes);
+void meter_note_push(struct meter *meter, const struct holding *holding, size_t size_bytes,
+                     bool late);
 
-/* The peer gets the value as it is now. */
-void pace_note_value(struct peer *peer, const struct slot *slot, size_t size_bytes);
+/* The peer gets the value as it is now, unless the size is 0. */
+void meter_note_value(struct meter *meter, const struct holding *holding, size_t size_bytes);
 
-/* Before the peer's floor rises to `floor`. */
-void pace_note_floor(struct peer *peer, uint64_t floor);
-
-/* Before the peer is taken from its lane. */
-void pace_note_going(struct peer *peer);
-
-/* Whether others have delivered a step that this peer is to deliver too, and has not. */
-bool pace_owes_newest_step(const struct peer *peer);
-
-/* Brings the waits that are under way up to now. */
-void pace_catch_up(struct lane *lane);
+/* Once a step returns `room` filled in, and otherwise NULL. */
+Pb__Delays *meter_delays(struct meter *meter, Pb__Delays *room);
 
 #endif

@@ -1,0 +1,46 @@
+/* The chunks that one lane holds of its shard's tensors. Everywhere in a lane, and on its
+ * connections, a chunk goes by its index here. */
+#ifndef PSD_LANE_HOLDING_H
+#define PSD_LANE_HOLDING_H
+
+#include "proto/tensors.h"
+#include "psd/optimizer/optimizer.h"
+
+struct holding {
+    const struct chunk *chunk;
+    const struct wire *wire; /* of its gradients, and of its value unless a worker wants it exact */
+    float *value;
+    void *encoded;     /* the value in that format, which whoever changes the value renews */
+    uint64_t *updates; /* how often it has been changed by a step */
+};
+
+struct holdings {
+    struct tensors *live;
+    const Pb__Job *spec;
+    const struct kernels *kernels;
+    struct holding *at;
+    uint32_t count;
+    uint8_t *encoded; /* room for the values whose format is not exact */
+    size_t encoded_bytes;
+};
+
+/* Returns false when out of memory. It is to be freed even then. */
+bool holdings_init(struct holdings *holdings, struct tensors *live, uint32_t lane,
+                   uint32_t lane_count);
+void holdings_free(struct holdings *holdings);
+
+/* The chunk's part of an array of the tensors: 0 is the value, and the rest optimizer state. */
+static inline float *holding_array(const struct holdings *holdings, uint32_t index, unsigned array)
+{
+    return holdings->live->arrays[array] + holdings->at[index].chunk->shard_offset;
+}
+
+static inline size_t holding_bytes(const struct holding *holding)
+{
+    return holding->chunk->count * sizeof(float);
+}
+
+/* Renews `encoded`. */
+void holding_encode(const struct holding *holding);
+
+#endif

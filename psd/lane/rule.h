@@ -1,0 +1,33 @@
+/* What a lane does with a chunk whose step has closed. A new kind of variable is a row of the table
+ * in rule.c. */
+#ifndef PSD_LANE_RULE_H
+#define PSD_LANE_RULE_H
+
+#include "psd/lane/holding.h"
+
+/* What comes with each gradient, and so may change by step. */
+struct step_settings {
+    double rate;
+};
+
+/* The gradients of a closed step. Their last addition is left to the rule, to be made in the same
+ * pass. */
+struct closing {
+    struct term earlier, last; /* the data of the first is NULL if there is only one term */
+    uint32_t count;
+    float total_weight;
+    struct step_settings settings;
+};
+
+struct rule {
+    bool takes_settings;
+
+    /* Changes the value, and its encoded copy. Returns false if part of it would have overflowed,
+     * and so is as before. */
+    bool (*close)(const struct holdings *holdings, uint32_t index, const struct closing *closing);
+};
+
+/* NULL for a chunk that takes no gradients. */
+const struct rule *rule_of(const struct chunk *chunk);
+
+#endif

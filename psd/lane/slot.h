@@ -1,0 +1,62 @@
+/* The steps of each chunk: it collects gradients until nobody owes one or it has enough, is closed
+ * by its rule, and offers the new value. In async mode each gradient is a step of its own. */
+#ifndef PSD_LANE_SLOT_H
+#define PSD_LANE_SLOT_H
+
+#include "proto/base/log.h"
+#include "psd/lane/keeper.h"
+#include "psd/lane/peer.h"
+
+struct slot {
+    const struct rule *rule;
+    uint64_t version; /* sync: the step that is open. NEVER without a rule */
+    uint32_t cursor;  /* no peer of a lower rank owes that step */
+    bool updated;
+};
+
+/* The user fills the first group. */
+struct slots {
+    const struct holdings *holdings;
+    struct sums *sums;
+    struct peers *peers;
+    struct keeper *keeper;
+    const struct log *log;
+
+    struct slot *at;
+    struct point reach; /* only steps below it have begun, and can close */
+    uint64_t updates;
+    uint64_t quiet_settings_until, quiet_overflow_until; /* steps */
+};
+
+/* Returns false when out of memory. */
+bool slots_init(struct slots *slots);
+void slots_free(struct slots *slots);
+
+/* The steps below `horizon` have begun, and a peer may have abstained from some. */
+void slots_advance(struct slots *slots, uint64_t horizon, uint64_t position, bool abstained);
+
+/* After peers_enroll() and peers_remove(), with their results. */
+void slots_note_enrolled(struct slots *slots, uint64_t first_step);
+void slots_note_removed(struct slots *slots, uint32_t worker, uint32_t rank);
+
+/* As lane_barrier(). */
+void slots_barrier(struct slots *slots, uint64_t serial, struct point point, struct tensors *copy);
+
+/* Whether the peer's gradient of `step` must wait: for a snapshot, or for its turn where the job
+ * adds in the order of ranks. Its channel is resumed when that may have changed. */
+bool slot_puts_off(struct slots *slots, uint32_t index, const struct peer *peer, uint64_t step);
+
+static inline bool slot_is_past(const struct slots *slots, uint32_t index, uint64_t step)
+{
+    return !slots->holdings->spec->async && step < slots->at[index].version;
+}
+
+/* Each is also a grant of the value. */
+void slot_push(struct slots *slots, uint32_t index, struct peer *peer, uint64_t step,
+               const struct gradient *gradient);
+void slot_pull(struct slots *slots, uint32_t index, struct peer *peer);
+
+/* Due before the chunk is written: snapshots and slow readers take what they need of it. */
+void slot_before_change(struct slots *slots, uint32_t index);
+
+#endif
