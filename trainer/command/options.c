@@ -1,6 +1,6 @@
 #include "trainer/command/options.h"
 
-#include "trainer/data/data.h"
+#include "trainer/data/dataset.h"
 #include "trainer/models/model.h"
 
 #include <limits.h>

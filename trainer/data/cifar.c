@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "trainer/data/format.h"
+#include "trainer/data/splits.h"
 
 enum {
     SIDE = 32,

@@ -1,4 +1,5 @@
-/* Opens a data set through its format, and works out what all formats tell about themselves. */
+#include "trainer/data/dataset.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -7,90 +8,18 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#include "trainer/data/format.h"
 #include "trainer/data/image.h"
+#include "trainer/data/splits.h"
+#include "trainer/data/survey.h"
 
 enum {
     STUDIED_RAW_BYTES = 256 << 20, /* a larger set is studied at even intervals */
     STUDIED_ENCODED_IMAGES = 256,
     MAX_THUMBNAIL_SIDE = 128, /* larger images count as photographs, even if all are alike */
     USUAL_PAD = 4,
-    PROGRESS_SECONDS = 5,
 };
 
 const char *const augment_names[] = {"none", "flip", "crop", "imagenet", NULL};
-
-int split_add_file(struct split *split, const char *path, struct error *error)
-{
-    char **files = array_extend(split->files, split->file_count, sizeof *files, error);
-    if (!files)
-        return -1;
-    split->files = files;
-    files[split->file_count] = strdup(path);
-    if (!files[split->file_count])
-        return error_set(error, "out of memory");
-    split->file_count++;
-    return 0;
-}
-
-const uint8_t *split_raw_image(const struct split *split, int64_t index, size_t image_bytes,
-                               struct buffer *buffer, struct error *error)
-{
-    uint64_t offset = (uint64_t)index * image_bytes;
-    if (split->pixels)
-        return split->pixels + offset;
-    uint8_t *image = buffer_reserve(buffer, image_bytes, error);
-    if (!image || file_read(split->pixel_file.fd, split->pixel_file.path,
-                            split->pixel_file.offset + offset, image, image_bytes, error) < 0)
-        return NULL;
-    return image;
-}
-
-int dataset_number_classes(struct dataset *dataset, int first, struct error *error)
-{
-    struct data_info *info = &dataset->info;
-    for (int i = 0; i < info->classes; i++)
-        if (class_names_add_number(&info->class_names, first + i, error) < 0)
-            return -1;
-    return 0;
-}
-
-int dataset_suspect_test(struct dataset *dataset, const char *path, struct error *error)
-{
-    struct data_info *info = &dataset->info;
-    if (dataset->splits[DATA_TEST].count > 0 || info->unusable_test)
-        return 0;
-    info->unusable_test = strdup(path);
-    return info->unusable_test ? 0 : error_set(error, "out of memory");
-}
-
-int split_blame(const struct split *split, int64_t index, struct error *error)
-{
-    if (split->places)
-        return error_wrap(error, "%s, record at offset %" PRIu64,
-                          split->files[split->places[index].file], split->places[index].offset);
-    if (split->pixels || split->pixel_file.path)
-        return error_wrap(error, "%s, item %" PRId64, split->files[0], index);
-    return error_wrap(error, "%s", split->files[index]);
-}
-
-void dataset_progress(struct dataset *dataset, const char *unit, size_t number, size_t total)
-{
-    uint64_t last_ns = dataset->spoke_ns;
-    uint64_t now_ns = monotonic_ns();
-    if (now_ns - last_ns > PROGRESS_SECONDS * UINT64_C(1000000000) &&
-        atomic_compare_exchange_strong(&dataset->spoke_ns, &last_ns, now_ns))
-        log_info(dataset->log, "indexing the data: %s %zu of %zu", unit, number, total);
-}
-
-void dataset_mark_broken(struct dataset *dataset, struct split *split, int64_t index,
-                         const struct error *reason)
-{
-    if (atomic_exchange(&split->broken[index], true))
-        return;
-    split->broken_count++;
-    log_warning(dataset->log, "skipping a broken image: %s", reason->text);
-}
 
 /* Inlined with a constant `channels`, so that the loop is vectorised. */
 static inline void add_moments(const uint8_t *pixels, size_t count, int channels, uint64_t sums[3],

@@ -94,24 +94,8 @@ struct format {
                  struct span *image, struct error *error);
 };
 
-/* Finds the folder and format that `path` stands for. Free the survey even after a failure. */
-int survey_take(struct survey *survey, const char *path, struct error *error);
-
-void survey_free(struct survey *survey);
-
 /* True if the format recognises the entry, and the user did not choose another. */
 bool survey_includes(const struct survey *survey, const struct entry *entry);
-
-/* An entry that is named like a test set and could hold one, in whatever format, or NULL. */
-const struct entry *survey_possible_test(const struct survey *survey);
-
-/* Gives the files their roles. Fails where a name leaves it open whether to train on a file. */
-int survey_assign_splits(struct survey *survey, const struct log *log, struct error *error);
-
-/* The split that an included file belongs to, or -1 for none. Where there are validation files,
- * test files are left alone, since they often lack labels. So is whatever would repeat the images
- * of other files: "trainval" beside "train", or else "val" beside "trainval". */
-int survey_split_of(const struct survey *survey, const struct entry *entry);
 
 /* Appends a copy of `path` to split->files. */
 int split_add_file(struct split *split, const char *path, struct error *error);
@@ -136,14 +120,5 @@ void dataset_progress(struct dataset *dataset, const char *unit, size_t number, 
 /* Counts the image, and the first time logs `reason`. Any thread may call it. */
 void dataset_mark_broken(struct dataset *dataset, struct split *split, int64_t index,
                          const struct error *reason);
-
-/* For a format that stores labels as numbers: works out the classes, checks every label, and makes
- * them start from 0. labels.txt decides if there is one, then `usual_classes` unless it is 0. */
-int labels_settle(struct dataset *dataset, const struct survey *survey, int usual_classes,
-                  struct error *error);
-
-/* The same for labels that were places in one-hot lists, which leave no doubt about the range. */
-int labels_settle_one_hot(struct dataset *dataset, const struct survey *survey, int classes,
-                          struct error *error);
 
 #endif

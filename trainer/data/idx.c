@@ -10,7 +10,8 @@
 #include <zlib.h>
 
 #include "proto/base/cgroup.h"
-#include "trainer/data/format.h"
+#include "trainer/data/labels.h"
+#include "trainer/data/splits.h"
 
 enum {
     TYPE_U8 = 0x08,

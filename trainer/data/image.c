@@ -6,6 +6,8 @@ enum {
     MAX_MEGAPIXELS = 128
 };
 
+extern const struct codec jpeg_codec, png_codec;
+
 static const struct codec *codec_of(const uint8_t *bytes, size_t size)
 {
     static const struct codec *const codecs[] = {&jpeg_codec, &png_codec};

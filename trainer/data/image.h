@@ -3,12 +3,7 @@
 #ifndef PSD_DATA_IMAGE_H
 #define PSD_DATA_IMAGE_H
 
-#include "trainer/data/resize.h"
-
-struct image_header {
-    int width, height;
-    bool grey;
-};
+#include "trainer/data/codec.h"
 
 bool image_recognised(const uint8_t *bytes, size_t size);
 
@@ -20,16 +15,5 @@ int image_read_header(const uint8_t *bytes, size_t size, struct image_header *he
  * smaller scale, and changes the view to show the same of `picture`. */
 int image_decode(const uint8_t *bytes, size_t size, struct view *view, struct buffer *buffer,
                  struct picture *picture, struct error *error);
-
-/* The two calls above, for one kind of file. */
-struct codec {
-    const char *magic;
-    int (*read_header)(const uint8_t *bytes, size_t size, struct image_header *header,
-                       struct error *error);
-    int (*decode)(const uint8_t *bytes, size_t size, struct view *view, struct buffer *buffer,
-                  struct picture *picture, struct error *error);
-};
-
-extern const struct codec jpeg_codec, png_codec;
 
 #endif

@@ -9,7 +9,7 @@
 
 #include <jerror.h>
 
-#include "trainer/data/image.h"
+#include "trainer/data/codec.h"
 
 enum {
     MAX_SCANS = 256, /* encoders write about ten, and each costs a pass over the image */

@@ -1,13 +1,11 @@
-/* Which numbers are labels. Files count from 0 or from 1 and don't say how far, so the range comes
- * from labels.txt if there is one, and else from the labels themselves. */
+#include "trainer/data/labels.h"
+
 #include <ctype.h>
 #include <iconv.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "trainer/data/format.h"
 
 enum {
     MAX_LIST_BYTES = 16 << 20,

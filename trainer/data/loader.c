@@ -1,6 +1,8 @@
 /* Prefetches batches in a few slots. The slice that the caller waits for and those of the forecast
  * are the wanted ones, in that order; plan() gives them slots, and every thread, the waiting caller
  * too, takes rows from the most urgent. One lock guards all but the slots' rows. */
+#include "trainer/data/loader.h"
+
 #include <errno.h>
 #include <inttypes.h>
 #include <pthread.h>

@@ -9,6 +9,7 @@ data_sources = files(
   'example.c',
   'files.c',
   'folder.c',
+  'format.c',
   'idx.c',
   'image.c',
   'jpeg.c',

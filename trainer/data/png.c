@@ -3,7 +3,7 @@
 #include <png.h>
 #include <string.h>
 
-#include "trainer/data/image.h"
+#include "trainer/data/codec.h"
 
 struct decoder {
     png_structp png;

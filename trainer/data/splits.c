@@ -1,8 +1,6 @@
-/* Which split each file of a data set belongs to, by its name and those of its neighbours. Class
- * folders have layout.c instead. */
-#include <string.h>
+#include "trainer/data/splits.h"
 
-#include "trainer/data/format.h"
+#include <string.h>
 
 /* Without the split folder that the entry may lie in. */
 static const char *own_name(const struct entry *entry)

@@ -1,10 +1,9 @@
-/* From the path that a user gave to a folder and its format, or to the reason why there is none. */
+#include "trainer/data/survey.h"
+
 #include <errno.h>
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "trainer/data/format.h"
 
 extern const struct format tfrecord_format, idx_format, cifar_format, folder_format;
 
@@ -178,11 +177,6 @@ void survey_free(struct survey *survey)
     free(survey->folder);
     listing_free(&survey->listing);
     *survey = (struct survey){0};
-}
-
-bool survey_includes(const struct survey *survey, const struct entry *entry)
-{
-    return (!survey->chosen || entry == survey->chosen) && survey->format->recognises(entry);
 }
 
 static bool is_itself_held_out(const char *folder)

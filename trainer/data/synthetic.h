@@ -3,12 +3,16 @@
 #ifndef PSD_DATA_SYNTHETIC_H
 #define PSD_DATA_SYNTHETIC_H
 
-#include <stddef.h>
-#include <stdint.h>
+#include "trainer/data/data.h"
 
 enum {
     SYNTHETIC_PERIOD = 128
 };
+
+/* Random images, grey or colour, of any size a loader asks for, with no test set. `train_count`
+ * only gives an epoch its length. A batch costs nothing: it points into a pool that never changes.
+ */
+struct dataset *dataset_synthetic(int classes, int64_t train_count, struct error *error);
 
 void synthetic_fill(uint8_t *pool, size_t images, size_t image_bytes, uint64_t seed);
 

@@ -11,8 +11,9 @@
 #include <xxhash.h>
 
 #include "trainer/data/example.h"
-#include "trainer/data/format.h"
+#include "trainer/data/labels.h"
 #include "trainer/data/record.h"
+#include "trainer/data/splits.h"
 
 enum {
     FRAME_BYTES = RECORD_HEADER_BYTES + RECORD_FOOTER_BYTES,

@@ -1,4 +1,6 @@
 /* What can be asked of a finished graph. */
+#include "trainer/graph/graph.h"
+
 #include "trainer/graph/network.h"
 
 #include <math.h>

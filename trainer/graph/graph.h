@@ -5,36 +5,9 @@
 #define PSD_TRAINER_GRAPH_H
 
 #include "proto/base/error.h"
-#include "trainer/backend/op.h"
+#include "trainer/graph/description.h"
 
 struct graph;
-
-struct graph_options {
-    int height, width, channels; /* of the images; at most OP_MAX_PIXEL_CHANNELS channels */
-    int classes;
-    /* The network sees (pixel / 255 - mean) / std. A std of 0 stands for 1. */
-    float mean[OP_MAX_PIXEL_CHANNELS], std[OP_MAX_PIXEL_CHANNELS];
-    float label_smoothing; /* in training only */
-};
-
-/* The numbers are those of LW_TRAINED, LW_AVERAGED and LW_FROZEN. */
-enum variable_kind {
-    VARIABLE_TRAINED,
-    VARIABLE_AVERAGED, /* batch-norm statistics: the gradient's buffer gets the new value */
-    VARIABLE_FROZEN,   /* its gradient's buffer is never touched */
-};
-
-#define VARIABLE_NAME_BYTES 96
-
-/* Name, shape and memory order are PyTorch's. Biases and norms are the variables of rank 1. */
-struct variable {
-    char name[VARIABLE_NAME_BYTES];
-    enum variable_kind kind;
-    int rank;
-    int64_t shape[4];
-    size_t count; /* of floats */
-    bool head;    /* its shape follows the number of classes */
-};
 
 void graph_destroy(struct graph *graph); /* accepts NULL */
 
@@ -54,6 +27,15 @@ void graph_initialize(const struct graph *graph, int variable, uint64_t seed, fl
 /* Before the first instance: makes a trained variable frozen. Backward then skips its gradient,
  * and all work that no other gradient needs. Batch-norm statistics stay averaged. */
 void graph_freeze(struct graph *graph, int variable);
+
+/* For layers.c: works out which tensors need a gradient, from the kinds of the variables. */
+void graph_trace_gradients(struct graph *graph);
+
+/* The operations of a finished graph in order, as an instance would prepare them, except that
+ * `accumulate` is never set. `channel_unit` is device.input_channel_unit. */
+int graph_op_count(const struct graph *graph);
+struct op graph_op(const struct graph *graph, int index, int batch_size, int channel_unit,
+                   bool training);
 
 /* The op_flops() of one image: forward alone, or with the backward pass. */
 double graph_flops(const struct graph *graph, bool training);

@@ -1,4 +1,6 @@
 /* Adds layers, tensors and variables to a graph. */
+#include "trainer/graph/layers.h"
+
 #include "trainer/graph/network.h"
 
 #include <math.h>

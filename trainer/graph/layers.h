@@ -13,20 +13,6 @@ typedef int graph_builder(struct graph *graph, int x, int depth);
 struct graph *graph_build(graph_builder *build, int depth, const struct graph_options *options,
                           bool *too_small, struct error *error);
 
-/* The operations of a finished graph in order, as an instance would prepare them, except that
- * `accumulate` is never set. `channel_unit` is device.input_channel_unit. */
-int graph_op_count(const struct graph *graph);
-struct op graph_op(const struct graph *graph, int index, int batch_size, int channel_unit,
-                   bool training);
-
-/* Where a model departs from PyTorch's defaults, which are all zeros here. */
-struct layer_style {
-    bool conv_fan_out; /* He's normal distribution, by fan-out */
-    float conv_deviation, dense_deviation;
-    bool zero_biases;
-    float norm_epsilon;
-};
-
 void layer_style(struct graph *graph, struct layer_style style);
 
 /* Sets what comes before the names of later layers, e.g. "layer1.0.". */

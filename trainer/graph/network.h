@@ -2,7 +2,7 @@
 #ifndef PSD_TRAINER_NETWORK_H
 #define PSD_TRAINER_NETWORK_H
 
-#include "trainer/graph/layers.h"
+#include "trainer/graph/description.h"
 
 #define NONE (-1)
 
@@ -43,8 +43,5 @@ struct graph {
     char scope[VARIABLE_NAME_BYTES];
     bool too_small, out_of_memory;
 };
-
-/* Works out needs_gradient from the kinds of the variables. */
-void graph_trace_gradients(struct graph *graph);
 
 #endif

@@ -5,6 +5,7 @@
 
 #include "trainer/backend/backend.h"
 #include "trainer/graph/blocks.h"
+#include "trainer/graph/graph.h"
 #include "trainer/graph/network.h"
 
 /* The fields of op_buffers that lie in the arena. */

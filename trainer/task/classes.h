@@ -3,7 +3,7 @@
 #ifndef TRAINER_TASK_CLASSES_H
 #define TRAINER_TASK_CLASSES_H
 
-#include "trainer/data/data.h"
+#include "trainer/data/dataset.h"
 
 /* A JSON list, which the caller frees. A name is a string, or a list of bytes if it is not UTF-8; a
  * label's number is an integer. Returns NULL if memory runs out. */

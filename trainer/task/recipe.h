@@ -4,7 +4,7 @@
 #define TRAINER_TASK_RECIPE_H
 
 #include "trainer/command/options.h"
-#include "trainer/data/data.h"
+#include "trainer/data/dataset.h"
 #include "trainer/models/model.h"
 
 struct recipe {

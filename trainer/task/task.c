@@ -1,6 +1,7 @@
 #include "trainer/task/task.h"
 
 #include "trainer/data/stalls.h"
+#include "trainer/data/synthetic.h"
 #include "trainer/task/weights.h"
 
 #include <inttypes.h>

@@ -3,7 +3,7 @@
 #ifndef TRAINER_TEAM_FEED_H
 #define TRAINER_TEAM_FEED_H
 
-#include "trainer/data/data.h"
+#include "trainer/data/loader.h"
 #include "trainer/graph/instance.h"
 
 /* Samples of a stream. */

@@ -1,5 +1,4 @@
-/* Sums and copies between the devices of one host. */
-#include "trainer/update/method.h"
+#include "trainer/update/collective.h"
 
 void replica_follow(struct stream *stream, struct replica *leader, struct stream *leading)
 {

@@ -1,6 +1,6 @@
 /* distributed_replicated: each device sums, pushes and pulls one slice of every range, and the
  * devices share the slices. Each byte crosses between host and devices once in each direction. */
-#include "trainer/update/method.h"
+#include "trainer/update/collective.h"
 
 static void deliver(struct update *update, struct place range)
 {

@@ -2,6 +2,7 @@ update_sources = files(
   'collective.c',
   'courier.c',
   'distributed_replicated.c',
+  'method.c',
   'parameter_server.c',
   'placement.c',
   'replicated.c',

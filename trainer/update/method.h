@@ -7,11 +7,13 @@
 #define TRAINER_UPDATE_METHOD_H
 
 #include "trainer/report/timeline.h"
+#include "trainer/update/options.h"
 #include "trainer/update/placement.h"
-#include "trainer/update/update.h"
 
 #include <pthread.h>
 #include <stdatomic.h>
+
+struct update;
 
 struct update_method {
     /* Shards only: brings a range from the arena of values to every device. */
@@ -25,9 +27,6 @@ struct update_method {
     bool state_everywhere; /* resident: every device runs the optimizer, not only the first */
 };
 
-extern const struct update_method parameter_server_method, distributed_replicated_method,
-    replicated_method;
-
 /* Where the job's values and tokens live: shards.c or resident.c. */
 struct home {
     int (*prepare)(struct update *update, struct error *error);
@@ -39,8 +38,6 @@ struct home {
     int (*fetch)(struct update *update, float *const *values, struct error *error);
     void (*close)(struct update *update);
 };
-
-extern const struct home shards_home, resident_home;
 
 /* Events are indexed by variable, since only the instance knows the buckets. */
 struct marks {
@@ -96,42 +93,11 @@ struct update {
     int64_t steps, position, updates, dropped_steps;
 };
 
-/* update.c: gives each device buffers of placement.count zeros, unless it works in the arenas. */
+/* Gives each device buffers of placement.count zeros, unless it works in the arenas. */
 int update_allocate(struct update *update, struct error *error);
 float *replica_zeros(struct replica *replica, size_t count, struct error *error);
 
-/* update.c: only once every device's forward pass is done. */
+/* Only once every device's forward pass is done. */
 bool update_losses_are_finite(const struct update *update);
-
-/* collective.c */
-
-/* The floats of scratch that a device needs for each peer. */
-#define COLLECTIVE_SCRATCH_COUNT ((size_t)1 << 20)
-
-/* `stream` waits for what `leading`, a stream of `leader`, holds now. */
-void replica_follow(struct stream *stream, struct replica *leader, struct stream *leading);
-
-/* Leaves the mean gradient of a range with `owner`. Devices are added in order, so the bits do not
- * depend on who owns it. */
-void collective_reduce(struct update *update, int owner, struct place range);
-
-enum cargo {
-    CARGO_DELIVERED_VALUES, /* on the inbound streams */
-    CARGO_UPDATED_VALUES,   /* on the outbound streams */
-    CARGO_GRADIENTS,        /* on the outbound streams */
-};
-
-/* Copies the owner's range to the other devices. */
-void collective_share(struct update *update, int owner, struct place range, enum cargo cargo);
-
-/* Between one device and the host. Nothing moves where the device works in that very memory. */
-void collective_upload(struct update *update, int device, struct place range);
-void collective_download(struct update *update, int device, struct place range, float *host);
-
-/* resident.c: queues the optimizer for a range on a device that holds its mean gradient. */
-void resident_apply(struct update *update, int device, struct place range);
-
-/* shards.c */
-int shards_finish(struct update *update, struct error *error);
 
 #endif

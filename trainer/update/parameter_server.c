@@ -1,6 +1,7 @@
 /* parameter_server: one copy of the values counts, on the shards or on the first device, and every
  * device reads it. On the CPU all replicas compute on the arena itself. */
-#include "trainer/update/method.h"
+#include "trainer/update/collective.h"
+#include "trainer/update/resident.h"
 
 static void deliver(struct update *update, struct place range)
 {

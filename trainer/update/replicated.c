@@ -1,6 +1,7 @@
 /* replicated: an all-reduce among the devices of one host, after which each runs the optimizer on
  * its own values. They all get the same bits of the mean, so their values never drift apart. */
-#include "trainer/update/method.h"
+#include "trainer/update/collective.h"
+#include "trainer/update/resident.h"
 
 static void collect(struct update *update, struct place range)
 {

@@ -1,6 +1,5 @@
-/* A job with no shard: its values and optimizer stay on the devices, and its tokens are counted out
- * here. The host never waits for an update; the devices' streams do. */
-#include "trainer/update/method.h"
+#include "trainer/update/resident.h"
+#include "trainer/update/collective.h"
 
 #include <math.h>
 

@@ -1,8 +1,7 @@
-/* A job on shards, named or embedded: all of the trainer's calls to libworker. Devices copy
- * straight to and from its arenas, which are pinned for them, or compute in them. */
+#include "trainer/update/shards.h"
+
 #include "proto/base/log.h"
 #include "trainer/update/courier.h"
-#include "trainer/update/method.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -34,6 +33,13 @@ static int check(const struct update *update, int result, struct error *error)
     return result < 0 ? error_set(error, "%s", lw_error(update->worker)) : result;
 }
 
+static lw_stats stats_of(const struct update *update)
+{
+    lw_stats stats = LW_STATS_INIT;
+    lw_get_stats(update->worker, &stats);
+    return stats;
+}
+
 static void pin(struct update *update, void *memory)
 {
     struct shards *shards = update->shards;
@@ -59,7 +65,7 @@ static void keep_pinned(struct update *update)
 {
     if (update->replicas[0].device->host_memory)
         return;
-    int64_t joins = update_stats(update).joins;
+    int64_t joins = stats_of(update).joins;
     if (joins == update->shards->pinned_at)
         return;
     update->shards->pinned_at = joins;
@@ -293,7 +299,7 @@ int shards_finish(struct update *update, struct error *error)
     } while (again(update, result));
     if (check(update, result, error) < 0)
         return result == LW_EUNSTORED ? UPDATE_UNSTORED : -1;
-    if (!update_stats(update).unstored)
+    if (!stats_of(update).unstored)
         return 0;
     const char *kept = lw_kept(update->worker);
     error_format(error, "the job's last checkpoint failed, and no worker saved the model%s%s",

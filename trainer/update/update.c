@@ -1,7 +1,10 @@
 /* What all methods share: the devices' streams and buffers, and the meeting of their threads.
  * Nobody waits at a meeting. The first thread to need a bucket delivers it to all devices, and the
  * last to compute a bucket collects it from all. */
-#include "trainer/update/method.h"
+#include "trainer/update/update.h"
+#include "trainer/update/collective.h"
+#include "trainer/update/resident.h"
+#include "trainer/update/shards.h"
 
 #include <stdlib.h>
 
@@ -13,53 +16,14 @@
 const char *const update_names[] = {"parameter_server", "distributed_replicated", "replicated",
                                     NULL};
 
+extern const struct update_method parameter_server_method, distributed_replicated_method,
+    replicated_method;
+
 static const struct update_method *const methods[] = {
     [UPDATE_PARAMETER_SERVER] = &parameter_server_method,
     [UPDATE_DISTRIBUTED_REPLICATED] = &distributed_replicated_method,
     [UPDATE_REPLICATED] = &replicated_method,
 };
-
-float *replica_zeros(struct replica *replica, size_t count, struct error *error)
-{
-    const struct backend *backend = replica->device->backend;
-    float *memory = backend->allocate(replica->device, count * sizeof *memory, error);
-    if (!memory) {
-        error_prepend(error, "the model's variables do not fit on %s, whatever the batch size",
-                      replica->device->name);
-        return NULL;
-    }
-    backend->zero(replica->outbound, memory, count * sizeof *memory);
-    if (backend->stream_finish(replica->outbound, error) < 0) {
-        backend->free(replica->device, memory);
-        return NULL;
-    }
-    return memory;
-}
-
-static int renew(struct replica *replica, float **memory, size_t count, struct error *error)
-{
-    replica->device->backend->free(replica->device, *memory);
-    *memory = replica_zeros(replica, count, error);
-    return *memory ? 0 : -1;
-}
-
-int update_allocate(struct update *update, struct error *error)
-{
-    size_t count = update->placement.count;
-    for (int i = 0; i < update->count; i++) {
-        struct replica *replica = &update->replicas[i];
-        bool in_arenas = replica->device->host_memory && update->method->reads_arenas &&
-                         !update->options.resident;
-        if (!in_arenas && renew(replica, &replica->own_values, count, error) < 0)
-            return -1;
-        if (update->options.training && (!in_arenas || i > 0) &&
-            renew(replica, &replica->own_gradients, count, error) < 0)
-            return -1;
-        replica->values = replica->own_values;
-        replica->gradients = replica->own_gradients;
-    }
-    return 0;
-}
 
 static int create_marks(struct update *update, struct replica *replica, struct error *error)
 {
@@ -100,7 +64,8 @@ static int open_replica(struct update *update, int index, struct error *error)
     if (reaches_all || !update->options.training)
         return 0;
     size_t count = (size_t)update->count * COLLECTIVE_SCRATCH_COUNT;
-    return renew(replica, &replica->scratch, count, error);
+    replica->scratch = replica_zeros(replica, count, error);
+    return replica->scratch ? 0 : -1;
 }
 
 static int open_update(struct update *update, struct error *error)
@@ -255,16 +220,6 @@ int update_need_values(struct update *update, int device, struct stream *stream,
     /* If this bucket came as part of a longer one, its mark is old, and the stream has waited. */
     update->backend->stream_wait(stream, update->replicas[device].marks[end - 1].delivered);
     return 0;
-}
-
-bool update_losses_are_finite(const struct update *update)
-{
-    for (int i = 0; i < update->count; i++) {
-        if (update->replicas[i].samples > 0 &&
-            !update->options.loss_is_finite(update->options.context, i))
-            return false;
-    }
-    return true;
 }
 
 /* With shards, the courier looks at the losses before its first push. */

@@ -11,55 +11,10 @@
 #ifndef TRAINER_UPDATE_UPDATE_H
 #define TRAINER_UPDATE_UPDATE_H
 
-#include "trainer/backend/backend.h"
-#include "trainer/graph/graph.h"
-
-#include <libworker.h>
-
-#define UPDATE_MAX_DEVICES BACKEND_MAX_TERMS
-
-enum update_kind {
-    UPDATE_PARAMETER_SERVER,
-    UPDATE_DISTRIBUTED_REPLICATED,
-    UPDATE_REPLICATED,
-};
+#include "trainer/update/options.h"
 
 /* By enum update_kind, then NULL. */
 extern const char *const update_names[];
-
-/* For lw_declare_setting(). */
-struct job_setting {
-    const char *name;
-    char value[256];
-};
-
-struct update_options {
-    enum update_kind kind;
-    bool resident;    /* values and optimizer stay on the devices, and there is no shard */
-    bool sum_on_host; /* parameter_server: each device sends its own gradient to the host */
-    bool training;    /* false: values only */
-    bool decay_all;   /* false: biases and norms get no weight decay */
-    const struct graph *graph;
-    struct device *const *devices;
-    int device_count;
-    int first_device; /* its number in the trace, */
-    lw_trace *trace;  /* which may be NULL */
-
-    /* The job, also when it is resident. Its optimizer has no LW_DEFAULT left. */
-    lw_options job;
-    const struct job_setting *settings; /* read until update_join() has returned */
-    int setting_count;
-
-    /* Asked several times a second during a wait for the shards. True makes the call fail. */
-    bool (*give_up)(void);
-
-    /* Asked on any thread, once that device's forward pass is done. If it is false for a device
-     * with samples, nothing of the step counts. */
-    bool (*loss_is_finite)(void *context, int device);
-    void *context;
-
-    bool will_store; /* the caller saves the final values before update_finish() */
-};
 
 struct update;
 
@@ -111,7 +66,6 @@ lw_waits update_take_waits(struct update *update);
 
 /* Leaves a job that is done. Without this call the shards keep the job for a later worker. Gives
  * UPDATE_UNSTORED, with a sentence in `error`, if the job's last checkpoint failed. */
-#define UPDATE_UNSTORED 1
 int update_finish(struct update *update, struct error *error);
 
 /* Leaves without finishing. Returns lw_kept()'s sentence, or NULL if no shard keeps the values. */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "proto/base/flags.h"
-#include "trainer/data/data.h"
+#include "trainer/data/loader.h"
 
 enum {
     BATCH_SIZE = 32

@@ -3,7 +3,7 @@
 #define PSD_TESTS_DATA_FIXTURES_H
 
 #include "tests/unit/testing.h"
-#include "trainer/data/data.h"
+#include "trainer/data/loader.h"
 
 /* What data sets have logged since the last open_data() or open_failure(). */
 extern char logged[16384];

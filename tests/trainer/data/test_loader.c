@@ -4,6 +4,7 @@
 #include "tests/trainer/data/fixtures.h"
 #include "trainer/data/resize.h"
 #include "trainer/data/stream.h"
+#include "trainer/data/synthetic.h"
 
 enum {
     COUNT = 101,

@@ -8,6 +8,10 @@
 
 #define LINE_FLOATS 16
 
+extern const struct kernel affine_kernel, dense_kernel, float_sample_kernel, norm_kernel,
+    onednn_conv_kernel, onednn_dense_kernel, patch_conv_kernel, pool_kernel, sample_kernel,
+    winograd_conv_kernel;
+
 /* The first that accepts an operation gets it. */
 static const struct {
     const struct kernel *kernel;
@@ -144,24 +148,4 @@ int dispatch_run(const struct prepared_op *prepared, const struct op_buffers *bu
     const struct choice *choice = (const struct choice *)prepared;
     threads_use(choice->self.threads);
     return (choice->widened ? run_widened : run_kernel)(choice, buffers, backward, error);
-}
-
-struct bound_task {
-    struct job job;
-    job_task *task;
-};
-
-static void run_task(const void *context, size_t index, int thread)
-{
-    const struct bound_task *bound = context;
-    const struct job *job = &bound->job;
-    bound->task(job, index,
-                job->scratch ? job->scratch + job->scratch_floats * (size_t)thread : NULL);
-}
-
-void job_run(const struct job *job, size_t count, job_task *task, const void *context)
-{
-    struct bound_task bound = {*job, task};
-    bound.job.context = context;
-    threads_run(job->self->threads, count, run_task, &bound);
 }

@@ -57,10 +57,6 @@ struct kernel {
     int (*backward)(const struct job *job);
 };
 
-extern const struct kernel affine_kernel, dense_kernel, float_sample_kernel, norm_kernel,
-    onednn_conv_kernel, onednn_dense_kernel, patch_conv_kernel, pool_kernel, sample_kernel,
-    winograd_conv_kernel;
-
 /* `scratch` has space.per_thread floats. */
 typedef void job_task(const struct job *job, size_t index, float *scratch);
 

@@ -20,6 +20,7 @@ cpu_lib = static_library(
     'cpu.c',
     'dense.c',
     'dispatch.c',
+    'kernel.c',
     'library_ops.c',
     'norm.c',
     'onednn.c',

@@ -1,5 +1,6 @@
-/* Chooses among cuDNN's plans by running them, keeps the choice for equal problems, and runs it. */
-#include "trainer/backend/cuda/device.h"
+#include "trainer/backend/cuda/convolution.h"
+
+#include "trainer/backend/cuda/stream.h"
 
 #include <stdlib.h>
 
@@ -14,21 +15,6 @@ struct convolution {
     struct conv_problem problem;
     struct plan_set set;
 };
-
-int stream_need_cudnn(struct stream *stream, struct error *error)
-{
-    if (stream->cudnn)
-        return 0;
-    cudnnHandle_t handle;
-    if (check_cudnn(cudnnCreate(&handle), "starting", error) < 0)
-        return -1;
-    if (check_cudnn(cudnnSetStream(handle, stream->cuda), "taking a stream", error) < 0) {
-        cudnnDestroy(handle);
-        return -1;
-    }
-    stream->cudnn = handle;
-    return 0;
-}
 
 static int execute(struct stream *stream, const struct plan *plan,
                    const struct conv_buffers *buffers, int runs, struct error *error)

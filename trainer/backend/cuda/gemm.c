@@ -1,30 +1,5 @@
 /* Matrix products through cuBLAS. */
-#include "trainer/backend/cuda/device.h"
-
-static int check_cublas(cublasStatus_t status, const char *what, struct error *error)
-{
-    if (status == CUBLAS_STATUS_SUCCESS)
-        return 0;
-    return error_set(error, "cuBLAS failed in %s: %s", what, cublasGetStatusString(status));
-}
-
-int stream_need_cublas(struct stream *stream, struct error *error)
-{
-    if (stream->cublas)
-        return 0;
-    cublasHandle_t handle;
-    if (check_cublas(cublasCreate(&handle), "starting", error) < 0)
-        return -1;
-    /* Without the flag, a product that is split along k may add its parts in bf16. */
-    cublasMath_t math = CUBLAS_DEFAULT_MATH | CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-    if (check_cublas(cublasSetStream(handle, stream->cuda), "taking a stream", error) < 0 ||
-        check_cublas(cublasSetMathMode(handle, math), "setting its arithmetic", error) < 0) {
-        cublasDestroy(handle);
-        return -1;
-    }
-    stream->cublas = handle;
-    return 0;
-}
+#include "trainer/backend/cuda/stream.h"
 
 /* With a workspace of ours cuBLAS allocates nothing, so a recording holds only kernels. */
 static int multiply(struct stream *stream, const struct gemm *g, struct error *error)

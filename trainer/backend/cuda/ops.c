@@ -1,21 +1,9 @@
 /* The table of operations, and those that are one kernel each way. */
 #include "trainer/backend/cuda/ops.h"
+#include "trainer/backend/cuda/ops_channelwise.h"
+#include "trainer/backend/cuda/ops_linear.h"
 
 #include <stdlib.h>
-
-struct format gpu_format(const struct gpu_op *op, int run)
-{
-    int lanes = gpu_channel_unit(op->bf16);
-    return (struct format){op->bf16, run % lanes == 0 && !op->traits->plain ? lanes : 1};
-}
-
-void queue_items(struct stream *stream, enum kernel kernel, struct format format, size_t elements,
-                 const void *args)
-{
-    if (elements)
-        queue_kernel(stream, kernel, format, divide_up(elements / format.lanes, BLOCK_THREADS),
-                     args);
-}
 
 static void input_forward(struct stream *stream, const struct gpu_op *self,
                           const struct op_buffers *buffers)

@@ -1,5 +1,4 @@
-/* OP_AFFINE and OP_BATCH_NORM, from the kernels of kernels/channelwise.h. */
-#include "trainer/backend/cuda/ops.h"
+#include "trainer/backend/cuda/ops_channelwise.h"
 
 /* As many blocks as the GPU holds at once, unless there is too little work for them. */
 static struct tiling tiling_of(const struct gpu_op *self, struct shape shape)

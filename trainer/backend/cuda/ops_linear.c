@@ -1,6 +1,5 @@
-/* OP_CONV through cuDNN and OP_DENSE through cuBLAS. Variables are float and in PyTorch's order, so
- * forward packs a copy for the library into `saved`, where backward finds it again. */
-#include "trainer/backend/cuda/ops.h"
+#include "trainer/backend/cuda/ops_linear.h"
+#include "trainer/backend/cuda/ops_channelwise.h"
 
 static struct filter_args filter_args(const struct gpu_op *self)
 {

@@ -1,5 +1,4 @@
-/* Streams and events, the work that needs no library, and recordings as CUDA graphs. */
-#include "trainer/backend/cuda/device.h"
+#include "trainer/backend/cuda/stream.h"
 
 #include <stdlib.h>
 
@@ -40,6 +39,39 @@ bool stream_ready(struct stream *stream)
 {
     stream_check(stream, cudaSetDevice(stream->gpu->index), "selecting the device");
     return !stream_broken(stream);
+}
+
+int stream_need_cublas(struct stream *stream, struct error *error)
+{
+    if (stream->cublas)
+        return 0;
+    cublasHandle_t handle;
+    if (check_cublas(cublasCreate(&handle), "starting", error) < 0)
+        return -1;
+    /* Without the flag, a product that is split along k may add its parts in bf16. */
+    cublasMath_t math = CUBLAS_DEFAULT_MATH | CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+    if (check_cublas(cublasSetStream(handle, stream->cuda), "taking a stream", error) < 0 ||
+        check_cublas(cublasSetMathMode(handle, math), "setting its arithmetic", error) < 0) {
+        cublasDestroy(handle);
+        return -1;
+    }
+    stream->cublas = handle;
+    return 0;
+}
+
+int stream_need_cudnn(struct stream *stream, struct error *error)
+{
+    if (stream->cudnn)
+        return 0;
+    cudnnHandle_t handle;
+    if (check_cudnn(cudnnCreate(&handle), "starting", error) < 0)
+        return -1;
+    if (check_cudnn(cudnnSetStream(handle, stream->cuda), "taking a stream", error) < 0) {
+        cudnnDestroy(handle);
+        return -1;
+    }
+    stream->cudnn = handle;
+    return 0;
 }
 
 struct stream *stream_create(struct device *device, struct error *error)

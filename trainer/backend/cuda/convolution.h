@@ -1,0 +1,10 @@
+/* Chooses among cuDNN's plans by running them, keeps the choice for equal problems, and runs it. */
+#ifndef TRAINER_BACKEND_CUDA_CONVOLUTION_H
+#define TRAINER_BACKEND_CUDA_CONVOLUTION_H
+
+#include "trainer/backend/cuda/device.h"
+
+/* Frees what convolution_prepare() has made for this GPU. */
+void convolutions_free(struct gpu *gpu);
+
+#endif

@@ -1,0 +1,14 @@
+/* OP_AFFINE and OP_BATCH_NORM, from the kernels of kernels/channelwise.h. */
+#ifndef TRAINER_BACKEND_CUDA_OPS_CHANNELWISE_H
+#define TRAINER_BACKEND_CUDA_OPS_CHANNELWISE_H
+
+#include "trainer/backend/cuda/gpu_op.h"
+
+gpu_op_prepare gpu_channelwise_prepare;
+gpu_op_pass gpu_affine_forward, gpu_norm_forward, gpu_channelwise_backward;
+
+/* to += from, for two arrays of activations. */
+void queue_add(struct stream *stream, const struct gpu_op *op, struct shape shape, void *to,
+               const void *from);
+
+#endif

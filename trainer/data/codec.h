@@ -1,0 +1,20 @@
+/* One kind of image file. Its functions are those of image.h. */
+#ifndef TRAINER_DATA_CODEC_H
+#define TRAINER_DATA_CODEC_H
+
+#include "trainer/data/resize.h"
+
+struct image_header {
+    int width, height;
+    bool grey;
+};
+
+struct codec {
+    const char *magic;
+    int (*read_header)(const uint8_t *bytes, size_t size, struct image_header *header,
+                       struct error *error);
+    int (*decode)(const uint8_t *bytes, size_t size, struct view *view, struct buffer *buffer,
+                  struct picture *picture, struct error *error);
+};
+
+#endif

@@ -1,0 +1,16 @@
+/* Which split each file of a data set belongs to, by its name and those of its neighbours. Class
+ * folders have layout.c instead. */
+#ifndef TRAINER_DATA_SPLITS_H
+#define TRAINER_DATA_SPLITS_H
+
+#include "trainer/data/format.h"
+
+/* Gives the files their roles. Fails where a name leaves it open whether to train on a file. */
+int survey_assign_splits(struct survey *survey, const struct log *log, struct error *error);
+
+/* The split that an included file belongs to, or -1 for none. Where there are validation files,
+ * test files are left alone, since they often lack labels. So is whatever would repeat the images
+ * of other files: "trainval" beside "train", or else "val" beside "trainval". */
+int survey_split_of(const struct survey *survey, const struct entry *entry);
+
+#endif

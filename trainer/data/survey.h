@@ -1,0 +1,15 @@
+/* From the path that a user gave to a folder and its format, or to the reason why there is none. */
+#ifndef TRAINER_DATA_SURVEY_H
+#define TRAINER_DATA_SURVEY_H
+
+#include "trainer/data/format.h"
+
+/* Finds the folder and format that `path` stands for. Free the survey even after a failure. */
+int survey_take(struct survey *survey, const char *path, struct error *error);
+
+void survey_free(struct survey *survey);
+
+/* An entry that is named like a test set and could hold one, in whatever format, or NULL. */
+const struct entry *survey_possible_test(const struct survey *survey);
+
+#endif

@@ -1,0 +1,30 @@
+/* Sums and copies between the devices of one host. */
+#ifndef TRAINER_UPDATE_COLLECTIVE_H
+#define TRAINER_UPDATE_COLLECTIVE_H
+
+#include "trainer/update/method.h"
+
+/* The floats of scratch that a device needs for each peer. */
+#define COLLECTIVE_SCRATCH_COUNT ((size_t)1 << 20)
+
+/* `stream` waits for what `leading`, a stream of `leader`, holds now. */
+void replica_follow(struct stream *stream, struct replica *leader, struct stream *leading);
+
+/* Leaves the mean gradient of a range with `owner`. Devices are added in order, so the bits do not
+ * depend on who owns it. */
+void collective_reduce(struct update *update, int owner, struct place range);
+
+enum cargo {
+    CARGO_DELIVERED_VALUES, /* on the inbound streams */
+    CARGO_UPDATED_VALUES,   /* on the outbound streams */
+    CARGO_GRADIENTS,        /* on the outbound streams */
+};
+
+/* Copies the owner's range to the other devices. */
+void collective_share(struct update *update, int owner, struct place range, enum cargo cargo);
+
+/* Between one device and the host. Nothing moves where the device works in that very memory. */
+void collective_upload(struct update *update, int device, struct place range);
+void collective_download(struct update *update, int device, struct place range, float *host);
+
+#endif
