@@ -136,6 +136,14 @@ void shard_set_send(const struct shard_set *set, const struct remote *except,
     }
 }
 
+void shard_set_send_end(const struct shard_set *set, struct point end)
+{
+    Pb__Point point = point_message(end);
+    Pb__End message = PB__END__INIT;
+    message.point = &point;
+    shard_set_send(set, NULL, &message.base);
+}
+
 void shard_set_send_stored(const struct shard_set *set, struct point end)
 {
     Pb__Point point = point_message(end);

@@ -58,7 +58,8 @@ void shard_set_advise(const struct shard_set *set, const struct remote *remote,
 void shard_set_send(const struct shard_set *set, const struct remote *except,
                     const ProtobufCMessage *message);
 
-/* Tells every shard that the values of that end are stored. */
+/* Tell every shard that the job ended there, and that the values of that end are stored. */
+void shard_set_send_end(const struct shard_set *set, struct point end);
 void shard_set_send_stored(const struct shard_set *set, struct point end);
 
 /* Shards do not know each other, so their clients carry the news. Passes on a Roster, Barrier,

@@ -1,8 +1,9 @@
-/* Tells the shards what each step took the caller, and adds up what they tell of its delays. */
+#include "libworker/core/causes.h"
+
 #include <math.h>
 #include <stdio.h>
-
-#include "libworker/core/client_state.h"
+#include <stdlib.h>
+#include <string.h>
 
 /* A report is no longer than its connection is old, so this only keeps sums from overflowing. */
 #define LONGEST_DELAY_NS ((uint64_t)1 << 50)
@@ -32,7 +33,7 @@ static void blame(struct causes *causes, const Pb__Delays *delays)
     chosen->ns += plausible(delays->held_ns) + plausible(delays->alone_ns);
 }
 
-void causes_note(struct client *client, struct delay_sums *sums, const Pb__Delays *delays)
+static void note(struct causes *causes, struct delay_sums *sums, const Pb__Delays *delays)
 {
     if (!delays)
         return;
@@ -43,29 +44,40 @@ void causes_note(struct client *client, struct delay_sums *sums, const Pb__Delay
     sums->holding_ns += plausible(delays->holding_ns);
     sums->busy_ns += plausible(delays->busy_ns);
     if (delays->worker)
-        blame(&client->causes, delays);
+        blame(causes, delays);
+}
+
+void causes_note_queue(struct causes *causes, const Pb__Delays *delays)
+{
+    note(causes, &causes->sums, delays);
+}
+
+void causes_note_link(struct causes *causes, uint32_t link, uint32_t shard,
+                      const Pb__Delays *delays)
+{
+    causes->by_link[link].shard = shard;
+    note(causes, &causes->by_link[link], delays);
 }
 
 /* A worker whose loop is slow is so on every lane, and gets the blame that all of them agree on.
  * One whose link is slow serves its lanes in any order, so there the longest wait counts. */
-void causes_gather(struct client *client)
+static void gather(struct causes *causes)
 {
-    struct causes *causes = &client->causes;
     struct delay_sums all = {.held_ns = UINT64_MAX};
-    for (uint32_t i = 0; i < client->member.link_count; i++) {
-        struct link *link = &client->member.links[i];
-        if (!link->delays.told)
+    for (uint32_t i = 0; i < causes->link_count; i++) {
+        struct delay_sums *link = &causes->by_link[i];
+        if (!link->told)
             continue;
         all.told = true;
-        all.held_ns = min_u64(all.held_ns, link->delays.held_ns);
-        all.crossing_ns = max_u64(all.crossing_ns, link->delays.crossing_ns);
-        all.alone_ns = max_u64(all.alone_ns, link->delays.alone_ns);
-        all.holding_ns = max_u64(all.holding_ns, link->delays.holding_ns);
-        if (link->delays.busy_ns > all.busy_ns) {
-            all.busy_ns = link->delays.busy_ns;
-            causes->busiest_shard = link->control->remote.index;
+        all.held_ns = min_u64(all.held_ns, link->held_ns);
+        all.crossing_ns = max_u64(all.crossing_ns, link->crossing_ns);
+        all.alone_ns = max_u64(all.alone_ns, link->alone_ns);
+        all.holding_ns = max_u64(all.holding_ns, link->holding_ns);
+        if (link->busy_ns > all.busy_ns) {
+            all.busy_ns = link->busy_ns;
+            causes->sums.shard = link->shard;
         }
-        link->delays = (struct delay_sums){0};
+        *link = (struct delay_sums){0};
     }
     if (all.told) {
         causes->sums.held_ns += all.held_ns;
@@ -76,10 +88,24 @@ void causes_gather(struct client *client)
     }
 }
 
-void client_take_waits(struct client *client, lw_waits *waits)
+bool causes_open(struct causes *causes, uint32_t link_count)
 {
-    struct causes *causes = &client->causes;
-    causes_gather(client);
+    causes->by_link = calloc(link_count, sizeof *causes->by_link);
+    causes->link_count = causes->by_link ? link_count : 0;
+    return causes->by_link != NULL;
+}
+
+void causes_close(struct causes *causes)
+{
+    gather(causes);
+    free(causes->by_link);
+    causes->by_link = NULL;
+    causes->link_count = 0;
+}
+
+void causes_take(struct causes *causes, lw_waits *waits)
+{
+    gather(causes);
     const struct culprit *worst = causes->culprits;
     double blamed_ns = 0;
     for (const struct culprit *culprit = worst; culprit < causes->culprits + CULPRITS; culprit++) {
@@ -91,7 +117,7 @@ void client_take_waits(struct client *client, lw_waits *waits)
     waits->for_last_ns = (int64_t)min_u64(causes->sums.alone_ns, MAX_COUNTER);
     waits->by_others_ns = (int64_t)min_u64(causes->sums.holding_ns, MAX_COUNTER);
     waits->shard_cpu_ns = (int64_t)min_u64(causes->sums.busy_ns, MAX_COUNTER);
-    waits->shard = (int)causes->busiest_shard;
+    waits->shard = (int)causes->sums.shard;
     double own_doing_ns = (double)waits->for_others_ns + (double)waits->for_last_ns;
     if (own_doing_ns > 0 && blamed_ns > 0) {
         waits->worker = (int)worst->worker;
@@ -99,18 +125,13 @@ void client_take_waits(struct client *client, lw_waits *waits)
             (int64_t)fmin(own_doing_ns * ((double)worst->ns / blamed_ns), (double)MAX_COUNTER);
         snprintf(waits->worker_name, sizeof waits->worker_name, "%s", worst->name);
     }
-    *causes = (struct causes){0};
+    causes->sums = (struct delay_sums){0};
+    memset(causes->culprits, 0, sizeof causes->culprits);
 }
 
-bool client_wants_own_time(const struct client *client, bool ending)
+void causes_note_own_time(struct causes *causes, uint64_t serial, uint64_t clock_ns)
 {
-    return client->caller == CALLER_IN_STEP && client->own_stage != client->stage &&
-           (ending || client->pushed == client->pushable);
-}
-
-void client_note_own_time(struct client *client, uint64_t clock_ns)
-{
-    client->own_ns = clock_ns - min_u64(clock_ns, client->own_clock_ns);
-    client->own_clock_ns = clock_ns;
-    client->own_stage = client->stage;
+    causes->own_ns = clock_ns - min_u64(clock_ns, causes->own_clock_ns);
+    causes->own_clock_ns = clock_ns;
+    causes->own_serial = serial;
 }

@@ -8,51 +8,10 @@
 #ifndef LW_CORE_CLIENT_H
 #define LW_CORE_CLIENT_H
 
-#include "libworker/libworker.h"
-#include "proto/address.h"
-#include "proto/base/log.h"
-#include "proto/channel.h"
-#include "proto/layout.h"
-
-#define CLIENT_WAIT 2 /* beside LW_OK, LW_DONE and the LW_E* codes */
+#include "libworker/core/config.h"
 
 struct client;
-struct tracer;
-
-struct client_host {
-    /* NULL when out of memory. With `share`, a listener on this host is offered the arenas. The
-     * first call after a renewal comes while the caller holds no buffer. */
-    struct channel *(*dial)(struct client_host *host, const struct address *address, bool share);
-
-    /* Moves both arenas to new pages at the same addresses, out of reach of every shard. The
-     * caller may be reading values and writing gradients meanwhile. */
-    int (*renew_arenas)(struct client_host *host, struct error *error);
-
-    /* Set by the client, and cleared by the host. */
-    bool needs_poll, progressed;
-};
-
-/* What it points to outlives the client. */
-struct client_config {
-    Pb__Job *spec; /* checked. Terms that it leaves open are filled in from the running job */
-    const struct layout *layout;
-    const struct address *addresses; /* one for each of the layout's shards */
-    float *values, *gradients;
-    const float *const
-        *initial;           /* by variable, each may be NULL; read until client_join() is done */
-    const double *rates;    /* by group; read at each push */
-    const char *name, *job; /* of this worker, and of its job */
-    uint64_t samples;
-    uint32_t quorum;
-    bool restart, observer, tcp_only;
-    bool keeps_state; /* stay with the shards after LW_DONE, until client_leave() */
-    bool stores;      /* the caller stores the values before it finishes */
-    uint64_t seed;    /* random */
-    struct secret *secret;
-    const struct log *log;
-    struct tracer *tracer; /* may be NULL */
-    struct client_host *host;
-};
+struct transfer;
 
 struct client *client_create(const struct client_config *config, uint64_t now_ms);
 
@@ -82,6 +41,14 @@ void client_note_own_time(struct client *client, uint64_t clock_ns);
 /* A push has two halves, between which the caller fills the gradient's buffer and checks it. */
 int client_begin_push(struct client *client, uint32_t variable, struct error *error);
 void client_end_push(struct client *client, uint32_t variable, bool finite);
+
+/* Waits until a transfer of the variable may begin. If one of the same direction was begun since
+ * the last token, it has ended by then, and becomes the caller's as *ended. */
+int client_await_transfer(struct client *client, uint32_t variable, bool put,
+                          struct transfer **ended, struct error *error);
+
+/* Only right after client_await_transfer() gave LW_OK and no transfer. Takes `transfer`. */
+void client_begin_transfer(struct client *client, struct transfer *transfer);
 
 /* With `finished`, lw_finish(). Without, it leaves the job unfinished, within a few seconds. */
 int client_leave(struct client *client, bool finished, struct error *error);

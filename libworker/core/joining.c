@@ -1,7 +1,6 @@
-/* From connections to the roster. One worker at a time holds shard 0's lead; it asks every shard
- * for its state, starts or recovers the job if need be, and attaches. */
-#include "libworker/core/client_state.h"
-#include "proto/piece.h"
+#include "libworker/core/joining.h"
+
+#include <inttypes.h>
 
 #define PAUSE_MS 100
 #define REREAD_PAUSE_MS 1000
@@ -9,474 +8,372 @@
 /* A worker whose values are old gives those with newer ones this long to seed a shard. */
 #define COURTESY_MS 2000
 
-static float zeros[MAX_CHUNK_BYTES / sizeof(float)];
-
-static void request(struct control *control, const ProtobufCMessage *message)
+static struct control *shard_of(const struct joining *joining, uint32_t index)
 {
-    control->expected = true;
-    channel_send(control->remote.channel, message);
+    return controls_shard(joining->controls, index);
+}
+
+static uint32_t shard_count(const struct joining *joining)
+{
+    return joining->controls->shards.count;
+}
+
+static int enter(struct joining *joining, enum phase phase)
+{
+    membership_enter(joining->member, phase);
+    return LW_OK;
+}
+
+static int out_of_memory(struct joining *joining)
+{
+    error_format(&joining->plan.reason, "out of memory");
+    return LW_ENOMEM;
 }
 
 /* The caller frees it. NULL when out of memory. */
-static uint8_t *pack_job(const struct client *client, size_t *size)
+static uint8_t *pack_job(const struct joining *joining, size_t *size)
 {
-    uint8_t *job = malloc(pb__job__get_packed_size(client->config.spec));
-    *size = job ? pb__job__pack(client->config.spec, job) : 0;
+    uint8_t *job = malloc(pb__job__get_packed_size(joining->config->spec));
+    *size = job ? pb__job__pack(joining->config->spec, job) : 0;
     return job;
 }
 
 /* ---- Looking */
 
-static void query(struct client *client)
+static int query(struct joining *joining)
 {
-    client_enter(client, PHASE_QUERYING);
-    for (uint32_t i = 0; i < client->shards.count; i++)
-        request(&client->controls[i], &((Pb__Query)PB__QUERY__INIT).base);
+    for (uint32_t i = 0; i < shard_count(joining); i++)
+        control_request(&joining->controls->listed[i], &((Pb__Query)PB__QUERY__INIT).base);
+    return enter(joining, PHASE_QUERYING);
 }
 
-static void claim(struct client *client)
+static int claim(struct joining *joining)
 {
-    if (client->config.observer) {
-        query(client);
-        return;
-    }
-    client_enter(client, PHASE_CLAIMING);
-    request(client_shard(client, 0), &((Pb__Claim)PB__CLAIM__INIT).base);
+    if (joining->config->observer)
+        return query(joining);
+    control_request(shard_of(joining, 0), &((Pb__Claim)PB__CLAIM__INIT).base);
+    return enter(joining, PHASE_CLAIMING);
 }
 
-void joining_begin(struct client *client)
+static int begin(struct joining *joining)
 {
-    for (uint32_t i = 1; i < client->shards.count && !client->joined; i++) {
-        const struct remote *first = client->shards.by_index[0],
-                            *other = client->shards.by_index[i];
+    const struct remote *first = &shard_of(joining, 0)->remote;
+    for (uint32_t i = 1; i < shard_count(joining) && !joining->member->joined; i++) {
+        const struct remote *other = &shard_of(joining, i)->remote;
         if (!first->checkpoint_dir[0] != !other->checkpoint_dir[0])
-            log_warning(client->log,
+            log_warning(joining->config->log,
                         "no checkpoint can be whole, since %s has --checkpoint-dir none",
                         (first->checkpoint_dir[0] ? other : first)->address.text);
     }
-    client->connected_ms = client->suspicion_ms = client->now_ms;
-    claim(client);
+    joining->connected_ms = joining->suspicion_ms = joining->now_ms;
+    return claim(joining);
 }
 
-static void pause_joining(struct client *client)
+static int pause_for(struct joining *joining, uint64_t pause_ms)
 {
-    channel_send(client_shard(client, 0)->remote.channel, &((Pb__Release)PB__RELEASE__INIT).base);
-    client_enter(client, PHASE_PAUSED);
-    client->resume_ms = client->now_ms + PAUSE_MS;
+    channel_send(shard_of(joining, 0)->remote.channel, &((Pb__Release)PB__RELEASE__INIT).base);
+    joining->resume_ms = joining->now_ms + pause_ms;
+    return enter(joining, PHASE_PAUSED);
 }
 
 /* The file may be sound, so the job does not pass it over. */
-static void await_reading(struct client *client, const struct control *control, const char *failure)
+static int await_reading(struct joining *joining, const struct control *shard, const char *failure)
 {
-    joining_free_parts(client);
-    error_format(&client->plan.reason, "%s to read a checkpoint: %s", control->remote.address.text,
+    seeds_forget(joining->seeds);
+    error_format(&joining->plan.reason, "%s to read a checkpoint: %s", shard->remote.address.text,
                  failure);
-    pause_joining(client);
-    client->resume_ms = client->now_ms + REREAD_PAUSE_MS;
+    return pause_for(joining, REREAD_PAUSE_MS);
 }
 
 /* ---- Attaching */
 
-static void attach(struct control *control)
+static void attach(struct joining *joining, uint32_t index)
 {
-    const struct client *client = control->client;
     Pb__Attach message = PB__ATTACH__INIT;
-    message.stamp = client->member.stamp;
-    message.worker = client->member.worker;
-    message.observer = client->config.observer;
-    message.stores = client->config.stores;
-    request(control, &message.base);
+    message.stamp = joining->stamp;
+    message.worker = joining->member->worker;
+    message.observer = joining->config->observer;
+    message.stores = joining->config->stores;
+    control_request(shard_of(joining, index), &message.base);
 }
 
-static void begin_attaching(struct client *client)
+static int begin_attaching(struct joining *joining)
 {
-    joining_free_parts(client);
-    client_enter(client, PHASE_ATTACHING);
-    attach(client_shard(client, 0));
+    seeds_forget(joining->seeds);
+    attach(joining, 0);
+    return enter(joining, PHASE_ATTACHING);
 }
 
-static int receive_attached(struct control *control, const Pb__Attached *attached,
-                            struct error *error)
+static int receive_attached(struct joining *joining, const struct control *from,
+                            const Pb__Attached *attached, struct error *error)
 {
-    struct client *client = control->client;
     if (attached->worker == 0)
         return error_set(error, "it gave this worker no id");
-    if (control->remote.index > 0)
+    if (from->remote.index > 0)
         return 0;
-    client->member.worker = attached->worker;
-    if (client->point.job != client->plan.point.job) {
-        client->point = client->plan.point;
-        client->has_values = false;
-    }
-    client->point.generation = client->plan.point.generation;
-    for (uint32_t i = 1; i < client->shards.count; i++)
-        attach(client_shard(client, i));
+    membership_begin(joining->member, joining->stamp, attached->worker, joining->plan.point);
+    for (uint32_t i = 1; i < shard_count(joining); i++)
+        attach(joining, i);
     return 0;
 }
 
-static void enlist(struct client *client)
+static int enlist(struct joining *joining)
 {
+    uint32_t world = joining->requests->token.world;
     Pb__Enlist message = PB__ENLIST__INIT;
-    message.samples = client->config.samples;
-    if (client->token.world == 0) {
-        message.quorum = client->config.quorum;
-    } else if (client->config.spec->deterministic) {
+    message.samples = joining->config->samples;
+    if (world == 0) {
+        message.quorum = joining->config->quorum;
+    } else if (joining->config->spec->deterministic) {
         /* The same bits need the same roster, so a recovery waits a while for the others. */
-        message.quorum = client->token.world;
-        message.patience_ms = client_shard(client, 0)->remote.timeout_ms;
+        message.quorum = world;
+        message.patience_ms = shard_of(joining, 0)->remote.timeout_ms;
     }
-    client_enter(client, PHASE_ENLISTING);
-    request(client_shard(client, 0), &message.base);
+    control_request(shard_of(joining, 0), &message.base);
+    return enter(joining, PHASE_ENLISTING);
 }
 
-static void start_running(struct client *client)
+static int start_running(struct joining *joining)
 {
-    if (client->joined)
-        log_info(client->log, "back in the job at step %" PRIu64 ", as worker %u",
-                 client->plan.point.step, client->member.worker);
-    client->joined = client->has_values = true;
-    client->point = client->plan.point;
-    client->stats.joins++;
-    client->stats.job_steps = (int64_t)client->point.step;
-    client->stats.job_samples = (int64_t)client->point.position;
-    client->stats.shared_shards = 0;
-    for (const struct link *link = client->member.links;
-         link < client->member.links + client->member.link_count; link++)
-        client->stats.shared_shards += link->mapped && link->lane == 0;
-    for (uint32_t i = 0; i < client->shards.count; i++) {
-        client->controls[i].backoff_ms = 0;
-        client->controls[i].trouble.text[0] = '\0';
-    }
-    client_enter(client, PHASE_RUNNING);
+    controls_forget_troubles(joining->controls);
+    membership_run(joining->member, joining->links->shared_shards);
+    return LW_OK;
 }
 
 /* ---- Resetting */
 
-static void log_reset(const struct client *client)
+static void log_reset(const struct joining *joining)
 {
-    const struct plan *plan = &client->plan;
+    const struct plan *plan = &joining->plan;
+    const struct log *log = joining->config->log;
+    bool joined = joining->member->joined;
     if (plan->restored.job)
-        log_line(client->log, client->joined ? LOG_WARNING : LOG_INFO,
-                 "%s the checkpoint of step %" PRIu64,
-                 client->joined ? "the job rolls back to" : "resuming the job from",
-                 plan->point.step);
+        log_line(log, joined ? LOG_WARNING : LOG_INFO, "%s the checkpoint of step %" PRIu64,
+                 joined ? "the job rolls back to" : "resuming the job from", plan->point.step);
     else if (plan->state_lost)
-        log_warning(client->log,
-                    "a shard has lost its values, so this worker seeds it at step %" PRIu64 "%s",
-                    plan->point.step,
-                    spec_slots(client->config.spec)
-                        ? "; with no checkpoint, its optimizer state restarts"
-                        : "");
-    else if (plan->point.step == 0 && !client->controls[0].remote.address.local)
-        log_info(client->log, "starting a new job on %u shard%s", client->shards.count,
-                 plural(client->shards.count));
+        log_warning(
+            log, "a shard has lost its values, so this worker seeds it at step %" PRIu64 "%s",
+            plan->point.step,
+            spec_slots(joining->config->spec) ? "; with no checkpoint, its optimizer state restarts"
+                                              : "");
+    else if (plan->point.step == 0 && !joining->config->addresses->local)
+        log_info(log, "starting a new job on %u shard%s", shard_count(joining),
+                 plural(shard_count(joining)));
     if (plan->change.text[0])
-        log_warning(client->log, "the job goes on with this worker's settings: %s",
-                    plan->change.text);
+        log_warning(log, "the job goes on with this worker's settings: %s", plan->change.text);
     if (!plan->passed_over.point.job)
         return;
     struct shell_word folder =
-        remote_job_folder(&client_shard(client, 0)->remote, plan->passed_over.point.job);
-    log_line(client->log, plan->passed_over.ended ? LOG_INFO : LOG_WARNING,
+        remote_job_folder(&shard_of(joining, 0)->remote, plan->passed_over.point.job);
+    log_line(log, plan->passed_over.ended ? LOG_INFO : LOG_WARNING,
              "an earlier job of this model %s step %" PRIu64 ", and is not resumed. To resume it "
              "instead, start psd or psrun with --checkpoint-dir %s",
              plan->passed_over.ended ? "ended at" : "has a checkpoint of",
              plan->passed_over.point.step, folder.text);
 }
 
-static void reset(struct client *client)
+static int reset(struct joining *joining)
 {
-    const struct plan *plan = &client->plan;
+    const struct plan *plan = &joining->plan;
     size_t size = 0;
-    uint8_t *job = pack_job(client, &size);
-    if (!job) {
-        client_fail(client, LW_ENOMEM, "out of memory");
-        return;
-    }
+    uint8_t *job = pack_job(joining, &size);
+    if (!job)
+        return out_of_memory(joining);
     Pb__Point point = point_message(plan->point), restored = point_message(plan->restored);
     Pb__Reset message = PB__RESET__INIT;
     message.point = &point;
     message.restored = &restored;
-    message.stamp = client->member.stamp = random_next(&client->random) | 1;
+    message.stamp = joining->stamp = random_next(&joining->random) | 1;
     message.discard = plan->discard;
-    for (uint32_t i = 0; i < client->shards.count; i++) {
-        struct control *control = client_shard(client, i);
-        message.source = client->views[i].source;
+    for (uint32_t i = 0; i < shard_count(joining); i++) {
+        message.source = joining->views[i].source;
         message.state_lost = plan->state_lost && message.source == PB__SOURCE__SEED;
-        control->expected = true;
-        channel_send_copy(control->remote.channel, &message.base, job, size);
+        control_expect(shard_of(joining, i), true);
+        channel_send_copy(shard_of(joining, i)->remote.channel, &message.base, job, size);
     }
     free(job);
-    log_reset(client);
-    client_enter(client, PHASE_RESETTING);
+    log_reset(joining);
+    return enter(joining, PHASE_RESETTING);
 }
 
-/* Nobody is seeded before all have room, so that a job that is too large leaves nothing behind. */
-static void begin_seeding(struct client *client)
+/* Fetches the next part of a checkpoint that other shards wrote, and resets once it has all. */
+static int fetch_or_reset(struct joining *joining)
 {
-    for (uint32_t i = 0; i < client->shards.count; i++) {
-        if (client->views[i].phase != PB__PHASE__READY && client->plan.restored.job &&
-            !client->plan.foreign_parts) {
-            if (client->views[i].read_failure.text[0])
-                await_reading(client, client_shard(client, i), client->views[i].read_failure.text);
-            else
-                query(client); /* its file is damaged, and no longer listed */
-            return;
-        }
-    }
-    client->restarted = true;
-    client_enter(client, PHASE_SEEDING);
-    for (uint32_t i = 0; i < client->shards.count; i++) {
-        struct control *control = client_shard(client, i);
-        control->expected = client->views[i].phase != PB__PHASE__READY;
-        control->next_seed = 0;
-        channel_wake(control->remote.channel);
-    }
-}
-
-static const float *own_values(const struct client *client, const struct chunk *chunk)
-{
-    if (client->plan.state_lost)
-        return client->config.values + chunk->offset;
-    const float *initial = client->config.initial[chunk->variable];
-    return initial ? initial + (chunk->offset - client->layout->variables[chunk->variable].offset)
-                   : zeros;
-}
-
-void joining_send_seed(void *owner)
-{
-    struct control *control = owner;
-    const struct client *client = control->client;
-    const struct layout *layout = client->layout;
-    if (client->phase != PHASE_SEEDING || !control->expected)
-        return;
-    while (control->next_seed < layout->chunk_count &&
-           layout->chunks[control->next_seed].shard != control->remote.index)
-        control->next_seed++;
-    if (control->next_seed == layout->chunk_count)
-        return;
-    Pb__Piece piece = PB__PIECE__INIT;
-    piece.chunk = control->next_seed++;
-    if (client->member.parts) {
-        const struct chunk *stored = &client->member.parts[0]->layout.chunks[piece.chunk];
-        const struct tensors *part = client->member.parts[stored->shard];
-        piece_send(part, stored->shard_index, part->array_count, control->remote.channel,
-                   &control->gather);
-        return;
-    }
-    const struct chunk *chunk = &layout->chunks[piece.chunk];
-    control->gather.count = control->gather.size = 0;
-    gather_add(&control->gather, own_values(client, chunk), chunk->count * sizeof(float));
-    channel_send_gather(control->remote.channel, &piece.base, &control->gather);
-}
-
-/* ---- Reading a checkpoint that other shards wrote */
-
-void joining_free_parts(struct client *client)
-{
-    struct membership *member = &client->member;
-    for (uint32_t i = 0; member->parts && member->parts[i]; i++)
-        tensors_destroy(member->parts[i]);
-    free(member->parts);
-    member->parts = NULL;
-    member->fetched_parts = 0;
-}
-
-static void fetch_next_part(struct client *client)
-{
-    struct membership *member = &client->member;
-    struct part part = {.point = client->plan.restored,
-                        .index = member->fetched_parts,
-                        .count = client->plan.foreign_parts};
-    uint32_t holder = 0;
-    while (!view_has(&client->views[holder], part))
-        holder++;
-    struct error error = {"out of memory"};
+    struct plan *plan = &joining->plan;
+    struct part part = part_at(plan->restored, joining->seeds->part_count, plan->foreign_parts);
+    if (part.index == part.count)
+        return reset(joining);
     size_t size = 0;
-    uint8_t *job = pack_job(client, &size);
-    if (!member->parts)
-        member->parts = calloc(part.count + 1, sizeof(struct tensors *));
-    if (job && member->parts)
-        member->parts[part.index] = tensors_create(part, job, size, UINT64_MAX, &error);
+    uint8_t *job = pack_job(joining, &size);
+    int result = job ? seeds_add_part(joining->seeds, part, job, size, &plan->reason)
+                     : out_of_memory(joining);
     free(job);
-    if (!member->parts || !member->parts[part.index]) {
-        client_fail(client, LW_ENOMEM, "cannot deal the checkpoint over these shards: %s",
-                    error.text);
-        return;
+    if (result < 0) {
+        error_prepend(&plan->reason, "cannot deal the checkpoint over these shards");
+        return LW_ENOMEM;
     }
+    uint32_t holder = 0;
+    while (!view_has(&joining->views[holder], part))
+        holder++;
     Pb__Point point;
     Pb__Part wanted = part_message(part, &point);
     Pb__Fetch fetch = PB__FETCH__INIT;
     fetch.part = &wanted;
     fetch.with_state = true;
-    member->fetched_chunks = 0;
-    client_enter(client, PHASE_FETCHING);
-    request(client_shard(client, holder), &fetch.base);
+    joining->holder = shard_of(joining, holder);
+    control_request(shard_of(joining, holder), &fetch.base);
+    return enter(joining, PHASE_FETCHING);
 }
 
-static int receive_fetched(struct control *control, const struct frame *frame, struct error *error)
+static int end_fetch(struct joining *joining)
 {
-    struct client *client = control->client;
-    struct membership *member = &client->member;
-    struct tensors *part = member->parts[member->fetched_parts];
-    if (frame->type == MESSAGE_PIECE)
-        return piece_store(part, member->fetched_chunks++, frame, error);
-    const Pb__Fetched *fetched = frame->header;
-    control->expected = false;
-    if (*fetched->failure) {
-        log_warning(client->log, "%s cannot read a checkpoint: %s", control->remote.address.text,
-                    fetched->failure);
-        await_reading(client, control, fetched->failure);
-    } else if (member->fetched_chunks != part->chunk_count) {
-        return error_set(error, "it sent only part of a checkpoint");
-    } else if (++member->fetched_parts < client->plan.foreign_parts) {
-        fetch_next_part(client);
-    } else {
-        reset(client);
+    const char *failure = joining->seeds->failure.text;
+    if (!*failure)
+        return fetch_or_reset(joining);
+    log_warning(joining->config->log, "%s cannot read a checkpoint: %s",
+                joining->holder->remote.address.text, failure);
+    return await_reading(joining, joining->holder, failure);
+}
+
+/* Nobody is seeded before all have room, so that a job that is too large leaves nothing behind. */
+static int begin_seeding(struct joining *joining)
+{
+    bool from_own_files = joining->plan.restored.job && !joining->plan.foreign_parts;
+    for (uint32_t i = 0; i < shard_count(joining) && from_own_files; i++) {
+        const struct view *view = &joining->views[i];
+        if (view->phase != PB__PHASE__READY && view->read_failure.text[0])
+            return await_reading(joining, shard_of(joining, i), view->read_failure.text);
+        if (view->phase != PB__PHASE__READY)
+            return query(joining); /* its file is damaged, and no longer listed */
     }
-    return 0;
+    joining->restarted = true;
+    for (uint32_t i = 0; i < shard_count(joining); i++) {
+        control_expect(shard_of(joining, i), joining->views[i].phase != PB__PHASE__READY);
+        channel_wake(shard_of(joining, i)->remote.channel);
+    }
+    return enter(joining, PHASE_SEEDING);
 }
 
 /* ---- Deciding */
 
-static bool should_yield(struct client *client)
+static bool should_yield(struct joining *joining)
 {
-    uint64_t steps_under_way = client->config.spec->async ? 2 * (uint64_t)client->token.world : 2;
-    bool behind = client->plan.point.step > client->point.step + steps_under_way;
-    if (!(client->plan.could_go_on || (client->plan.state_lost && behind)) ||
-        client->now_ms >= client->connected_ms + COURTESY_MS)
+    struct plan *plan = &joining->plan;
+    uint64_t world = joining->requests->token.world;
+    uint64_t steps_under_way = joining->config->spec->async ? 2 * world : 2;
+    bool behind = plan->point.step > joining->member->point.step + steps_under_way;
+    if (!(plan->could_go_on || (plan->state_lost && behind)) ||
+        joining->now_ms >= joining->connected_ms + COURTESY_MS)
         return false;
-    error_format(&client->plan.reason, "a worker with newer values to seed a shard");
+    error_format(&plan->reason, "a worker with newer values to seed a shard");
     return true;
 }
 
-static void make_plan(struct client *client)
+static int make_plan(struct joining *joining)
 {
-    struct plan *plan = &client->plan;
+    const struct client_config *config = joining->config;
+    const struct membership *member = joining->member;
+    struct plan *plan = &joining->plan;
     if (!plan->suspects_list)
-        client->suspicion_ms = client->now_ms;
+        joining->suspicion_ms = joining->now_ms;
     struct planner planner = {
-        .out_of_patience = client->now_ms - client->suspicion_ms >
-                           3 * (uint64_t)client_shard(client, 0)->remote.timeout_ms,
-        .spec = client->config.spec,
-        .mine = client->has_values ? client->point : (struct point){0},
-        .joined = client->joined,
-        .contributed = client->contributed,
-        .restart = client->config.restart && !client->restarted && !client->joined,
-        .observer = client->config.observer,
-        .courteous = client->now_ms < client->connected_ms + COURTESY_MS,
-        .fresh_job = random_next(&client->random) | 1,
+        .out_of_patience = joining->now_ms - joining->suspicion_ms >
+                           3 * (uint64_t)shard_of(joining, 0)->remote.timeout_ms,
+        .spec = config->spec,
+        .job_name = config->job,
+        .mine = member->has_values ? member->point : (struct point){0},
+        .joined = member->joined,
+        .contributed = joining->requests->contributed,
+        .restart = config->restart && !joining->restarted && !member->joined,
+        .observer = config->observer,
+        .courteous = joining->now_ms < joining->connected_ms + COURTESY_MS,
+        .fresh_job = random_next(&joining->random) | 1,
     };
-    plan_make(plan, &planner, client->views, client->shards.count);
+    plan_make(plan, &planner, joining->views, shard_count(joining));
+    if (plan->verdict == PLAN_REFUSE || plan->verdict == PLAN_DONE)
+        return plan->verdict == PLAN_DONE ? LW_DONE : LW_EREFUSED;
     if (plan->verdict == PLAN_END) {
-        client_send_end(client, plan->point);
+        shard_set_send_end(&joining->controls->shards, plan->point);
         if (plan->stored)
-            shard_set_send_stored(&client->shards, plan->point);
+            shard_set_send_stored(&joining->controls->shards, plan->point);
         error_format(&plan->reason, "a shard to take note of the end of the previous job");
     }
-    if (plan->verdict == PLAN_REFUSE) {
-        client_fail(client, LW_EREFUSED, "%s", plan->reason.text);
-    } else if (plan->verdict == PLAN_DONE) {
-        client_miss_end(client, plan->point);
-    } else if (plan->verdict == PLAN_END || plan->verdict == PLAN_WAIT || should_yield(client)) {
-        pause_joining(client);
-    } else if (plan->verdict == PLAN_ATTACH) {
-        if (planner.restart)
-            log_info(client->log,
-                     "the job has live workers, so this one joins it instead of restarting");
-        *client->config.spec = plan->spec;
-        client->member.stamp = client->views[0].stamp;
-        begin_attaching(client);
-    } else {
-        *client->config.spec = plan->spec;
-        (plan->foreign_parts ? fetch_next_part : reset)(client);
-    }
+    if (plan->verdict == PLAN_END || plan->verdict == PLAN_WAIT || should_yield(joining))
+        return pause_for(joining, PAUSE_MS);
+    *config->spec = plan->spec;
+    if (plan->verdict == PLAN_RESET)
+        return fetch_or_reset(joining);
+    if (planner.restart)
+        log_info(config->log,
+                 "the job has live workers, so this one joins it instead of restarting");
+    joining->stamp = joining->views[0].stamp;
+    return begin_attaching(joining);
 }
 
-int joining_receive(struct control *control, const struct frame *frame, struct error *error)
+int joining_receive(struct joining *joining, struct control *from, const struct frame *frame,
+                    struct error *error)
 {
-    struct client *client = control->client;
-    enum phase phase = client->phase;
+    enum phase phase = joining->member->phase;
     enum message_type type = frame->type;
-    if (!control->expected)
+    if (!from->expected)
         return frame_unexpected(frame, error);
+    control_expect(from, type == MESSAGE_PIECE);
     if (phase == PHASE_FETCHING && (type == MESSAGE_PIECE || type == MESSAGE_FETCHED))
-        return receive_fetched(control, frame, error);
-    control->expected = false;
+        return seeds_receive(joining->seeds, frame, error);
     if (type == MESSAGE_STATE &&
-        (phase == PHASE_QUERYING || phase == PHASE_RESETTING || phase == PHASE_SEEDING)) {
-        struct view *view = &client->views[control->remote.index];
-        int result = view_read(view, frame, error);
-        view->address = control->remote.address.text;
-        view->named = control->remote.named;
-        return result;
-    }
+        (phase == PHASE_QUERYING || phase == PHASE_RESETTING || phase == PHASE_SEEDING))
+        return view_read(&joining->views[from->remote.index], &from->remote, frame, error);
     if (type == MESSAGE_ATTACHED && phase == PHASE_ATTACHING)
-        return receive_attached(control, frame->header, error);
+        return receive_attached(joining, from, frame->header, error);
     bool fits = (type == MESSAGE_LEAD && phase == PHASE_CLAIMING) ||
                 (type == MESSAGE_ENLISTED && phase == PHASE_ENLISTING);
     return fits ? 0 : frame_unexpected(frame, error);
 }
 
-static void advance_linking(struct client *client)
+/* Once no answer is expected. */
+static int advance_once(struct joining *joining)
 {
-    for (uint32_t i = 0; i < client->member.link_count; i++) {
-        const struct link *link = &client->member.links[i];
-        if (link->linked)
-            continue;
-        if (client->now_ms - client->phase_ms >= HANDSHAKE_TIMEOUT_MS)
-            client_start_over(client, link->control, "a data connection got no answer");
-        return;
-    }
-    client_enter(client, PHASE_LOADING);
-    client->member.round++;
-    client->member.exact = client->config.observer;
-    links_pull_old(client, true);
-}
-
-static void advance_once(struct client *client)
-{
-    switch (client->phase) {
+    switch (joining->member->phase) {
+    case PHASE_CONNECTING:
+        return shard_set_is_whole(&joining->controls->shards) ? begin(joining) : LW_OK;
     case PHASE_CLAIMING:
-        query(client);
-        break;
+        return query(joining);
     case PHASE_QUERYING:
-        make_plan(client);
-        break;
+        return make_plan(joining);
     case PHASE_PAUSED:
-        if (client->now_ms >= client->resume_ms)
-            claim(client);
-        break;
+        return joining->now_ms >= joining->resume_ms ? claim(joining) : LW_OK;
+    case PHASE_FETCHING:
+        return end_fetch(joining);
     case PHASE_RESETTING:
-        begin_seeding(client);
-        break;
+        return begin_seeding(joining);
     case PHASE_SEEDING:
-        begin_attaching(client);
-        break;
+        return begin_attaching(joining);
     case PHASE_ATTACHING:
-        client_enter(client, PHASE_LINKING);
-        links_open(client);
-        break;
+        return links_open(joining->links) ? enter(joining, PHASE_LINKING) : out_of_memory(joining);
     case PHASE_LINKING:
-        advance_linking(client);
-        break;
+        if (joining->links->linked < joining->links->count)
+            return LW_OK;
+        exchange_load(joining->exchange);
+        return enter(joining, PHASE_LOADING);
     case PHASE_LOADING:
-        if (client->member.missing == 0)
-            (client->config.observer ? start_running : enlist)(client);
-        break;
+        if (joining->exchange->chunks->missing > 0)
+            return LW_OK;
+        return joining->config->observer ? start_running(joining) : enlist(joining);
     case PHASE_ENLISTING:
-        start_running(client);
-        break;
+        return start_running(joining);
     default:
-        break;
+        return LW_OK;
     }
 }
 
-void joining_advance(struct client *client)
+int joining_advance(struct joining *joining, uint64_t now_ms)
 {
+    int result = LW_OK;
+    joining->now_ms = now_ms;
     for (enum phase before = PHASE_DORMANT;
-         client->phase != before && client_all_answered(client);) {
-        before = client->phase;
-        advance_once(client);
+         result == LW_OK && joining->member->phase != before && joining->controls->expected == 0;) {
+        before = joining->member->phase;
+        result = advance_once(joining);
     }
+    return result;
 }

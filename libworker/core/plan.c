@@ -16,7 +16,8 @@ void view_free(struct view *view)
     *view = (struct view){0};
 }
 
-int view_read(struct view *view, const struct frame *frame, struct error *error)
+int view_read(struct view *view, const struct remote *shard, const struct frame *frame,
+              struct error *error)
 {
     const Pb__State *state = frame->header;
     view_free(view);
@@ -25,6 +26,8 @@ int view_read(struct view *view, const struct frame *frame, struct error *error)
     view->job = malloc(frame->payload_size + 1);
     if (!view->ended || !view->parts || !view->job)
         return error_set(error, "out of memory for its state");
+    view->address = shard->address.text;
+    view->named = shard->named;
     view->phase = state->phase;
     view->point = point_from(state->point);
     view->stamp = state->stamp;
@@ -147,10 +150,11 @@ static bool await_ended_job(struct survey *survey)
     survey->plan->stored = is_known_stored(survey, keeper->point);
     if (survey->plan->stored)
         return decide(survey, PLAN_END, keeper->point);
+    struct shell_word job = job_name_flag(survey->planner->job_name);
     return REFUSE(survey,
                   "%s keeps the final values of the previous job, which are not stored yet. Save "
-                  "them with psctl export or psctl checkpoint, or discard them with --restart",
-                  keeper->address);
+                  "them with psctl export%s or psctl checkpoint%s, or discard them with --restart",
+                  keeper->address, job.text, job.text);
 }
 
 static bool settle_ends(struct survey *survey)

@@ -3,8 +3,7 @@
 #ifndef LW_CORE_PLAN_H
 #define LW_CORE_PLAN_H
 
-#include "proto/channel.h"
-#include "proto/point.h"
+#include "proto/shard_set.h"
 #include "proto/spec.h"
 
 /* One shard's State. */
@@ -27,13 +26,15 @@ struct view {
 };
 
 /* Replaces the view's contents. It starts as zeros. */
-int view_read(struct view *view, const struct frame *frame, struct error *error);
+int view_read(struct view *view, const struct remote *shard, const struct frame *frame,
+              struct error *error);
 void view_free(struct view *view);
 
 bool view_has(const struct view *view, struct part part);
 
 struct planner {
     const Pb__Job *spec;
+    const char *job_name;
     struct point mine; /* the job whose values this worker has, and how far; else zeros */
     bool contributed;  /* to that job, beyond a first step that may never have arrived */
     bool joined;       /* any job, and so its initial values are gone */

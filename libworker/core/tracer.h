@@ -39,4 +39,19 @@ struct tracer {
                         const uint8_t *payload, size_t size_bytes);
 };
 
+/* Without a tracer these do nothing, and so does the end of a span that has not begun. */
+static inline void span_begin(const struct tracer *tracer, struct span *span, enum span_kind kind,
+                              uint64_t step, uint32_t variable)
+{
+    if (tracer)
+        *span = (struct span){tracer->now_ns(), kind, step, .variable = variable};
+}
+
+static inline void span_end(struct tracer *tracer, struct span *span)
+{
+    if (tracer && span->begin_ns)
+        tracer->span_ended(tracer, span);
+    span->begin_ns = 0;
+}
+
 #endif

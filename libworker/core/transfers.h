@@ -1,9 +1,10 @@
 /* A variable's optimizer state on its way from the shards, or its value and state on their way to
- * them. The data lies in a buffer of the library's, since a call may be given up half-way. */
+ * them. The data lies in a buffer of the library's, since a call may be given up half-way. It
+ * travels a chunk at a time, in Get, Got and Put frames. */
 #ifndef LW_CORE_TRANSFERS_H
 #define LW_CORE_TRANSFERS_H
 
-#include "libworker/core/client.h"
+#include "libworker/core/steps.h"
 
 struct transfer {
     uint32_t variable;
@@ -12,7 +13,7 @@ struct transfer {
     uint64_t elements; /* of each array */
     unsigned array_count;
 
-    uint64_t turn;    /* the client's, when it began */
+    uint64_t turn;    /* the caller's, when it began */
     uint32_t pending; /* chunks still to send or receive */
     float *arrays;    /* the value if it has one, then the state, end to end */
 };
@@ -25,12 +26,19 @@ static inline float *transfer_array(struct transfer *transfer, unsigned index)
     return transfer->arrays + index * transfer->elements;
 }
 
-/* Waits until a transfer of the variable may begin. If one of the same direction was begun since
- * the last token, it has ended by then, and becomes the caller's as *ended. */
-int client_await_transfer(struct client *client, uint32_t variable, bool put,
-                          struct transfer **ended, struct error *error);
+struct transfers {
+    const struct client_config *config;
+    struct requests *requests;
+    struct chunks *chunks;
+    const struct steps *steps;
+    struct transfer **by_variable; /* under way, or ended and not yet collected */
+};
 
-/* Only right after client_await_transfer() gave LW_OK and no transfer. Takes `transfer`. */
-void client_begin_transfer(struct client *client, struct transfer *transfer);
+extern const struct link_traffic transfers_traffic;
+
+/* As in client.h. */
+int transfers_await(struct transfers *transfers, uint32_t variable, bool put,
+                    struct transfer **ended, struct error *error);
+void transfers_begin(struct transfers *transfers, struct transfer *transfer);
 
 #endif

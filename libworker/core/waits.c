@@ -1,66 +1,81 @@
-/* Nobody waits in silence: while the training loop waits, the log says for what, every few seconds.
- */
-#include "libworker/core/client_state.h"
+#include "libworker/core/waits.h"
+
+#include <inttypes.h>
 
 #define NAMED_SHARDS 4
 
-static void remind_of_connections(const struct client *client, uint64_t seconds)
+void waits_begin(struct waits *waits, int64_t variable, uint64_t now_ms)
+{
+    const struct steps *steps = waits->transfers->steps;
+    const struct requests *requests = steps->requests;
+    waits->several |= waits->active && waits->variable != variable;
+    if (!waits->active) {
+        waits->since_ms = waits->reminded_ms = now_ms;
+        span_begin(waits->config->tracer, &waits->span, SPAN_WAIT, requests->token.step,
+                   (uint32_t)variable);
+        waits->span.for_token =
+            requests->now.asked && !requests->now.has_last && steps->caller == CALLER_BETWEEN;
+    }
+    waits->active = true;
+    waits->variable = variable;
+    chunks_await(waits->chunks, waits->several ? -1 : variable);
+}
+
+void waits_end(struct waits *waits, int64_t variable)
+{
+    waits->active &= waits->variable != variable;
+    if (!waits->active)
+        span_end(waits->config->tracer, &waits->span);
+}
+
+static void remind_of_connections(const struct controls *controls, uint64_t seconds)
 {
     uint32_t named = 0;
-    for (uint32_t i = 0; i < client->shards.count && named < NAMED_SHARDS; i++) {
-        const struct control *control = &client->controls[i];
+    for (uint32_t i = 0; i < controls->shards.count && named < NAMED_SHARDS; i++) {
+        const struct control *control = &controls->listed[i];
         if (control->remote.welcomed)
             continue;
         const struct channel *channel = control->remote.channel;
         const char *so_far = channel && channel->dialling ? channel->dialling : "no answer yet";
-        log_info(client->log, "waiting for %s (%" PRIu64 " s): %s", control->remote.address.text,
-                 seconds, control->trouble.text[0] ? control->trouble.text : so_far);
+        log_info(controls->config->log, "waiting for %s (%" PRIu64 " s): %s",
+                 control->remote.address.text, seconds,
+                 control->trouble.text[0] ? control->trouble.text : so_far);
         named++;
     }
 }
 
-static const struct control *first_expected(const struct client *client)
+static const struct control *first_expected(const struct links *links)
 {
-    for (uint32_t i = 0; i < client->shards.count; i++) {
-        if (client->controls[i].expected)
-            return &client->controls[i];
+    for (uint32_t i = 0; i < links->controls->shards.count; i++) {
+        if (links->controls->listed[i].expected)
+            return &links->controls->listed[i];
     }
-    for (uint32_t i = 0; i < client->member.link_count; i++) {
-        if (!client->member.links[i].linked)
-            return client->member.links[i].control;
+    for (uint32_t i = 0; i < links->count; i++) {
+        if (!links->all[i].linked)
+            return links->all[i].control;
     }
-    return client_shard(client, 0);
+    return controls_shard(links->controls, 0);
 }
 
-/* Of the variable that the caller waits for, or else of any. */
-static const struct chunk *first_missing(const struct client *client)
+/* The first chunk whose value or state is on its way: of the variable that the caller waits for, or
+ * else of any. */
+static uint32_t first_awaited(const struct waits *waits)
 {
-    const struct layout *layout = client->layout;
-    uint32_t first =
-        client->wait.variable < 0 ? 0 : layout->variables[client->wait.variable].first_chunk;
-    for (uint32_t i = first; client->member.missing > 0 && i < layout->chunk_count; i++) {
-        if (client->chunks[i].missing)
-            return &layout->chunks[i];
+    const struct layout *layout = waits->config->layout;
+    bool any = waits->variable < 0,
+         transfers = !any && waits->transfers->by_variable[waits->variable];
+    for (uint32_t i = any ? 0 : layout->variables[waits->variable].first_chunk;
+         waits->chunks->by_link && i < layout->chunk_count; i++) {
+        const struct chunk_state *state = &waits->chunks->states[i];
+        if (state->missing || (transfers && state->asked_state))
+            return i;
     }
-    return NULL;
+    return NO_CHUNK;
 }
 
-/* Of the variable that the caller waits for. */
-static const struct chunk *first_asked_state(const struct client *client)
+static const char *describe_phase(const struct membership *member)
 {
-    if (client->wait.variable < 0 || !client->variables[client->wait.variable].transfer)
-        return NULL;
-    const struct extent *extent = &client->layout->variables[client->wait.variable];
-    for (uint32_t i = 0; i < extent->chunk_count; i++) {
-        if (client->chunks[extent->first_chunk + i].asked_state)
-            return &client->layout->chunks[extent->first_chunk + i];
-    }
-    return NULL;
-}
-
-static const char *describe_phase(const struct client *client)
-{
-    switch (client->phase) {
+    switch (member->phase) {
     case PHASE_CLAIMING:
         return "its turn to join";
     case PHASE_FETCHING:
@@ -68,7 +83,7 @@ static const char *describe_phase(const struct client *client)
     case PHASE_SEEDING:
         return "the job to be loaded";
     case PHASE_RUNNING:
-        return client->config.observer ? "the job to move on" : "a token";
+        return member->config->observer ? "the job to move on" : "a token";
     case PHASE_LEAVING:
         return "the job's end to be recorded";
     default:
@@ -76,45 +91,49 @@ static const char *describe_phase(const struct client *client)
     }
 }
 
-static void remind_of_shard(const struct client *client, uint64_t seconds)
+static void remind_of_shard(const struct waits *waits, uint64_t seconds)
 {
-    const struct chunk *asked = first_asked_state(client);
-    const struct chunk *chunk = asked ? asked : first_missing(client);
-    const struct control *control =
-        chunk ? client_shard(client, chunk->shard) : first_expected(client);
+    const struct joining *joining = waits->joining;
+    const struct control *control = first_expected(joining->links);
+    uint32_t number = first_awaited(waits);
     struct error what, why = {""};
-    if (chunk)
-        error_format(&what, "%s'%s'", asked ? "the optimizer state of " : "",
-                     client->config.spec->variables[chunk->variable]->name);
-    else
-        error_format(&what, "%s", describe_phase(client));
-    if (control->silent_ms >= 2 * (uint64_t)heartbeat_ms(control->remote.timeout_ms))
-        error_format(&why, " has been silent for %" PRIu64 " s", control->silent_ms / 1000);
+    error_format(&what, "%s", describe_phase(joining->member));
+    if (number != NO_CHUNK) {
+        const struct chunk *chunk = &waits->config->layout->chunks[number];
+        control = controls_shard(joining->controls, chunk->shard);
+        error_format(&what, "%s'%s'",
+                     waits->chunks->states[number].missing ? "" : "the optimizer state of ",
+                     waits->config->spec->variables[chunk->variable]->name);
+    }
+    const struct remote *remote = &control->remote;
+    uint64_t silent_ms = remote->channel ? remote->channel->silent_ms : 0;
+    if (silent_ms >= 2 * (uint64_t)heartbeat_ms(remote->timeout_ms))
+        error_format(&why, " has been silent for %" PRIu64 " s", silent_ms / 1000);
     else if (control->awaited.text[0])
         error_format(&why, " waits for %s", control->awaited.text);
-    log_info(client->log, "waiting for %s (%" PRIu64 " s): shard %u at %s%s", what.text, seconds,
-             control->remote.index, control->remote.address.text,
-             why.text[0] ? why.text : " is alive");
+    log_info(waits->config->log, "waiting for %s (%" PRIu64 " s): shard %u at %s%s", what.text,
+             seconds, remote->index, remote->address.text, why.text[0] ? why.text : " is alive");
 }
 
-void waits_remind(struct client *client)
+void waits_remind(struct waits *waits, uint64_t now_ms)
 {
-    struct wait *wait = &client->wait;
-    if (!wait->active || client->phase == PHASE_DORMANT || client->phase == PHASE_CLOSED)
+    const struct joining *joining = waits->joining;
+    enum phase phase = joining->member->phase;
+    if (!waits->active || phase == PHASE_DORMANT || phase == PHASE_CLOSED)
         return;
     /* A wait for other workers to start is explained at once. */
-    bool early = wait->reminded_ms == wait->since_ms && client->token.world == 0 &&
-                 client->phase == PHASE_RUNNING && client_shard(client, 0)->awaited.text[0];
-    if (!early && client->now_ms - wait->reminded_ms < REMINDER_MS)
+    bool early = waits->reminded_ms == waits->since_ms && joining->requests->token.world == 0 &&
+                 phase == PHASE_RUNNING && controls_shard(joining->controls, 0)->awaited.text[0];
+    if (!early && now_ms - waits->reminded_ms < REMINDER_MS)
         return;
-    wait->reminded_ms = client->now_ms;
-    uint64_t seconds = (client->now_ms - wait->since_ms) / 1000;
-    bool planning = client->phase >= PHASE_CLAIMING && client->phase <= PHASE_PAUSED;
-    if (client->phase == PHASE_CONNECTING)
-        remind_of_connections(client, seconds);
-    else if (planning && client->now_ms < client->resume_ms + REMINDER_MS &&
-             client->plan.reason.text[0])
-        log_info(client->log, "waiting (%" PRIu64 " s) for %s", seconds, client->plan.reason.text);
+    waits->reminded_ms = now_ms;
+    uint64_t seconds = (now_ms - waits->since_ms) / 1000;
+    if (phase == PHASE_CONNECTING)
+        remind_of_connections(joining->controls, seconds);
+    else if (phase <= PHASE_PAUSED && now_ms < joining->resume_ms + REMINDER_MS &&
+             joining->plan.reason.text[0])
+        log_info(waits->config->log, "waiting (%" PRIu64 " s) for %s", seconds,
+                 joining->plan.reason.text);
     else
-        remind_of_shard(client, seconds);
+        remind_of_shard(waits, seconds);
 }

@@ -330,8 +330,8 @@ static bool is_recovering(void)
 {
     for (uint32_t i = 0; world.harmed && i < world.trainer_count; i++) {
         const struct client *client = trainer_client(world.trainers[i]);
-        if (client->phase >= PHASE_FETCHING && client->phase < PHASE_RUNNING &&
-            client->plan.verdict == PLAN_RESET)
+        if (client->member.phase >= PHASE_FETCHING && client->member.phase < PHASE_RUNNING &&
+            client->joining.plan.verdict == PLAN_RESET)
             return true;
     }
     return false;

@@ -158,15 +158,15 @@ void scenario_judge_refusal(const struct client *client, int code, const char *r
     require(code == LW_EBROKEN ? world.infinite_odds > 0
                                : code == LW_EREFUSED && (hopeless || replaced),
             "%s fails: %s", client->config.name, reason);
-    world.needs_restart |= !client->joined;
+    world.needs_restart |= !client->member.joined;
     world.left_early |= code == LW_EBROKEN;
 }
 
 /* Whether it waits, rightly, for values that nobody has. */
 static bool is_stranded(const struct client *client)
 {
-    if (client->plan.verdict != PLAN_WAIT || client->phase > PHASE_PAUSED ||
-        !strstr(client->plan.reason.text, "has lost its values"))
+    if (client->joining.plan.verdict != PLAN_WAIT || client->member.phase > PHASE_PAUSED ||
+        !strstr(client->joining.plan.reason.text, "has lost its values"))
         return false;
     require(world.harmed, "a shard has lost its values without a fault");
     return true;
@@ -249,7 +249,7 @@ static void on_round(struct timer *timer)
     /* An observer that came too late waits for the next job, or watches one that was left. */
     for (uint32_t i = 0; workers == 0 && world.ended && i < world.trainer_count; i++) {
         const struct client *client = trainer_client(world.trainers[i]);
-        if (world.harmed || !client->joined || (first && first->phase == PB__PHASE__READY))
+        if (world.harmed || !client->member.joined || (first && first->phase == PB__PHASE__READY))
             trainer_dismiss(world.trainers[i]);
     }
     if (workers == 0)

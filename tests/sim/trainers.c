@@ -80,24 +80,25 @@ static int renew_arenas(struct client_host *host, struct error *error)
 
 static void check_plan(const struct trainer *trainer)
 {
-    const struct plan *plan = &trainer->client->plan;
+    const struct plan *plan = &trainer->client->joining.plan;
     struct point newest = disk_newest(plan->point.job, trainer->claimed_us);
     bool keeps_all = true, tidying = false, holds = false;
     for (uint32_t i = 0; i < world.shard_count; i++) {
-        keeps_all &= trainer->client->views[i].source == PB__SOURCE__KEEP;
-        holds |= trainer->client->views[i].point.job == plan->point.job;
+        keeps_all &= trainer->client->joining.views[i].source == PB__SOURCE__KEEP;
+        holds |= trainer->client->joining.views[i].point.job == plan->point.job;
         tidying |= world.servers[i] && world.servers[i]->disk.first;
     }
     bool spared = !world.named_folder && spec_is_in_values(&world.spec); /* a rollback */
     bool discarded = tidying && world.restarted; /* its files are being set aside */
     require(!newest.job || keeps_all || discarded ||
-                (spared && !point_before(trainer->client->point, newest)) ||
+                (spared && !point_before(trainer->client->member.point, newest)) ||
                 (plan->restored.job && !point_before(plan->restored, newest)),
             "%s passes over the checkpoint of step %" PRIu64, trainer->process.name, newest.step);
-    require(!spared || !plan->restored.job || !trainer->client->has_values ||
-                point_before(trainer->client->point, plan->restored),
+    require(!spared || !plan->restored.job || !trainer->client->member.has_values ||
+                point_before(trainer->client->member.point, plan->restored),
             "%s rolls back a job that its values are all of", trainer->process.name);
-    require(world.named_folder || !plan->restored.job || trainer->client->has_values || holds,
+    require(world.named_folder || !plan->restored.job || trainer->client->member.has_values ||
+                holds,
             "%s resumes from the state folder unasked", trainer->process.name);
     require(!world.named_folder || trainer->habits.restart || plan->restored.job ||
                 plan->state_lost || keeps_all || tidying ||
@@ -107,7 +108,7 @@ static void check_plan(const struct trainer *trainer)
                 (plan->point.step >= world.owed_step && (plan->restored.job || !world.owed_step)),
             "SIGTERM left no checkpoint of step %" PRIu64 " or later", world.owed_step);
     uint64_t slack = world.spec.async ? 2 * (uint64_t)world.started : 2;
-    require(!plan->state_lost || plan->point.step <= trainer->client->point.step + slack ||
+    require(!plan->state_lost || plan->point.step <= trainer->client->member.point.step + slack ||
                 world.now_us > trainer->connected_us + 900 * MS,
             "%s seeds a shard with old values, and gives no other worker the chance",
             trainer->process.name);
@@ -122,9 +123,9 @@ static void on_settled(struct process *process)
 {
     struct trainer *trainer = CONTAINER_OF(process, struct trainer, process);
     const struct client *client = trainer->client;
-    if (client->phase <= PHASE_CONNECTING)
+    if (client->member.phase <= PHASE_CONNECTING)
         trainer->connected_us = world.now_us;
-    if (client->phase <= PHASE_CLAIMING || client->phase == PHASE_PAUSED)
+    if (client->member.phase <= PHASE_CLAIMING || client->member.phase == PHASE_PAUSED)
         trainer->claimed_us = world.now_us;
     uint64_t now_ms = world.now_us / MS, due_ms = client_poll(trainer->client, now_ms);
     if (due_ms != UINT64_MAX)
@@ -132,8 +133,9 @@ static void on_settled(struct process *process)
     if (trainer->host.progressed && trainer->waiting_since_us)
         timer_arm(&trainer->loop, below(world.latency_us));
     trainer->host.progressed = false;
-    if (client->phase == PHASE_RESETTING && client->member.stamp != trainer->checked_stamp) {
-        trainer->checked_stamp = client->member.stamp;
+    if (client->member.phase == PHASE_RESETTING &&
+        client->joining.stamp != trainer->checked_stamp) {
+        trainer->checked_stamp = client->joining.stamp;
         check_plan(trainer);
     }
 }
@@ -207,7 +209,7 @@ static void check_staleness(const struct trainer *trainer)
          i++) {
         const struct trainer *other = world.trainers[i];
         bool together = other->habits.quorum == world.crew && trainer->habits.quorum == world.crew;
-        require(!together || other->doing != PULLING || other->client->stats.roster_changes > 0 ||
+        require(!together || other->doing != PULLING || other->client->controls.rosters > 1 ||
                     other->turn->epoch != trainer->turn->epoch || world.started > world.crew ||
                     trainer->steps < other->steps + world.spec.max_staleness,
                 "%s is too far ahead of %s", trainer->process.name, other->process.name);
@@ -219,9 +221,10 @@ static int next_step(struct trainer *trainer, struct error *error)
     lw_token token = LW_TOKEN_INIT;
     for (uint32_t i = 0; i < trainer->spec.n_variables; i++)
         give_buffers(trainer, i);
-    uint64_t stage = trainer->client->stage;
+    uint64_t serial = trainer->client->exchange.serial;
     int result = client_next_step(trainer->client, &token, error);
-    if (trainer->client->stage != stage && trainer->turn && is_member(trainer, trainer->turn))
+    if (trainer->client->exchange.serial != serial && trainer->turn &&
+        is_member(trainer, trainer->turn))
         model_use(trainer->turn);
     if (result != LW_OK && result != LW_DONE)
         return result;
@@ -341,7 +344,7 @@ static int push(struct trainer *trainer, struct error *error)
 
 static int leave(struct trainer *trainer, struct error *error)
 {
-    world.left_early |= !trainer->client->done;
+    world.left_early |= !trainer->client->steps.done;
     int result = client_leave(trainer->client, trainer->doing == FINISHING, error);
     if (result != LW_OK)
         return result;

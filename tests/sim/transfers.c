@@ -6,7 +6,8 @@
 static bool may_put(const struct client *client, const struct errand *errand)
 {
     const struct extent *extent = &world.layout->variables[errand->variable];
-    bool may = !client->config.observer && client->token.step < client_opening_steps(client);
+    bool may =
+        !client->config.observer && client->requests.token.step < steps_opening(&client->steps);
     for (uint32_t i = 0; may && !world.unchecked && i < extent->chunk_count; i++) {
         const struct version *basis = errand->bases[extent->first_chunk + i];
         may = basis && basis->updates == 0 && basis->epoch == errand->turn->epoch;
@@ -18,9 +19,9 @@ bool errand_choose(struct errand *errand, const struct client *client)
 {
     if (!one_in(world.errand_odds))
         return false;
-    errand->put = !client->done && may_put(client, errand);
+    errand->put = !client->steps.done && may_put(client, errand);
     return errand->put || (world.spec.variables[errand->variable]->kind == VARIABLE_TRAINED &&
-                           (!client->done || client->config.keeps_state));
+                           (!client->steps.done || client->config.keeps_state));
 }
 
 /* Where the chunk lies in an array of its variable. */

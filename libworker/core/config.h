@@ -1,0 +1,46 @@
+/* What a client is given, and every part of it reads. */
+#ifndef LW_CORE_CONFIG_H
+#define LW_CORE_CONFIG_H
+
+#include "libworker/core/tracer.h"
+#include "libworker/libworker.h"
+#include "proto/base/log.h"
+#include "proto/layout.h"
+
+#define CLIENT_WAIT 2 /* beside LW_OK, LW_DONE and the LW_E* codes */
+
+struct client_host {
+    /* NULL when out of memory. With `share`, a listener on this host is offered the arenas. The
+     * first call after a renewal comes while the caller holds no buffer. */
+    struct channel *(*dial)(struct client_host *host, const struct address *address, bool share);
+
+    /* Moves both arenas to new pages at the same addresses, out of reach of every shard. The
+     * caller may be reading values and writing gradients meanwhile. */
+    int (*renew_arenas)(struct client_host *host, struct error *error);
+
+    /* Set by the client, and cleared by the host. */
+    bool needs_poll, progressed;
+};
+
+/* What it points to outlives the client. */
+struct client_config {
+    Pb__Job *spec; /* checked. Terms that it leaves open are filled in from the running job */
+    const struct layout *layout;
+    const struct address *addresses; /* one for each of the layout's shards */
+    float *values, *gradients;
+    const float *const *initial; /* by variable, or NULL; read until client_join() is done */
+    const double *rates;         /* by group; read at each push */
+    const char *name, *job;      /* of this worker, and of its job */
+    uint64_t samples;
+    uint32_t quorum;
+    bool restart, observer, tcp_only;
+    bool keeps_state; /* stay with the shards after LW_DONE, until client_leave() */
+    bool stores;      /* the caller stores the values before it finishes */
+    uint64_t seed;    /* random */
+    struct secret *secret;
+    const struct log *log;
+    struct tracer *tracer; /* may be NULL */
+    struct client_host *host;
+};
+
+#endif

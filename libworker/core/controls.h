@@ -1,0 +1,66 @@
+/* A worker's control connections, one to each shard: dialling, heartbeats, the news that it carries
+ * from shard to shard, and fetching the shards' slices for a tracer. */
+#ifndef LW_CORE_CONTROLS_H
+#define LW_CORE_CONTROLS_H
+
+#include "libworker/core/membership.h"
+
+struct control {
+    struct remote remote;
+    struct controls *set;
+    bool expected;      /* an answer, in this phase */
+    bool busy;          /* its lanes are in a long pass, and cannot speak */
+    uint64_t redial_ms; /* 0 until the next poll sets it */
+    uint32_t backoff_ms;
+    uint32_t other_secrets; /* refusals in a row */
+    uint32_t trips;         /* Slices that it has answered with */
+    struct error trouble;   /* why it is not connected */
+    struct error awaited;   /* what the shard says that it waits for */
+};
+
+/* How the control and data connections report. The first two close them all. */
+struct connection_hooks {
+    void *owner;
+    void (*lost)(void *owner, const struct control *shard, const char *reason);
+    void (*failed)(void *owner, int code, const char *reason);
+    int (*receive)(void *owner, struct control *from, const struct frame *frame,
+                   struct error *error);
+    void (*drained)(void *owner, const struct control *control);
+};
+
+struct controls {
+    const struct client_config *config;
+    const struct membership *member;
+    struct connection_hooks hooks;
+    struct control *listed;
+    struct shard_set shards;
+    uint32_t expected;   /* answers */
+    uint32_t timeout_ms; /* the shortest of any shard, or 0 */
+    uint64_t rosters;    /* that it has carried */
+    uint64_t ask_slices_ms;
+};
+
+/* Once all have said who they are. */
+static inline struct control *controls_shard(const struct controls *controls, uint32_t index)
+{
+    return CONTAINER_OF(controls->shards.by_index[index], struct control, remote);
+}
+
+/* Takes the addresses from the config. False when out of memory. */
+bool controls_init(struct controls *controls);
+
+/* Dials while the phase is PHASE_CONNECTING. Returns when it is due again. */
+uint64_t controls_poll(struct controls *controls, uint64_t now_ms);
+
+/* `done` says that the worker has the final values. */
+void controls_tick(struct controls *controls, uint64_t awake_ms, bool done);
+void controls_ask_slices(struct controls *controls);
+void controls_forget_troubles(struct controls *controls);
+void controls_close(struct controls *controls);
+
+void control_expect(struct control *control, bool expected);
+
+/* Sends a message whose answer is expected. */
+void control_request(struct control *control, const ProtobufCMessage *message);
+
+#endif

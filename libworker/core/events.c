@@ -1,0 +1,177 @@
+#include "libworker/core/events.h"
+
+/* ---- Ending a membership */
+
+void events_hang_up(struct events *events)
+{
+    controls_close(events->controls);
+    links_close(events->links);
+    seeds_forget(events->joining->seeds);
+}
+
+/* It goes on as PHASE_DORMANT, to join again under a new id, or not at all as PHASE_CLOSED. */
+static void end_membership(struct events *events, enum phase next, bool missed_end)
+{
+    bool grants_open = events->steps->chunks->missing > 0;
+    events_hang_up(events);
+    membership_end(events->member, grants_open);
+    membership_enter(events->member, events->member->failure ? PHASE_CLOSED : next);
+    if (events->member->phase == PHASE_CLOSED)
+        waits_end(events->waits, events->waits->variable);
+    requests_forget(events->requests);
+    steps_forget(events->steps, missed_end);
+    leaving_forget(events->leaving);
+}
+
+static void fail(void *owner, int code, const char *reason)
+{
+    struct events *events = owner;
+    end_membership(events, PHASE_CLOSED, false);
+    membership_fail(events->member, code, reason);
+}
+
+static void miss_end(struct events *events, struct point end)
+{
+    leaving_miss_end(events->leaving, end);
+    end_membership(events, PHASE_CLOSED, true);
+}
+
+static void start_over(void *owner, const struct control *lost, const char *reason)
+{
+    struct events *events = owner;
+    const struct membership *member = events->member;
+    if (events->steps->done) {
+        end_membership(events, PHASE_CLOSED, false);
+    } else if (events->leaving->ended || events->leaving->stopping) {
+        miss_end(events, events->leaving->ended ? events->requests->last : member->point);
+    } else {
+        log_line(member->config->log, member->phase >= PHASE_LOADING ? LOG_WARNING : LOG_DEBUG,
+                 "lost shard %u at %s: %s%s", lost->remote.index, lost->remote.address.text, reason,
+                 events->steps->caller == CALLER_LEAVING ? "" : "; joining again");
+        end_membership(events, PHASE_DORMANT, false);
+    }
+}
+
+/* ---- Control frames */
+
+static void hear_heartbeat(struct events *events, const struct control *from,
+                           const Pb__Heartbeat *heartbeat)
+{
+    struct membership *member = events->member;
+    if (heartbeat->stopping && member->joined && member->phase < PHASE_RUNNING)
+        miss_end(events, member->point);
+    else if (heartbeat->stopping)
+        leaving_hear_stop(events->leaving);
+    if (member->config->observer && from->remote.index == 0 && !events->leaving->ended &&
+        member->phase == PHASE_RUNNING) {
+        membership_note_progress(member, heartbeat->step, heartbeat->position);
+        member->config->host->progressed = true;
+    }
+}
+
+/* Last says where the job will end, and End that it has. */
+static int hear_end(struct events *events, const struct control *from, const struct frame *frame,
+                    struct error *error)
+{
+    const Pb__Last *last = frame->type == MESSAGE_LAST ? frame->header : NULL;
+    struct point end = point_from(last ? last->point : ((const Pb__End *)frame->header)->point);
+    if (end.job != events->member->point.job || end.generation != events->member->point.generation)
+        return error_set(error, "it told of the end of another job");
+    if (last) {
+        causes_note_queue(events->requests->causes, last->delays);
+        requests_note_last(events->requests, end);
+        return 0;
+    }
+    leaving_hear_end(events->leaving, end);
+    if (!events->member->joined)
+        start_over(events, from, "its job has just ended");
+    return 0;
+}
+
+static int receive(void *owner, struct control *from, const struct frame *frame,
+                   struct error *error)
+{
+    struct events *events = owner;
+    if (frame->type == MESSAGE_HEARTBEAT) {
+        hear_heartbeat(events, from, frame->header);
+        return 0;
+    }
+    if (!events->member->worker)
+        return joining_receive(events->joining, from, frame, error);
+    events->member->config->host->progressed = true;
+    switch (frame->type) {
+    case MESSAGE_TOKEN:
+        return requests_receive_token(events->requests, frame, error);
+    case MESSAGE_LAST:
+    case MESSAGE_END:
+        return hear_end(events, from, frame, error);
+    case MESSAGE_LEFT:
+        control_expect(from, false);
+        return 0;
+    default:
+        return joining_receive(events->joining, from, frame, error);
+    }
+}
+
+static void send_seed(void *owner, const struct control *control)
+{
+    const struct joining *joining = ((struct events *)owner)->joining;
+    if (joining->member->phase == PHASE_SEEDING && control->expected)
+        seeds_send(joining->seeds, &control->remote, joining->plan.state_lost);
+}
+
+struct connection_hooks events_hooks(struct events *events)
+{
+    return (struct connection_hooks){events, start_over, fail, receive, send_seed};
+}
+
+/* ---- Time */
+
+static uint64_t tick(struct events *events)
+{
+    uint32_t timeout_ms = events->controls->timeout_ms;
+    uint64_t interval_ms = heartbeat_ms(timeout_ms ? timeout_ms : UINT32_MAX);
+    uint64_t elapsed_ms = events->now_ms - events->tick_ms;
+    if (elapsed_ms >= interval_ms) {
+        /* Time in which this process stood still is nobody else's silence. */
+        uint64_t awake_ms = min_u64(elapsed_ms, 2 * interval_ms);
+        events->tick_ms = events->now_ms;
+        controls_tick(events->controls, awake_ms, events->steps->done);
+        links_tick(events->links, awake_ms);
+        waits_remind(events->waits, events->now_ms);
+    }
+    return events->tick_ms + interval_ms;
+}
+
+static uint64_t join(struct events *events)
+{
+    struct joining *joining = events->joining;
+    if (events->member->phase == PHASE_DORMANT && events->steps->caller == CALLER_BETWEEN)
+        membership_enter(events->member, PHASE_CONNECTING);
+    int result = joining_advance(joining, events->now_ms);
+    if (result == LW_DONE)
+        miss_end(events, joining->plan.point);
+    else if (result < 0)
+        fail(events, result, joining->plan.reason.text);
+    return events->member->phase == PHASE_PAUSED ? joining->resume_ms : UINT64_MAX;
+}
+
+uint64_t events_poll(struct events *events, uint64_t now_ms)
+{
+    const struct membership *member = events->member;
+    member->config->host->needs_poll = false;
+    events->now_ms = now_ms;
+    if (member->phase == PHASE_CLOSED)
+        return UINT64_MAX;
+    uint64_t due_ms = tick(events);
+    if (member->phase < PHASE_RUNNING)
+        due_ms = min_u64(due_ms, join(events));
+    due_ms = min_u64(due_ms, controls_poll(events->controls, now_ms));
+    links_wake(events->links);
+    if (member->phase == PHASE_RUNNING)
+        requests_send(events->requests);
+    uint64_t leave_ms = leaving_advance(events->leaving, now_ms);
+    if (leave_ms == 0)
+        end_membership(events, PHASE_CLOSED, false);
+    return leave_ms == 0 ? UINT64_MAX : min_u64(due_ms, leave_ms);
+}

@@ -1,0 +1,35 @@
+/* From connections to the roster. One worker at a time holds shard 0's lead; it asks every shard
+ * for its state, starts or recovers the job if need be, and attaches. */
+#ifndef LW_CORE_JOINING_H
+#define LW_CORE_JOINING_H
+
+#include "libworker/core/exchange.h"
+#include "libworker/core/plan.h"
+#include "libworker/core/seeds.h"
+
+struct joining {
+    const struct client_config *config;
+    struct membership *member;
+    struct controls *controls;
+    struct links *links;
+    const struct requests *requests;
+    struct exchange *exchange;
+    struct seeds *seeds;
+
+    struct view *views; /* by shard */
+    struct plan plan;
+    uint64_t stamp; /* of the generation that it attaches to */
+    uint64_t random;
+    bool restarted;
+    const struct control *holder; /* of the part of a checkpoint that it fetches */
+    uint64_t now_ms, connected_ms, resume_ms, suspicion_ms;
+};
+
+/* Goes on as far as the answers allow. Returns LW_OK, LW_DONE if this worker's job has ended at the
+ * plan's point, or an LW_E* code for the plan's reason. */
+int joining_advance(struct joining *joining, uint64_t now_ms);
+
+int joining_receive(struct joining *joining, struct control *from, const struct frame *frame,
+                    struct error *error);
+
+#endif

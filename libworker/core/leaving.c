@@ -1,0 +1,108 @@
+#include "libworker/core/leaving.h"
+
+#include <inttypes.h>
+
+#define HURRIED_FLUSH_MS 2000 /* of a leave without finishing, */
+#define HURRIED_LEAVE_MS 3000 /* and the whole of it */
+
+static bool has_stored(const struct steps *steps)
+{
+    return steps->config->stores && steps->finishing && !(steps->done && steps->stale);
+}
+
+static void tell_end(struct leaving *leaving)
+{
+    const struct requests *requests = leaving->requests;
+    if (!leaving->end_told)
+        shard_set_send_end(&leaving->controls->shards, requests->last);
+    leaving->end_told = true;
+    leaving->saw_end |= leaving->member->joined;
+    /* A worker that finished early has the final values only if the job ended with it. */
+    if (has_stored(leaving->steps) && !leaving->stored &&
+        (leaving->steps->done || requests->now.named.step == requests->last.step)) {
+        leaving->stored = true;
+        shard_set_send_stored(&leaving->controls->shards, requests->last);
+    }
+}
+
+void leaving_hear_stop(struct leaving *leaving)
+{
+    if (leaving->stopping || leaving->member->phase != PHASE_RUNNING)
+        return;
+    Pb__Stop stop = PB__STOP__INIT; /* psctl may not have reached shard 0 */
+    stop.alone = leaving->stopping = true;
+    channel_send(leaving->controls->shards.by_index[0]->channel, &stop.base);
+}
+
+void leaving_hear_end(struct leaving *leaving, struct point end)
+{
+    requests_note_last(leaving->requests, end);
+    leaving->ended |= leaving->member->joined;
+    tell_end(leaving);
+}
+
+void leaving_miss_end(struct leaving *leaving, struct point end)
+{
+    if (leaving->steps->caller != CALLER_LEAVING)
+        log_warning(leaving->config->log,
+                    "the job ended at step %" PRIu64 " while this worker was away, so its values "
+                    "are not the final ones",
+                    end.step);
+    requests_note_last(leaving->requests, end);
+    leaving->ended = true;
+}
+
+static void send_leave(struct leaving *leaving)
+{
+    struct controls *controls = leaving->controls;
+    const struct conversation *now = &leaving->requests->now;
+    Pb__Leave leave = PB__LEAVE__INIT;
+    leave.finished = leaving->steps->finishing || leaving->steps->done;
+    leave.stored = has_stored(leaving->steps);
+    leave.used = now->used;
+    leave.horizon = now->named.step;
+    leave.position = now->named.position;
+    controls_ask_slices(controls); /* for the last time; the answer comes before Left */
+    for (uint32_t i = 0; i < controls->shards.count; i++)
+        control_request(&controls->listed[i], &leave.base);
+    membership_enter(leaving->member, PHASE_LEAVING);
+}
+
+/* After the job's end, each shard is also to say how its last checkpoint went. */
+static bool has_left(const struct leaving *leaving)
+{
+    const struct controls *controls = leaving->controls;
+    bool answered = controls->expected == 0;
+    for (uint32_t i = 0; answered && leaving->end_told && i < controls->shards.count; i++) {
+        const struct remote *remote = &controls->listed[i].remote;
+        answered = !remote->channel || remote->saved.serial == FINAL_SERIAL;
+    }
+    return answered;
+}
+
+uint64_t leaving_advance(struct leaving *leaving, uint64_t now_ms)
+{
+    const struct steps *steps = leaving->steps;
+    const struct membership *member = leaving->member;
+    bool asked = steps->caller == CALLER_LEAVING;
+    if (asked && steps->hurried && !leaving->close_ms)
+        leaving->close_ms = now_ms + HURRIED_LEAVE_MS;
+    uint64_t close_ms = leaving->close_ms ? leaving->close_ms : UINT64_MAX;
+    uint64_t flush_ms = close_ms - (HURRIED_LEAVE_MS - HURRIED_FLUSH_MS);
+    if (member->phase == PHASE_RUNNING) {
+        if (steps->done)
+            tell_end(leaving);
+        bool released = steps->done && !leaving->config->keeps_state;
+        if (!released && !(asked && (steps->chunks->missing == 0 || now_ms >= flush_ms)))
+            return flush_ms;
+        send_leave(leaving);
+    }
+    bool over = member->phase == PHASE_LEAVING ? has_left(leaving) || now_ms >= close_ms
+                                               : asked && member->phase < PHASE_RUNNING;
+    return over ? 0 : close_ms;
+}
+
+void leaving_forget(struct leaving *leaving)
+{
+    leaving->end_told = false;
+}

@@ -1,0 +1,35 @@
+/* The end of a job, and of a worker's part in it: telling every shard of both, and that the final
+ * values are stored. */
+#ifndef LW_CORE_LEAVING_H
+#define LW_CORE_LEAVING_H
+
+#include "libworker/core/steps.h"
+
+struct leaving {
+    const struct client_config *config;
+    struct membership *member;
+    struct controls *controls;
+    struct requests *requests;
+    const struct steps *steps;
+
+    bool ended;        /* a shard said so */
+    bool stopping;     /* or that it is to stop */
+    bool end_told;     /* in this membership */
+    bool saw_end;      /* as a member */
+    bool stored;       /* the final values, as the shards were told */
+    uint64_t close_ms; /* of a hurried leave, or 0 */
+};
+
+/* A shard says that it has been asked to stop, or that the job has ended. */
+void leaving_hear_stop(struct leaving *leaving);
+void leaving_hear_end(struct leaving *leaving, struct point end);
+
+/* The job has ended without this worker. */
+void leaving_miss_end(struct leaving *leaving, struct point end);
+
+/* Returns when it is due again, or 0 if the connections are to be closed now. */
+uint64_t leaving_advance(struct leaving *leaving, uint64_t now_ms);
+
+void leaving_forget(struct leaving *leaving);
+
+#endif

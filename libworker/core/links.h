@@ -1,0 +1,66 @@
+/* A worker's data connections, one to each lane of each shard. They know nothing of what they
+ * carry: each kind of traffic brings a table of functions. */
+#ifndef LW_CORE_LINKS_H
+#define LW_CORE_LINKS_H
+
+#include "libworker/core/controls.h"
+#include "libworker/core/transports.h"
+#include "proto/bitset.h"
+
+struct link {
+    struct links *set;
+    const struct control *control;
+    struct channel *channel;
+    const struct link_transport *transport;
+    uint32_t number, lane;
+    bool linked;
+    const struct carried *sender; /* of the frame that is leaving */
+    struct payload out, in;
+};
+
+struct link_traffic {
+    enum message_type answer; /* the frames that are its own */
+
+    /* When the links have been made, and when they are gone. `open` is false when out of memory. */
+    bool (*open)(void *owner);
+    void (*close)(void *owner);
+
+    /* Sends one frame with that payload, which starts empty, or returns false if it has none. */
+    bool (*send)(void *owner, const struct link *link, struct payload *payload);
+    void (*sent)(void *owner, const struct payload *payload);
+
+    /* Checks an answer's header, and says where its payload goes. `receive` follows when that has
+     * come. */
+    int (*expect)(void *owner, const struct link *link, const void *header, struct payload *payload,
+                  struct error *error);
+    void (*receive)(void *owner, const struct link *link, const void *header,
+                    struct payload *payload);
+};
+
+#define TRAFFIC_KINDS 2
+
+struct links {
+    const struct client_config *config;
+    const struct controls *controls;
+    struct carried {
+        const struct link_traffic *traffic; /* whose `open` and `sent` may be NULL */
+        void *owner;
+    } carried[TRAFFIC_KINDS]; /* the most urgent first */
+
+    struct link *all; /* those of a shard lie together, by lane */
+    uint32_t count, linked, shared_shards;
+    uint64_t linking_ms;
+    struct bitset with_news;
+};
+
+/* False when out of memory; they must be closed all the same. */
+bool links_open(struct links *links);
+void links_close(struct links *links);
+
+/* A link has something to send. Unlike links_wake(), which acts on it, this touches no channel. */
+void links_note_news(struct links *links, uint32_t number);
+void links_wake(struct links *links);
+
+void links_tick(struct links *links, uint64_t awake_ms);
+
+#endif

@@ -1,0 +1,70 @@
+#include "libworker/core/seeds.h"
+
+#include <stdlib.h>
+
+#include "proto/piece.h"
+
+static float zeros[MAX_CHUNK_BYTES / sizeof(float)];
+
+int seeds_add_part(struct seeds *seeds, struct part part, const void *job, size_t job_size,
+                   struct error *error)
+{
+    if (!seeds->parts && !(seeds->parts = calloc(part.count, sizeof *seeds->parts)))
+        return error_set(error, "out of memory");
+    seeds->fetched_chunks = 0;
+    seeds->parts[seeds->part_count] = tensors_create(part, job, job_size, UINT64_MAX, error);
+    return seeds->parts[seeds->part_count++] ? 0 : -1;
+}
+
+int seeds_receive(struct seeds *seeds, const struct frame *frame, struct error *error)
+{
+    struct tensors *part = seeds->parts[seeds->part_count - 1];
+    if (frame->type == MESSAGE_PIECE)
+        return piece_store(part, seeds->fetched_chunks++, frame, error);
+    error_format(&seeds->failure, "%s", ((const Pb__Fetched *)frame->header)->failure);
+    if (!seeds->failure.text[0] && seeds->fetched_chunks != part->chunk_count)
+        return error_set(error, "it sent only part of a checkpoint");
+    return 0;
+}
+
+static const float *initial_values(const struct client_config *config, const struct chunk *chunk)
+{
+    const float *initial = config->initial[chunk->variable];
+    return initial ? initial + (chunk->offset - config->layout->variables[chunk->variable].offset)
+                   : zeros;
+}
+
+void seeds_send(struct seeds *seeds, const struct remote *shard, bool from_arena)
+{
+    const struct client_config *config = seeds->config;
+    const struct layout *layout = config->layout;
+    struct seed_cursor *cursor = &seeds->cursors[shard->index];
+    while (cursor->next < layout->chunk_count && layout->chunks[cursor->next].shard != shard->index)
+        cursor->next++;
+    if (cursor->next == layout->chunk_count)
+        return;
+    Pb__Piece piece = PB__PIECE__INIT;
+    piece.chunk = cursor->next++;
+    if (seeds->parts) {
+        const struct chunk *stored = &seeds->parts[0]->layout.chunks[piece.chunk];
+        const struct tensors *part = seeds->parts[stored->shard];
+        piece_send(part, stored->shard_index, part->array_count, shard->channel, &cursor->gather);
+        return;
+    }
+    const struct chunk *chunk = &layout->chunks[piece.chunk];
+    cursor->gather.count = cursor->gather.size = 0;
+    gather_add(&cursor->gather,
+               from_arena ? config->values + chunk->offset : initial_values(config, chunk),
+               chunk->count * sizeof(float));
+    channel_send_gather(shard->channel, &piece.base, &cursor->gather);
+}
+
+void seeds_forget(struct seeds *seeds)
+{
+    while (seeds->part_count > 0)
+        tensors_destroy(seeds->parts[--seeds->part_count]);
+    free(seeds->parts);
+    seeds->parts = NULL;
+    for (uint32_t i = 0; i < seeds->config->layout->shard_count; i++)
+        seeds->cursors[i].next = 0;
+}
