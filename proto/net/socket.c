@@ -12,8 +12,9 @@
 
 #include "proto/base/descriptors.h"
 
-/* After writing this much the loop looks for input again. */
+/* After writing this much, or taking frames for this long, the loop looks for input again. */
 #define WRITE_BUDGET_BYTES (1 * MIB)
+#define TURN_NS 1000000
 
 #define SMALLEST_REFERENCE_BYTES (64 * KIB)
 
@@ -202,7 +203,7 @@ static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer UN
 
 static void update_reading(struct socket *socket)
 {
-    bool wanted = !socket->channel.paused;
+    bool wanted = !socket->channel.paused && !socket->yielded;
     if (wanted == socket->reading)
         return;
     socket->reading = wanted;
@@ -320,14 +321,16 @@ static void on_later(uv_idle_t *idle)
     net_leave(net);
 }
 
-/* Returns whether only the write budget keeps it from going on. */
-static bool serve(struct socket *socket)
+/* Returns whether only the end of the turn keeps it from going on. */
+static bool serve(struct socket *socket, uint64_t turn_end_ns)
 {
     struct channel *channel = &socket->channel;
     if (socket->failure)
         channel_lose(channel, LOSS_BROKEN, socket->failure);
-    if (channel_dispatch(channel))
+    if (!socket->yielded && channel_dispatch(channel)) {
+        socket->yielded = monotonic_ns() > turn_end_ns;
         make_due(channel);
+    }
     if (channel->closed) {
         if (!socket->due) {
             write_queued(socket);
@@ -342,7 +345,7 @@ static bool serve(struct socket *socket)
         return true;
     if (write_once(socket))
         make_due(channel);
-    return false;
+    return socket->yielded;
 }
 
 /* Serves the due sockets in turn, a frame and a write each, so that a value leaves while it is
@@ -350,13 +353,14 @@ static bool serve(struct socket *socket)
 void net_leave(struct net *net)
 {
     net->write_budget_bytes = WRITE_BUDGET_BYTES;
+    uint64_t turn_end_ns = monotonic_ns() + TURN_NS;
     bool postponed = false;
     do {
         while (net->first_due) {
             struct socket *socket = net->first_due;
             net->first_due = socket->next_due;
             socket->due = false;
-            if (serve(socket))
+            if (serve(socket, turn_end_ns))
                 socket->postponed = postponed = true;
         }
         if (net->settled)
@@ -365,7 +369,7 @@ void net_leave(struct net *net)
     for (struct socket *socket = net->sockets; postponed && socket; socket = socket->next) {
         if (socket->postponed)
             make_due(&socket->channel);
-        socket->postponed = false;
+        socket->postponed = socket->yielded = false;
     }
     if (net->first_due && !uv_is_closing((uv_handle_t *)&net->later))
         uv_idle_start(&net->later, on_later);

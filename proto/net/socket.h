@@ -30,6 +30,7 @@ struct socket {
     struct socket *next_due;
     struct stream *stream;
     bool due, postponed, connected, reading;
+    bool yielded; /* its further frames wait for the next turn */
     bool blocked; /* until the kernel takes more */
     bool mute;    /* a write failed; reading tells the rest */
     bool moved;

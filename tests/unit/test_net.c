@@ -51,9 +51,65 @@ static void a_loop_stops_with_several_connections_open(void **state UNUSED)
     assert_int_equal(lost, 0);
 }
 
+#define FLOOD_FRAMES 50
+
+static struct channel *quiet_end;
+static int flood_frames, flood_frames_before_quiet;
+
+/* Each frame of the flood takes a whole turn, and the first makes the other connection speak. */
+static int take_slowly(void *owner UNUSED, const struct frame *frame, struct error *error UNUSED)
+{
+    if (frame->type == MESSAGE_QUERY) {
+        flood_frames_before_quiet = flood_frames;
+        return 0;
+    }
+    if (flood_frames++ == 0)
+        channel_send(quiet_end, &((Pb__Query)PB__QUERY__INIT).base);
+    uv_sleep(2);
+    return 0;
+}
+
+static void accept_slowly(struct listener *listener UNUSED, struct channel *channel)
+{
+    static const struct channel_handler slow = {.receive = take_slowly, .lost = count_lost};
+    channel_start(channel, SIDE_SERVER, NULL, &slow, NULL);
+}
+
+static void a_flood_starves_no_other_connection_and_loses_no_frame(void **state UNUSED)
+{
+    struct net net;
+    struct error error;
+    struct address address;
+    struct listener tcp = {.net = &net, .accepted = accept_slowly};
+    opened = lost = 0;
+    assert_int_equal(net_init(&net, &error), 0);
+    assert_int_equal(address_parse(&address, "127.0.0.1:0", &error), 0);
+    assert_int_equal(net_listen(&tcp, &address, &error), 0);
+    assert_int_equal(address_parse(&address, tcp.address, &error), 0);
+    struct channel *flooder = net_dial(&net, &address, -1);
+    quiet_end = net_dial(&net, &address, -1);
+    channel_start(flooder, SIDE_CLIENT, NULL, &handler, NULL);
+    channel_start(quiet_end, SIDE_CLIENT, NULL, &handler, NULL);
+    net_leave(&net);
+    while (opened < 2 && lost == 0)
+        uv_run(&net.loop, UV_RUN_ONCE);
+    for (int i = 0; i < FLOOD_FRAMES; i++)
+        channel_send(flooder, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+    channel_close(flooder);
+    net_leave(&net);
+    while (lost == 0 || flood_frames_before_quiet == 0)
+        uv_run(&net.loop, UV_RUN_ONCE);
+    net_stop(&net);
+    net_free(&net);
+    assert_int_equal(flood_frames, FLOOD_FRAMES);
+    assert_in_range(flood_frames_before_quiet, 1, FLOOD_FRAMES - 1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_loop_stops_with_several_connections_open)};
+        cmocka_unit_test(a_loop_stops_with_several_connections_open),
+        cmocka_unit_test(a_flood_starves_no_other_connection_and_loses_no_frame),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
