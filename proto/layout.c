@@ -19,28 +19,47 @@ static uint32_t choose_chunk_elements(uint64_t parameters)
     return (uint32_t)(bytes / sizeof(float));
 }
 
-static uint32_t least_loaded(const struct share *shares, uint32_t count)
+/* Those who are dealt chunks, as a heap of `elements * MAX_SHARDS + number`. */
+struct takers {
+    uint64_t loads[MAX_SHARDS];
+    uint32_t count;
+};
+
+static void takers_init(struct takers *takers, uint32_t count)
 {
-    uint32_t least = 0;
-    for (uint32_t i = 1; i < count; i++) {
-        if (shares[i].elements < shares[least].elements)
-            least = i;
-    }
-    return least;
+    *takers = (struct takers){.count = count};
+    for (uint32_t i = 0; i < count; i++)
+        takers->loads[i] = i;
 }
 
-static void cut_variable(struct layout *layout, uint32_t index, uint8_t kind)
+/* Gives the elements to the first of those who hold least, and returns its number. */
+static uint32_t deal(struct takers *takers, uint64_t elements)
+{
+    uint64_t *loads = takers->loads, load = loads[0] + elements * MAX_SHARDS;
+    uint32_t at = 0;
+    for (uint32_t child; (child = 2 * at + 1) < takers->count; at = child) {
+        child += child + 1 < takers->count && loads[child + 1] < loads[child];
+        if (load < loads[child])
+            break;
+        loads[at] = loads[child];
+    }
+    loads[at] = load;
+    return load % MAX_SHARDS;
+}
+
+static void cut_variable(struct layout *layout, uint32_t index, uint8_t kind, struct takers *shards)
 {
     const struct extent *variable = &layout->variables[index];
     for (uint32_t i = 0; i < variable->chunk_count; i++) {
         uint64_t first = (uint64_t)i * layout->chunk_elements;
-        uint32_t shard = least_loaded(layout->shares, layout->shard_count);
+        uint32_t count = (uint32_t)min_u64(layout->chunk_elements, variable->count - first);
+        uint32_t shard = deal(shards, round_up(count, LAYOUT_ALIGNMENT));
         struct share *share = &layout->shares[shard];
         struct chunk *chunk = &layout->chunks[variable->first_chunk + i];
         *chunk = (struct chunk){
             .offset = variable->offset + first,
             .shard_offset = share->elements,
-            .count = (uint32_t)min_u64(layout->chunk_elements, variable->count - first),
+            .count = count,
             .variable = index,
             .shard_index = share->chunk_count++,
             .shard = (uint16_t)shard,
@@ -78,12 +97,19 @@ int layout_init(struct layout *layout, const Pb__Job *spec, uint32_t shard_count
     if (layout->variables)
         place_variables(layout, spec);
     layout->chunks = calloc(layout->chunk_count + 1, sizeof *layout->chunks);
-    if (!layout->variables || !layout->shares || !layout->chunks) {
+    layout->numbers = calloc(layout->chunk_count + 1, sizeof *layout->numbers);
+    if (!layout->variables || !layout->shares || !layout->chunks || !layout->numbers) {
         layout_free(layout);
         return error_set(error, "out of memory");
     }
+    struct takers shards;
+    takers_init(&shards, shard_count);
     for (uint32_t i = 0; i < layout->variable_count; i++)
-        cut_variable(layout, i, (uint8_t)spec->variables[i]->kind);
+        cut_variable(layout, i, (uint8_t)spec->variables[i]->kind, &shards);
+    for (uint32_t i = 0, first = 0; i < shard_count; first += layout->shares[i++].chunk_count)
+        layout->shares[i].numbers = layout->numbers + first;
+    for (uint32_t i = 0; i < layout->chunk_count; i++)
+        layout->shares[layout->chunks[i].shard].numbers[layout->chunks[i].shard_index] = i;
     return 0;
 }
 
@@ -92,21 +118,20 @@ void layout_free(struct layout *layout)
     free(layout->chunks);
     free(layout->variables);
     free(layout->shares);
+    free(layout->numbers);
     *layout = (struct layout){0};
 }
 
 uint32_t layout_lane(const struct layout *layout, uint32_t shard, uint32_t lane,
                      uint32_t lane_count, uint32_t *numbers)
 {
-    struct share loads[MAX_LANES] = {0};
+    const struct share *share = &layout->shares[shard];
+    struct takers lanes;
+    takers_init(&lanes, lane_count);
     uint32_t found = 0;
-    for (uint32_t i = 0; i < layout->chunk_count; i++) {
-        if (layout->chunks[i].shard != shard)
-            continue;
-        uint32_t least = least_loaded(loads, lane_count);
-        loads[least].elements += layout->chunks[i].count;
-        if (least == lane)
-            numbers[found++] = i;
+    for (uint32_t i = 0; i < share->chunk_count; i++) {
+        if (deal(&lanes, layout->chunks[share->numbers[i]].count) == lane)
+            numbers[found++] = share->numbers[i];
     }
     return found;
 }

@@ -43,12 +43,14 @@ struct extent {
 struct share {
     uint64_t elements; /* with padding */
     uint32_t chunk_count;
+    uint32_t *numbers; /* of its chunks, by shard_index */
 };
 
 struct layout {
     struct chunk *chunks;
     struct extent *variables;
     struct share *shares; /* one for each shard */
+    uint32_t *numbers;    /* those of all shares */
     uint32_t chunk_count, variable_count, shard_count;
     uint32_t chunk_elements; /* of a full chunk */
     uint32_t frame_bytes;    /* the largest payload of a data frame */

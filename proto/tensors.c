@@ -7,11 +7,10 @@
 
 static int allocate_arrays(struct tensors *tensors)
 {
-    tensors->numbers = calloc(tensors->chunk_count + 1, sizeof *tensors->numbers);
+    tensors->numbers = tensors->layout.shares[tensors->part.index].numbers;
     tensors->updates = calloc(tensors->chunk_count + 1, sizeof *tensors->updates);
-    if (!tensors->numbers || !tensors->updates)
+    if (!tensors->updates)
         return -1;
-    layout_lane(&tensors->layout, tensors->part.index, 0, 1, tensors->numbers);
     for (unsigned i = 0; i < tensors->array_count; i++) {
         tensors->arrays[i] = pages_alloc(tensors->elements * sizeof(float));
         if (!tensors->arrays[i])
@@ -87,7 +86,6 @@ void tensors_destroy(struct tensors *tensors)
     }
     for (unsigned i = 0; i < tensors->array_count; i++)
         pages_free(tensors->arrays[i], tensors->elements * sizeof(float));
-    free(tensors->numbers);
     free(tensors->updates);
     layout_free(&tensors->layout);
     spec_free(&tensors->job);

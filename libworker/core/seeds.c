@@ -39,12 +39,10 @@ void seeds_send(struct seeds *seeds, const struct remote *shard, bool from_arena
     const struct client_config *config = seeds->config;
     const struct layout *layout = config->layout;
     struct seed_cursor *cursor = &seeds->cursors[shard->index];
-    while (cursor->next < layout->chunk_count && layout->chunks[cursor->next].shard != shard->index)
-        cursor->next++;
-    if (cursor->next == layout->chunk_count)
+    if (cursor->next == layout->shares[shard->index].chunk_count)
         return;
     Pb__Piece piece = PB__PIECE__INIT;
-    piece.chunk = cursor->next++;
+    piece.chunk = layout->shares[shard->index].numbers[cursor->next++];
     if (seeds->parts) {
         const struct chunk *stored = &seeds->parts[0]->layout.chunks[piece.chunk];
         const struct tensors *part = seeds->parts[stored->shard];

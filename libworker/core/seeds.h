@@ -9,7 +9,7 @@
 struct seeds {
     const struct client_config *config;
     struct seed_cursor {
-        uint32_t next; /* a chunk's number */
+        uint32_t next; /* of its chunks */
         struct gather gather;
     } * cursors; /* by shard */
 
