@@ -17,7 +17,8 @@ struct prefix {
 };
 _Static_assert(sizeof(struct prefix) == FRAME_PREFIX_BYTES, "the prefix has no padding");
 
-void channel_break(struct channel *channel, const char *reason)
+/* The loss is reported later. `reason` is static. */
+static void break_off(struct channel *channel, const char *reason)
 {
     channel->broken = reason;
     channel->changed(channel);
@@ -27,25 +28,33 @@ void channel_adopt(struct channel *channel, const struct channel_handler *handle
 {
     channel->handler = handler;
     channel->owner = owner;
-    channel->handshake.stage = HANDSHAKE_DONE;
+    handshake_end(&channel->handshake);
     channel->changed(channel);
 }
 
-void channel_start(struct channel *channel, enum side side, struct secret *secret,
-                   const struct channel_handler *handler, void *owner)
+static void send_for_handshake(struct handshake *handshake, const ProtobufCMessage *header)
 {
-    channel_adopt(channel, handler, owner);
-    handshake_start(channel, side, secret);
+    channel_send(CONTAINER_OF(handshake, struct channel, handshake), header);
 }
 
-bool channel_encrypt(struct channel *channel, const uint8_t key[KEY_BYTES])
+static bool turn_to_tls(struct handshake *handshake, const uint8_t key[KEY_BYTES])
 {
+    struct channel *channel = CONTAINER_OF(handshake, struct channel, handshake);
     channel->tls = tls_create(channel->handshake.side == SIDE_SERVER, key);
     if (!channel->tls)
         return false;
     channel->tls->sealed = byte_queue_take(&channel->out);
     channel->tls->arrived = byte_queue_take(&channel->in);
     return true;
+}
+
+void channel_start(struct channel *channel, enum side side, struct secret *secret,
+                   const struct channel_handler *handler, void *owner)
+{
+    static const struct handshake_hooks hooks = {send_for_handshake, turn_to_tls};
+    channel_adopt(channel, handler, owner);
+    if (!handshake_start(&channel->handshake, &hooks, side, secret))
+        break_off(channel, CRYPTO_FAILURE);
 }
 
 void channel_move(struct channel *to, struct channel *from)
@@ -80,11 +89,11 @@ static bool queue_header(struct channel *channel, const ProtobufCMessage *header
     size_t size = FRAME_PREFIX_BYTES + header_size + copied;
     struct byte_queue *out = &channel->out;
     if (byte_queue_size(out) + size > MAX_BACKLOG_BYTES) {
-        channel_break(channel, "it has stopped reading");
+        break_off(channel, "it has stopped reading");
         return false;
     }
     if (!byte_queue_reserve(out, size)) {
-        channel_break(channel, "out of memory");
+        break_off(channel, "out of memory");
         return false;
     }
     struct prefix prefix = {{'p', 's', 'd'},
@@ -155,7 +164,7 @@ void channel_spill(struct channel *channel)
     }
     if (!channel->spill) {
         drop_output(channel);
-        channel_break(channel, "out of memory");
+        break_off(channel, "out of memory");
         return;
     }
     uint8_t *to = channel->spill;
@@ -169,7 +178,7 @@ static unsigned plain_output(struct channel *channel, struct iovec parts[CHANNEL
 {
     const struct byte_queue *out = &channel->out;
     if (channel_is_drained(channel) && !channel->muffled && !channel->closed && !channel->broken &&
-        channel->handshake.stage == HANDSHAKE_DONE && channel->handler->drained)
+        channel->handshake.awaited == HANDSHAKE_DONE && channel->handler->drained)
         channel->handler->drained(channel->owner);
     size_t before = channel->lent.count ? channel->lent_after : byte_queue_size(out);
     unsigned count = 0;
@@ -200,7 +209,7 @@ static void seal_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_
     set_ciphering(channel, false);
     plain_sent(channel, size);
     if (channel->tls->failure && !channel->closed)
-        channel_break(channel, channel->tls->failure);
+        break_off(channel, channel->tls->failure);
 }
 
 /* A batch is sealed only when the last has gone. It is of frames that were already chosen, so an
@@ -210,7 +219,7 @@ unsigned channel_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_
     if (!channel->tls)
         return plain_output(channel, parts);
     const struct byte_queue *sealed = &channel->tls->sealed;
-    if (byte_queue_size(sealed) == 0 && channel->handshake.stage == HANDSHAKE_DONE)
+    if (byte_queue_size(sealed) == 0 && channel->handshake.awaited == HANDSHAKE_DONE)
         seal_output(channel, parts);
     if (byte_queue_size(sealed) == 0)
         return 0;
@@ -282,7 +291,7 @@ static struct iovec room_in(struct channel *channel, struct byte_queue *queue, s
 {
     if (byte_queue_reserve(queue, size))
         return (struct iovec){queue->bytes + queue->end, size};
-    channel_break(channel, "out of memory");
+    break_off(channel, "out of memory");
     return (struct iovec){0};
 }
 
@@ -290,7 +299,7 @@ static struct iovec room_in(struct channel *channel, struct byte_queue *queue, s
 static struct iovec sealed_input(struct channel *channel)
 {
     struct byte_queue *arrived = &channel->tls->arrived;
-    size_t size = channel->handshake.stage == HANDSHAKE_DONE ? TLS_BATCH_BYTES : READ_AHEAD_BYTES;
+    size_t size = channel->handshake.awaited == HANDSHAKE_DONE ? TLS_BATCH_BYTES : READ_AHEAD_BYTES;
     return byte_queue_size(arrived) > 0 ? (struct iovec){0} : room_in(channel, arrived, size);
 }
 
@@ -383,7 +392,7 @@ static int check_magic(const uint8_t *bytes, size_t size, struct error *error)
 static int check_prefix(const struct channel *channel, const struct prefix *prefix,
                         const struct message_kind *kind, struct error *error)
 {
-    bool trusted = channel->handshake.stage == HANDSHAKE_DONE;
+    bool trusted = channel->handshake.awaited == HANDSHAKE_DONE;
     if (!kind || (!trusted && kind->type > MESSAGE_REFUSAL))
         return error_set(error, "it sent a frame of type %u, which has no place here",
                          prefix->type);
@@ -450,19 +459,38 @@ static int begin_frame(struct channel *channel, struct error *error)
     return prefix.payload_size > 0 ? route_payload(channel, error) : 0;
 }
 
+/* Says whether the handshake is done, and the channel still open. */
+static bool shake_hands(struct channel *channel)
+{
+    bool in_tls = channel->handshake.awaited == HANDSHAKE_TLS;
+    if (in_tls && tls_shake_hands(channel->tls))
+        handshake_end(&channel->handshake);
+    else if (in_tls && channel->tls->failure)
+        channel_lose(channel, LOSS_BROKEN, channel->tls->failure);
+    if (channel->handshake.awaited == HANDSHAKE_DONE && channel->handler->opened)
+        channel->handler->opened(channel->owner);
+    return !channel->closed && channel->handshake.awaited == HANDSHAKE_DONE;
+}
+
 static int deliver(struct channel *channel, struct error *error)
 {
     if (channel->frame.type == MESSAGE_REFUSAL) {
         const Pb__Refusal *refusal = channel->frame.header;
-        if (channel->handshake.stage == HANDSHAKE_PROOF && !*refusal->reason)
+        if (channel->handshake.awaited == HANDSHAKE_PROOF && !*refusal->reason)
             return frame_unexpected(&channel->frame, error);
         enum loss loss = refusal->permanent ? LOSS_REJECTED : LOSS_REFUSED;
         channel_lose(channel, refusal->of_secret ? LOSS_SECRET : loss, refusal->reason);
         return 0;
     }
-    if (channel->handshake.stage != HANDSHAKE_DONE)
-        return handshake_receive(channel, &channel->frame, error);
-    return channel->handler->receive(channel->owner, &channel->frame, error);
+    if (channel->handshake.awaited == HANDSHAKE_DONE)
+        return channel->handler->receive(channel->owner, &channel->frame, error);
+    if ((channel->frame.type == MESSAGE_HELLO) != (channel->handshake.awaited == HANDSHAKE_HELLO))
+        return frame_unexpected(&channel->frame, error);
+    if (handshake_receive(&channel->handshake, channel->frame.header, channel->route, error) < 0)
+        channel_lose(channel, channel->handshake.loss, error->text);
+    else
+        shake_hands(channel);
+    return 0;
 }
 
 /* Returns 1 if channel->frame is whole, 0 if it needs more bytes, or -1. */
@@ -485,8 +513,8 @@ bool channel_dispatch(struct channel *channel)
         channel_lose(channel, LOSS_BROKEN, channel->broken);
     if (channel->closed || channel->paused || !channel->handler)
         return false;
-    if (channel->handshake.stage == HANDSHAKE_TLS)
-        return handshake_continue(channel);
+    if (channel->handshake.awaited == HANDSHAKE_TLS)
+        return shake_hands(channel);
     struct error error;
     int result = assemble_frame(channel, &error);
     if (result == 0)
@@ -502,7 +530,7 @@ bool channel_dispatch(struct channel *channel)
     channel->own_payload = NULL;
     /* Its Hello has shown that the peer speaks this protocol, and nothing guards a Proof's frame.
      */
-    if (result < 0 && channel->handshake.stage == HANDSHAKE_PROOF)
+    if (result < 0 && channel->handshake.awaited == HANDSHAKE_PROOF)
         channel_lose(channel, LOSS_BROKEN, DAMAGED_HANDSHAKE);
     else if (result < 0)
         channel_lose(channel, LOSS_NONSENSE, error.text);

@@ -31,14 +31,6 @@ struct frame {
     size_t payload_size;
 };
 
-enum loss {
-    LOSS_BROKEN,   /* closed, reset, damaged or never connected */
-    LOSS_REFUSED,  /* the peer said why, and a later try may work */
-    LOSS_REJECTED, /* trying again is useless */
-    LOSS_SECRET,   /* the ends hold different secrets, until the user copies one's file */
-    LOSS_NONSENSE, /* the peer broke the protocol */
-};
-
 struct channel_handler {
     /* The handshake is done, and frames may be sent. May be NULL. */
     void (*opened)(void *owner);
@@ -174,14 +166,6 @@ void channel_refuse(struct channel *channel, bool permanent, const char *format,
 int frame_unexpected(const struct frame *frame, struct error *error);
 
 void gather_add(struct gather *gather, const void *bytes, size_t size);
-
-/* ---- For the handshake */
-
-/* Turns to TLS after the frames that were sent and received so far. False if OpenSSL fails. */
-bool channel_encrypt(struct channel *channel, const uint8_t key[KEY_BYTES]);
-
-/* The loss is reported later. `reason` is static. */
-void channel_break(struct channel *channel, const char *reason);
 
 /* ---- For shells. A channel starts as zeros. */
 

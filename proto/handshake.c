@@ -3,26 +3,24 @@
 #include <openssl/crypto.h>
 #include <string.h>
 
-#include "proto/channel.h"
-
 #define CHECK_BYTES 8
 
-/* Both ends learn the same reason. */
-static void reject(struct channel *channel, enum loss loss, const char *reason)
+static int give_up(struct handshake *handshake, const char *reason, struct error *error)
 {
-    Pb__Refusal refusal = PB__REFUSAL__INIT;
-    refusal.reason = (char *)reason;
-    refusal.permanent = loss == LOSS_REJECTED;
-    refusal.of_secret = loss == LOSS_SECRET;
-    channel_send(channel, &refusal.base);
-    channel_lose(channel, loss, reason);
+    handshake->loss = LOSS_BROKEN;
+    return error_set(error, "%s", reason);
 }
 
-static void finish(struct channel *channel)
+/* Both ends learn the same reason. */
+static int reject(struct handshake *handshake, enum loss loss, struct error *reason)
 {
-    channel->handshake.stage = HANDSHAKE_DONE;
-    if (channel->handler->opened)
-        channel->handler->opened(channel->owner);
+    Pb__Refusal refusal = PB__REFUSAL__INIT;
+    refusal.reason = reason->text;
+    refusal.permanent = loss == LOSS_REJECTED;
+    refusal.of_secret = loss == LOSS_SECRET;
+    handshake->hooks->send(handshake, &refusal.base);
+    handshake->loss = loss;
+    return -1;
 }
 
 /* ---- Proofs */
@@ -62,9 +60,8 @@ static bool is_intact(const struct transcript *said, const Pb__Proof *proof)
            memcmp(check, proof->check.data, CHECK_BYTES) == 0;
 }
 
-static bool send_proof(struct channel *channel)
+static bool send_proof(struct handshake *handshake)
 {
-    struct handshake *handshake = &channel->handshake;
     uint8_t check[KEY_BYTES];
     Pb__Proof proof = PB__PROOF__INIT;
     proof.mac = (ProtobufCBinaryData){KEY_BYTES, handshake->derived.proofs[handshake->side]};
@@ -72,50 +69,38 @@ static bool send_proof(struct channel *channel)
     proof.plain = handshake->said.plain;
     if (!compute_check(&handshake->said, proof.mac.data, check))
         return false;
-    channel_send(channel, &proof.base);
+    handshake->hooks->send(handshake, &proof.base);
     return true;
 }
 
-static void reject_secret(struct channel *channel)
+static int reject_secret(struct handshake *handshake, struct error *error)
 {
-    const bool *by_default = channel->handshake.said.by_default;
-    if (by_default[SIDE_CLIENT] && by_default[SIDE_SERVER])
-        reject(channel, LOSS_SECRET, "it does not hold this user's secret");
-    else
-        reject(channel, LOSS_REJECTED,
-               "psd and its client hold different secrets; give both the same --secret-file");
+    bool users = handshake->said.by_default[SIDE_CLIENT] && handshake->said.by_default[SIDE_SERVER];
+    error_format(
+        error, users
+                   ? "it does not hold this user's secret"
+                   : "psd and its client hold different secrets; give both the same --secret-file");
+    return reject(handshake, users ? LOSS_SECRET : LOSS_REJECTED, error);
 }
 
-static void accept_proof(struct channel *channel)
+static int receive_proof(struct handshake *handshake, const Pb__Proof *proof, const char *route,
+                         struct error *error)
 {
-    struct handshake *handshake = &channel->handshake;
-    bool plain = handshake->said.plain;
-    bool ready = (handshake->side == SIDE_CLIENT || send_proof(channel)) &&
-                 (plain || channel_encrypt(channel, handshake->derived.tls));
-    explicit_bzero(&handshake->derived, sizeof handshake->derived);
-    if (!ready) {
-        channel_lose(channel, LOSS_BROKEN, CRYPTO_FAILURE);
-    } else if (plain) {
-        finish(channel);
-    } else {
-        handshake->stage = HANDSHAKE_TLS;
-        handshake_continue(channel);
-    }
-}
-
-static void receive_proof(struct channel *channel, const Pb__Proof *proof)
-{
-    struct handshake *handshake = &channel->handshake;
     bool server = handshake->side == SIDE_SERVER;
     if (server)
-        handshake->said.plain = proof->plain && *channel->route;
+        handshake->said.plain = proof->plain && *route;
     if (!is_intact(&handshake->said, proof) || (server && !derive_keys(handshake)))
-        channel_lose(channel, LOSS_BROKEN, DAMAGED_HANDSHAKE);
-    else if (CRYPTO_memcmp(proof->mac.data, handshake->derived.proofs[!handshake->side],
-                           KEY_BYTES) != 0)
-        reject_secret(channel);
-    else
-        accept_proof(channel);
+        return give_up(handshake, DAMAGED_HANDSHAKE, error);
+    if (CRYPTO_memcmp(proof->mac.data, handshake->derived.proofs[!handshake->side], KEY_BYTES) != 0)
+        return reject_secret(handshake, error);
+    bool plain = handshake->said.plain;
+    bool ready = (!server || send_proof(handshake)) &&
+                 (plain || handshake->hooks->encrypt(handshake, handshake->derived.tls));
+    explicit_bzero(&handshake->derived, sizeof handshake->derived);
+    if (!ready)
+        return give_up(handshake, CRYPTO_FAILURE, error);
+    handshake->awaited = plain ? HANDSHAKE_DONE : HANDSHAKE_TLS;
+    return 0;
 }
 
 /* ---- Hellos */
@@ -128,93 +113,68 @@ static void note_hello(struct transcript *said, enum side side, const Pb__Hello 
         memcpy(said->route, hello->route, strnlen(hello->route, sizeof said->route - 1));
 }
 
-static void send_hello(struct channel *channel)
+static bool send_hello(struct handshake *handshake, const char *route)
 {
-    struct handshake *handshake = &channel->handshake;
     uint8_t public_key[KEY_BYTES];
     Pb__Hello hello = PB__HELLO__INIT;
     hello.version = PROTOCOL_VERSION;
     if (handshake->secret) {
         if (!crypto_random(handshake->private_key) ||
-            !crypto_public_key(public_key, handshake->private_key)) {
-            channel_break(channel, CRYPTO_FAILURE);
-            return;
-        }
+            !crypto_public_key(public_key, handshake->private_key))
+            return false;
         hello.nonce = (ProtobufCBinaryData){KEY_BYTES, public_key};
         hello.by_default = handshake->secret->by_default;
-        if (handshake->side == SIDE_SERVER)
-            hello.route = channel->route;
+        hello.route = (char *)route;
         note_hello(&handshake->said, handshake->side, &hello);
     }
-    channel_send(channel, &hello.base);
+    handshake->hooks->send(handshake, &hello.base);
+    return true;
 }
 
-/* Through a proxy or a tunnel the ends see different routes, even if both see loopback. */
-static void answer_server(struct channel *channel)
+static int check_hello(const struct handshake *handshake, const Pb__Hello *hello,
+                       struct error *error)
 {
-    struct transcript *said = &channel->handshake.said;
-    said->plain = *channel->route && strcmp(channel->route, said->route) == 0;
-    if (!derive_keys(&channel->handshake) || !send_proof(channel))
-        channel_lose(channel, LOSS_BROKEN, DAMAGED_HANDSHAKE);
-}
-
-static void receive_hello(struct channel *channel, const Pb__Hello *hello)
-{
-    struct handshake *handshake = &channel->handshake;
     bool server = handshake->side == SIDE_SERVER;
-    struct error reason;
-    if (hello->version != PROTOCOL_VERSION) {
-        error_format(
-            &reason, "psd speaks protocol %u and its client %u; install the same release on both",
+    if (hello->version != PROTOCOL_VERSION)
+        return error_set(
+            error, "psd speaks protocol %u and its client %u; install the same release on both",
             server ? PROTOCOL_VERSION : hello->version, server ? hello->version : PROTOCOL_VERSION);
-        reject(channel, LOSS_REJECTED, reason.text);
-        return;
-    }
-    if (hello->nonce.len != (handshake->secret ? KEY_BYTES : 0)) {
-        bool server_has_it = server == (handshake->secret != NULL);
-        error_format(&reason, "only %s has a secret; give --secret-file none to both, or neither",
-                     server_has_it ? "psd, not its client," : "the client, not psd,");
-        reject(channel, LOSS_REJECTED, reason.text);
-        return;
-    }
-    if (server)
-        send_hello(channel);
-    if (!handshake->secret) {
-        finish(channel);
-        return;
-    }
-    note_hello(&handshake->said, server ? SIDE_CLIENT : SIDE_SERVER, hello);
-    handshake->stage = HANDSHAKE_PROOF;
-    if (!server)
-        answer_server(channel);
-}
-
-/* ---- For the channel */
-
-void handshake_start(struct channel *channel, enum side side, struct secret *secret)
-{
-    channel->handshake =
-        (struct handshake){.stage = HANDSHAKE_HELLO, .side = side, .secret = secret};
-    if (side == SIDE_CLIENT)
-        send_hello(channel);
-}
-
-int handshake_receive(struct channel *channel, const struct frame *frame, struct error *error)
-{
-    if (channel->handshake.stage == HANDSHAKE_HELLO && frame->type == MESSAGE_HELLO)
-        receive_hello(channel, frame->header);
-    else if (channel->handshake.stage == HANDSHAKE_PROOF && frame->type == MESSAGE_PROOF)
-        receive_proof(channel, frame->header);
-    else
-        return frame_unexpected(frame, error);
+    if (hello->nonce.len != (handshake->secret ? KEY_BYTES : 0))
+        return error_set(error, "only %s has a secret; give --secret-file none to both, or neither",
+                         server == (handshake->secret != NULL) ? "psd, not its client,"
+                                                               : "the client, not psd,");
     return 0;
 }
 
-bool handshake_continue(struct channel *channel)
+static int receive_hello(struct handshake *handshake, const Pb__Hello *hello, const char *route,
+                         struct error *error)
 {
-    if (tls_shake_hands(channel->tls))
-        finish(channel);
-    else if (channel->tls->failure)
-        channel_lose(channel, LOSS_BROKEN, channel->tls->failure);
-    return !channel->closed && channel->handshake.stage == HANDSHAKE_DONE;
+    bool server = handshake->side == SIDE_SERVER;
+    if (check_hello(handshake, hello, error) < 0)
+        return reject(handshake, LOSS_REJECTED, error);
+    if (server && !send_hello(handshake, route))
+        return give_up(handshake, CRYPTO_FAILURE, error);
+    handshake->awaited = handshake->secret ? HANDSHAKE_PROOF : HANDSHAKE_DONE;
+    if (handshake->secret)
+        note_hello(&handshake->said, server ? SIDE_CLIENT : SIDE_SERVER, hello);
+    if (server || !handshake->secret)
+        return 0;
+    /* Through a proxy or a tunnel the ends see different routes, even if both see loopback. */
+    handshake->said.plain = *route && strcmp(route, handshake->said.route) == 0;
+    bool answered = derive_keys(handshake) && send_proof(handshake);
+    return answered ? 0 : give_up(handshake, DAMAGED_HANDSHAKE, error);
+}
+
+bool handshake_start(struct handshake *handshake, const struct handshake_hooks *hooks,
+                     enum side side, struct secret *secret)
+{
+    *handshake = (struct handshake){HANDSHAKE_HELLO, hooks, .side = side, .secret = secret};
+    return side == SIDE_SERVER || send_hello(handshake, "");
+}
+
+int handshake_receive(struct handshake *handshake, const void *header, const char *route,
+                      struct error *error)
+{
+    return handshake->awaited == HANDSHAKE_HELLO ? receive_hello(handshake, header, route, error)
+                                                 : receive_proof(handshake, header, route, error);
 }

@@ -8,13 +8,19 @@
 #define PSD_PROTO_HANDSHAKE_H
 
 #include "proto/crypto.h"
+#include "proto/message.h"
 #include "proto/secret.h"
 
 #define ROUTE_BYTES 160
 #define DAMAGED_HANDSHAKE "the handshake was damaged on the way"
 
-struct channel;
-struct frame;
+enum loss {
+    LOSS_BROKEN,   /* closed, reset, damaged or never connected */
+    LOSS_REFUSED,  /* the peer said why, and a later try may work */
+    LOSS_REJECTED, /* trying again is useless */
+    LOSS_SECRET,   /* the ends hold different secrets, until the user copies one's file */
+    LOSS_NONSENSE, /* the peer broke the protocol */
+};
 
 enum side {
     SIDE_CLIENT,
@@ -29,13 +35,24 @@ struct transcript {
     bool plain;
 };
 
+struct handshake;
+
+struct handshake_hooks {
+    void (*send)(struct handshake *handshake, const ProtobufCMessage *header);
+
+    /* Turns to TLS after the frames that were sent and received so far. False if OpenSSL fails. */
+    bool (*encrypt)(struct handshake *handshake, const uint8_t key[KEY_BYTES]);
+};
+
 struct handshake {
     enum {
         HANDSHAKE_HELLO,
         HANDSHAKE_PROOF,
         HANDSHAKE_TLS,
         HANDSHAKE_DONE,
-    } stage;
+    } awaited;
+    const struct handshake_hooks *hooks;
+    enum loss loss; /* after a failure */
     enum side side;
     struct secret *secret;
     struct transcript said;
@@ -46,9 +63,18 @@ struct handshake {
     } derived;
 };
 
-/* For channel.c. handshake_continue() is for HANDSHAKE_TLS, and says whether that has ended. */
-void handshake_start(struct channel *channel, enum side side, struct secret *secret);
-int handshake_receive(struct channel *channel, const struct frame *frame, struct error *error);
-bool handshake_continue(struct channel *channel);
+/* False if OpenSSL fails. */
+bool handshake_start(struct handshake *handshake, const struct handshake_hooks *hooks,
+                     enum side side, struct secret *secret);
+
+/* Takes the Hello or the Proof that is awaited. `route` is the channel's. */
+int handshake_receive(struct handshake *handshake, const void *header, const char *route,
+                      struct error *error);
+
+/* TLS is up, or the connection needs no handshake. */
+static inline void handshake_end(struct handshake *handshake)
+{
+    handshake->awaited = HANDSHAKE_DONE;
+}
 
 #endif

@@ -44,7 +44,7 @@ proto_dep = declare_dependency(
 
 net_lib = static_library(
   'net',
-  files('net/local.c', 'net/lookup.c', 'net/process.c', 'net/socket.c', 'net/tcp.c'),
+  files('net/local.c', 'net/lookup.c', 'net/net.c', 'net/process.c', 'net/socket.c'),
   dependencies: [proto_dep, uv_dep],
 )
 net_dep = declare_dependency(link_with: net_lib, dependencies: [proto_dep, uv_dep])

@@ -25,7 +25,7 @@ struct part {
     uint64_t model;        /* spec_fingerprint(), in a shard's list of its files */
 };
 
-/* A barrier to every shard to copy itself at a point. */
+/* The point at which every shard is to copy itself. */
 struct barrier {
     uint64_t serial; /* from 1 in each generation */
     struct point point;

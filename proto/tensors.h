@@ -18,7 +18,7 @@ struct tensors {
     unsigned array_count;
     uint64_t elements; /* in each array */
 
-    bool borrowed; /* all but `part` is another tensors's */
+    bool borrowed; /* all but `part` belongs to other tensors */
 
     /* These go by a chunk's shard_index. */
     uint32_t chunk_count;
@@ -48,7 +48,7 @@ int tensors_check_size(double bytes, uint64_t max_bytes, struct error *error);
 /* `tensors` may be NULL. */
 void tensors_destroy(struct tensors *tensors);
 
-/* Copies one chunk between two parts of the same part of the same model, as far as `to` has
+/* Copies one chunk between two copies of the same part of the same model, as far as `to` has
  * its arrays. */
 void tensors_copy_chunk(struct tensors *to, const struct tensors *from, const struct chunk *chunk);
 

@@ -73,11 +73,12 @@ static void hear_heartbeat(struct events *events, const struct control *from,
 static int hear_end(struct events *events, const struct control *from, const struct frame *frame,
                     struct error *error)
 {
-    const Pb__Last *last = frame->type == MESSAGE_LAST ? frame->header : NULL;
-    struct point end = point_from(last ? last->point : ((const Pb__End *)frame->header)->point);
+    const Pb__Last *last = frame->header;
+    const Pb__End *ended = frame->header;
+    struct point end = point_from(frame->type == MESSAGE_LAST ? last->point : ended->point);
     if (end.job != events->member->point.job || end.generation != events->member->point.generation)
         return error_set(error, "it told of the end of another job");
-    if (last) {
+    if (frame->type == MESSAGE_LAST) {
         causes_note_queue(events->requests->causes, last->delays);
         requests_note_last(events->requests, end);
         return 0;

@@ -158,7 +158,7 @@ struct tracer *exchange_tracer_start(struct exchange_tracer *self, const Pb__Job
         trace->shard_count = shard_count;
         self->tracer.slices_came = slices_came;
     }
-    for (enum span_kind kind = SPAN_JOIN; kind <= SPAN_PULL; kind++) { /* to fix their barrier */
+    for (enum span_kind kind = SPAN_JOIN; kind <= SPAN_PULL; kind++) { /* to fix their order */
         for (uint32_t shard = 0; shard < shard_count; shard++)
             name_track(self, kind, shard);
     }

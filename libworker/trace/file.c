@@ -18,8 +18,10 @@
 
 #include "libworker/trace/trace.h"
 #include "proto/base/atomic_file.h"
+#include "proto/base/forks.h"
 #include "proto/base/text.h"
 #include "proto/net/net.h"
+#include "proto/pages.h"
 
 #define METADATA(name) "{\"ph\":\"M\",\"name\":\"" name "\",\"pid\":%u,\"tid\":%u,\"args\":{"
 #define OPENING                                                                                    \
@@ -385,7 +387,8 @@ static void put_events(struct writer *writer)
     put(writer, ENDING, strlen(ENDING));
 }
 
-int trace_write(lw_trace *trace)
+/* Reorders the slices, so it comes last. A failure sets errno. */
+static int write_trace(lw_trace *trace)
 {
     struct writer writer = {
         .trace = trace,
@@ -418,4 +421,64 @@ int trace_write(lw_trace *trace)
     }
     errno = stuck && !writer.failure ? EWOULDBLOCK : writer.failure;
     return errno ? -1 : 0;
+}
+
+/* ---- Opening and closing */
+
+#define RING_BYTES (TRACE_SLICES * sizeof(struct slice))
+
+/* The program may change its folder before the end. */
+static char *absolute(const char *path)
+{
+    if (path[0] == '/')
+        return strdup(path);
+    char *folder = getcwd(NULL, 0), *whole = NULL;
+    if (folder && asprintf(&whole, "%s/%s", folder, path) < 0)
+        whole = NULL;
+    free(folder);
+    return whole;
+}
+
+static void release(lw_trace *trace)
+{
+    int code = errno;
+    pthread_mutex_destroy(&trace->lock);
+    pages_free(trace->slices, RING_BYTES);
+    free(trace->text);
+    free(trace->shards);
+    free(trace->path);
+    free(trace);
+    errno = code;
+}
+
+lw_trace *lw_trace_open(const char *path)
+{
+    struct error ignored;
+    if (!path || !path[0]) {
+        errno = ENOENT;
+        return NULL;
+    }
+    lw_trace *trace = atomic_file_check(path, &ignored) == 0 ? calloc(1, sizeof *trace) : NULL;
+    if (!trace)
+        return NULL;
+    pthread_mutex_init(&trace->lock, NULL);
+    trace->pid = forks_pid();
+    trace->path = absolute(path);
+    trace->slices = pages_alloc(RING_BYTES);
+    trace->text = malloc(TRACE_TEXT_BYTES);
+    if (!trace->path || !trace->slices || !trace->text) {
+        release(trace);
+        return NULL;
+    }
+    trace_name(trace, "(too many names)"); /* number 0 */
+    return trace;
+}
+
+int lw_trace_close(lw_trace *trace)
+{
+    if (!trace || trace->pid != forks_pid())
+        return LW_OK;
+    int result = write_trace(trace) < 0 ? LW_ESYSTEM : LW_OK;
+    release(trace);
+    return result;
 }

@@ -1,17 +1,8 @@
 #include "libworker/trace/trace.h"
 
-#include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#include "proto/base/atomic_file.h"
 #include "proto/base/forks.h"
-#include "proto/pages.h"
-
-#define RING_BYTES (TRACE_SLICES * sizeof(struct slice))
 
 static uint16_t add_name(lw_trace *trace, const char *name, size_t length)
 {
@@ -39,54 +30,6 @@ uint16_t trace_name(lw_trace *trace, const char *name)
     }
 }
 
-/* The program may change its folder before the end. */
-static char *absolute(const char *path)
-{
-    if (path[0] == '/')
-        return strdup(path);
-    char *folder = getcwd(NULL, 0), *whole = NULL;
-    if (folder && asprintf(&whole, "%s/%s", folder, path) < 0)
-        whole = NULL;
-    free(folder);
-    return whole;
-}
-
-static void release(lw_trace *trace)
-{
-    int code = errno;
-    pthread_mutex_destroy(&trace->lock);
-    pages_free(trace->slices, RING_BYTES);
-    free(trace->text);
-    free(trace->shards);
-    free(trace->path);
-    free(trace);
-    errno = code;
-}
-
-lw_trace *lw_trace_open(const char *path)
-{
-    static const char overflow[] = "(too many names)";
-    struct error ignored;
-    if (!path || !path[0]) {
-        errno = ENOENT;
-        return NULL;
-    }
-    lw_trace *trace = atomic_file_check(path, &ignored) == 0 ? calloc(1, sizeof *trace) : NULL;
-    if (!trace)
-        return NULL;
-    pthread_mutex_init(&trace->lock, NULL);
-    trace->pid = forks_pid();
-    trace->path = absolute(path);
-    trace->slices = pages_alloc(RING_BYTES);
-    trace->text = malloc(TRACE_TEXT_BYTES);
-    if (!trace->path || !trace->slices || !trace->text) {
-        release(trace);
-        return NULL;
-    }
-    add_name(trace, overflow, sizeof overflow - 1);
-    return trace;
-}
-
 int lw_trace_add(lw_trace *trace, const char *track, const char *name, int64_t begin_ns,
                  int64_t end_ns)
 {
@@ -102,13 +45,4 @@ int lw_trace_add(lw_trace *trace, const char *track, const char *name, int64_t b
     }
     pthread_mutex_unlock(&trace->lock);
     return LW_OK;
-}
-
-int lw_trace_close(lw_trace *trace)
-{
-    if (!trace || trace->pid != forks_pid())
-        return LW_OK;
-    int result = trace_write(trace) < 0 ? LW_ESYSTEM : LW_OK;
-    release(trace);
-    return result;
 }

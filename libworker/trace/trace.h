@@ -1,7 +1,4 @@
-/* The inside of an lw_trace, shared by:
- *   trace.c     the public functions, and the ring of slices with their names
- *   exchange.c  slices for what a client and its shards do
- *   file.c      Chrome's JSON format */
+/* The inside of an lw_trace: a ring of slices, and their names. */
 #ifndef LW_TRACE_TRACE_H
 #define LW_TRACE_TRACE_H
 
@@ -77,8 +74,5 @@ static inline void trace_keep(lw_trace *trace, struct slice slice)
 {
     trace->slices[trace->added++ % TRACE_SLICES] = slice;
 }
-
-/* file.c: reorders the slices, so it comes last. A failure sets errno. */
-int trace_write(lw_trace *trace);
 
 #endif

@@ -1,6 +1,5 @@
-/* Abstract Unix sockets between processes of one user. They exist only within one network
- * namespace, so reaching one proves that the peer is on this host. The dialler first sends one
- * byte, which may carry a sealed memfd for the listener to map. */
+#include "proto/net/local.h"
+
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -8,9 +7,10 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/un.h>
 #include <unistd.h>
 
-#include "proto/net/socket.h"
+#include "proto/net/process.h"
 
 #define ACCEPT_PAUSE_MS 100
 #define ROUTE "local"

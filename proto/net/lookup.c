@@ -1,12 +1,10 @@
-/* Looking names up for sockets that dial. getaddrinfo() cannot be interrupted, so each call has a
- * thread that nobody joins: a resolver that hangs holds up neither the loop's end nor the process's
- * exit, as it would in libuv's pool. The thread touches only its `struct lookup`, which a timer of
- * the loop polls. */
+#include "proto/net/lookup.h"
+
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "proto/net/socket.h"
+#include "proto/net/process.h"
 
 #define MAX_RUNNING_LOOKUPS 64 /* for each loop; others wait their turn */
 #define QUICK_POLL_MS 1
@@ -18,6 +16,7 @@
 
 struct lookup {
     struct address address;
+    void (*found)(struct socket *socket, struct addrinfo *addresses);
     uint64_t since_ms;
     bool started;
 
@@ -73,10 +72,8 @@ static void start_thread(struct lookup *lookup, struct net *net)
     net->running_lookups++;
 }
 
-void lookup_end(struct socket *socket)
+static void end_lookup(struct socket *socket)
 {
-    if (!socket->lookup)
-        return;
     socket->net->running_lookups -= socket->lookup->started;
     let_go(socket->lookup);
     socket->lookup = NULL;
@@ -97,16 +94,17 @@ static void on_poll(uv_timer_t *timer)
     net_enter(net);
     socket_drop_stream(socket);
     if (answered && lookup->status == 0) {
-        tcp_dial_addresses(socket, lookup->addresses);
+        lookup->found(socket, lookup->addresses);
         lookup->addresses = NULL;
     } else {
         socket_fail(socket, lookup_failure(answered ? lookup->status : EAI_AGAIN));
     }
-    lookup_end(socket);
+    end_lookup(socket);
     net_leave(net);
 }
 
-void lookup_begin(struct socket *socket, const struct address *address)
+void lookup_begin(struct socket *socket, const struct address *address,
+                  void (*found)(struct socket *socket, struct addrinfo *addresses))
 {
     uv_loop_t *loop = &socket->net->loop;
     struct lookup *lookup = malloc(sizeof *lookup);
@@ -116,8 +114,9 @@ void lookup_begin(struct socket *socket, const struct address *address)
         socket_fail(socket, "out of memory");
         return;
     }
-    *lookup = (struct lookup){.address = *address, .since_ms = uv_now(loop), .holders = 1};
+    *lookup = (struct lookup){*address, found, uv_now(loop), .holders = 1};
     socket->lookup = lookup;
+    socket->end_lookup = end_lookup;
     socket->channel.dialling = "its name is being looked up";
     start_thread(lookup, socket->net);
     uv_timer_init(loop, &stream->timer);

@@ -1,12 +1,14 @@
-/* What the shells need of their process: threads, a name and random bits. */
+#include "proto/net/process.h"
+
 #include <signal.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "proto/net/net.h"
+#include "proto/base/forks.h"
 
 int net_thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument,
                      struct error *error)

@@ -147,7 +147,8 @@ static void destroy(struct socket *socket)
     if (socket->next)
         socket->next->link = socket->link;
     forks_allow();
-    lookup_end(socket);
+    if (socket->lookup)
+        socket->end_lookup(socket);
     uv_freeaddrinfo(socket->addresses);
     if (socket->channel.shared)
         munmap(socket->channel.shared, socket->channel.shared_size);

@@ -1,11 +1,75 @@
-/* What the files of proto/net share: a channel with the stream that carries it. */
+/* An event loop that moves the bytes of channels over TCP and local sockets. Everything in
+ * proto/net runs on the loop's thread, and with its lock held if it has one. */
 #ifndef PSD_PROTO_NET_SOCKET_H
 #define PSD_PROTO_NET_SOCKET_H
 
-#include <netdb.h>
-#include <sys/un.h>
+#include <pthread.h>
+#include <uv.h>
 
-#include "proto/net/net.h"
+#include "proto/base/forks.h"
+#include "proto/channel.h"
+
+struct net {
+    uv_loop_t loop;
+
+    /* Optional. The lock guards the core, and is not held during reads, writes and encryption.
+     * `settled` runs after each event's frames have been handled. */
+    pthread_mutex_t *lock;
+    void (*settled)(struct net *net);
+
+    /* Optional. Output that lies in this file is not copied: the kernel sends its very pages, so
+     * they must not change until the peer has read them, even after the channel has closed. */
+    struct mapped_file {
+        int fd;
+        size_t offset; /* of `base` in the file */
+        const uint8_t *base;
+        size_t size;
+    } lendable;
+
+    uint64_t bytes_sent, bytes_received;
+
+    uv_idle_t later;
+    struct socket *sockets;
+    struct socket *first_due, *last_due;
+    size_t write_budget_bytes;
+    uint32_t running_lookups;
+    struct fork_guard guard;
+    int local_listener_fd;
+};
+
+/* Until net_free(), a forked child closes the loop's descriptors, but for a TCP listener. */
+int net_init(struct net *net, struct error *error);
+
+/* Every callback of the loop that calls a core does so between these two. net_leave() then handles
+ * frames and sends output until nothing is left to do. */
+void net_enter(struct net *net);
+void net_leave(struct net *net);
+
+/* From within a core's call that takes long: sends what is queued, and calls no handler. */
+void net_flush(struct net *net);
+
+/* Closes the sockets without telling their handlers, and every other handle of the loop, so that
+ * uv_run() returns. Call net_free() after that. */
+void net_stop(struct net *net);
+void net_free(struct net *net);
+
+/* Moves the connection of `from` to a new channel on `net`, from that loop's thread while the other
+ * loop waits. The caller then closes `from`. NULL when out of memory or descriptors. */
+struct channel *net_move(struct net *net, struct channel *from);
+
+struct listener {
+    struct net *net;
+    void (*accepted)(struct listener *listener, struct channel *channel);
+    char address[ADDRESS_BYTES]; /* that it listens on */
+    bool loopback;
+    union {
+        uv_tcp_t tcp;
+        uv_poll_t poll;
+    };
+    uv_timer_t pause;
+};
+
+/* ---- For the files of proto/net, which connect sockets */
 
 /* Allocated apart from its socket, since each address that is tried needs a new one. */
 struct stream {
@@ -38,6 +102,7 @@ struct socket {
     int dial_status;
 
     struct lookup *lookup;
+    void (*end_lookup)(struct socket *socket); /* set with `lookup` */
     struct addrinfo *addresses, *untried;
     int greeting_fd;
 };
@@ -59,19 +124,5 @@ void socket_connected(struct socket *socket);
 void socket_fail(struct socket *socket, const char *reason);
 
 int socket_fd(const struct socket *socket);
-
-/* In lookup.c. lookup_now() is getaddrinfo() for a stream, where an empty host is loopback, and
- * lookup_failure() words its result. lookup_begin() returns at once, and leads to
- * tcp_dial_addresses() or socket_fail(), unless the stream is dropped and lookup_end() called. */
-int lookup_now(const char *host, uint16_t port, int flags, struct addrinfo **addresses);
-const char *lookup_failure(int status);
-void lookup_begin(struct socket *socket, const struct address *address);
-void lookup_end(struct socket *socket);
-
-/* In tcp.c. Takes the list, and tries each address in turn. */
-void tcp_dial_addresses(struct socket *socket, struct addrinfo *addresses);
-
-/* In local.c. */
-void local_dial(struct socket *self, const char *name, int shared_fd);
 
 #endif

@@ -88,7 +88,7 @@ static void pour_sealed(struct channel *channel, const uint8_t *bytes, size_t si
                   channel->handler, &peer);
     while (carry(&peer.channel, channel) || carry(channel, &peer.channel))
         continue;
-    if (channel->handshake.stage != HANDSHAKE_DONE)
+    if (channel->handshake.awaited != HANDSHAKE_DONE)
         abort();
     struct tls *tls = peer.channel.tls;
     for (size_t at = 1; at < size;) {

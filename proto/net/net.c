@@ -1,4 +1,5 @@
-/* Dialling and listening over TCP. */
+#include "proto/net/net.h"
+
 #include <fcntl.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
@@ -8,8 +9,7 @@
 #include <unistd.h>
 
 #include "proto/base/descriptors.h"
-#include "proto/bounds.h"
-#include "proto/net/socket.h"
+#include "proto/net/lookup.h"
 
 #define BACKLOG 4096
 
@@ -203,20 +203,12 @@ static void try_next_address(struct socket *socket, int last_status)
     }
 }
 
-void tcp_dial_addresses(struct socket *socket, struct addrinfo *addresses)
+/* Takes the list. */
+static void dial_addresses(struct socket *socket, struct addrinfo *addresses)
 {
     socket->addresses = socket->untried = addresses;
     socket->channel.dialling = addresses->ai_next ? "its addresses are being tried" : NULL;
     try_next_address(socket, UV_EAI_NODATA);
-}
-
-static void dial_tcp(struct socket *socket, const struct address *address)
-{
-    struct addrinfo *addresses = NULL;
-    if (lookup_now(address->host, address->port, AI_NUMERICHOST, &addresses) == 0)
-        tcp_dial_addresses(socket, addresses);
-    else
-        lookup_begin(socket, address);
 }
 
 struct channel *net_dial(struct net *net, const struct address *address, int shared_fd)
@@ -225,10 +217,13 @@ struct channel *net_dial(struct net *net, const struct address *address, int sha
     struct socket *socket = socket_create(net);
     if (!socket)
         return NULL;
+    struct addrinfo *addresses = NULL;
     if (address->local)
         local_dial(socket, address->host, shared_fd);
+    else if (lookup_now(address->host, address->port, AI_NUMERICHOST, &addresses) == 0)
+        dial_addresses(socket, addresses);
     else
-        dial_tcp(socket, address);
+        lookup_begin(socket, address, dial_addresses);
     return &socket->channel;
 }
 
