@@ -9,6 +9,7 @@
 #define GIB ((uint64_t)1 << 30)
 
 #define MAX_SHARDS 1024
+#define MAX_JOBS 4096 /* that one shard knows by name */
 #define MAX_LANES 64
 #define MAX_WORKERS 4096
 #define MAX_VARIABLES 1000000

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "proto/base/home.h"
@@ -12,23 +13,40 @@
 
 struct disk_task {
     uv_work_t work;
-    struct disk *disk;
+    struct disk_queue *queue;
     struct disk_task *next;
     enum task_kind {
         TASK_SAVE,
         TASK_LOAD,
         TASK_REMOVE,
         TASK_SET_ASIDE,
-        TASK_KEEP,
+        TASK_RELEASE,
     } kind;
     struct part part;
     const struct tensors *saved;
     struct tensors *loaded;
+    uint64_t max_bytes;
+    bool resumes, keep;
     bool failed, lasting;
     uint64_t pruned[TOLD_PRUNINGS];
     unsigned pruned_count;
     struct error error;
 };
+
+/* One job's, so that its slow file delays no other job's. */
+struct disk_queue {
+    struct disk_queue *next;
+    struct disk *disk;
+    char name[MAX_JOB_NAME_BYTES + 1];
+    struct disk_task *first, *last;
+
+    /* The id whose folder is ready, and in the state folder kept from pruning. Only the task that
+     * runs touches these. */
+    uint64_t held_job;
+    int hold_fd;
+};
+
+/* ---- In libuv's pool */
 
 static void note_pruned(void *context, uint64_t job)
 {
@@ -37,118 +55,162 @@ static void note_pruned(void *context, uint64_t job)
         task->pruned[task->pruned_count++] = job;
 }
 
-/* In the state folder, a job's first file makes room by pruning. */
-static int hold_job(struct disk_task *task)
+static void release_job(struct disk_queue *queue)
 {
-    struct disk *disk = task->disk;
+    if (queue->held_job && !queue->disk->requests.named)
+        state_folder_release(queue->disk->folder, queue->held_job, queue->hold_fd);
+    queue->held_job = 0;
+}
+
+/* In the state folder, a job's first file makes room by pruning. A folder that the user named is
+ * not made again once it has gone. */
+static int hold_job(struct disk_task *task, const char *folder)
+{
+    struct disk_queue *queue = task->queue;
+    const struct disk *disk = queue->disk;
     uint64_t job = task->part.point.job;
-    struct job_folder folder = job_folder(disk->folder, job);
-    if (disk->requests.named || (disk->held_job == job && access(folder.path, F_OK) == 0))
+    if ((queue->held_job == job && access(folder, F_OK) == 0) ||
+        (disk->requests.named &&
+         (job_name_is_default(queue->name) || access(disk->folder, F_OK) < 0)))
         return 0;
-    if (disk->held_job)
-        close(disk->hold_fd);
-    disk->hold_fd = state_folder_hold(disk->folder, job, &task->error);
-    disk->held_job = disk->hold_fd < 0 ? 0 : job;
-    if (task->kind == TASK_SAVE)
-        state_folder_prune(disk->folder, disk->log, note_pruned, task);
-    return disk->held_job ? checkpoint_prepare(folder.path, disk->index, &task->error) : -1;
+    release_job(queue);
+    if (!disk->requests.named) {
+        queue->hold_fd = state_folder_hold(disk->folder, queue->name, job, &task->error);
+        if (task->kind == TASK_SAVE)
+            state_folder_prune(disk->folder, disk->log, note_pruned, task);
+        if (queue->hold_fd < 0)
+            return -1;
+    }
+    queue->held_job = job;
+    return checkpoint_prepare(folder, disk->index, &task->error);
 }
 
 static void run_task(uv_work_t *work)
 {
     struct disk_task *task = (struct disk_task *)work;
-    const struct disk *disk = task->disk;
-    struct job_folder own = job_folder(disk->folder, task->part.point.job);
-    const char *folder = disk->requests.named ? disk->folder : own.path;
+    const struct disk *disk = task->queue->disk;
+    struct folder of_id = folder_of_id(disk->folder, task->part.point.job);
+    const char *root = disk->requests.named ? disk->folder : of_id.path;
+    struct folder folder = folder_of_name(root, task->queue->name);
     enum part_state state = PART_GOOD;
     switch (task->kind) {
     case TASK_SAVE:
-        task->failed =
-            hold_job(task) < 0 || checkpoint_write(folder, task->saved, &task->error) < 0;
+        task->failed = hold_job(task, folder.path) < 0 ||
+                       checkpoint_write(folder.path, task->saved, &task->error) < 0;
         break;
     case TASK_LOAD:
-        hold_job(task); /* reading needs no room, so it goes on even if this fails */
-        state = checkpoint_read(folder, task->part, disk->max_bytes, &task->loaded, &task->error);
+        if (task->resumes)
+            hold_job(task,
+                     folder.path); /* reading needs no room, so it goes on even if this fails */
+        state =
+            checkpoint_read(folder.path, task->part, task->max_bytes, &task->loaded, &task->error);
         task->failed = state != PART_GOOD;
         task->lasting = state != PART_UNREADABLE;
         break;
     case TASK_REMOVE:
-        task->failed = checkpoint_remove(folder, task->part, &task->error) < 0;
+        task->failed = checkpoint_remove(folder.path, task->part, &task->error) < 0;
         break;
-    case TASK_KEEP:
-        state_folder_keep(folder);
+    case TASK_RELEASE:
+        if (task->keep)
+            state_folder_keep(root);
+        release_job(task->queue);
         break;
     case TASK_SET_ASIDE:
-        task->failed = checkpoint_set_aside(folder, task->part, &task->error) < 0;
+        task->failed = checkpoint_set_aside(root, task->queue->name, task->part, &task->error) < 0;
         break;
     }
+}
+
+/* ---- On the control loop */
+
+static struct disk_queue **find_queue(struct disk *disk, const char *name)
+{
+    struct disk_queue **link = &disk->queues;
+    while (*link && strcmp((*link)->name, name) != 0)
+        link = &(*link)->next;
+    return link;
 }
 
 static void finish_task(uv_work_t *work, int status UNUSED)
 {
     struct disk_task *task = (struct disk_task *)work;
-    struct disk *disk = task->disk;
+    struct disk_queue *queue = task->queue;
+    struct disk *disk = queue->disk;
     struct server *server = disk->server;
     const char *failure = task->failed ? task->error.text : NULL;
-    disk->first = task->next;
-    if (disk->first)
-        uv_queue_work(work->loop, &disk->first->work, run_task, finish_task);
+    queue->first = task->next;
+    if (queue->first)
+        uv_queue_work(work->loop, &queue->first->work, run_task, finish_task);
     for (unsigned i = 0; i < task->pruned_count; i++)
         shard_forget(server->shard, task->pruned[i]);
     if (task->kind == TASK_SAVE)
-        shard_saved(server->shard, task->saved, failure);
+        shard_saved(server->shard, queue->name, failure);
     else if (task->kind == TASK_LOAD)
-        shard_loaded(server->shard, task->loaded, failure, task->lasting);
+        shard_loaded(server->shard, queue->name, task->loaded, failure, task->lasting);
     else if (failure)
         log_warning(disk->log, "%s", failure);
     free(task);
+    if (!queue->first && !queue->held_job) {
+        *find_queue(disk, queue->name) = queue->next;
+        free(queue);
+    }
     net_leave(&server->net);
 }
 
-static void submit(struct shard_disk *requests, struct disk_task wanted)
+static void submit(struct shard_disk *requests, const char *name, struct disk_task wanted)
 {
     struct disk *disk = CONTAINER_OF(requests, struct disk, requests);
-    struct disk_task *task = malloc(sizeof *task);
+    struct disk_queue **link = find_queue(disk, name);
+    if (!*link && (*link = calloc(1, sizeof **link))) {
+        (*link)->disk = disk;
+        snprintf((*link)->name, sizeof(*link)->name, "%s", name);
+    }
+    struct disk_queue *queue = *link;
+    struct disk_task *task = queue ? malloc(sizeof *task) : NULL;
     if (!task) {
         /* The shard cannot be answered, and what is on the disk is whole. */
         log_error(disk->log, "out of memory");
         _Exit(EXIT_FAILURE);
     }
     *task = wanted;
-    task->disk = disk;
-    if (disk->first) {
-        disk->last->next = task;
+    task->queue = queue;
+    if (queue->first) {
+        queue->last->next = task;
     } else {
-        disk->first = task;
+        queue->first = task;
         uv_queue_work(&disk->server->net.loop, &task->work, run_task, finish_task);
     }
-    disk->last = task;
+    queue->last = task;
 }
 
-static void save(struct shard_disk *requests, const struct tensors *tensors)
+static void save(struct shard_disk *requests, const char *name, const struct tensors *tensors)
 {
-    submit(requests,
+    submit(requests, name,
            (struct disk_task){.kind = TASK_SAVE, .part = tensors->part, .saved = tensors});
 }
 
-static void load(struct shard_disk *requests, struct part part)
+static void load(struct shard_disk *requests, const char *name, struct part part,
+                 uint64_t max_bytes, bool resumes)
 {
-    submit(requests, (struct disk_task){.kind = TASK_LOAD, .part = part});
+    submit(requests, name,
+           (struct disk_task){
+               .kind = TASK_LOAD, .part = part, .max_bytes = max_bytes, .resumes = resumes});
 }
 
-static void remove_part(struct shard_disk *requests, struct part part)
+static void remove_part(struct shard_disk *requests, const char *name, struct part part)
 {
-    submit(requests, (struct disk_task){.kind = TASK_REMOVE, .part = part});
+    submit(requests, name, (struct disk_task){.kind = TASK_REMOVE, .part = part});
 }
 
-static void set_aside(struct shard_disk *requests, struct part part)
+static void set_aside(struct shard_disk *requests, const char *name, struct part part)
 {
-    submit(requests, (struct disk_task){.kind = TASK_SET_ASIDE, .part = part});
+    submit(requests, name, (struct disk_task){.kind = TASK_SET_ASIDE, .part = part});
 }
 
-static void keep(struct shard_disk *requests, struct part part)
+static void release(struct shard_disk *requests, const char *name, uint64_t id, bool keep)
 {
-    submit(requests, (struct disk_task){.kind = TASK_KEEP, .part = part});
+    submit(requests, name,
+           (struct disk_task){.kind = TASK_RELEASE, .part.point.job = id, .keep = keep});
 }
 
 #define ADVICE "give --checkpoint-dir another folder, or 'none'"
@@ -157,10 +219,9 @@ int disk_init(struct disk *disk, const char *folder, const struct shard_config *
               struct server *server, struct error *error)
 {
     *disk = (struct disk){
-        .requests = {save, load, remove_part, set_aside, keep, disk->folder, folder != NULL},
+        .requests = {save, load, remove_part, set_aside, release, disk->folder, folder != NULL},
         .index = config->index,
         .count = config->count,
-        .max_bytes = config->max_bytes,
         .log = config->log,
         .server = server,
     };
@@ -173,11 +234,12 @@ int disk_init(struct disk *disk, const char *folder, const struct shard_config *
 
 int disk_open(struct disk *disk, struct error *error)
 {
+    struct scan scan = {disk->log, shard_found, .context = disk->server->shard};
     if (!disk->requests.named) {
         if (state_folder_prepare(disk->folder, error) < 0)
             return error_set(error, "%s; " ADVICE, error->text);
-        struct state_scan scan = {disk->index, disk->count, disk->log, shard_found,
-                                  disk->server->shard};
+        scan.index = disk->index;
+        scan.count = disk->count;
         return state_folder_scan(disk->folder, &scan, error);
     }
     if (checkpoint_prepare(disk->folder, disk->index, error) < 0)
@@ -185,5 +247,5 @@ int disk_open(struct disk *disk, struct error *error)
     state_folder_keep(disk->folder);
     if (realpath(disk->folder, disk->whole_path))
         disk->requests.folder = disk->whole_path;
-    return checkpoint_scan(disk->folder, disk->log, shard_found, disk->server->shard, error);
+    return checkpoint_scan(disk->folder, &scan, error);
 }

@@ -1,4 +1,4 @@
-/* The checkpoint folder of psd: carries out a shard's requests in order, off the event loop. */
+/* The checkpoint folder of psd: carries out each job's requests in order, off the event loop. */
 #ifndef PSD_DISK_H
 #define PSD_DISK_H
 
@@ -6,16 +6,11 @@
 
 struct disk {
     struct shard_disk requests;
-    struct disk_task *first, *last;
+    struct disk_queue *queues; /* one for each job that has a task or holds a folder */
     char folder[PATH_MAX], whole_path[PATH_MAX];
     uint32_t index, count; /* of the shard */
-    uint64_t max_bytes;
     const struct log *log;
     struct server *server;
-
-    /* In the state folder: the job that is kept from pruning. Only tasks touch these. */
-    uint64_t held_job;
-    int hold_fd;
 };
 
 /* `folder` is the user's choice, or NULL for the state folder. Nothing is touched yet. */

@@ -80,7 +80,8 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
          "processors, at most 4)",
          .integer = &threads, .min = 1, .max = MAX_LANES},
         {"exit-when-done", NULL,
-         "exit 0 when the job has ended and is stored, and 1 when its workers have been gone "
+         "exit once no job is left: 0 when each has ended and is stored, and 1 when the workers of "
+         "one have been gone "
          "for two timeouts",
          .boolean = &config->exit_when_done},
         {"timeout", "SECONDS",
@@ -92,7 +93,7 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
          "Shard 0's setting counts (default 600)",
          .real = &step_timeout, .min = MIN_TIMEOUT_MS / 1000.0, .max = 1e9},
         {"max-memory", "SIZE",
-         "refuse a job that needs more here, such as 16G (default: 90% of the "
+         "refuse a job with which all would need more here, such as 16G (default: 90% of the "
          "machine or its cgroup)",
          .size = &config->max_bytes},
         {"secret-file", "FILE",

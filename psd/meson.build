@@ -3,12 +3,13 @@ subdir('store')
 subdir('optimizer')
 
 subdir('lane')
+subdir('job')
 
 core_lib = static_library(
   'core',
   lane_sources,
-  files('job/custody.c', 'job/ending.c', 'job/fetches.c', 'job/lanes.c', 'job/lifecycle.c', 'job/overdue.c', 'job/queue.c', 'job/report.c', 'job/slices.c', 'job/snapshots.c', 'job/timing.c', 'job/workers.c'),
-  files('shard/shard.c', 'store/catalog.c'),
+  job_sources,
+  files('shard/guests.c', 'shard/shard.c', 'store/catalog.c'),
   dependencies: [proto_dep, optimizer_dep],
 )
 core_dep = declare_dependency(link_with: core_lib, dependencies: [proto_dep, optimizer_dep])

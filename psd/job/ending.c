@@ -1,200 +1,195 @@
-/* Letting go of an ended job, and the end of the process. */
+#include "psd/job/ending.h"
+
+#include <inttypes.h>
 #include <stdlib.h>
 
-#include "psd/job/shard_state.h"
-
-void ending_drop_sessions(struct shard *shard)
+static Pb__Phase phase_of(const struct ending *ending)
 {
-    for (struct session *session = shard->sessions, *next = NULL; session; session = next) {
-        next = session->next;
-        session_drop(session, false, EXIT_REASON);
-    }
+    return ending->roster->generation->phase;
+}
+
+static bool is_busy(const struct ending *ending)
+{
+    return files_are_busy(ending->barriers->files, ending->barriers->snapshots);
+}
+
+void ending_clear_generation(struct ending *ending)
+{
+    ending->deserted_ms = 0;
+    ending->last_file_failed = false;
+}
+
+void ending_clear(struct ending *ending)
+{
+    ending->stop_requested = false;
+    ending->closing = (struct closing){0};
 }
 
 /* psctl gets a timeout to bring word of the other shards' last files. */
-static bool has_job_sessions(const struct shard *shard)
+static bool has_job_sessions(const struct ending *ending)
 {
-    const struct generation *job = &shard->job;
-    bool unsettled =
-        job->barrier_open && shard->now_ms - job->barrier_done_ms < shard->config.timeout_ms;
-    for (const struct session *session = shard->sessions; session; session = session->next) {
-        if (session->state >= SESSION_ATTACHED || (unsettled && session_carries_news(session)))
+    const struct newest_barrier *newest = &ending->barriers->newest;
+    bool unsettled = newest->open &&
+                     ending->env->clock->now_ms - newest->done_ms < ending->env->config->timeout_ms;
+    EACH_SESSION(session, ending->barriers->sessions) {
+        if (session->joined ||
+            (unsettled && session_carries(session, ending->roster->generation->stamp)))
             return true;
     }
     return false;
 }
 
-static bool is_at_rest(const struct shard *shard)
+static bool is_at_rest(const struct ending *ending)
 {
-    return shard->phase == PB__PHASE__ENDED && !shard->job.snapshot && !shard_is_busy(shard) &&
-           !has_job_sessions(shard);
+    return phase_of(ending) == PB__PHASE__ENDED && !ending->barriers->snapshots->filling &&
+           !is_busy(ending) && !has_job_sessions(ending);
 }
 
-bool ending_is_held_up(const struct shard *shard)
+bool ending_is_held_up(const struct ending *ending)
 {
-    if (shard->phase == PB__PHASE__READY)
-        return shard->job.exit_failed && shard->worker_count == 0;
-    return is_at_rest(shard) && custody_holds(shard);
+    if (phase_of(ending) == PB__PHASE__READY)
+        return ending->last_file_failed && ending->roster->trainers == 0;
+    return is_at_rest(ending) && custody_holds(ending->custody);
 }
 
-/* ---- Termination */
+/* ---- Closing */
 
-static void begin_termination(struct shard *shard, int status)
+static void begin_closing(struct ending *ending, int status)
 {
-    if (shard->termination.begun)
+    if (ending->closing.begun)
         return;
-    shard->termination = (struct termination){
+    ending->closing = (struct closing){
         .begun = true,
         .status = status,
-        .deadline_ms = shard->now_ms + TERMINATION_MS,
-        .old_serial = shard->job.barrier.serial,
+        .deadline_ms = ending->env->clock->now_ms + TERMINATION_MS,
     };
-    if (shard->config.disk && shard->phase == PB__PHASE__READY && shard->worker_count > 0)
-        snapshots_want(shard, true, true);
+    barriers_mark(ending->barriers);
+    if (ending->env->config->disk && phase_of(ending) == PB__PHASE__READY &&
+        ending->roster->trainers > 0)
+        schedule_want(ending->schedule, true, true);
 }
 
 /* A worker that vanished may have told other shards of more steps than this one. Their files then
  * need a partner, even where this shard has nothing new to save. */
-static bool needs_last_file(const struct shard *shard, struct point point)
+static void write_last_file(struct ending *ending)
 {
-    const struct generation *job = &shard->job;
-    if (job->evictions > 0)
-        return true;
-    bool unmoved = point.step == job->start.step && (point.step == 0 || job->restored.job);
-    return !unmoved && !catalog_has(&shard->catalog, shard_part(shard, point));
+    const struct generation *generation = ending->roster->generation;
+    struct point point = generation->reached;
+    lanes_progress(generation->lanes, &point);
+    bool unmoved =
+        point.step == generation->start.step && (point.step == 0 || generation->restored.job);
+    if (ending->roster->evictions > 0 ||
+        !(unmoved ||
+          catalog_has(&ending->barriers->files->catalog, generation_part(generation, point))))
+        barriers_begin(ending->barriers, (struct barrier){OWN_SERIAL, point, true});
 }
 
 /* With workers, the last checkpoint is a barrier like any other. Without them no value changes any
  * more, and each shard writes what it has unasked: see part_serves(). */
-static bool is_ready_to_exit(struct shard *shard)
+static bool is_ready_to_close(struct ending *ending)
 {
-    struct termination *termination = &shard->termination;
-    bool late = shard->now_ms >= termination->deadline_ms;
-    if (!shard->config.disk || !shard_runs(shard))
-        return !shard_is_busy(shard);
-    bool settled = termination->saved && !shard->job.barrier_open;
-    if (shard->worker_count > 0 && !late && !settled)
+    const struct barriers *barriers = ending->barriers;
+    const struct roster *roster = ending->roster;
+    bool late = ending->env->clock->now_ms >= ending->closing.deadline_ms;
+    if (!ending->env->config->disk || !generation_runs(roster->generation))
+        return !is_busy(ending);
+    bool settled = barriers->tried_since_mark && !barriers->newest.open;
+    if (roster->trainers > 0 && !late && !settled)
         return false;
     /* Workers who took their leave may not have carried the barrier. Lost ones saw a shard exit. */
-    bool done = settled || (termination->saved && !shard->job.left_in_order);
-    if (shard->worker_count == 0 && !done && !termination->tried_alone && !shard->job.snapshot &&
-        !shard_is_busy(shard)) {
-        termination->tried_alone = true;
-        struct point point = shard->job.reached;
-        lanes_progress(shard, &point);
-        if (shard->phase == PB__PHASE__ENDED)
-            custody_retry(shard);
-        else if (needs_last_file(shard, point))
-            snapshots_begin(shard, (struct barrier){OWN_SERIAL, point, true});
+    bool done = settled || (barriers->tried_since_mark && !roster->left_in_order);
+    if (roster->trainers == 0 && !done && !ending->closing.tried_alone &&
+        !barriers->snapshots->filling && !is_busy(ending)) {
+        ending->closing.tried_alone = true;
+        if (phase_of(ending) == PB__PHASE__ENDED)
+            custody_retry(ending->custody);
+        else
+            write_last_file(ending);
     }
-    return !shard_is_busy(shard) && (late || !shard->job.snapshot);
+    return !is_busy(ending) && (late || !barriers->snapshots->filling);
 }
 
-/* Without a signal nothing forces the exit, so a job whose last file failed stays, for another try.
- */
-static void end_termination(struct shard *shard)
+/* Without a signal nothing forces it, so a job whose last file failed stays for another try. */
+bool ending_has_closed(struct ending *ending, int *status)
 {
-    struct termination *termination = &shard->termination;
-    struct generation *job = &shard->job;
-    bool failed = termination->saved && shard->checkpoint_failure.text[0];
-    if (failed && !termination->signalled && shard->phase == PB__PHASE__READY) {
-        job->barrier.serial = termination->old_serial;
-        job->barrier_open = false;
-        job->exit_failed = true;
-        job->deserted_ms = shard->stop_idle_ms = 0;
-        *termination = (struct termination){0};
-        return;
+    if (!ending->closing.begun || !is_ready_to_close(ending))
+        return false;
+    const struct log *log = ending->env->log;
+    bool tried = ending->barriers->tried_since_mark, runs = phase_of(ending) == PB__PHASE__READY;
+    bool failed = tried && ending->barriers->checkpoint_failure.text[0];
+    if (failed && !ending->closing.signalled && runs) {
+        barriers_rewind(ending->barriers);
+        ending->last_file_failed = true;
+        ending->deserted_ms = ending->stop_idle_ms = 0;
+        ending->closing = (struct closing){0};
+        return false;
     }
-    if (shard->phase == PB__PHASE__ENDED)
-        failed = custody_holds(shard);
-    if (failed && shard->phase == PB__PHASE__ENDED)
-        log_error(shard->log,
-                  "discarding the final values of job %016" PRIx64 ", which were not stored",
-                  job->start.job);
-    if (shard->config.disk && shard->phase == PB__PHASE__READY && shard->worker_count > 0 &&
-        !termination->saved)
-        log_warning(shard->log, "no checkpoint came about in %d s", TERMINATION_MS / 1000);
-    shard->exited = true;
-    ending_drop_sessions(shard);
-    shard->config.host->exit(shard->config.host, failed ? EXIT_FAILURE : termination->status);
+    if (phase_of(ending) == PB__PHASE__ENDED)
+        failed = custody_holds(ending->custody);
+    if (failed && phase_of(ending) == PB__PHASE__ENDED)
+        log_error(log, "discarding the final values of job %016" PRIx64 ", which were not stored",
+                  ending->roster->generation->start.job);
+    if (ending->env->config->disk && runs && ending->roster->trainers > 0 && !tried)
+        log_warning(log, "no checkpoint came about in %d s", TERMINATION_MS / 1000);
+    *status = failed ? EXIT_FAILURE : ending->closing.status;
+    return true;
 }
 
 /* ---- Events */
 
-static void let_go(struct shard *shard)
-{
-    bool missed =
-        shard->checkpoint_failure.text[0] && shard->config.disk && shard->config.disk->named;
-    custody_let_go(shard);
-    lifecycle_free(shard);
-    if (shard->config.exit_when_done || shard->stop_requested)
-        begin_termination(shard, missed ? EXIT_FAILURE : EXIT_SUCCESS);
-    else if (!shard->termination.begun)
-        log_info(shard->log, "waiting for the next job");
-}
-
 /* With no worker to carry the end, psctl does. If it cannot, each shard writes its last file. */
-static void stop_without_workers(struct shard *shard)
+bool ending_must_end(struct ending *ending)
 {
-    bool runs = shard->phase == PB__PHASE__READY;
-    bool waited = shard->stop_idle_ms >= shard->config.timeout_ms;
-    if (!runs || waited || (shard->stops_alone && !shard->job.exit_failed))
-        begin_termination(shard, EXIT_SUCCESS);
-    else if (shard->config.index == 0 && !shard->stops_alone && !shard->termination.begun)
-        lifecycle_end(shard, lifecycle_point(shard));
+    if (!ending->stop_requested || ending->roster->trainers > 0 ||
+        phase_of(ending) == PB__PHASE__ENDED)
+        return false;
+    if (phase_of(ending) != PB__PHASE__READY ||
+        ending->stop_idle_ms >= ending->env->config->timeout_ms ||
+        (ending->stops_alone && !ending->last_file_failed))
+        begin_closing(ending, EXIT_SUCCESS);
+    return ending->roster->queue && !ending->stops_alone && !ending->closing.begun;
 }
 
-void ending_settle(struct shard *shard)
+bool ending_lets_go(struct ending *ending)
 {
-    if (shard->exited)
-        return;
-    if (shard->stop_requested && shard->worker_count == 0 && shard->phase != PB__PHASE__ENDED)
-        stop_without_workers(shard);
-    if (is_at_rest(shard) && !custody_holds(shard))
-        let_go(shard);
-    if (shard->termination.begun && is_ready_to_exit(shard))
-        end_termination(shard);
+    const struct shard_config *config = ending->env->config;
+    if (!is_at_rest(ending) || custody_holds(ending->custody))
+        return false;
+    bool missed =
+        ending->barriers->checkpoint_failure.text[0] && config->disk && config->disk->named;
+    custody_let_go(ending->custody);
+    if (config->exit_when_done || ending->stop_requested)
+        begin_closing(ending, missed ? EXIT_FAILURE : EXIT_SUCCESS);
+    else if (!ending->closing.begun)
+        log_info(ending->env->log, "waiting for the next job");
+    return true;
 }
 
-void ending_request_stop(struct session *session, const Pb__Stop *stop)
+void ending_request_stop(struct ending *ending, bool alone)
 {
-    struct shard *shard = session->shard;
-    if (!stop->alone)
-        snapshots_subscribe(session);
-    if (shard->stop_requested)
-        return;
-    log_info(shard->log, "%s asks to stop", session->name);
-    shard->stop_requested = true;
-    report_to_followers(shard);
-    report_heartbeats(shard); /* it may exit before the next tick */
-    shard->stops_alone = stop->alone;
-    shard->job.standstill.held_ms = 0;
-    if (shard_has_queue(shard)) {
-        shard->queue.stopped = true;
-        queue_advance(&shard->queue, shard->now_ms);
+    ending->stop_requested = true;
+    ending->stops_alone = alone;
+}
+
+void ending_signal(struct ending *ending)
+{
+    begin_closing(ending, EXIT_SUCCESS);
+    ending->closing.signalled = true;
+}
+
+void ending_tick(struct ending *ending, uint64_t awake_ms)
+{
+    const struct shard_config *config = ending->env->config;
+    bool empty = ending->roster->trainers == 0;
+    ending->stop_idle_ms = empty && ending->stop_requested ? ending->stop_idle_ms + awake_ms : 0;
+    bool deserted = config->exit_when_done && empty && ending->env->budget->had_workers &&
+                    phase_of(ending) != PB__PHASE__EMPTY && phase_of(ending) != PB__PHASE__ENDED;
+    EACH_SESSION(session, ending->barriers->sessions)
+        deserted &= session->joined; /* a worker may be waiting for another shard */
+    ending->deserted_ms = deserted ? ending->deserted_ms + awake_ms : 0;
+    if (!ending->closing.begun && ending->deserted_ms >= 2 * (uint64_t)config->timeout_ms) {
+        log_error(ending->env->log, "the job is unfinished, and no worker has come back in %g s",
+                  2.0 * config->timeout_ms / 1000);
+        begin_closing(ending, EXIT_FAILURE);
     }
-}
-
-void ending_tick(struct shard *shard, uint64_t awake_ms)
-{
-    bool idle = shard->stop_requested && shard->worker_count == 0;
-    shard->stop_idle_ms = idle ? shard->stop_idle_ms + awake_ms : 0;
-    bool deserted = shard->had_workers && shard->worker_count == 0 &&
-                    shard->phase != PB__PHASE__EMPTY && shard->phase != PB__PHASE__ENDED;
-    for (const struct session *session = shard->sessions; session; session = session->next)
-        deserted &= session->state != SESSION_OPEN; /* a worker may be waiting for another shard */
-    shard->job.deserted_ms = deserted ? shard->job.deserted_ms + awake_ms : 0;
-    if (shard->config.exit_when_done && !shard->termination.begun &&
-        shard->job.deserted_ms >= 2 * (uint64_t)shard->config.timeout_ms) {
-        log_error(shard->log, "the job is unfinished, and no worker has come back in %g s",
-                  2.0 * shard->config.timeout_ms / 1000);
-        begin_termination(shard, EXIT_FAILURE);
-    }
-}
-
-void shard_terminate(struct shard *shard)
-{
-    begin_termination(shard, EXIT_SUCCESS);
-    shard->termination.signalled = true;
-    ending_settle(shard);
 }

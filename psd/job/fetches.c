@@ -1,36 +1,67 @@
-/* Sends a snapshot or a checkpoint's file to psctl, or to a worker that deals it anew. */
-#include "psd/job/shard_state.h"
+#include "psd/job/fetches.h"
 
-static void end_fetch(struct session *session, struct point point, const char *failure)
+#include <stdlib.h>
+
+#include "proto/piece.h"
+
+struct fetch {
+    struct fetch *next;
+    struct session *session;
+    bool wants_snapshot, with_state;
+    struct snapshot *source; /* NULL until there is one */
+    uint32_t next_chunk;
+    struct gather gather;
+};
+
+static struct fetch **find(struct fetches *fetches, const struct session *session)
+{
+    struct fetch **link = &fetches->first;
+    while (*link && (*link)->session != session)
+        link = &(*link)->next;
+    return link;
+}
+
+void fetches_forget_session(struct fetches *fetches, const struct session *session)
+{
+    struct fetch **link = find(fetches, session), *fetch = *link;
+    if (!fetch)
+        return;
+    *link = fetch->next;
+    snapshot_release(fetch->source);
+    free(fetch);
+}
+
+static void end(struct fetches *fetches, struct session *session, struct point point,
+                const char *failure)
 {
     Pb__Point where = point_message(point);
     Pb__Fetched fetched = PB__FETCHED__INIT;
     fetched.point = &where;
     fetched.failure = (char *)failure;
-    channel_send(session->channel, &fetched.base);
-    struct snapshot *source = session->fetch.source;
-    session->fetch.source = NULL;
-    session->fetch.wants_snapshot = false;
-    snapshot_release(source);
+    session_send(session, &fetched.base);
+    fetches_forget_session(fetches, session);
 }
 
-static void begin_fetch(struct session *session, struct snapshot *source)
+static void answer(struct fetches *fetches, struct fetch *fetch, struct snapshot *source,
+                   const char *failure)
 {
-    source->holders++;
-    session->fetch.source = source;
-    session->fetch.wants_snapshot = false;
-    session->fetch.next_chunk = 0;
-    channel_wake(session->channel);
+    if (!source || !fetch->session->channel) {
+        end(fetches, fetch->session, (struct point){0}, failure);
+        return;
+    }
+    fetch->source = snapshot_hold(source);
+    fetch->wants_snapshot = false;
+    channel_wake(fetch->session->channel);
 }
 
-bool fetches_send_piece(struct session *session)
+bool fetches_send_piece(struct fetches *fetches, struct session *session)
 {
-    struct fetch *fetch = &session->fetch;
-    if (!fetch->source)
+    struct fetch *fetch = *find(fetches, session);
+    if (!fetch || !fetch->source)
         return false;
     const struct tensors *tensors = fetch->source->tensors;
     if (fetch->next_chunk == tensors->chunk_count) {
-        end_fetch(session, tensors->part.point, "");
+        end(fetches, session, tensors->part.point, "");
         return true;
     }
     piece_send(tensors, fetch->next_chunk++, fetch->with_state ? tensors->array_count : 1,
@@ -38,79 +69,69 @@ bool fetches_send_piece(struct session *session)
     return false;
 }
 
-void fetches_answer(struct shard *shard, struct snapshot *snapshot, const char *failure)
+void fetches_answer(struct fetches *fetches, struct snapshot *snapshot, const char *failure)
 {
-    for (struct session *session = shard->sessions; session; session = session->next) {
-        if (session->fetch.wants_snapshot && snapshot)
-            begin_fetch(session, snapshot);
-        else if (session->fetch.wants_snapshot)
-            end_fetch(session, (struct point){0}, failure);
+    for (struct fetch *fetch = fetches->first, *next = NULL; fetch; fetch = next) {
+        next = fetch->next;
+        if (fetch->wants_snapshot)
+            answer(fetches, fetch, snapshot, failure);
     }
 }
 
-bool fetches_await_snapshot(const struct shard *shard)
+bool fetches_await_snapshot(const struct fetches *fetches)
 {
-    for (const struct session *session = shard->sessions; session; session = session->next) {
-        if (session->fetch.wants_snapshot)
-            return true;
-    }
-    return false;
+    const struct fetch *fetch = fetches->first;
+    while (fetch && !fetch->wants_snapshot)
+        fetch = fetch->next;
+    return fetch != NULL;
 }
 
-void fetches_load(struct session *session, struct part wanted)
-{
-    struct shard *shard = session->shard;
-    const struct part *file = catalog_serving(&shard->catalog, wanted);
-    struct part part = file ? *file : wanted;
-    shard->loading = true;
-    shard->loading_part = part;
-    shard->loader = session;
-    shard->config.disk->load(shard->config.disk, part);
-}
-
-void fetches_loaded(struct shard *shard, struct session *fetcher, struct tensors *tensors,
+void fetches_loaded(struct fetches *fetches, struct session *fetcher, struct tensors *tensors,
                     const char *failure)
 {
-    struct snapshot *snapshot = snapshot_of(shard, tensors, SNAPSHOT_OF_FILE);
-    if (fetcher && snapshot)
-        begin_fetch(fetcher, snapshot);
-    else if (fetcher)
-        end_fetch(fetcher, (struct point){0}, failure ? failure : "psd is out of memory");
+    struct snapshot *snapshot = snapshot_of_file(fetches->snapshots, tensors);
+    struct fetch *fetch = *find(fetches, fetcher);
+    if (fetch)
+        answer(fetches, fetch, snapshot, failure ? failure : "psd is out of memory");
     snapshot_release(snapshot);
 }
 
 /* No barrier follows the end, and none is needed. */
-static void fetch_final_values(struct session *session)
+static void answer_with_final_values(struct fetches *fetches, struct part part)
 {
-    struct shard *shard = session->shard;
-    session->fetch.wants_snapshot = true;
-    if (shard->job.snapshot)
+    if (fetches->snapshots->filling)
         return;
-    struct snapshot *snapshot = snapshot_in_place(shard, shard_part(shard, shard->job.reached));
-    if (snapshot)
-        snapshot_seal(snapshot);
-    fetches_answer(shard, snapshot, "psd is out of memory");
+    struct snapshot *snapshot = snapshot_in_place(fetches->snapshots, part);
+    fetches_answer(fetches, snapshot, "psd is out of memory");
     snapshot_release(snapshot);
 }
 
-int fetches_receive(struct session *session, const struct frame *frame, struct error *error)
+int fetches_receive(struct fetches *fetches, struct session *session, const struct frame *frame,
+                    struct error *error)
 {
-    struct shard *shard = session->shard;
-    const Pb__Fetch *fetch = frame->header;
-    struct part part = part_from(fetch->part);
-    if (session->fetch.source || session->fetch.wants_snapshot || shard->loader == session)
+    const struct generation *generation = fetches->snapshots->generation;
+    const Pb__Fetch *asked = frame->header;
+    struct part part = part_from(asked->part);
+    struct part final = generation_part(generation, generation->reached);
+    struct fetch **link = find(fetches, session);
+    if (*link || fetches->files->loader == session)
         return frame_unexpected(frame, error);
-    session->fetch.with_state = fetch->part && fetch->with_state;
-    if (shard->phase == PB__PHASE__ENDED &&
-        (!fetch->part || part_equal(part, shard_part(shard, shard->job.reached))))
-        fetch_final_values(session);
-    else if (!fetch->part && shard->phase == PB__PHASE__READY)
-        session->fetch.wants_snapshot = true;
-    else if (!fetch->part)
-        end_fetch(session, (struct point){0}, "it runs no job");
-    else if (shard->loading || !catalog_serving(&shard->catalog, part))
-        end_fetch(session, (struct point){0}, "that file is gone, or another is being read");
+    struct fetch *fetch = *link = calloc(1, sizeof *fetch);
+    if (!fetch)
+        return error_set(error, "out of memory for its request");
+    bool ended = generation->phase == PB__PHASE__ENDED;
+    fetch->session = session;
+    fetch->with_state = asked->part && asked->with_state;
+    fetch->wants_snapshot = !asked->part || (ended && part_equal(part, final));
+    if (fetch->wants_snapshot && ended)
+        answer_with_final_values(fetches, final);
+    else if (fetch->wants_snapshot && generation->phase != PB__PHASE__READY)
+        answer(fetches, fetch, NULL, "it runs no job");
+    else if (fetch->wants_snapshot)
+        return 0;
+    else if (fetches->files->loading || !catalog_serving(&fetches->files->catalog, part))
+        answer(fetches, fetch, NULL, "that file is gone, or another is being read");
     else
-        fetches_load(session, part);
+        files_load(fetches->files, session, part);
     return 0;
 }

@@ -1,262 +1,288 @@
-/* Calls from a shard into its lanes, each on the lane's own thread. None is on the hot path. */
+/* Each static function runs on a lane's thread, and touches only its `struct call`. */
+#include "psd/job/lanes.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
 #include "proto/pages.h"
-#include "psd/job/shard_state.h"
+#include "psd/lane/trace_ring.h"
 
 struct call {
-    struct shard *shard;
-    uint32_t index;
-    struct lane **lane;
     void (*run)(struct call *call);
+    const struct shard_config *config;
+    uint32_t index;
+    struct lane *lane;
 
-    uint32_t worker;
-    bool failed;
-    const char *name;
-    struct channel *channel;
-    struct error *reason;
-    const Pb__Roster *roster;
-    const struct barrier *barrier;
-    struct tensors *copy;
+    uint32_t worker, count, room;
+    uint64_t number;
+    bool flag;
+    const char *text;
+    const void *given;
+    void *object;
+    struct point point;
+    struct peer_report *reports;
+    struct traffic traffic;
     enum snapshot_state state;
-    struct point *point;
-    struct session *session;
-    struct traffic *traffic;
-    void (*report)(void *, const struct peer_report *);
-    void (*visit)(struct lane *, void *);
-    void *context;
 };
 
-static void run_call(void *argument)
+static void run_call(void *call)
 {
-    struct call *call = argument;
-    call->run(call);
+    ((struct call *)call)->run(call);
 }
 
-static void on_one(struct shard *shard, uint32_t index, void (*run)(struct call *),
-                   struct call *call)
+static void on_one(struct lanes *lanes, uint32_t index, struct call *call)
 {
-    call->shard = shard;
+    call->config = lanes->env->config;
     call->index = index;
-    call->lane = &shard->lanes[index];
-    call->run = run;
-    shard->config.host->on_lane(shard->config.host, index, run_call, call);
+    call->lane = lanes->each[index];
+    call->config->host->on_lane(call->config->host, index, run_call, call);
 }
 
-static void on_each(struct shard *shard, void (*run)(struct call *), struct call *call)
+static void on_each(struct lanes *lanes, struct call *call)
 {
-    for (uint32_t i = 0; i < shard->config.lane_count && shard->lanes[i]; i++)
-        on_one(shard, i, run, call);
+    for (uint32_t i = 0; i < lanes->count; i++)
+        on_one(lanes, i, call);
 }
 
-static void wake_shard(void *context)
+void lanes_wake(struct lanes *lanes)
 {
-    struct shard_host *host = context;
+    struct shard_host *host = lanes->env->config->host;
+    lanes->woken = true;
     host->wake(host);
+}
+
+bool lanes_take_wake(struct lanes *lanes)
+{
+    return atomic_exchange(&lanes->woken, false);
+}
+
+static void wake(void *lanes)
+{
+    lanes_wake(lanes);
 }
 
 static void start(struct call *call)
 {
-    const struct shard *shard = call->shard;
-    *call->lane = lane_create(&(struct lane_config){
-        .live = shard->live,
-        .narrowed = shard->narrowed,
-        .index = call->index,
-        .lane_count = shard->config.lane_count,
-        .log = shard->log,
-        .now_ns = shard->config.now_ns,
-        .thread_cpu_ns = shard->config.thread_cpu_ns,
-        .wake = wake_shard,
-        .context = shard->config.host,
-    });
-    call->failed = !*call->lane;
+    call->lane = lane_create(call->given);
 }
 
-bool lanes_start(struct shard *shard)
+bool lanes_start(struct lanes *lanes, struct tensors *live)
 {
-    struct call call = {0};
-    if (shard->live->job.spec->wire) {
-        shard->narrowed = pages_alloc(shard->live->elements * sizeof *shard->narrowed);
-        call.failed = !shard->narrowed;
+    const struct shard_config *shard = lanes->env->config;
+    lanes->narrowed_bytes = live->job.spec->wire ? live->elements * sizeof *lanes->narrowed : 0;
+    lanes->narrowed = live->job.spec->wire ? pages_alloc(lanes->narrowed_bytes) : NULL;
+    bool failed = live->job.spec->wire && !lanes->narrowed;
+    while (!failed && lanes->count < shard->lane_count) {
+        struct lane_config config = {
+            .live = live,
+            .narrowed = lanes->narrowed,
+            .index = lanes->count,
+            .lane_count = shard->lane_count,
+            .log = lanes->env->log,
+            .now_ns = shard->now_ns,
+            .thread_cpu_ns = shard->thread_cpu_ns,
+            .wake = wake,
+            .context = lanes,
+        };
+        struct call call = {start, .given = &config};
+        on_one(lanes, lanes->count, &call);
+        failed = !call.lane;
+        lanes->each[lanes->count] = call.lane;
+        lanes->count += !failed;
     }
-    for (uint32_t i = 0; i < shard->config.lane_count && !call.failed; i++)
-        on_one(shard, i, start, &call);
-    if (call.failed)
-        lanes_stop(shard);
-    return !call.failed;
+    if (failed)
+        lanes_stop(lanes);
+    return !failed;
+}
+
+static void add_traffic(struct call *call)
+{
+    traffic_add(&call->traffic, lane_traffic(call->lane));
+}
+
+struct traffic lanes_traffic(struct lanes *lanes)
+{
+    struct call call = {add_traffic, .traffic = lanes->past_traffic};
+    on_each(lanes, &call);
+    return call.traffic;
 }
 
 static void stop(struct call *call)
 {
-    traffic_add(&call->shard->counts.traffic, lane_traffic(*call->lane));
-    lane_destroy(*call->lane);
-    *call->lane = NULL;
+    add_traffic(call);
+    lane_destroy(call->lane);
 }
 
-void lanes_stop(struct shard *shard)
+void lanes_stop(struct lanes *lanes)
 {
-    lanes_trace(shard, false);
-    on_each(shard, stop, &(struct call){0});
-    if (shard->narrowed)
-        pages_free(shard->narrowed, shard->live->elements * sizeof *shard->narrowed);
-    shard->narrowed = NULL;
+    struct call call = {stop, .traffic = lanes->past_traffic};
+    lanes_trace(lanes, false);
+    on_each(lanes, &call);
+    lanes->past_traffic = call.traffic;
+    lanes->count = 0;
+    if (lanes->narrowed)
+        pages_free(lanes->narrowed, lanes->narrowed_bytes);
+    lanes->narrowed = NULL;
 }
 
 static void attach(struct call *call)
 {
-    struct shard_host *host = call->shard->config.host;
-    struct channel *channel = host->move(host, call->index, call->channel);
-    call->failed = !channel || !lane_attach(*call->lane, call->worker, call->name, channel);
+    struct shard_host *host = call->config->host;
+    struct channel *channel = host->move(host, call->index, call->object);
+    call->flag = channel && lane_attach(call->lane, call->worker, call->text, channel);
 }
 
-bool lanes_attach(struct shard *shard, uint32_t lane, const struct session *worker,
+bool lanes_attach(struct lanes *lanes, uint32_t lane, uint32_t worker, const char *name,
                   struct channel *channel)
 {
-    struct call call = {.worker = worker->worker, .name = worker->name, .channel = channel};
-    on_one(shard, lane, attach, &call);
-    return !call.failed;
+    struct call call = {attach, .worker = worker, .text = name, .object = channel};
+    on_one(lanes, lane, &call);
+    return call.flag;
 }
 
 static void detach(struct call *call)
 {
-    struct peer_report last = {0};
-    lane_detach(*call->lane, call->session->worker, call->session->expulsion, &last);
-    report_merge(call->session, &last);
+    lane_detach(call->lane, call->worker, call->text, call->reports);
 }
 
-void lanes_detach(struct session *session)
+void lanes_detach(struct lanes *lanes, uint32_t worker, const char *farewell, peer_report_fn last,
+                  void *context)
 {
-    on_each(session->shard, detach, &(struct call){.session = session});
+    for (uint32_t i = 0; i < lanes->count; i++) {
+        struct peer_report report = {0};
+        on_one(lanes, i,
+               &(struct call){detach, .worker = worker, .text = farewell, .reports = &report});
+        last(context, &report);
+    }
 }
 
 static void take_loss(struct call *call)
 {
-    if (call->worker)
-        return;
-    struct peer_report last;
-    call->worker = lane_take_loss(*call->lane, call->reason, &last);
-    struct session *session = call->worker ? workers_find(call->shard, call->worker) : NULL;
-    if (session)
-        report_merge(session, &last);
+    call->worker = lane_take_loss(call->lane, call->object, call->reports);
 }
 
-uint32_t lanes_take_loss(struct shard *shard, struct error *reason)
+uint32_t lanes_take_loss(struct lanes *lanes, struct error *reason, struct peer_report *last)
 {
-    struct call call = {.reason = reason};
-    on_each(shard, take_loss, &call);
+    struct call call = {take_loss, .object = reason, .reports = last};
+    for (uint32_t i = 0; i < lanes->count && !call.worker; i++)
+        on_one(lanes, i, &call);
     return call.worker;
+}
+
+static void tick(struct call *call)
+{
+    lane_tick(call->lane, call->number, data_timeout_ms(call->config->timeout_ms));
+}
+
+void lanes_tick(struct lanes *lanes, uint64_t awake_ms)
+{
+    on_each(lanes, &(struct call){tick, .number = awake_ms});
 }
 
 static void set_roster(struct call *call)
 {
-    lane_set_roster(*call->lane, call->roster);
+    lane_set_roster(call->lane, call->given);
 }
 
-void lanes_set_roster(struct shard *shard, const Pb__Roster *roster)
+void lanes_set_roster(struct lanes *lanes, const Pb__Roster *roster)
 {
-    on_each(shard, set_roster, &(struct call){.roster = roster});
+    on_each(lanes, &(struct call){set_roster, .given = roster});
 }
 
-static void give_barrier(struct call *call)
+static void barrier(struct call *call)
 {
-    /* No worker has heard of a barrier that the shard gives itself. */
-    uint64_t serial = call->barrier->serial == OWN_SERIAL ? 0 : call->barrier->serial;
-    lane_barrier(*call->lane, serial, call->barrier->point, call->copy);
+    lane_barrier(call->lane, call->number, call->point, call->object);
 }
 
-void lanes_barrier(struct shard *shard, const struct barrier *barrier, struct tensors *copy)
+void lanes_barrier(struct lanes *lanes, uint64_t serial, struct point point, struct tensors *copy)
 {
-    on_each(shard, give_barrier, &(struct call){.barrier = barrier, .copy = copy});
+    on_each(lanes, &(struct call){barrier, .number = serial, .point = point, .object = copy});
 }
 
-static void check_snapshot(struct call *call)
+static void copy_some(struct call *call)
 {
-    lane_copy_some(*call->lane);
-    enum snapshot_state state = lane_snapshot_state(*call->lane);
+    lane_copy_some(call->lane);
+    enum snapshot_state state = lane_snapshot_state(call->lane);
     if (call->state != SNAPSHOT_PENDING && state != SNAPSHOT_WHOLE)
         call->state = state;
 }
 
-enum snapshot_state lanes_snapshot_state(struct shard *shard)
+enum snapshot_state lanes_copy_some(struct lanes *lanes)
 {
-    struct call call = {.state = SNAPSHOT_WHOLE};
-    on_each(shard, check_snapshot, &call);
+    struct call call = {copy_some, .state = SNAPSHOT_WHOLE};
+    on_each(lanes, &call);
     return call.state;
 }
 
 static void seal(struct call *call)
 {
-    lane_seal(*call->lane, call->shard->seals > 0);
+    lane_seal(call->lane, call->flag);
 }
 
-void lanes_seal(struct shard *shard)
+void lanes_seal(struct lanes *lanes, bool sealed)
 {
-    on_each(shard, seal, &(struct call){0});
-}
-
-static void destroy_tensors(struct call *call)
-{
-    tensors_destroy(call->copy);
-}
-
-void lanes_destroy_tensors(struct shard *shard, struct tensors *tensors)
-{
-    if (tensors)
-        on_one(shard, 0, destroy_tensors, &(struct call){.copy = tensors});
+    on_each(lanes, &(struct call){seal, .flag = sealed});
 }
 
 static void progress(struct call *call)
 {
-    lane_progress(*call->lane, call->point);
+    lane_progress(call->lane, call->object);
 }
 
-void lanes_progress(struct shard *shard, struct point *point)
+void lanes_progress(struct lanes *lanes, struct point *point)
 {
-    on_each(shard, progress, &(struct call){.point = point});
+    on_each(lanes, &(struct call){progress, .object = point});
 }
 
-static void add_traffic(struct call *call)
+static void keep_report(void *context, const struct peer_report *report)
 {
-    traffic_add(call->traffic, lane_traffic(*call->lane));
+    struct call *call = context;
+    if (call->count < call->room)
+        call->reports[call->count++] = *report;
 }
 
-void lanes_add_traffic(struct shard *shard, struct traffic *sum)
+static void collect_reports(struct call *call)
 {
-    on_each(shard, add_traffic, &(struct call){.traffic = sum});
+    call->count = 0;
+    lane_report(call->lane, keep_report, call);
 }
 
-static void report_peers(struct call *call)
+void lanes_report(struct lanes *lanes, uint32_t most_peers, peer_report_fn report, void *context)
 {
-    lane_report(*call->lane, call->report, call->context);
-}
-
-void lanes_report(struct shard *shard, void (*report)(void *, const struct peer_report *),
-                  void *context)
-{
-    on_each(shard, report_peers, &(struct call){.report = report, .context = context});
-}
-
-static void visit_lane(struct call *call)
-{
-    call->visit(*call->lane, call->context);
-}
-
-void lanes_visit(struct shard *shard, void (*visit)(struct lane *, void *context), void *context)
-{
-    on_each(shard, visit_lane, &(struct call){.visit = visit, .context = context});
+    struct call call = {collect_reports, .room = most_peers};
+    call.reports = calloc(most_peers, sizeof *call.reports);
+    for (uint32_t i = 0; call.reports && i < lanes->count; i++) {
+        on_one(lanes, i, &call);
+        for (uint32_t k = 0; k < call.count; k++)
+            report(context, &call.reports[k]);
+    }
+    free(call.reports);
 }
 
 static void trace(struct call *call)
 {
-    struct trace_ring **ring = &call->shard->rings[call->index];
-    if (call->failed) {
-        trace_ring_destroy(*ring);
-        *ring = NULL;
-    } else if (!*ring) {
-        *ring = trace_ring_create();
-    }
-    lane_trace(*call->lane, *ring);
+    lane_trace(call->lane, call->object);
 }
 
-void lanes_trace(struct shard *shard, bool on)
+void lanes_trace(struct lanes *lanes, bool on)
 {
-    on_each(shard, trace, &(struct call){.failed = !on});
+    for (uint32_t i = 0; i < lanes->count; i++) {
+        struct trace_ring *old = lanes->rings[i];
+        if (on == (old != NULL))
+            continue;
+        lanes->rings[i] = on ? trace_ring_create() : NULL;
+        on_one(lanes, i, &(struct call){trace, .object = lanes->rings[i]});
+        trace_ring_destroy(old);
+    }
+}
+
+static void destroy_tensors(struct call *call)
+{
+    tensors_destroy(call->object);
+}
+
+void lanes_destroy_tensors(struct lanes *lanes, struct tensors *tensors)
+{
+    if (tensors)
+        on_one(lanes, 0, &(struct call){destroy_tensors, .object = tensors});
 }

@@ -1,109 +1,111 @@
-/* A training loop that hangs goes on sending heartbeats. Shard 0 evicts it once the job has stood
- * still for it much longer than a step takes, and much sooner after a request to stop. */
-#include "psd/job/shard_state.h"
+#include "psd/job/overdue.h"
 
 #define USUAL_STEPS 10
 #define USUAL_STEPS_TO_STOP 2
 #define AVERAGED_STEPS 4
 
+/* Those who hold the job up. */
+struct culprits {
+    uint32_t ids[MAX_WORKERS], count;
+};
+
+void overdue_clear(struct overdue *overdue)
+{
+    *overdue = (struct overdue){.ending = overdue->ending};
+}
+
 /* A step that was held up counts too. So a job whose steps are slower than the limit raises it. */
-static void time_steps(struct shard *shard, uint64_t awake_ms)
+static void time_steps(struct overdue *overdue, const struct queue *queue, uint64_t awake_ms)
 {
-    struct standstill *still = &shard->job.standstill;
-    const struct queue *queue = &shard->queue;
-    still->step_ms = still->stepping ? still->step_ms + awake_ms : 0;
-    still->stepping = queue->rostered > 0;
-    if (queue->next_step > still->step && still->step_ms > 0) {
-        uint64_t steps = queue->next_step - still->step;
-        uint64_t each_ms = still->step_ms * (queue->spec->async ? queue->rostered : 1) / steps;
-        uint64_t weight = still->usual_ms ? min_u64(steps, AVERAGED_STEPS) : AVERAGED_STEPS;
-        still->usual_ms =
-            (each_ms * weight + still->usual_ms * (AVERAGED_STEPS - weight)) / AVERAGED_STEPS;
+    overdue->step_ms = overdue->stepping ? overdue->step_ms + awake_ms : 0;
+    overdue->stepping = queue->rostered > 0;
+    if (queue->next_step > overdue->step && overdue->step_ms > 0) {
+        uint64_t steps = queue->next_step - overdue->step;
+        uint64_t each_ms = overdue->step_ms * (queue->spec->async ? queue->rostered : 1) / steps;
+        uint64_t weight = overdue->usual_ms ? min_u64(steps, AVERAGED_STEPS) : AVERAGED_STEPS;
+        overdue->usual_ms =
+            (each_ms * weight + overdue->usual_ms * (AVERAGED_STEPS - weight)) / AVERAGED_STEPS;
     }
-    if (queue->next_step != still->step)
-        still->step_ms = still->held_ms = 0;
-    still->step = queue->next_step;
+    if (queue->next_step != overdue->step)
+        overdue->step_ms = overdue->held_ms = 0;
+    overdue->step = queue->next_step;
 }
 
-/* ---- Who holds the job up. Each marks those, and returns how many they are. */
-
-static void mark_laggard(struct member *member, void *count)
+static void add_culprit(struct member *member, void *context)
 {
-    CONTAINER_OF(member, struct session, member)->overdue = true;
-    ++*(uint32_t *)count;
+    struct culprits *culprits = context;
+    culprits->ids[culprits->count++] = member->id;
 }
 
-static uint32_t mark_in_steps(struct shard *shard)
+static void find_in_steps(const struct ending *ending, struct culprits *culprits)
 {
-    const struct queue *queue = &shard->queue;
-    uint32_t count = 0;
-    queue_visit_laggards(queue, mark_laggard, &count);
-    if (count > 0 || queue_missing(queue, shard->now_ms) > 0)
-        return count;
+    const struct queue *queue = ending->roster->queue;
+    queue_visit_laggards(queue, add_culprit, culprits);
+    if (culprits->count > 0 || queue_missing(queue, ending->env->clock->now_ms) > 0)
+        return;
     /* Nobody is ahead, but a newcomer, or the job's end, may be waiting for all of them. */
-    bool awaited = shard->stop_requested;
+    bool awaited = ending->stop_requested;
     for (uint32_t i = 0; i < queue->member_count; i++)
         awaited |= queue->members[i]->asking;
     for (uint32_t i = 0; i < queue->member_count && awaited; i++) {
         struct member *member = queue->members[i];
         if (!member->asking &&
-            (member->first_step != NO_STEP || queue->spec->async || shard->stop_requested))
-            mark_laggard(member, &count);
+            (member->first_step != NO_STEP || queue->spec->async || ending->stop_requested))
+            add_culprit(member, culprits);
     }
-    return count;
 }
 
 /* One that has the final values may be saving them, so it is given all the time that nobody else
  * needs. */
-static uint32_t mark_at_end(struct shard *shard)
+static void find_at_end(const struct ending *ending, struct culprits *culprits)
 {
-    bool needed = shard->stop_requested;
-    for (const struct session *session = shard->sessions; session; session = session->next)
-        needed |= session->state == SESSION_OPEN && session->has_seat;
-    uint32_t count = 0;
-    for (struct session *session = shard->sessions; session; session = session->next) {
-        session->overdue = session->state == SESSION_ATTACHED &&
-                           (needed || (shard->config.exit_when_done && !session->done));
-        count += session->overdue;
+    bool needed = ending->stop_requested;
+    EACH_SESSION(session, ending->barriers->sessions)
+        needed |= !session->joined && session->has_seat;
+    for (uint32_t i = 0; i < ending->roster->count; i++) {
+        const struct worker *worker = ending->roster->workers[i];
+        if (needed || (ending->env->config->exit_when_done && !worker->session->done))
+            culprits->ids[culprits->count++] = worker->id;
     }
-    return count;
 }
 
-/* ---- Evicting */
-
-static uint64_t limit_ms(const struct session *session)
+static uint64_t limit_ms(const struct overdue *overdue, const struct worker *worker)
 {
-    const struct shard *shard = session->shard;
-    const struct shard_config *config = &shard->config;
-    uint64_t usual_ms = shard->job.standstill.usual_ms;
-    if (shard->stop_requested && !(session->stores && session->done))
+    const struct shard_config *config = overdue->ending->env->config;
+    if (overdue->stopping && !(worker->stores && worker->session->done))
         return max_u64(min_u64(config->timeout_ms, config->step_timeout_ms),
-                       USUAL_STEPS_TO_STOP * usual_ms);
-    return max_u64(config->step_timeout_ms, USUAL_STEPS * usual_ms);
+                       USUAL_STEPS_TO_STOP * overdue->usual_ms);
+    return max_u64(config->step_timeout_ms, USUAL_STEPS * overdue->usual_ms);
 }
 
-void overdue_tick(struct shard *shard, uint64_t awake_ms)
+void overdue_tick(struct overdue *overdue, uint64_t awake_ms,
+                  void (*expel)(void *context, struct worker *worker, const char *reason),
+                  void *context)
 {
-    struct standstill *still = &shard->job.standstill;
-    if (!shard_has_queue(shard))
+    const struct ending *ending = overdue->ending;
+    if (!ending->roster->queue)
         return;
-    time_steps(shard, awake_ms);
-    for (struct session *session = shard->sessions; session; session = session->next)
-        session->overdue = false;
-    uint32_t count = shard->phase == PB__PHASE__ENDED ? mark_at_end(shard) : mark_in_steps(shard);
-    uint64_t held_ms = still->held_ms = count > 0 && !shard->seals ? still->held_ms + awake_ms : 0;
-    for (struct session *session = shard->sessions, *next = NULL; session; session = next) {
-        next = session->next;
-        if (!session->overdue || held_ms < limit_ms(session))
+    time_steps(overdue, ending->roster->queue, awake_ms);
+    struct culprits culprits;
+    culprits.count = 0;
+    bool ended = ending->roster->generation->phase == PB__PHASE__ENDED;
+    (ended ? find_at_end : find_in_steps)(ending, &culprits);
+    /* A request to stop begins the count anew. */
+    uint64_t held_ms = overdue->stopping == ending->stop_requested ? overdue->held_ms : 0;
+    held_ms = culprits.count > 0 && !ending->barriers->snapshots->seals ? held_ms + awake_ms : 0;
+    overdue->held_ms = held_ms;
+    overdue->stopping = ending->stop_requested;
+    for (uint32_t i = 0; i < culprits.count; i++) {
+        struct worker *worker = roster_find(ending->roster, culprits.ids[i]);
+        if (held_ms < limit_ms(overdue, worker))
             continue;
         struct error reason;
-        if (shard->stop_requested)
-            error_format(&reason, "the job is to stop, and it has not in %g s",
-                         (double)held_ms / 1000);
-        else
-            error_format(&reason, "it kept the others waiting for %g s; see psd's --step-timeout",
-                         (double)held_ms / 1000);
-        workers_expel(session, reason.text);
-        still->held_ms = 0;
+        error_format(&reason,
+                     overdue->stopping
+                         ? "the job is to stop, and it has not in %g s"
+                         : "it kept the others waiting for %g s; see psd's --step-timeout",
+                     (double)held_ms / 1000);
+        expel(context, worker, reason.text);
+        overdue->held_ms = 0;
     }
 }

@@ -76,14 +76,6 @@ static void rewind_spares(struct queue *queue)
     }
 }
 
-static uint64_t batch_sum(const struct queue *queue)
-{
-    uint64_t sum = 0;
-    for (uint32_t i = 0; i < queue->member_count; i++)
-        sum += queue->members[i]->samples;
-    return sum;
-}
-
 static void issue(struct queue *queue, struct member *member, struct ticket *ticket)
 {
     ticket->issued = true;
@@ -136,7 +128,7 @@ static void open_step(struct queue *queue)
     common.step = queue->next_step++;
     common.world = queue->holders = queue->member_count;
     common.position = queue->position;
-    common.step_samples = common.stride = batch_sum(queue);
+    common.step_samples = common.stride = queue->batch_sum;
     for (uint32_t rank = 0; rank < common.world; rank++) {
         struct member *member = queue->members[rank];
         struct ticket *ticket = &member->tickets[common.step % 2];
@@ -238,12 +230,11 @@ static void issue_async(struct queue *queue, struct member *member)
     member->tickets[0] = member->tickets[1];
     member->tickets[1].valid = false;
     Pb__Token *token = &member->tickets[0].token;
-    while (queue->members[token->rank] != member)
-        token->rank++;
+    token->rank = member->rank;
     token->world = queue->member_count;
     token->position = token->first_sample;
     token->end_position = token->first_sample + token->samples;
-    token->step_samples = batch_sum(queue);
+    token->step_samples = queue->batch_sum;
     token->held = member->held;
 
     /* The forecast is a reservation. Near the end there is none, so that all finish together. */
@@ -283,6 +274,8 @@ static bool serve(struct queue *queue, struct member *member, uint64_t now_ms)
 
 void queue_advance(struct queue *queue, uint64_t now_ms)
 {
+    if (queue_missing(queue, now_ms) > 0)
+        return;
     /* An answer late in the first round may allow one to an earlier member. */
     for (int round = 0; round < 2; round++) {
         for (uint32_t i = 0; i < queue->member_count; i++) {
@@ -292,12 +285,30 @@ void queue_advance(struct queue *queue, uint64_t now_ms)
     }
 }
 
+void queue_stop(struct queue *queue, uint64_t now_ms)
+{
+    queue->stopped = true;
+    queue_advance(queue, now_ms);
+}
+
+void queue_end(struct queue *queue)
+{
+    queue->over = true;
+}
+
+static void place(struct queue *queue, struct member *member, uint32_t rank)
+{
+    queue->members[rank] = member;
+    member->rank = rank;
+}
+
 void queue_add(struct queue *queue, struct member *member, uint64_t now_ms)
 {
     uint32_t at = queue->member_count++;
     for (; at > 0 && queue->members[at - 1]->id > member->id; at--)
-        queue->members[at] = queue->members[at - 1];
-    queue->members[at] = member;
+        place(queue, queue->members[at - 1], at);
+    place(queue, member, at);
+    queue->batch_sum += member->samples;
     member->first_step = NO_STEP;
     member->held = true; /* the values that it joined with grow old until it starts */
     queue_advance(queue, now_ms);
@@ -339,11 +350,10 @@ static void hand_back(struct queue *queue, const Pb__Token *token)
 
 void queue_remove(struct queue *queue, struct member *member, uint64_t used, uint64_t now_ms)
 {
-    uint32_t at = 0;
-    while (queue->members[at] != member)
-        at++;
-    for (queue->member_count--; at < queue->member_count; at++)
-        queue->members[at] = queue->members[at + 1];
+    queue->member_count--;
+    for (uint32_t at = member->rank; at < queue->member_count; at++)
+        place(queue, queue->members[at + 1], at);
+    queue->batch_sum -= member->samples;
     if (is_rostered(member)) {
         queue->rostered--;
         queue->roster_version++;
@@ -357,16 +367,28 @@ void queue_remove(struct queue *queue, struct member *member, uint64_t used, uin
     queue_advance(queue, now_ms);
 }
 
-bool queue_awaits(const struct queue *queue, const struct member *member)
+uint64_t queue_furthest(const struct queue *queue)
+{
+    uint64_t furthest = queue->spec->async ? 0 : queue->next_step;
+    for (uint32_t i = 0; i < queue->member_count; i++)
+        furthest = max_u64(furthest, queue->members[i]->clock);
+    return furthest;
+}
+
+void queue_visit_awaited(const struct queue *queue, void (*visit)(struct member *, void *context),
+                         void *context)
 {
     bool anyone_asks = false;
-    for (uint32_t i = 0; i < queue->member_count; i++)
+    for (uint32_t i = 0; queue->spec->async && i < queue->member_count; i++)
         anyone_asks |= queue->members[i]->asking;
-    if (!anyone_asks || !queue->spec->async || !is_rostered(member))
-        return false;
-    if (is_exhausted(queue))
-        return !member->asking || !member->flushed;
-    return !member->asking && member->clock == slowest_clock(queue);
+    uint64_t slowest = anyone_asks ? slowest_clock(queue) : 0;
+    for (uint32_t i = 0; anyone_asks && i < queue->member_count; i++) {
+        struct member *member = queue->members[i];
+        if (is_rostered(member) &&
+            (is_exhausted(queue) ? !member->asking || !member->flushed
+                                 : !member->asking && member->clock == slowest))
+            visit(member, context);
+    }
 }
 
 void queue_visit_laggards(const struct queue *queue, void (*visit)(struct member *, void *context),

@@ -1,7 +1,7 @@
 /* The token queue of shard 0: it fixes each step's roster, and gives out steps and slices of the
  * data stream. It does no I/O, and calls its hooks from within its own functions. */
-#ifndef PSD_CORE_QUEUE_H
-#define PSD_CORE_QUEUE_H
+#ifndef PSD_JOB_QUEUE_H
+#define PSD_JOB_QUEUE_H
 
 #include <stdbool.h>
 
@@ -24,6 +24,7 @@ struct member {
     uint32_t quorum;          /* a job without a roster waits for this many members, */
     uint64_t quorum_until_ms; /* until then, unless 0 */
 
+    uint32_t rank;       /* among the members */
     uint64_t first_step; /* NO_STEP until it is on a roster */
     uint64_t next_step;  /* sync: the first that it has not been given */
     uint64_t clock;      /* async: how many tokens it has used */
@@ -49,6 +50,7 @@ struct queue {
 
     struct member *members[MAX_WORKERS]; /* by id */
     uint32_t member_count;
+    uint64_t batch_sum;
     uint32_t rostered; /* members that have a first step */
     uint64_t roster_version;
 
@@ -78,14 +80,27 @@ void queue_ask(struct queue *queue, struct member *member, bool flushed, uint64_
  * unknown. The others' slices are given out again. A step that nobody used never happened. */
 void queue_remove(struct queue *queue, struct member *member, uint64_t used, uint64_t now_ms);
 
-/* Answers whoever can be answered. Needed only as time passes, and after setting `stopped`. */
+/* Answers whoever can be answered. Needed only as time passes. */
 void queue_advance(struct queue *queue, uint64_t now_ms);
+
+/* No more steps begin. After the second, nothing is handed back either. */
+void queue_stop(struct queue *queue, uint64_t now_ms);
+void queue_end(struct queue *queue);
 
 /* How many more members the first step is held for. */
 uint32_t queue_missing(const struct queue *queue, uint64_t now_ms);
 
-/* Whether the answers to those who ask depend on this member. */
-bool queue_awaits(const struct queue *queue, const struct member *member);
+/* How far a member has come, and the furthest that any has or could have. */
+static inline uint64_t queue_progress(const struct queue *queue, const struct member *member)
+{
+    return queue->spec->async ? member->clock : member->next_step;
+}
+
+uint64_t queue_furthest(const struct queue *queue);
+
+/* Async: calls `visit` for each member on whom the answers to those who ask depend. */
+void queue_visit_awaited(const struct queue *queue, void (*visit)(struct member *, void *context),
+                         void *context);
 
 /* Calls `visit` for each member that holds up another at this moment. In sync mode that is one that
  * has not asked for the step that another has, whether or not the job has backups. */

@@ -1,314 +1,282 @@
-/* The workers of a running job: attaching, the token queue's messages, leaving and eviction. */
-#include "psd/job/shard_state.h"
+#include "psd/job/workers.h"
 
-struct session *workers_find(const struct shard *shard, uint32_t worker)
-{
-    for (struct session *session = shard->sessions; session; session = session->next) {
-        if (session->state == SESSION_ATTACHED && session->worker == worker)
-            return session;
-    }
-    return NULL;
-}
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "psd/job/report.h"
 
 /* ---- Tokens */
 
-struct roster_room {
-    uint32_t workers[MAX_WORKERS];
-    uint64_t first_steps[MAX_WORKERS];
-};
-
-static Pb__Roster list_roster(const struct queue *queue, struct roster_room *room)
-{
-    Pb__Roster roster = PB__ROSTER__INIT;
-    roster.version = queue->roster_version;
-    roster.workers = room->workers;
-    roster.first_steps = room->first_steps;
-    for (uint32_t i = 0; i < queue->member_count; i++) {
-        if (queue->members[i]->first_step != NO_STEP) {
-            roster.workers[roster.n_workers++] = queue->members[i]->id;
-            roster.first_steps[roster.n_first_steps++] = queue->members[i]->first_step;
-        }
-    }
-    return roster;
-}
-
-static void take_roster(struct shard *shard, const Pb__Roster *roster)
-{
-    if (roster->version > shard->job.roster_version) {
-        shard->job.roster_version = roster->version;
-        lanes_set_roster(shard, roster);
-    }
-}
-
-void workers_send_news(struct session *session)
-{
-    struct shard *shard = session->shard;
-    if (session->roster_sent < shard->queue.roster_version) {
-        struct roster_room room;
-        Pb__Roster roster = list_roster(&shard->queue, &room);
-        roster.stamp = shard->job.stamp;
-        take_roster(shard, &roster);
-        channel_send(session->channel, &roster.base);
-        session->roster_sent = roster.version;
-    }
-    snapshots_send_barrier(session);
-}
-
 static void on_opening(void *context)
 {
-    timing_opening(context);
-    snapshots_at_opening(context);
+    struct job_parts *job = context;
+    watches_note_opening(&job->watches);
+    schedule_at_opening(&job->schedule);
 }
 
-static void on_token(void *context UNUSED, struct member *member, const Pb__Token *token)
+static void on_token(void *context, struct member *member, const Pb__Token *token)
 {
-    struct session *session = CONTAINER_OF(member, struct session, member);
-    timing_token(session);
-    workers_send_news(session);
+    struct job_parts *job = context;
+    struct worker *worker = worker_of(member);
     Pb__Delays delays;
     Pb__Token told = *token;
-    told.delays = delays_of_session(session, &delays);
-    channel_send(session->channel, &told.base);
+    told.delays = watches_note_answer(&job->watches, worker, false, &delays);
+    schedule_send_news(&job->schedule, worker->session);
+    session_send(worker->session, &told.base);
 }
 
 static void on_last(void *context, struct member *member)
 {
-    struct session *session = CONTAINER_OF(member, struct session, member);
-    Pb__Point point = point_message(shard_queue_point(context));
+    struct job_parts *job = context;
+    struct worker *worker = worker_of(member);
+    Pb__Point point = point_message(roster_next_point(&job->roster));
     Pb__Last last = PB__LAST__INIT;
     Pb__Delays delays;
     last.point = &point;
-    last.delays = delays_of_session(session, &delays);
-    timing_pause(context, true);
-    workers_send_news(session);
-    channel_send(session->channel, &last.base);
+    last.delays = watches_note_answer(&job->watches, worker, true, &delays);
+    schedule_send_news(&job->schedule, worker->session);
+    session_send(worker->session, &last.base);
 }
 
-void workers_start_queue(struct shard *shard)
+bool workers_start_queue(struct job_parts *job)
 {
     static const struct queue_hooks hooks = {on_opening, on_token, on_last};
-    queue_init(&shard->queue, shard->live->job.spec, shard->job.start.step,
-               shard->job.start.position, &hooks, shard);
-    shard->queue.stopped = shard->stop_requested;
-}
-
-/* ---- Coming */
-
-static void attach(struct session *session, const Pb__Attach *attach)
-{
-    struct shard *shard = session->shard;
-    uint32_t id = shard->config.index == 0 ? shard->job.last_worker_id + 1 : attach->worker;
-    if (shard->phase != PB__PHASE__READY || attach->stamp != shard->job.stamp || id == 0 ||
-        workers_find(shard, id) || shard->termination.begun) {
-        session_drop(session, false, "the job changed meanwhile");
-        return;
-    }
-    if (shard->worker_count == MAX_WORKERS) {
-        session_drop(session, true, "the job has reached the limit of 4096 workers");
-        return;
-    }
-    session->state = SESSION_ATTACHED;
-    session->worker = shard->job.last_worker_id = id;
-    session->observer = attach->observer;
-    session->stores = attach->stores && !attach->observer;
-    shard->job.custody.promised |= session->stores;
-    shard->worker_count += !attach->observer;
-    shard->had_workers |= !attach->observer;
-    shard->changes += !attach->observer;
-    shard->counts.joins += !attach->observer;
-    lifecycle_release_lead(session);
-    log_info(shard->log, "%s %u (%s) joined from %s", attach->observer ? "observer" : "worker", id,
-             session->name, session->channel->peer);
-    Pb__Attached attached = PB__ATTACHED__INIT;
-    attached.worker = id;
-    channel_send(session->channel, &attached.base);
-}
-
-static int enlist(struct session *session, const Pb__Enlist *enlist, struct error *error)
-{
-    struct shard *shard = session->shard;
-    if (enlist->samples == 0 || enlist->samples > MAX_SAMPLES)
-        return error_set(error, "it asked for batches of %" PRIu64 " samples", enlist->samples);
-    if (enlist->quorum > shard_seats(shard)) {
-        shard_describe_seats(shard, error);
-        error_prepend(error, "the job waits for %u workers", enlist->quorum);
-        workers_evict(session, error->text);
-        session_drop(session, true, error->text);
-        return 0;
-    }
-    session->enlisted = true;
-    session->member = (struct member){
-        .id = session->worker,
-        .samples = enlist->samples,
-        .quorum = enlist->quorum,
-        .quorum_until_ms = enlist->patience_ms ? shard->now_ms + enlist->patience_ms : 0,
-    };
-    channel_send(session->channel, &((Pb__Enlisted)PB__ENLISTED__INIT).base);
-    queue_add(&shard->queue, &session->member, shard->now_ms);
-    return 0;
+    if (!roster_start_queue(&job->roster, &hooks, job))
+        return false;
+    if (job->ending.stop_requested)
+        queue_stop(job->roster.queue, job->env.clock->now_ms);
+    return true;
 }
 
 /* ---- Going */
 
-static void detach(struct session *session, uint64_t used)
+/* With `how`, the log tells of it. */
+static void detach(struct job_parts *job, struct worker *worker, uint64_t used,
+                   enum log_level level, const char *how)
 {
-    struct shard *shard = session->shard;
-    session->state = SESSION_LEFT;
-    shard->worker_count -= !session->observer;
-    if (!session->observer) {
-        shard->job.left_in_order = used != NO_STEP;
-        shard->job.left_ms = shard->now_ms;
-    }
-    shard->connection_count -= (uint32_t)__builtin_popcountll(session->linked_lanes);
-    lanes_detach(session);
-    slices_leave(session);
-    shard->job.late += session->watch.late;
-    shard->job.rejected += session->watch.rejected;
-    shard->counts.late += session->watch.late;
-    shard->counts.rejected += session->watch.rejected;
-    if (session->enlisted && shard_runs(shard) && !shard->exited) {
-        timing_catch_up(shard);
-        if (shard->queue.rostered == (session->member.first_step != NO_STEP))
-            timing_pause(shard, false);
-        queue_remove(&shard->queue, &session->member, used, shard->now_ms);
-        snapshots_tick(shard); /* a barrier may have waited for this worker's next step */
-    }
-    session->enlisted = false;
+    struct worker gone = *worker;
+    lanes_detach(&job->lanes, worker->id, worker->expulsion, watch_merge, worker->watch);
+    slices_forget(&job->slices, worker);
+    watches_note_going(&job->watches, worker);
+    roster_remove(&job->roster, worker, used);
+    free(gone.watch);
+    if (gone.enlisted)
+        schedule_advance(&job->schedule); /* a barrier may have waited for its next step */
+    bool quiet = gone.observer || job->generation.phase == PB__PHASE__ENDED;
+    if (how)
+        log_line(job->env.log, quiet ? LOG_DEBUG : level, "worker %u (%s) %s; %u remain%s", gone.id,
+                 gone.session->name, how, job->roster.trainers,
+                 job->roster.trainers == 1 ? "s" : "");
 }
 
-static void log_going(const struct session *session, enum log_level level, const char *how,
-                      const char *reason)
+static void evict_here(struct job_parts *job, struct worker *worker, const char *reason)
 {
-    const struct shard *shard = session->shard;
-    bool quiet = session->observer || shard->phase == PB__PHASE__ENDED;
-    log_line(shard->log, quiet ? LOG_DEBUG : level, "worker %u (%s) %s%s; %u remain%s",
-             session->worker, session->name, how, reason, shard->worker_count,
-             shard->worker_count == 1 ? "s" : "");
+    struct error how;
+    error_format(&how, "is evicted: %s", reason ? reason : "");
+    if (reason && !worker->observer)
+        roster_count_eviction(&job->roster);
+    detach(job, worker, NO_STEP, LOG_WARNING, reason ? how.text : NULL);
 }
 
-static void count_eviction(const struct session *session)
+void workers_evict(struct job_parts *job, struct worker *worker, const char *reason)
 {
-    session->shard->job.evictions += !session->observer;
-    session->shard->counts.evictions += !session->observer;
-}
-
-void workers_evict(struct session *session, const char *reason)
-{
-    struct shard *shard = session->shard;
-    detach(session, NO_STEP);
-    if (!reason)
-        return;
-    log_going(session, LOG_WARNING, "is evicted: ", reason);
-    count_eviction(session);
     Pb__Evicted evicted = PB__EVICTED__INIT;
-    evicted.worker = session->worker;
-    for (struct session *other = shard->sessions; other; other = other->next) {
-        if (other->state == SESSION_ATTACHED && shard->config.count > 1)
-            channel_send(other->channel, &evicted.base);
-    }
+    evicted.worker = worker->id;
+    evict_here(job, worker, reason);
+    for (uint32_t i = 0; reason && job->env.config->count > 1 && i < job->roster.count; i++)
+        session_send(job->roster.workers[i]->session, &evicted.base);
 }
 
-void workers_expel(struct session *session, const char *reason)
+void workers_expel(void *job, struct worker *worker, const char *reason)
 {
+    struct session *session = worker->session;
     struct error whole;
     error_format(&whole, "psd evicted this worker: %s", reason);
-    session->expulsion = whole.text;
-    report_to_followers(session->shard);
-    workers_evict(session, reason);
-    session_drop(session, false, whole.text);
+    roster_blame(worker, whole.text);
+    report_to_followers(job);
+    workers_evict(job, worker, reason);
+    session_end(session, false, whole.text);
 }
 
-static void hear_of_eviction(struct shard *shard, uint32_t worker)
+void workers_poll(struct job_parts *job)
 {
-    struct session *session = workers_find(shard, worker);
-    if (!session)
-        return;
-    detach(session, NO_STEP);
-    log_going(session, LOG_WARNING, "is evicted: ", "another shard lost it");
-    count_eviction(session);
-    session_drop(session, false, "another shard lost this worker");
+    struct error reason;
+    struct peer_report last;
+    for (uint32_t id = 0; (id = lanes_take_loss(&job->lanes, &reason, &last));) {
+        struct worker *worker = roster_find(&job->roster, id);
+        if (!worker)
+            continue;
+        struct session *session = worker->session;
+        watch_merge(worker->watch, &last);
+        workers_evict(job, worker, reason.text);
+        error_prepend(&reason, "psd lost a data connection of this worker");
+        session_end(session, false, reason.text);
+    }
 }
 
-static int leave(struct session *session, const Pb__Leave *leave, struct error *error)
+void workers_drop_all(struct job_parts *job, const char *reason)
 {
-    struct shard *shard = session->shard;
+    EACH_SESSION(session, &job->sessions) {
+        if (session->joined)
+            session_end(session, false, reason);
+    }
+    while (job->roster.count > 0)
+        workers_evict(job, job->roster.workers[job->roster.count - 1], NULL);
+}
+
+int workers_leave(struct job_parts *job, struct session *session, const struct frame *frame,
+                  bool *ends_job, struct error *error)
+{
+    const Pb__Leave *leave = frame->header;
+    if (!session->worker)
+        return frame_unexpected(frame, error);
     if ((leave->used | leave->horizon | leave->position) >= MAX_COUNTER)
         return error_set(error, "it left at a step that does not exist");
-    bool was_member = session->enlisted;
-    detach(session, leave->used);
-    log_going(session, LOG_INFO, leave->finished ? "has finished" : "has left", "");
-    if (shard->phase == PB__PHASE__READY)
-        point_raise(&shard->job.reached, leave->horizon, leave->position);
-    custody_note_leave(session, leave->stored);
-    if (was_member && leave->finished && shard->queue.member_count == 0)
-        lifecycle_end(shard, shard_queue_point(shard));
-    channel_send(session->channel, &((Pb__Left)PB__LEFT__INIT).base);
+    bool was_member = session->worker->enlisted;
+    detach(job, session->worker, leave->used, LOG_INFO,
+           leave->finished ? "has finished" : "has left");
+    generation_reach(&job->generation, leave->horizon, leave->position);
+    if (leave->stored)
+        custody_note_content(&job->custody, &job->roster);
+    *ends_job = was_member && leave->finished && job->roster.queue->member_count == 0;
     return 0;
 }
 
-static int note_broken(struct session *session, const Pb__Broken *broken, struct error *error)
+/* ---- Coming */
+
+static void attach(struct job_parts *job, struct session *session, const Pb__Attach *attach)
 {
-    const Pb__Job *spec = session->shard->live->job.spec;
+    uint32_t id = job->env.config->index == 0 ? job->roster.last_id + 1 : attach->worker;
+    if (job->generation.phase != PB__PHASE__READY || attach->stamp != job->generation.stamp ||
+        id == 0 || roster_find(&job->roster, id) || job->ending.closing.begun) {
+        session_end(session, false, "the job changed meanwhile");
+        return;
+    }
+    if (job->roster.count == MAX_WORKERS) {
+        session_end(session, true, "the job has reached the limit of 4096 workers");
+        return;
+    }
+    struct watch *watch = calloc(1, sizeof *watch);
+    struct worker *worker = watch ? roster_add(&job->roster, session, id, attach, watch) : NULL;
+    if (!worker) {
+        free(watch);
+        session_end(session, false, "psd is out of memory");
+        return;
+    }
+    if (worker->stores)
+        custody_note_promise(&job->custody);
+    if (!worker->observer)
+        sessions_note_change(&job->sessions);
+    session_subscribe(session, job->generation.stamp);
+    session_release_lead(session);
+    log_info(job->env.log, "%s %u (%s) joined from %s", attach->observer ? "observer" : "worker",
+             id, session->name, session->channel->peer);
+    Pb__Attached attached = PB__ATTACHED__INIT;
+    attached.worker = id;
+    session_send(session, &attached.base);
+}
+
+static int enlist(struct job_parts *job, struct session *session, const Pb__Enlist *enlist,
+                  struct error *error)
+{
+    if (enlist->samples == 0 || enlist->samples > MAX_SAMPLES)
+        return error_set(error, "it asked for batches of %" PRIu64 " samples", enlist->samples);
+    if (enlist->quorum > budget_max_seats(job->env.budget)) {
+        budget_describe_seats(job->env.budget, error);
+        error_prepend(error, "the job waits for %u workers", enlist->quorum);
+        workers_evict(job, session->worker, error->text);
+        session_end(session, true, error->text);
+        return 0;
+    }
+    session_send(session, &((Pb__Enlisted)PB__ENLISTED__INIT).base);
+    roster_enlist(&job->roster, session->worker, enlist);
+    return 0;
+}
+
+/* ---- Frames */
+
+static int note_broken(struct job_parts *job, struct worker *worker, const Pb__Broken *broken,
+                       struct error *error)
+{
+    const Pb__Job *spec = job->generation.live->job.spec;
     if (broken->variable > spec->n_variables)
         return error_set(error, "it told of a variable that does not exist");
-    session->watch.rejected++;
+    watch_note_rejected(worker->watch);
     if (broken->variable)
-        log_warning(session->shard->log,
+        log_warning(job->env.log,
                     "worker %u's gradient of '%s' in step %" PRIu64
                     " is not finite, and is dropped with the rest of that step",
-                    session->worker, spec->variables[broken->variable - 1]->name, broken->step);
+                    worker->id, spec->variables[broken->variable - 1]->name, broken->step);
     else
-        log_warning(session->shard->log, "worker %u drops its step %" PRIu64 " as not finite",
-                    session->worker, broken->step);
+        log_warning(job->env.log, "worker %u drops its step %" PRIu64 " as not finite", worker->id,
+                    broken->step);
     return 0;
 }
 
-static int receive_news(struct session *session, const struct frame *frame, struct error *error)
+static int receive_from_member(struct job_parts *job, struct worker *worker,
+                               const struct frame *frame, struct error *error)
 {
-    struct shard *shard = session->shard;
-    if (frame->type == MESSAGE_EVICTED) {
-        hear_of_eviction(shard, ((const Pb__Evicted *)frame->header)->worker);
-        return 0;
-    }
-    const Pb__Roster *roster = frame->header;
-    if (roster->n_workers != roster->n_first_steps || shard->config.index == 0)
+    const Pb__Ask *ask = frame->type == MESSAGE_ASK ? frame->header : NULL;
+    if (frame->type == MESSAGE_BROKEN)
+        return note_broken(job, worker, frame->header, error);
+    if (!ask && frame->type != MESSAGE_FLUSHED)
         return frame_unexpected(frame, error);
-    if (session_carries_news(session) && roster->stamp == shard->job.stamp)
-        take_roster(shard, roster);
+    if (ask || worker->member.asking) {
+        watches_note_ask(&job->watches, worker, ask ? ask->own_ns : 0, !ask);
+        queue_ask(job->roster.queue, &worker->member, !ask || ask->flushed, job->env.clock->now_ms);
+    }
     return 0;
 }
 
-int workers_receive(struct session *session, const struct frame *frame, struct error *error)
+static void hear_of_eviction(struct job_parts *job, const Pb__Evicted *evicted)
 {
-    struct shard *shard = session->shard;
-    bool attached = session->state == SESSION_ATTACHED;
-    if (frame->type == MESSAGE_ATTACH && session->state == SESSION_OPEN) {
-        attach(session, frame->header);
-        return 0;
-    }
-    if (frame->type == MESSAGE_ENLIST && attached && shard_has_queue(shard) && !session->enlisted &&
-        !session->observer)
-        return enlist(session, frame->header, error);
-    if (frame->type == MESSAGE_ASK && session->enlisted) {
-        const Pb__Ask *ask = frame->header;
-        timing_ask(session);
-        delays_note_ask(session, ask->own_ns);
-        queue_ask(&shard->queue, &session->member, ask->flushed, shard->now_ms);
-        return 0;
-    }
-    if (frame->type == MESSAGE_FLUSHED && session->enlisted) {
-        if (session->member.asking) {
-            delays_note_ask(session, 0);
-            queue_ask(&shard->queue, &session->member, true, shard->now_ms);
-        }
-        return 0;
-    }
-    if (frame->type == MESSAGE_BROKEN && session->enlisted)
-        return note_broken(session, frame->header, error);
-    if (frame->type == MESSAGE_LEAVE && attached)
-        return leave(session, frame->header, error);
-    if (frame->type == MESSAGE_ROSTER ||
-        (frame->type == MESSAGE_EVICTED && session->state >= SESSION_ATTACHED))
-        return receive_news(session, frame, error);
-    return frame_unexpected(frame, error);
+    struct worker *worker = roster_find(&job->roster, evicted->worker);
+    if (!worker)
+        return;
+    struct session *session = worker->session;
+    evict_here(job, worker, "another shard lost it");
+    session_end(session, false, "another shard lost this worker");
+}
+
+static void hear_evict(struct job_parts *job, const struct session *asker, const Pb__Evict *evict)
+{
+    struct worker *worker = roster_find(&job->roster, evict->worker);
+    struct error reason;
+    error_format(&reason, "%s asks for that", asker->name);
+    if (worker)
+        workers_expel(job, worker, reason.text);
+}
+
+static int hear_roster(struct job_parts *job, const struct session *session,
+                       const struct frame *frame, struct error *error)
+{
+    const Pb__Roster *news = frame->header;
+    if (news->n_workers != news->n_first_steps || job->env.config->index == 0)
+        return frame_unexpected(frame, error);
+    if (session_carries(session, generation_news(&job->generation)) &&
+        news->stamp == job->generation.stamp)
+        roster_take(&job->roster, news);
+    return 0;
+}
+
+int workers_receive(struct job_parts *job, struct session *session, const struct frame *frame,
+                    struct error *error)
+{
+    struct worker *worker = session->worker;
+    if (frame->type == MESSAGE_ROSTER)
+        return hear_roster(job, session, frame, error);
+    if (frame->type == MESSAGE_ENLIST && worker && job->roster.queue && !worker->enlisted &&
+        !worker->observer)
+        return enlist(job, session, frame->header, error);
+    if (frame->type == MESSAGE_ATTACH && !session->joined)
+        attach(job, session, frame->header);
+    else if (frame->type == MESSAGE_EVICTED && session->joined)
+        hear_of_eviction(job, frame->header);
+    else if (frame->type == MESSAGE_EVICT)
+        hear_evict(job, session, frame->header);
+    else if (worker && worker->enlisted)
+        return receive_from_member(job, worker, frame, error);
+    else
+        return frame_unexpected(frame, error);
+    return 0;
 }

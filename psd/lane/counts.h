@@ -23,20 +23,6 @@ struct worker_counts {
  * That is no worker's fault. */
 #define STANDSTILL_NS ((uint64_t)3000000000)
 
-#define STEP_BUCKETS 17
-
-/* The upper bounds of all buckets but the last, which has none. */
-extern const uint32_t step_bucket_ms[STEP_BUCKETS - 1];
-
-/* Since the shard started, over all its jobs. */
-struct shard_counts {
-    struct traffic traffic;
-    uint64_t generations, joins, evictions;
-    uint64_t late, rejected;
-    uint64_t checkpoints, failed_checkpoints;
-    uint64_t steps[STEP_BUCKETS], step_ns; /* by their duration; shard 0 only */
-};
-
 static inline void traffic_add(struct traffic *sum, struct traffic more)
 {
     sum->gradient_bytes += more.gradient_bytes;

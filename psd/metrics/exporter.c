@@ -16,8 +16,7 @@ static void on_wanted(uv_async_t *async)
     struct exporter *exporter = CONTAINER_OF(async, struct exporter, wanted);
     struct delivery delivery = {0};
     uint64_t began_ns = monotonic_ns();
-    delivery.report =
-        shard_report(exporter->server->shard, &delivery.report_size, &delivery.counts);
+    delivery.report = shard_report(exporter->server->shard, &delivery.report_size);
     delivery.cost_ns = monotonic_ns() - began_ns;
     if (write(exporter->pipe_fds[1], &delivery, sizeof delivery) < 0)
         free(delivery.report);

@@ -6,6 +6,7 @@
 #include <uv.h>
 
 #include "proto/base/text.h"
+#include "psd/job/watch.h"
 
 #define NS_PER_S ((uint64_t)1000000000)
 #define NS_PER_MS ((uint64_t)1000000)
@@ -117,7 +118,7 @@ static void write_process(FILE *out, const struct page_facts *facts)
 
 /* ---- The shard, over all its jobs */
 
-static void write_step_durations(FILE *out, const struct shard_counts *counts)
+static void write_step_durations(FILE *out, const Pb__Totals *counts)
 {
     const char *name = "psd_step_duration_seconds";
     begin(out, name, "histogram", "How long steps took. In async mode a step is one batch.");
@@ -138,16 +139,15 @@ static void write_step_durations(FILE *out, const struct shard_counts *counts)
 
 static void write_totals(FILE *out, const struct page_facts *facts)
 {
-    const struct shard_counts *counts = facts->counts;
+    const Pb__Totals *counts = facts->report->totals;
     single(out, "psd_runs_total", "counter", "Jobs that were started, resumed or recovered.",
            counts->generations);
     single(out, "psd_joins_total", "counter", "Workers that joined.", counts->joins);
     single(out, "psd_evictions_total", "counter", "Workers that died, hung or were cut off.",
            counts->evictions);
     single(out, "psd_gradient_bytes_total", "counter", "Gradients that came in.",
-           counts->traffic.gradient_bytes);
-    single(out, "psd_value_bytes_total", "counter", "Values that went out.",
-           counts->traffic.value_bytes);
+           counts->gradient_bytes);
+    single(out, "psd_value_bytes_total", "counter", "Values that went out.", counts->value_bytes);
     const char *name = "psd_dropped_gradients_total";
     begin(out, name, "counter", "Steps of a worker in which a gradient of it was dropped.");
     fprintf(out, "%s{reason=\"late\"} %" PRIu64 "\n", name, counts->late);

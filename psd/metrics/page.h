@@ -11,7 +11,6 @@
 struct page_facts {
     const struct shard_config *config;
     const Pb__ShardReport *report;
-    const struct shard_counts *counts;
     uint64_t started_ns; /* on the report's clock */
 };
 

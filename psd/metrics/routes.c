@@ -15,8 +15,8 @@
 /* For a lack of memory it answers nobody. */
 static void serve_page(struct routes *routes, const struct delivery *delivery)
 {
-    Pb__ShardReport *report =
-        delivery->report ? pb__shard_report__unpack(NULL, delivery->report_size, delivery->report)
+    Pb__JobReports *report =
+        delivery->report ? pb__job_reports__unpack(NULL, delivery->report_size, delivery->report)
                          : NULL;
     if (!report)
         return;
@@ -25,8 +25,7 @@ static void serve_page(struct routes *routes, const struct delivery *delivery)
     struct evbuffer *page = evbuffer_new();
     FILE *out = page ? open_memstream(&text, &size) : NULL;
     if (out) {
-        page_write(out, &(struct page_facts){routes->config, report, &delivery->counts,
-                                             routes->started_ns});
+        page_write(out, &(struct page_facts){routes->config, report->jobs[0], routes->started_ns});
         bool whole = !ferror(out);
         if (fclose(out) == 0 && whole && evbuffer_add(page, text, size) == 0)
             http_answer_waiting(&routes->http, PAGE_TYPE, page);
@@ -34,7 +33,7 @@ static void serve_page(struct routes *routes, const struct delivery *delivery)
     if (page)
         evbuffer_free(page);
     free(text);
-    pb__shard_report__free_unpacked(report, NULL);
+    pb__job_reports__free_unpacked(report, NULL);
 }
 
 static void on_delivered(int fd, short events UNUSED, void *context)

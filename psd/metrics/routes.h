@@ -12,7 +12,6 @@
 struct delivery {
     uint8_t *report;
     size_t report_size;
-    struct shard_counts counts;
     uint64_t cost_ns;
 };
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "psd/psctl/resting.h"
-#include "psd/store/checkpoint.h"
+#include "psd/store/export.h"
 
 #define EXPORT_TRIES 5
 #define RECHECK_TICKS 20

@@ -8,7 +8,7 @@
 
 #include "proto/base/flags.h"
 #include "psd/psctl/commands.h"
-#include "psd/store/checkpoint.h"
+#include "psd/store/export.h"
 
 enum verb {
     VERB_STATUS,
@@ -119,7 +119,7 @@ static int export_folders(const struct request *request, struct error *error)
 {
     struct point point;
     if (checkpoint_export_folders(request->file, request->folders.items, request->folders.count,
-                                  &request->log, &point, error) < 0)
+                                  DEFAULT_JOB, &request->log, &point, error) < 0)
         return -1;
     print_exported(point, request->file);
     return 0;

@@ -1,399 +1,329 @@
-#include <stdio.h>
+#include "psd/shard/shard.h"
+
 #include <stdlib.h>
+#include <string.h>
 
-#include "psd/job/shard_state.h"
+#include "psd/job/job.h"
+#include "psd/shard/guests.h"
 
-#define MAX_STRANGER_LINES 10 /* in a tick; a flood of strangers must not fill the disk */
-#define SPARE_CONNECTIONS 2   /* for psctl, and for a refusal to be heard */
+#define REMEMBERED_JOBS 256 /* that have ended, and left no file */
 
-/* ---- Sessions */
-
-static void free_session(struct session *session)
-{
-    struct shard *shard = session->shard;
-    struct session **link = &shard->sessions;
-    while (*link != session)
-        link = &(*link)->next;
-    *link = session->next;
-    shard->connection_count--;
-    shard->seats -= session->has_seat;
-    lifecycle_release_lead(session);
-    if (shard->job.seeder == session)
-        shard->job.seeder = NULL;
-    if (shard->loader == session)
-        shard->loader = NULL;
-    snapshot_release(session->fetch.source);
-    free(session);
-}
-
-void session_drop(struct session *session, bool permanent, const char *reason)
-{
-    channel_refuse(session->channel, permanent, "%s", reason);
-    if (session->state == SESSION_ATTACHED)
-        workers_evict(session, NULL);
-    free_session(session);
-}
-
-void shard_broadcast(struct shard *shard, const ProtobufCMessage *message)
-{
-    for (struct session *session = shard->sessions; session; session = session->next) {
-        if (session_carries_news(session))
-            channel_send(session->channel, message);
-    }
-}
-
-static void log_stranger(struct session *session, const char *reason)
-{
-    struct shard *shard = session->shard;
-    bool flooded = shard->strangers++ >= MAX_STRANGER_LINES;
-    log_line(shard->log, flooded ? LOG_DEBUG : LOG_WARNING, "closed the connection from %s: %s",
-             session->channel->peer, reason);
-}
-
-/* For a client that waits, and so tries again and again. */
-static void log_seldom(struct session *session, const char *reason)
-{
-    struct shard *shard = session->shard;
-    if (shard->now_ms < shard->refusals_quiet_until_ms)
-        return;
-    shard->refusals_quiet_until_ms = shard->now_ms + REMINDER_MS;
-    log_stranger(session, reason);
-}
-
-static void lose_session(void *owner, enum loss loss, const char *reason)
-{
-    struct session *session = owner;
-    struct shard *shard = session->shard;
-    if (session->state == SESSION_ATTACHED)
-        workers_evict(session, reason);
-    else if (loss == LOSS_SECRET)
-        log_seldom(session, reason);
-    else if (loss != LOSS_BROKEN)
-        log_stranger(session, reason);
-    free_session(session);
-    ending_settle(shard);
-}
-
-uint32_t shard_seats(const struct shard *shard)
-{
-    return (shard->config.max_connections - SPARE_CONNECTIONS) / (1 + shard->config.lane_count);
-}
-
-void shard_describe_seats(const struct shard *shard, struct error *text)
-{
-    uint32_t seats = shard_seats(shard);
-    error_format(text,
-                 "psd's limit of %" PRIu64 " open files leaves room for %u worker%s; raise its "
-                 "ulimit -n, or lower its --threads",
-                 shard->config.max_descriptors, seats, plural(seats));
-}
-
-/* A worker is let in only if its data connections will be. */
-static void welcome(struct session *session, const Pb__Open *open)
-{
-    struct shard *shard = session->shard;
-    const struct shard_config *config = &shard->config;
-    if (open->is_worker && shard->seats >= shard_seats(shard)) {
-        struct error reason;
-        shard_describe_seats(shard, &reason);
-        log_seldom(session, reason.text);
-        session_drop(session, true, reason.text);
-        return;
-    }
-    session->has_seat = open->is_worker;
-    shard->seats += open->is_worker;
-    session->state = SESSION_OPEN;
-    snprintf(session->name, sizeof session->name, "%s", open->name);
-    Pb__Welcome message = PB__WELCOME__INIT;
-    message.shard = config->index;
-    message.shards = config->count;
-    message.lanes = config->lane_count;
-    message.instance = config->instance;
-    message.timeout_ms = config->timeout_ms;
-    message.local_address = (char *)config->local_address;
-    message.checkpoint_dir = config->disk ? (char *)config->disk->folder : "";
-    message.named = config->disk && config->disk->named;
-    channel_send(session->channel, &message.base);
-}
-
-/* The connection becomes a lane's, and its session ends. */
-static void link_to_lane(struct session *session, const Pb__Link *link)
-{
-    struct shard *shard = session->shard;
-    struct session *worker =
-        link->stamp == shard->job.stamp ? workers_find(shard, link->worker) : NULL;
-    if (!worker || link->lane >= shard->config.lane_count ||
-        worker->linked_lanes >> link->lane & 1) {
-        session_drop(session, false, "this worker is no longer part of the job");
-    } else if (!lanes_attach(shard, link->lane, worker, session->channel)) {
-        session_drop(session, false, "psd is out of memory or descriptors");
-    } else {
-        worker->linked_lanes |= (uint64_t)1 << link->lane;
-        shard->connection_count++;
-        channel_close(session->channel);
-        free_session(session);
-    }
-}
-
-static void evict(struct session *asker, const Pb__Evict *evict)
-{
-    struct session *session = workers_find(asker->shard, evict->worker);
-    struct error reason;
-    error_format(&reason, "%s asks for that", asker->name);
-    if (session)
-        workers_expel(session, reason.text);
-}
-
-static int dispatch(struct session *session, const struct frame *frame, struct error *error)
-{
-    if ((session->state == SESSION_NEW) !=
-        (frame->type == MESSAGE_OPEN || frame->type == MESSAGE_LINK))
-        return frame_unexpected(frame, error);
-    switch (frame->type) {
-    case MESSAGE_HEARTBEAT:
-        session->done |= ((const Pb__Heartbeat *)frame->header)->done;
-        slices_answer(session, frame->header);
-        return 0;
-    case MESSAGE_OPEN:
-        welcome(session, frame->header);
-        return 0;
-    case MESSAGE_LINK:
-        link_to_lane(session, frame->header);
-        return 0;
-    case MESSAGE_STATUS:
-        session->follows = ((const Pb__Status *)frame->header)->follows;
-        report_status(session);
-        return 0;
-    case MESSAGE_STOP:
-        ending_request_stop(session, frame->header);
-        return 0;
-    case MESSAGE_EVICT:
-        evict(session, frame->header);
-        return 0;
-    case MESSAGE_STORED:
-        custody_note_stored(session->shard, point_from(((const Pb__Stored *)frame->header)->point));
-        return 0;
-    case MESSAGE_FETCH:
-        return fetches_receive(session, frame, error);
-    case MESSAGE_CLAIM:
-    case MESSAGE_RELEASE:
-    case MESSAGE_QUERY:
-    case MESSAGE_RESET:
-    case MESSAGE_PIECE:
-    case MESSAGE_END:
-        return lifecycle_receive(session, frame, error);
-    case MESSAGE_WANT:
-    case MESSAGE_BARRIER:
-    case MESSAGE_SETTLED:
-        snapshots_receive(session, frame);
-        return 0;
-    default:
-        return workers_receive(session, frame, error);
-    }
-}
-
-static int receive(void *owner, const struct frame *frame, struct error *error)
-{
-    struct session *session = owner;
-    struct shard *shard = session->shard;
-    /* Whoever asks without reading must not pile up answers. */
-    if (session->state == SESSION_OPEN && frame->type != MESSAGE_HEARTBEAT &&
-        channel_backlog_bytes(session->channel) > MAX_HEADER_BYTES)
-        return FRAME_LATER;
-    int result = dispatch(session, frame, error); /* may end the session */
-    if (result == 0)
-        ending_settle(shard);
-    return result;
-}
-
-static void on_drained(void *owner)
-{
-    struct session *session = owner;
-    channel_resume(session->channel);
-    if (fetches_send_piece(session)) /* the shard may have waited for that */
-        session->shard->config.host->wake(session->shard->config.host);
-}
-
-static const struct channel_handler session_handler = {
-    .receive = receive,
-    .drained = on_drained,
-    .lost = lose_session,
+struct entry {
+    struct job *job;
+    uint64_t used_ms;
+    bool closed; /* since the signal */
 };
 
-/* Strangers must not keep workers out, so the one that has been silent longest gives way. */
-static bool make_room(struct shard *shard)
+struct shard {
+    struct shard_config config;
+    struct shard_clock clock;
+    struct budget budget;
+    struct job_env env;
+    struct guests guests;
+
+    struct entry *jobs; /* the default one, and then by name */
+    uint32_t job_count, job_room;
+
+    bool signalled, exited;
+    bool done; /* --exit-when-done, and a job is */
+    int status;
+};
+
+#define EACH_ENTRY(entry, shard)                                                                   \
+    for (struct entry *entry = (shard)->jobs; (entry) < (shard)->jobs + (shard)->job_count;        \
+         (entry)++)
+
+/* ---- The end of the process */
+
+static bool is_busy(const struct shard *shard, const struct job *except)
 {
-    struct session *oldest = NULL;
-    for (struct session *session = shard->sessions; session; session = session->next) {
-        if (session->state == SESSION_NEW)
-            oldest = session;
+    EACH_ENTRY(entry, shard) {
+        if (entry->job != except &&
+            (shard->signalled ? !entry->closed : job_use(entry->job) == JOB_ACTIVE))
+            return true;
     }
-    if (oldest) {
-        log_stranger(oldest, "there are more connections than ulimit -n allows");
-        session_drop(oldest, false, "psd has more connections than its ulimit -n allows");
+    return false;
+}
+
+static void exit_now(struct shard *shard)
+{
+    shard->exited = true;
+    guests_drop_all(&shard->guests, EXIT_REASON);
+    EACH_ENTRY(entry, shard)
+        job_close(entry->job, true);
+    shard->config.host->exit(shard->config.host, shard->status);
+}
+
+static void on_closed(void *owner, struct job *job, int status, bool stopped)
+{
+    struct shard *shard = owner;
+    shard->done |= shard->config.exit_when_done;
+    bool wanted = shard->signalled || shard->done || (stopped && job == shard->jobs[0].job);
+    bool exits = wanted && !is_busy(shard, job);
+    if (status && (exits || shard->signalled || shard->done))
+        shard->status = status;
+    EACH_ENTRY(entry, shard)
+        entry->closed |= shard->signalled && entry->job == job;
+    if (exits)
+        exit_now(shard);
+    else
+        job_close(job, shard->signalled);
+    if (wanted && !exits && !shard->signalled)
+        log_info(shard->config.log, "staying for the other jobs");
+}
+
+void shard_terminate(struct shard *shard)
+{
+    shard->signalled = true;
+    EACH_ENTRY(entry, shard)
+        job_terminate(entry->job);
+}
+
+/* ---- The table of jobs */
+
+static uint8_t *list_jobs(struct shard *shard, bool with_workers, size_t *size)
+{
+    struct byte_queue packed = {0};
+    EACH_ENTRY(entry, shard) {
+        if ((entry == shard->jobs || job_is_known(entry->job)) &&
+            !job_report(entry->job, with_workers, &packed)) {
+            free(packed.bytes);
+            return NULL;
+        }
     }
-    return oldest != NULL;
+    *size = packed.end;
+    return packed.bytes;
+}
+
+uint8_t *shard_report(struct shard *shard, size_t *size)
+{
+    return list_jobs(shard, true, size);
+}
+
+static bool on_list(void *owner, struct channel *channel)
+{
+    size_t size = 0;
+    uint8_t *bytes = list_jobs(owner, false, &size);
+    if (!bytes)
+        return false;
+    channel_send_copy(channel, &((Pb__Report)PB__REPORT__INIT).base, bytes, size);
+    free(bytes);
+    return true;
+}
+
+static void on_dropped(void *owner, const char *peer, const char *reason)
+{
+    guests_log(&((struct shard *)owner)->guests, peer, reason, false);
+}
+
+static void reclaim(struct budget *budget)
+{
+    struct shard *shard = CONTAINER_OF(budget, struct shard, budget);
+    EACH_ENTRY(entry, shard)
+        job_yield_memory(entry->job);
+}
+
+struct job *shard_find(const struct shard *shard, const char *name)
+{
+    EACH_ENTRY(entry, shard) {
+        if (strcmp(job_name(entry->job), name) == 0)
+            return entry->job;
+    }
+    return NULL;
+}
+
+/* NULL when out of memory. */
+static struct job *add_job(struct shard *shard, const char *name)
+{
+    static const struct job_hooks hooks = {on_closed, on_list, on_dropped};
+    if (shard->job_count == shard->job_room) {
+        struct entry *jobs = reallocarray(shard->jobs, 2 * shard->job_room + 1, sizeof *jobs);
+        if (!jobs)
+            return NULL;
+        shard->jobs = jobs;
+        shard->job_room = 2 * shard->job_room + 1;
+    }
+    struct job_env env = shard->env;
+    env.name = name;
+    struct job *job = job_create(&env, &hooks, shard);
+    if (!job)
+        return NULL;
+    uint32_t at = shard->job_count++;
+    for (; at > 1 && strcmp(job_name(shard->jobs[at - 1].job), name) > 0; at--)
+        shard->jobs[at] = shard->jobs[at - 1];
+    shard->jobs[at] = (struct entry){job, .used_ms = shard->clock.now_ms};
+    return job;
+}
+
+static void remove_job(struct shard *shard, struct entry *entry)
+{
+    struct job *job = entry->job;
+    struct entry *end = shard->jobs + --shard->job_count;
+    memmove(entry, entry + 1, (size_t)(end - entry) * sizeof *entry);
+    job_destroy(job);
+}
+
+/* Returns whether some job went. */
+static bool forget_jobs(struct shard *shard, uint32_t remembered)
+{
+    uint32_t before = shard->job_count;
+    for (uint32_t i = shard->job_count; i-- > 1;) {
+        enum job_use use = job_use(shard->jobs[i].job);
+        if (use == JOB_UNUSED)
+            remove_job(shard, &shard->jobs[i]);
+        else if (use == JOB_ACTIVE)
+            shard->jobs[i].used_ms = shard->clock.now_ms;
+    }
+    for (;;) {
+        struct entry *oldest = NULL;
+        uint32_t count = 0;
+        EACH_ENTRY(entry, shard) {
+            if (entry == shard->jobs || job_use(entry->job) != JOB_REMEMBERED)
+                continue;
+            oldest = oldest && oldest->used_ms <= entry->used_ms ? oldest : entry;
+            count++;
+        }
+        if (count <= remembered)
+            return shard->job_count < before;
+        remove_job(shard, oldest);
+    }
+}
+
+/* ---- Connections */
+
+/* A worker is let in only if its data connections will be. */
+static void admit(struct shard *shard, struct channel *channel, const Pb__Open *open)
+{
+    const char *name = *open->job ? open->job : DEFAULT_JOB;
+    struct job *job = shard_find(shard, name);
+    struct error refusal = {""};
+    if (open->is_worker && shard->budget.seats >= budget_max_seats(&shard->budget))
+        budget_describe_seats(&shard->budget, &refusal);
+    else if (!job && job_name_check(name, &refusal) == 0 && shard->job_count >= MAX_JOBS &&
+             !forget_jobs(shard, 0))
+        error_format(&refusal,
+                     "psd has reached its limit of %d jobs, which counts those with checkpoints; "
+                     "use a name that 'psctl jobs' lists, or move old checkpoints away and restart "
+                     "psd",
+                     MAX_JOBS);
+    if (refusal.text[0]) {
+        guests_log(&shard->guests, channel->peer, refusal.text, true);
+        channel_refuse(channel, true, "%s", refusal.text);
+        return;
+    }
+    if (!job && !shard->signalled)
+        job = add_job(shard, name);
+    if (job)
+        job_admit(job, channel, open);
+    else
+        channel_refuse(channel, false, shard->signalled ? EXIT_REASON : "psd is out of memory");
+}
+
+static void on_arrived(struct guests *guests, struct channel *channel, const struct frame *frame)
+{
+    struct shard *shard = CONTAINER_OF(guests, struct shard, guests);
+    if (frame->type == MESSAGE_OPEN) {
+        admit(shard, channel, frame->header);
+        return;
+    }
+    EACH_ENTRY(entry, shard) {
+        if (job_link(entry->job, channel, frame->header))
+            return;
+    }
+    channel_refuse(channel, false, "this worker is no longer part of the job");
 }
 
 void shard_accept(struct shard *shard, struct channel *channel)
 {
-    bool full = shard->connection_count >= shard->config.max_connections && !make_room(shard);
-    struct session *session = full || shard->exited ? NULL : calloc(1, sizeof *session);
-    if (!session) {
-        channel_refuse(channel, false, "psd has no room for more than its %u connections%s",
-                       shard->connection_count, full ? "; raise its ulimit -n" : "");
-        return;
-    }
-    session->shard = shard;
-    session->channel = channel;
-    session->next = shard->sessions;
-    shard->sessions = session;
-    shard->connection_count++;
-    channel_start(channel, SIDE_SERVER, shard->config.secret, &session_handler, session);
+    if (shard->exited)
+        channel_refuse(channel, false, EXIT_REASON);
+    else
+        guests_accept(&shard->guests, channel);
 }
 
-/* ---- Time */
+/* ---- Events */
 
 uint32_t shard_tick_ms(const struct shard *shard)
 {
     return heartbeat_ms(shard->config.timeout_ms);
 }
 
-static void check_silence(struct session *session, uint64_t elapsed_ms)
-{
-    bool fresh = session->state == SESSION_NEW;
-    uint64_t limit_ms = fresh ? HANDSHAKE_TIMEOUT_MS : session->shard->config.timeout_ms;
-    session->silent_ms = session->channel->heard && !fresh ? 0 : session->silent_ms + elapsed_ms;
-    session->channel->heard = false;
-    if (session->silent_ms < limit_ms)
-        return;
-    struct error reason;
-    error_format(&reason,
-                 fresh ? "it did not finish its handshake in %g s" : "it was silent for %g s",
-                 (double)limit_ms / 1000);
-    if (session->state == SESSION_ATTACHED)
-        workers_evict(session, reason.text);
-    else
-        log_stranger(session, reason.text);
-    error_prepend(&reason, "psd dropped this client");
-    session_drop(session, false, reason.text);
-}
-
-struct tick {
-    uint64_t awake_ms, limit_ms;
-};
-
-static void tick_lane(struct lane *lane, void *context)
-{
-    const struct tick *tick = context;
-    lane_tick(lane, tick->awake_ms, tick->limit_ms);
-}
-
 void shard_tick(struct shard *shard, uint64_t now_ms)
 {
-    uint64_t elapsed_ms = now_ms - shard->now_ms;
-    shard->now_ms = now_ms;
-    shard->strangers = 0;
-    if (shard->exited)
-        return;
+    uint64_t elapsed_ms = now_ms - shard->clock.now_ms;
+    shard->clock.now_ms = now_ms;
     /* Time in which this process stood still is nobody else's silence. */
     uint64_t awake_ms = min_u64(elapsed_ms, 2 * (uint64_t)shard_tick_ms(shard));
-    for (struct session *session = shard->sessions, *next = NULL; session; session = next) {
-        next = session->next;
-        check_silence(session, awake_ms);
-    }
-    lanes_visit(shard, tick_lane,
-                &(struct tick){awake_ms, data_timeout_ms(shard->config.timeout_ms)});
-    if (shard_has_queue(shard))
-        queue_advance(&shard->queue, now_ms);
-    overdue_tick(shard, awake_ms);
-    snapshots_tick(shard);
-    custody_tick(shard);
-    report_watch(shard, elapsed_ms);
-    report_heartbeats(shard);
-    ending_tick(shard, awake_ms);
-    ending_settle(shard);
+    guests_tick(&shard->guests, awake_ms);
+    EACH_ENTRY(entry, shard)
+        job_tick(entry->job, elapsed_ms, awake_ms);
+    forget_jobs(shard, REMEMBERED_JOBS);
+    if ((shard->done || shard->signalled) && !shard->exited && !is_busy(shard, NULL))
+        exit_now(shard);
 }
 
-/* ---- Other events */
+void shard_pulse(struct shard *shard)
+{
+    EACH_ENTRY(entry, shard)
+        job_pulse(entry->job);
+}
 
 void shard_poll(struct shard *shard)
 {
-    struct error reason;
-    for (uint32_t worker = 0; (worker = lanes_take_loss(shard, &reason));) {
-        struct session *session = workers_find(shard, worker);
-        if (session) {
-            workers_evict(session, reason.text);
-            error_prepend(&reason, "psd lost a data connection of this worker");
-            session_drop(session, false, reason.text);
-        }
-    }
-    snapshots_poll(shard);
-    ending_settle(shard);
+    EACH_ENTRY(entry, shard)
+        job_poll(entry->job);
 }
 
-void shard_saved(struct shard *shard, const struct tensors *tensors, const char *failure)
+void shard_found(void *shard, const char *name, struct part part, const void *spec, size_t size)
 {
-    snapshots_saved(shard, tensors, failure);
-    ending_settle(shard);
+    struct job *job = shard_find(shard, name);
+    job = job ? job : add_job(shard, name);
+    if (job)
+        job_found(job, part, spec, size);
 }
 
-void shard_loaded(struct shard *shard, struct tensors *tensors, const char *failure, bool lasting)
+void shard_forget(struct shard *shard, uint64_t id)
 {
-    struct session *loader = shard->loader;
-    shard->loading = false;
-    shard->loader = NULL;
-    error_format(&shard->read_failure, "%s", failure && !lasting ? failure : "");
-    if (failure && lasting) {
-        log_error(shard->log, "%s; skipping this checkpoint", failure);
-        catalog_forget(&shard->catalog, shard->loading_part);
-    } else if (failure) {
-        log_error(shard->log, "%s", failure);
-    }
-    if (shard->job.pending.spec)
-        lifecycle_restored(shard, tensors, loader);
-    else
-        fetches_loaded(shard, loader, tensors, failure);
-    ending_settle(shard);
+    EACH_ENTRY(entry, shard)
+        job_forget(entry->job, id);
 }
 
-void shard_found(void *shard, struct part part, const void *bytes, size_t size)
+void shard_saved(struct shard *shard, const char *name, const char *failure)
 {
-    struct packed_spec job;
-    struct error ignored; /* whoever would resume from it is told */
-    if (spec_unpack(&job, bytes, size, &ignored) == 0)
-        part.model = spec_fingerprint(job.spec);
-    spec_free(&job);
-    catalog_add(&((struct shard *)shard)->catalog, part, bytes, size);
+    job_saved(shard_find(shard, name), failure);
 }
 
-void shard_forget(struct shard *shard, uint64_t job)
+void shard_loaded(struct shard *shard, const char *name, struct tensors *tensors,
+                  const char *failure, bool lasting)
 {
-    catalog_forget_job(&shard->catalog, job);
+    job_loaded(shard_find(shard, name), tensors, failure, lasting);
 }
 
 struct shard *shard_create(const struct shard_config *config, uint64_t now_ms)
 {
-    struct shard *shard = calloc(1, sizeof *shard);
+    struct shard *shard = malloc(sizeof *shard);
     if (!shard)
         return NULL;
-    shard->config = *config;
-    shard->log = config->log;
-    shard->now_ms = shard->born_ms = now_ms;
-    shard->catalog.disk = config->disk;
-    return shard;
+    *shard = (struct shard){
+        .config = *config,
+        .clock = {now_ms, now_ms},
+        .budget = {config->max_bytes, config->max_descriptors, config->max_connections,
+                   config->lane_count, .reclaim = reclaim},
+        .env = {&shard->config, &shard->clock, &shard->budget, .log = config->log},
+        .guests = {&shard->env, .arrived = on_arrived},
+    };
+    guests_init(&shard->guests);
+    if (add_job(shard, DEFAULT_JOB))
+        return shard;
+    shard_destroy(shard);
+    return NULL;
 }
 
 void shard_destroy(struct shard *shard)
 {
-    shard->exited = true;
-    lifecycle_free(shard);
-    ending_drop_sessions(shard);
-    while (shard->saving) {
-        struct snapshot *snapshot = shard->saving;
-        shard->saving = snapshot->next_saving;
-        snapshot_release(snapshot);
-    }
-    catalog_free(&shard->catalog);
+    guests_drop_all(&shard->guests, EXIT_REASON);
+    while (shard->job_count > 0)
+        job_destroy(shard->jobs[--shard->job_count].job);
+    free(shard->jobs);
     free(shard);
 }

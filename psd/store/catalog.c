@@ -41,30 +41,42 @@ void catalog_forget_job(struct catalog *catalog, uint64_t job)
     }
 }
 
-void catalog_add(struct catalog *catalog, struct part part, const void *job, size_t job_size)
+static void make_room(struct catalog *catalog)
+{
+    uint32_t room = (uint32_t)min_u64(2 * catalog->room + 8, MAX_PARTS);
+    struct part *parts =
+        catalog->count == catalog->room ? reallocarray(catalog->parts, room, sizeof *parts) : NULL;
+    if (parts) {
+        catalog->parts = parts;
+        catalog->room = room;
+    }
+}
+
+void catalog_add(struct catalog *catalog, struct part part, const void *spec, size_t spec_size)
 {
     catalog_forget(catalog, part);
     uint32_t at = 0;
     while (at < catalog->count && catalog->parts[at].point.job == part.point.job &&
            point_before(part.point, catalog->parts[at].point))
         at++;
-    if (at == MAX_PARTS)
+    make_room(catalog);
+    if (at == catalog->room)
         return;
-    catalog->count += catalog->count < MAX_PARTS;
+    catalog->count += catalog->count < catalog->room;
     memmove(&catalog->parts[at + 1], &catalog->parts[at], (catalog->count - at - 1) * sizeof part);
     catalog->parts[at] = part;
-    uint8_t *copy = at == 0 ? malloc(job_size + 1) : NULL;
+    uint8_t *copy = at == 0 ? malloc(spec_size + 1) : NULL;
     if (copy) {
-        free(catalog->job);
-        catalog->job = memcpy(copy, job, job_size);
-        catalog->job_size = job_size;
+        free(catalog->spec);
+        catalog->spec = memcpy(copy, spec, spec_size);
+        catalog->spec_size = spec_size;
     }
 }
 
 static void delete_part(struct catalog *catalog, struct part part)
 {
     catalog_forget(catalog, part);
-    catalog->disk->remove(catalog->disk, part);
+    catalog->disk->remove(catalog->disk, catalog->name, part);
 }
 
 void catalog_drop_initial(struct catalog *catalog, uint64_t job)
@@ -73,6 +85,12 @@ void catalog_drop_initial(struct catalog *catalog, uint64_t job)
         if (catalog->parts[i].initial && catalog->parts[i].point.job != job)
             delete_part(catalog, catalog->parts[i]);
     }
+}
+
+void catalog_note_start(struct catalog *catalog, uint64_t job, struct point restored)
+{
+    if (restored.job || catalog->whole.job != job)
+        catalog->whole = restored;
 }
 
 void catalog_confirm(struct catalog *catalog, struct point point, bool final)
@@ -100,11 +118,12 @@ void catalog_abandon(struct catalog *catalog, struct part part)
 void catalog_set_aside(struct catalog *catalog)
 {
     while (catalog->count > 0)
-        catalog->disk->set_aside(catalog->disk, catalog->parts[--catalog->count]);
+        catalog->disk->set_aside(catalog->disk, catalog->name, catalog->parts[--catalog->count]);
     catalog->whole = (struct point){0};
 }
 
 void catalog_free(struct catalog *catalog)
 {
-    free(catalog->job);
+    free(catalog->parts);
+    free(catalog->spec);
 }

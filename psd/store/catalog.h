@@ -1,22 +1,23 @@
-/* What a shard knows of the files in its checkpoint folder, and which of them it keeps. */
-#ifndef PSD_CORE_CATALOG_H
-#define PSD_CORE_CATALOG_H
+/* What a shard knows of one named job's files, and which of them it keeps. It does no I/O. */
+#ifndef PSD_STORE_CATALOG_H
+#define PSD_STORE_CATALOG_H
 
-#include "psd/shard/shard.h"
+#include "psd/store/requests.h"
 
 /* All of them fit one State header. Beyond this the oldest are ignored. */
 #define MAX_PARTS 1200
 
 struct catalog {
     struct shard_disk *disk;
-    struct part parts[MAX_PARTS]; /* newest first, and the job that was added to last */
-    uint32_t count;
-    uint8_t *job; /* packed, of the newest */
-    size_t job_size;
+    const char *name;
+    struct part *parts; /* newest first, and the job that was added to last */
+    uint32_t count, room;
+    uint8_t *spec; /* packed, of the newest */
+    size_t spec_size;
     struct point whole; /* the newest that is known to be whole on every shard */
 };
 
-void catalog_add(struct catalog *catalog, struct part part, const void *job, size_t job_size);
+void catalog_add(struct catalog *catalog, struct part part, const void *spec, size_t spec_size);
 bool catalog_has(const struct catalog *catalog, struct part part);
 
 /* The newest file that serves for `wanted`, or NULL. */
@@ -29,6 +30,9 @@ void catalog_forget_job(struct catalog *catalog, uint64_t job);
 
 /* Deletes the initial files of other jobs, which can no longer recover here. */
 void catalog_drop_initial(struct catalog *catalog, uint64_t job);
+
+/* A generation of `job` starts, from the checkpoint `restored` if that is one. */
+void catalog_note_start(struct catalog *catalog, uint64_t job, struct point restored);
 
 /* Every shard holds `point`. Of older files, only the whole checkpoint before it stays, unless
  * that is the initial one and this the `final`. */

@@ -1,9 +1,11 @@
-/* Joining the shards' parts into one file of named variables. */
+#include "psd/store/export.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "proto/base/safetensors.h"
+#include "proto/job_name.h"
 #include "psd/store/state_folder.h"
 
 /* A name that starts with a dot marks a wrapper's bookkeeping, which no model would load. */
@@ -73,13 +75,13 @@ struct find {
 struct finds {
     struct find *items;
     size_t count, capacity;
-    const char *folder;        /* being scanned */
-    struct job_folder *within; /* by folder: its newest job's, if it is a state folder */
+    const char *folder;     /* being scanned */
+    struct folder *folders; /* where the job's files lie in each of those that were given */
     bool out_of_memory;
 };
 
-static void add_find(void *context, struct part part, const void *job UNUSED,
-                     size_t job_size UNUSED)
+static void add_find(void *context, const char *name UNUSED, struct part part,
+                     const void *spec UNUSED, size_t size UNUSED)
 {
     struct finds *finds = context;
     if (finds->count == finds->capacity) {
@@ -105,31 +107,34 @@ static int compare_finds(const void *left, const void *right)
     return (a->count > b->count) - (a->count < b->count);
 }
 
-static int find_files(struct finds *finds, const char *const *folders, size_t folder_count,
-                      const struct log *log, struct error *error)
+static int find_files(struct finds *finds, const char *const *roots, size_t root_count,
+                      const struct scan *scan, struct error *error)
 {
-    finds->within = calloc(folder_count + 1, sizeof *finds->within);
-    if (!finds->within)
+    finds->folders = calloc(root_count + 1, sizeof *finds->folders);
+    if (!finds->folders)
         return error_set(error, "out of memory");
-    for (size_t i = 0; i < folder_count; i++) {
+    for (size_t i = 0; i < root_count; i++) {
         size_t before = finds->count;
-        finds->folder = folders[i];
-        if (checkpoint_scan(finds->folder, log, add_find, finds, error) < 0)
+        finds->folders[i] = folder_of_name(roots[i], scan->name);
+        finds->folder = finds->folders[i].path;
+        if (checkpoint_scan(roots[i], scan, error) < 0)
             return -1;
-        uint64_t job = finds->count == before ? state_folder_newest(folders[i]) : 0;
+        uint64_t job = finds->count == before ? state_folder_newest(roots[i], scan->name) : 0;
         if (!job)
             continue;
-        finds->within[i] = job_folder(folders[i], job);
-        finds->folder = finds->within[i].path;
-        log_info(log, "taking the newest job there, %s", finds->folder);
-        if (checkpoint_scan(finds->folder, log, add_find, finds, error) < 0)
+        struct folder newest = folder_of_id(roots[i], job);
+        finds->folders[i] = folder_of_name(newest.path, scan->name);
+        log_info(scan->log, "taking the newest job there, %s", newest.path);
+        if (checkpoint_scan(newest.path, scan, error) < 0)
             return -1;
     }
     if (finds->out_of_memory)
         return error_set(error, "out of memory");
     if (finds->count == 0)
         return error_set(error,
-                         "found no checkpoint; name the folders that psd had as --checkpoint-dir");
+                         "found no checkpoint of the job '%s'; name the folders that psd had as "
+                         "--checkpoint-dir, and any other job with --job",
+                         scan->name);
     const struct find *first = finds->items;
     for (const struct find *other = first; other < first + finds->count; other++) {
         if (other->part.point.job != first->part.point.job)
@@ -193,13 +198,15 @@ static int export_newest(const char *path, const struct finds *finds, const stru
 }
 
 int checkpoint_export_folders(const char *path, const char *const *folders, size_t folder_count,
-                              const struct log *log, struct point *point, struct error *error)
+                              const char *job, const struct log *log, struct point *point,
+                              struct error *error)
 {
     struct finds finds = {0};
-    int result = find_files(&finds, folders, folder_count, log, error);
+    int result = find_files(&finds, folders, folder_count,
+                            &(struct scan){log, add_find, &finds, .name = job}, error);
     if (result == 0)
         result = export_newest(path, &finds, log, point, error);
     free(finds.items);
-    free(finds.within);
+    free(finds.folders);
     return result;
 }

@@ -1,4 +1,5 @@
-/* A folder of checkpoint files. Only files with our names are ever read, moved or deleted. */
+#include "psd/store/folder.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fnmatch.h>
@@ -9,8 +10,69 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "psd/store/checkpoint.h"
-#include "psd/store/format.h"
+#include "proto/job_name.h"
+
+#define NAMES "/jobs"
+
+struct folder folder_of_id(const char *root, uint64_t id)
+{
+    struct folder folder;
+    snprintf(folder.path, sizeof folder.path, "%s/job-%016" PRIx64, root, id);
+    return folder;
+}
+
+/* A name is one file's name, and never a hidden one's. */
+struct folder folder_of_name(const char *root, const char *name)
+{
+    char escaped[3 * MAX_JOB_NAME_BYTES + 1] = "", *end = escaped;
+    for (const char *c = name; *c; c++)
+        end += sprintf(end, *c == '/' || *c == '%' || (c == name && *c == '.') ? "%%%02X" : "%c",
+                       (unsigned char)*c);
+    struct folder folder;
+    if (job_name_is_default(name))
+        snprintf(folder.path, sizeof folder.path, "%s", root);
+    else
+        snprintf(folder.path, sizeof folder.path, "%s" NAMES "/%s", root, escaped);
+    return folder;
+}
+
+/* Returns whether folder_of_name() could have made it. */
+static bool unescape(const char *escaped, char name[NAME_MAX + 1])
+{
+    char *end = name;
+    for (const char *c = escaped; *c; c++) {
+        bool coded = *c == '%' && c[1] && c[2];
+        *end++ = (char)(coded ? strtol((char[]){c[1], c[2], '\0'}, NULL, 16) : *c);
+        c += coded ? 2 : 0;
+    }
+    *end = '\0';
+    struct error ignored;
+    return job_name_check(name, &ignored) == 0 && !job_name_is_default(name) &&
+           strcmp(folder_of_name("", name).path + sizeof NAMES, escaped) == 0;
+}
+
+int folder_visit_names(const char *root, name_visit_fn visit, void *context, struct error *error)
+{
+    struct part_path names;
+    snprintf(names.text, sizeof names.text, "%s" NAMES, root);
+    int result = visit(context, DEFAULT_JOB, root, error);
+    struct dirent **entries = NULL;
+    int count = result == 0 ? scandir(names.text, &entries, NULL, alphasort) : 0;
+    if (count < 0 && errno != ENOENT && errno != ENOTDIR)
+        return error_set(error, "cannot read the folder %s: %s", names.text, strerror(errno));
+    for (int i = 0; i < count; i++) {
+        char name[NAME_MAX + 1];
+        struct stat status;
+        if (result == 0 && unescape(entries[i]->d_name, name)) {
+            struct folder folder = folder_of_name(root, name);
+            if (stat(folder.path, &status) < 0 || S_ISDIR(status.st_mode))
+                result = visit(context, name, folder.path, error);
+        }
+        free(entries[i]);
+    }
+    free(entries);
+    return result;
+}
 
 int folder_visit(const char *folder, visit_fn visit, void *context, struct error *error)
 {
@@ -63,38 +125,50 @@ int checkpoint_prepare(const char *folder, uint32_t index, struct error *error)
     return 0;
 }
 
-struct scan {
-    const struct log *log;
-    checkpoint_found_fn found;
-    void *context;
+struct scan_of_name {
+    const struct scan *scan;
+    const char *name;
 };
 
 static int scan_file(void *context, const char *path, struct part part, const char *rest,
                      struct error *error)
 {
-    const struct scan *scan = context;
-    if (*rest)
+    const struct scan *scan = ((const struct scan_of_name *)context)->scan;
+    const char *name = ((const struct scan_of_name *)context)->name;
+    if (*rest || (scan->count && (part.index != scan->index || part.count != scan->count)))
         return 0;
     struct part_file file;
     enum part_state state = part_open(&file, path, part, error);
     if (state == PART_GOOD) {
-        scan->found(scan->context, file.part, file.job, file.job_size);
+        scan->found(scan->context, name, file.part, file.job, file.job_size);
         part_close(&file);
-        return 0;
     }
-    /* A shard that shares the folder may just have removed the file. One that cannot be read is not
-     * damaged, and skipping it would silently lose its steps. */
-    if (state == PART_UNREADABLE)
+    /* A shard that shares the folder may just have removed the file. */
+    if (state == PART_GOOD || state == PART_GONE)
+        return 0;
+    /* One that cannot be read is not damaged, and skipping it would silently lose its steps. */
+    if (state == PART_UNREADABLE && !scan->count && (scan->name || job_name_is_default(name)))
         return error_set(error, "%s; " UNREADABLE_ADVICE, error->text);
-    if (state == PART_DAMAGED)
-        log_warning(scan->log, "skipping a checkpoint file: %s", error->text);
-    return state == PART_LATER_FORMAT ? -1 : 0;
+    if (state == PART_LATER_FORMAT && !scan->count)
+        return -1;
+    log_warning(scan->log, "%s%s",
+                state == PART_UNREADABLE ? "" : "skipping a checkpoint file: ", error->text);
+    if (state == PART_UNREADABLE)
+        scan->found(scan->context, name, part, "", 0);
+    return 0;
 }
 
-int checkpoint_scan(const char *folder, const struct log *log, checkpoint_found_fn found,
-                    void *context, struct error *error)
+static int scan_name(void *context, const char *name, const char *folder, struct error *error)
 {
-    return folder_visit(folder, scan_file, &(struct scan){log, found, context}, error);
+    const struct scan *scan = context;
+    if (scan->name && strcmp(name, scan->name) != 0)
+        return 0;
+    return folder_visit(folder, scan_file, &(struct scan_of_name){scan, name}, error);
+}
+
+int checkpoint_scan(const char *root, const struct scan *scan, struct error *error)
+{
+    return folder_visit_names(root, scan_name, (void *)scan, error);
 }
 
 int checkpoint_remove(const char *folder, struct part part, struct error *error)
@@ -103,10 +177,11 @@ int checkpoint_remove(const char *folder, struct part part, struct error *error)
     return folder_remove_file(path.text, error);
 }
 
-int checkpoint_set_aside(const char *folder, struct part part, struct error *error)
+int checkpoint_set_aside(const char *root, const char *name, struct part part, struct error *error)
 {
-    char aside[PATH_MAX + 32];
-    snprintf(aside, sizeof aside, "%s/job-%016" PRIx64, folder, part.point.job);
+    struct folder own = folder_of_name(root, name);
+    struct folder subfolder = folder_of_name(folder_of_id(root, part.point.job).path, name);
+    const char *folder = own.path, *aside = subfolder.path;
     struct part_path from = part_path(folder, part), to = part_path(aside, part);
     if (access(from.text, F_OK) < 0 && errno == ENOENT)
         return 0;

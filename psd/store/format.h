@@ -1,11 +1,21 @@
 /* One checkpoint file: its name, and its contents as docs/checkpoints.md describes them. */
-#ifndef PSD_CHECKPOINT_FORMAT_H
-#define PSD_CHECKPOINT_FORMAT_H
+#ifndef PSD_STORE_FORMAT_H
+#define PSD_STORE_FORMAT_H
 
 #include <limits.h>
 
 #include "proto/base/safetensors.h"
-#include "psd/store/checkpoint.h"
+#include "proto/tensors.h"
+
+enum part_state {
+    PART_GOOD,
+    PART_GONE,
+    PART_DAMAGED,
+    PART_UNREADABLE, /* this time, which says nothing of what it holds */
+    PART_LATER_FORMAT,
+};
+
+#define UNREADABLE_ADVICE "if it stays so, move it away to go on from an older checkpoint"
 
 struct part_path {
     char text[PATH_MAX + NAME_MAX]; /* one that does not fit is too long for the system, too */
@@ -31,10 +41,12 @@ enum part_state part_open(struct part_file *file, const char *path, struct part 
                           struct error *error);
 void part_close(struct part_file *file);
 
-/* In folder.c. `visit` gets each file whose name starts with a part, and the rest of that name. */
-typedef int (*visit_fn)(void *context, const char *path, struct part part, const char *rest,
-                        struct error *error);
-int folder_visit(const char *folder, visit_fn visit, void *context, struct error *error);
-int folder_remove_file(const char *path, struct error *error);
+/* The file appears whole, or not at all. */
+int checkpoint_write(const char *folder, const struct tensors *tensors, struct error *error);
+
+/* Checks the checksum, which covers all that the tensors holds. An error names the file. The part's
+ * position is taken from the file. */
+enum part_state checkpoint_read(const char *folder, struct part part, uint64_t max_bytes,
+                                struct tensors **tensors, struct error *error);
 
 #endif

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,22 +13,19 @@
 #include <unistd.h>
 
 #include "proto/base/home.h"
-#include "psd/store/format.h"
+#include "proto/job_name.h"
 
 /* Only a folder with this file is pruned. Shards that hold the job share a lock on it. */
 #define MARK "prunable"
 
-struct job_folder job_folder(const char *root, uint64_t job)
-{
-    struct job_folder folder;
-    snprintf(folder.path, sizeof folder.path, "%s/job-%016" PRIx64, root, job);
-    return folder;
-}
+/* Of a named job that no shard has let go of. */
+#define UNFINISHED_MARK "unfinished"
+#define UNFINISHED_STAYS_S 86400
 
-static struct part_path mark_path(const char *folder)
+static struct part_path mark_path(const char *folder, const char *mark)
 {
     struct part_path path;
-    snprintf(path.text, sizeof path.text, "%s/" MARK, folder);
+    snprintf(path.text, sizeof path.text, "%s/%s", folder, mark);
     return path;
 }
 
@@ -46,6 +44,7 @@ int state_folder_prepare(const char *root, struct error *error)
 struct stored_job {
     uint64_t id, written_ns, size_bytes;
     bool trained;
+    char name[MAX_JOB_NAME_BYTES + 1];
 };
 
 struct stored_jobs {
@@ -67,6 +66,14 @@ static int measure_file(void *context, const char *path, struct part part, const
     return 0;
 }
 
+/* The default job comes first, so any other name has the last word. */
+static int measure_name(void *context, const char *name, const char *folder, struct error *error)
+{
+    struct stored_job *job = context;
+    snprintf(job->name, sizeof job->name, "%s", name);
+    return folder_visit(folder, measure_file, job, error);
+}
+
 static int newest_first(const void *left, const void *right)
 {
     const struct stored_job *a = left, *b = right;
@@ -76,7 +83,7 @@ static int newest_first(const void *left, const void *right)
 static uint64_t job_from_name(const char *name)
 {
     uint64_t job = strncmp(name, "job-", 4) == 0 ? strtoull(name + 4, NULL, 16) : 0;
-    struct job_folder ours = job_folder("", job);
+    struct folder ours = folder_of_id("", job);
     return strcmp(name, ours.path + 1) == 0 ? job : 0;
 }
 
@@ -94,8 +101,8 @@ static int list_jobs(const char *root, struct stored_jobs *jobs, struct error *e
     for (int i = 0; i < count; i++) {
         struct stored_job job = {.id = job_from_name(entries[i]->d_name)};
         if (job.id && jobs->items) {
-            struct job_folder folder = job_folder(root, job.id);
-            folder_visit(folder.path, measure_file, &job, error);
+            struct folder folder = folder_of_id(root, job.id);
+            folder_visit_names(folder.path, measure_name, &job, error);
             jobs->items[jobs->count++] = job;
         }
         free(entries[i]);
@@ -107,32 +114,13 @@ static int list_jobs(const char *root, struct stored_jobs *jobs, struct error *e
     return 0;
 }
 
-static int scan_file(void *context, const char *path, struct part part, const char *rest,
-                     struct error *error)
-{
-    const struct state_scan *scan = context;
-    if (*rest || part.index != scan->index || part.count != scan->count)
-        return 0;
-    struct part_file file;
-    enum part_state state = part_open(&file, path, part, error);
-    if (state == PART_GOOD) {
-        scan->found(scan->context, file.part, file.job, file.job_size);
-        part_close(&file);
-    } else if (state != PART_GONE) {
-        log_warning(scan->log, "%s", error->text);
-    }
-    if (state == PART_UNREADABLE)
-        scan->found(scan->context, part, "", 0);
-    return 0;
-}
-
-int state_folder_scan(const char *root, const struct state_scan *scan, struct error *error)
+int state_folder_scan(const char *root, const struct scan *scan, struct error *error)
 {
     struct stored_jobs jobs;
     int result = list_jobs(root, &jobs, error);
     for (size_t i = jobs.count; result == 0 && i-- > 0;) {
-        struct job_folder folder = job_folder(root, jobs.items[i].id);
-        if (folder_visit(folder.path, scan_file, (void *)scan, error) < 0 &&
+        struct folder folder = folder_of_id(root, jobs.items[i].id);
+        if (checkpoint_scan(folder.path, scan, error) < 0 &&
             (access(folder.path, F_OK) == 0 || errno != ENOENT))
             result = -1;
     }
@@ -140,11 +128,14 @@ int state_folder_scan(const char *root, const struct state_scan *scan, struct er
     return result;
 }
 
-uint64_t state_folder_newest(const char *root)
+uint64_t state_folder_newest(const char *root, const char *name)
 {
     struct stored_jobs jobs;
     struct error ignored;
-    uint64_t job = list_jobs(root, &jobs, &ignored) == 0 && jobs.count > 0 ? jobs.items->id : 0;
+    uint64_t job = 0;
+    list_jobs(root, &jobs, &ignored);
+    for (size_t i = 0; i < jobs.count && !job; i++)
+        job = strcmp(jobs.items[i].name, name) == 0 ? jobs.items[i].id : 0;
     free(jobs.items);
     return job;
 }
@@ -154,7 +145,7 @@ uint64_t state_folder_newest(const char *root)
 /* Only the shard that makes the folder marks it, so one whose mark was taken away stays. */
 static int open_mark(const char *root, const char *folder, struct error *error)
 {
-    struct part_path mark = mark_path(folder);
+    struct part_path mark = mark_path(folder, MARK);
     if (make_private_folder(root, error) < 0)
         return -1;
     bool made = mkdir(folder, 0700) == 0;
@@ -170,9 +161,9 @@ static int open_mark(const char *root, const char *folder, struct error *error)
     return fd;
 }
 
-int state_folder_hold(const char *root, uint64_t job, struct error *error)
+int state_folder_hold(const char *root, const char *name, uint64_t job, struct error *error)
 {
-    struct job_folder folder = job_folder(root, job);
+    struct folder folder = folder_of_id(root, job);
     int fd = open_mark(root, folder.path, error);
     struct stat status;
     if (fd >= 0 && flock(fd, LOCK_SH) == 0 && fstat(fd, &status) == 0 && status.st_nlink == 0) {
@@ -180,13 +171,31 @@ int state_folder_hold(const char *root, uint64_t job, struct error *error)
         fd = open_mark(root, folder.path, error);
         flock(fd, LOCK_SH);
     }
+    if (fd >= 0 && !job_name_is_default(name))
+        mknod(mark_path(folder.path, UNFINISHED_MARK).text, S_IFREG | 0600, 0);
     return fd;
+}
+
+void state_folder_release(const char *root, uint64_t job, int fd)
+{
+    unlink(mark_path(folder_of_id(root, job).path, UNFINISHED_MARK).text);
+    close(fd);
 }
 
 static int delete_file(void *context UNUSED, const char *path, struct part part UNUSED,
                        const char *rest UNUSED, struct error *error)
 {
     return folder_remove_file(path, error);
+}
+
+static int delete_name(void *context UNUSED, const char *name, const char *folder,
+                       struct error *error)
+{
+    if (folder_visit(folder, delete_file, NULL, error) < 0)
+        return -1;
+    if (!job_name_is_default(name) && rmdir(folder) == 0)
+        rmdir(dirname(strdupa(folder)));
+    return 0;
 }
 
 struct quota {
@@ -209,14 +218,18 @@ static bool stays(struct quota *used, const struct stored_job *job)
 static bool prune_job(const char *folder, const struct stored_job *job, struct quota *used,
                       const struct log *log)
 {
-    struct part_path mark = mark_path(folder);
+    struct part_path mark = mark_path(folder, MARK);
     int fd = open(mark.text, O_RDWR | O_CLOEXEC);
     if (fd < 0)
         return false;
     bool held = flock(fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK;
+    struct part_path unfinished = mark_path(folder, UNFINISHED_MARK);
+    held |= access(unfinished.text, F_OK) == 0 &&
+            (uint64_t)time(NULL) < job->written_ns / 1000000000 + UNFINISHED_STAYS_S;
     bool goes = !held && !stays(used, job);
     struct error error;
-    if (goes && (folder_visit(folder, delete_file, NULL, &error) < 0 ||
+    if (goes && (folder_visit_names(folder, delete_name, NULL, &error) < 0 ||
+                 folder_remove_file(unfinished.text, &error) < 0 ||
                  folder_remove_file(mark.text, &error) < 0)) {
         log_warning(log, "%s", error.text);
         goes = false;
@@ -238,7 +251,7 @@ void state_folder_prune(const char *root, const struct log *log,
     if (list_jobs(root, &jobs, &error) < 0)
         log_warning(log, "%s", error.text);
     for (const struct stored_job *job = jobs.items; job < jobs.items + jobs.count; job++) {
-        struct job_folder folder = job_folder(root, job->id);
+        struct folder folder = folder_of_id(root, job->id);
         if (!prune_job(folder.path, job, &used, log))
             continue;
         log_info(log,
@@ -252,7 +265,7 @@ void state_folder_prune(const char *root, const struct log *log,
 
 void state_folder_keep(const char *folder)
 {
-    struct part_path mark = mark_path(folder);
+    struct part_path mark = mark_path(folder, MARK);
     struct stat status;
     if (stat(mark.text, &status) == 0 && status.st_size == 0)
         unlink(mark.text);

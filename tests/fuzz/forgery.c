@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "psd/job/shard_state.h"
+#include "psd/job/parts.h"
 
 #define MAX_EVENTS 500 /* of the moves, each of which counts as a few */
 #define LAST_EVENTS 100
@@ -49,24 +49,26 @@ void forgery_end(void)
 /* What an honest peer would put in a field of that name. */
 static uint64_t true_number(const char *name)
 {
-    const struct shard *shard = world.servers[0] ? world.servers[0]->shard : NULL;
+    const struct job_parts *shard = server_job(world.servers[0]);
     if (!shard)
         return 1;
     if (strcmp(name, "job") == 0)
-        return shard->job.start.job;
+        return shard->generation.start.job;
     if (strcmp(name, "stamp") == 0)
-        return shard->job.stamp;
+        return shard->generation.stamp;
     if (strcmp(name, "generation") == 0)
-        return shard->job.start.generation;
+        return shard->generation.start.generation;
     if (strcmp(name, "timeout_ms") == 0)
         return world.timeout_ms;
     if (strcmp(name, "worker") == 0)
-        return shard->job.last_worker_id;
+        return shard->roster.last_id;
     if (strcmp(name, "variable") == 0)
         return world.spec.n_variables;
-    if (shard->phase == PB__PHASE__ENDED)
-        return strstr(name, "position") ? shard->job.reached.position : shard->job.reached.step;
-    return strstr(name, "position") ? shard->queue.position : shard->queue.next_step;
+    if (shard->generation.phase == PB__PHASE__ENDED)
+        return strstr(name, "position") ? shard->generation.reached.position
+                                        : shard->generation.reached.step;
+    const struct queue *queue = shard->roster.queue;
+    return !queue ? 0 : strstr(name, "position") ? queue->position : queue->next_step;
 }
 
 static uint64_t make_number(struct input *input, const char *name, bool insider)

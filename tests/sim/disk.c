@@ -1,6 +1,6 @@
 /* Checkpoint folders. As in psd, a file appears whole or not at all, and damage is found either by
  * the scan at the start or by reading it. */
-#include "psd/job/shard_state.h"
+#include "psd/job/parts.h"
 #include "tests/sim/model.h"
 
 struct file {
@@ -170,18 +170,19 @@ static void on_task(struct timer *timer)
     if (task->next)
         timer_arm(timer, below(world.disk_us));
     if (task->kind == SAVE && world.full_until_us[server->index] > world.now_us) {
-        shard_saved(server->shard, task->tensors, "the disk is full");
+        shard_saved(server->shard, DEFAULT_JOB, "the disk is full");
     } else if (task->kind == SAVE) {
         write_file(server, task);
-        shard_saved(server->shard, task->tensors, NULL);
+        shard_saved(server->shard, DEFAULT_JOB, NULL);
     } else if (task->kind == LOAD && world.unreadable_until_us[server->index] > world.now_us) {
-        shard_loaded(server->shard, NULL, "the disk does not answer", false);
+        shard_loaded(server->shard, DEFAULT_JOB, NULL, "the disk does not answer", false);
     } else if (task->kind == LOAD && file && file->health == SOUND) {
-        shard_loaded(server->shard, copy_tensors(file->tensors), NULL, false);
+        shard_loaded(server->shard, DEFAULT_JOB, copy_tensors(file->tensors), NULL, false);
     } else if (task->kind == LOAD) {
-        shard_loaded(server->shard, NULL, file ? "a file is damaged" : "a file is gone", true);
+        shard_loaded(server->shard, DEFAULT_JOB, NULL,
+                     file ? "a file is damaged" : "a file is gone", true);
     } else if (task->kind == REMOVE && file) {
-        remove_file(file, task->part.point.job != server->shard->job.start.job);
+        remove_file(file, task->part.point.job != server_job(server)->generation.start.job);
     } else if (file) {
         file->health = GONE;
     }
@@ -199,7 +200,8 @@ static void submit(struct shard_disk *requests, struct task wanted)
     disk->last = task;
 }
 
-static void save(struct shard_disk *requests, const struct tensors *tensors)
+static void save(struct shard_disk *requests, const char *name UNUSED,
+                 const struct tensors *tensors)
 {
     struct server *server = CONTAINER_OF(requests, struct server, disk.requests);
     struct file *file = sim_alloc(sizeof *file);
@@ -212,37 +214,40 @@ static void save(struct shard_disk *requests, const struct tensors *tensors)
            (struct task){.kind = SAVE, .part = tensors->part, .tensors = tensors, .file = file});
 }
 
-static void load(struct shard_disk *requests, struct part part)
+static void load(struct shard_disk *requests, const char *name UNUSED, struct part part,
+                 uint64_t max_bytes UNUSED, bool resumes UNUSED)
 {
     submit(requests, (struct task){.kind = LOAD, .part = part});
 }
 
-static void remove_part(struct shard_disk *requests, struct part part)
+static void remove_part(struct shard_disk *requests, const char *name UNUSED, struct part part)
 {
     submit(requests, (struct task){.kind = REMOVE, .part = part});
 }
 
-static void set_aside(struct shard_disk *requests, struct part part)
+static void set_aside(struct shard_disk *requests, const char *name UNUSED, struct part part)
 {
     submit(requests, (struct task){.kind = SET_ASIDE, .part = part});
 }
 
 /* Nothing is pruned here. */
-static void keep(struct shard_disk *requests UNUSED, struct part part UNUSED)
+static void release(struct shard_disk *requests UNUSED, const char *name UNUSED, uint64_t id UNUSED,
+                    bool keep UNUSED)
 {
 }
 
 void disk_open(struct server *server)
 {
-    server->disk.requests = (struct shard_disk){save, load,      remove_part,       set_aside,
-                                                keep, "/folder", world.named_folder};
+    server->disk.requests = (struct shard_disk){save,    load,      remove_part,       set_aside,
+                                                release, "/folder", world.named_folder};
     server->disk.timer = (struct timer){.fire = on_task, .owner = &server->process};
     for (struct file *file = world.files; file; file = file->next) {
         const struct tensors *tensors = file->tensors;
         file->folder %= world.shard_count;
         bool own = tensors->part.index == server->index && tensors->part.count == world.shard_count;
         if (is_in_folder(file, server) && file->health != CUT && (world.named_folder || own))
-            shard_found(server->shard, tensors->part, tensors->job.bytes, tensors->job.size);
+            shard_found(server->shard, DEFAULT_JOB, tensors->part, tensors->job.bytes,
+                        tensors->job.size);
     }
 }
 

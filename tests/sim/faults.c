@@ -1,7 +1,7 @@
 /* What goes wrong. Each seed allows a few kinds, and strikes after random numbers of events, often
  * again while the last fault is being recovered from. */
 #include "libworker/core/client_state.h"
-#include "psd/job/shard_state.h"
+#include "psd/job/parts.h"
 #include "tests/sim/sim.h"
 
 /* Around the timeout, or far to either side of it. */
@@ -119,12 +119,12 @@ static void send_sigterm(struct server *server)
 /* The steps that every worker has done, if a SIGTERM now must not cost them. */
 static uint64_t step_to_keep(void)
 {
-    const struct shard *first = world.servers[0] ? world.servers[0]->shard : NULL;
-    if (world.harmed || world.ended || !world.checkpoints || !first || !shard_has_queue(first) ||
-        first->queue.rostered == 0)
+    const struct job_parts *first = server_job(world.servers[0]);
+    if (world.harmed || world.ended || !world.checkpoints || !first || !first->roster.queue ||
+        first->roster.queue->rostered == 0)
         return 0;
     uint64_t under_way = world.spec.async ? 2 * (uint64_t)world.started : 2;
-    return first->queue.next_step - min_u64(first->queue.next_step, under_way);
+    return first->roster.queue->next_step - min_u64(first->roster.queue->next_step, under_way);
 }
 
 static void terminate_shard(struct trainer *trainer UNUSED, struct server *server)
@@ -239,13 +239,13 @@ static void on_arrival(struct timer *timer UNUSED)
 /* A Link's generation ends with another shard. A Reset's sender loses the lead. */
 static void begin_delay(const struct straggler *straggler)
 {
-    const struct shard *shard = straggler->receiver->shard;
+    const struct job_parts *shard = server_job(straggler->receiver);
     uint64_t longest_us = 3 * (uint64_t)world.timeout_ms * MS;
     world.delay =
         (struct delay){.type = world.delay.type,
                        .arrival.fire = on_arrival,
-                       .generations = shard->counts.generations,
-                       .worker = world.delay.type == MESSAGE_LINK ? shard->job.last_worker_id : 1};
+                       .generations = shard->generation.count,
+                       .worker = world.delay.type == MESSAGE_LINK ? shard->roster.last_id : 1};
     timer_arm(&world.delay.arrival, longest_us);
     world.calm_us = max_u64(world.calm_us, world.now_us + longest_us);
     harm(world.delay.type == MESSAGE_LINK ? "has a Link delayed" : "has a Reset delayed",
@@ -271,9 +271,9 @@ static void tend_delay(const struct straggler *straggler)
         begin_delay(straggler);
     if (straggler->receiver->process.dead)
         return;
-    const struct shard *shard = straggler->receiver->shard;
-    if (world.delay.overtaken || shard->counts.generations == world.delay.generations ||
-        shard->job.last_worker_id < world.delay.worker)
+    const struct job_parts *shard = server_job(straggler->receiver);
+    if (world.delay.overtaken || shard->generation.count == world.delay.generations ||
+        shard->roster.last_id < world.delay.worker)
         return;
     world.delay.overtaken = true;
     uint64_t steps_us = 40 * (uint64_t)world.latency_us + 10 * (uint64_t)world.compute_us;

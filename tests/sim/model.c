@@ -2,7 +2,7 @@
 #include "tests/sim/model.h"
 
 #include "proto/base/bf16.h"
-#include "psd/job/shard_state.h"
+#include "psd/job/parts.h"
 
 static struct epoch *epochs;
 static struct version *all_versions[SIM_CHUNKS];
@@ -173,12 +173,12 @@ static const struct version *find_seed(uint64_t job, uint32_t chunk, const float
 static struct version *first_version(const struct server *server, struct epoch *epoch,
                                      uint32_t index)
 {
-    const struct shard *shard = server->shard;
-    uint32_t chunk = shard->live->numbers[index];
+    const struct job_parts *shard = server_job(server);
+    uint32_t chunk = shard->generation.live->numbers[index];
     const struct chunk *where = &world.layout->chunks[chunk];
-    const float *values = shard->live->arrays[0] + where->shard_offset;
+    const float *values = shard->generation.live->arrays[0] + where->shard_offset;
     const struct version *stored =
-        shard->job.restored.job ? disk_version(shard->job.restored, chunk) : NULL;
+        shard->generation.restored.job ? disk_version(shard->generation.restored, chunk) : NULL;
     if (stored) /* an initial file has none */
         return version_add(epoch, chunk, stored);
     if (server->epoch)
@@ -197,10 +197,10 @@ static struct version *first_version(const struct server *server, struct epoch *
 
 static void begin_history(const struct server *server, struct epoch *epoch, uint32_t index)
 {
-    uint32_t chunk = server->shard->live->numbers[index];
+    uint32_t chunk = server_job(server)->generation.live->numbers[index];
     struct version *version = first_version(server, epoch, index);
     version->number = version->seen_until = epoch->start.step;
-    model_check_stored(server->shard->live, index, version);
+    model_check_stored(server_job(server)->generation.live, index, version);
     epoch->origin = epoch->origin ? epoch->origin : version->origin;
     require(!version->origin || version->origin == epoch->origin,
             "the job mixes the initial values of workers %u and %u", version->origin,
@@ -218,7 +218,7 @@ static bool was_sound(const struct server *server)
     for (uint32_t i = 0; i < world.shard_count; i++) {
         const struct server *other = world.servers[i];
         if (other != server && (!other || other->epoch != server->epoch ||
-                                !workers_find(other->shard, server->worker)))
+                                !roster_find(&server_job(other)->roster, server->worker)))
             return false;
     }
     return server->epoch && server->worker;
@@ -226,25 +226,25 @@ static bool was_sound(const struct server *server)
 
 void model_watch(struct server *server)
 {
-    const struct shard *shard = server->shard;
-    if (world.unchecked || (server->epoch && server->epoch->stamp == shard->job.stamp))
+    const struct job_parts *shard = server_job(server);
+    if (world.unchecked || (server->epoch && server->epoch->stamp == shard->generation.stamp))
         return;
-    require(!shard->job.stamp || !was_sound(server),
+    require(!shard->generation.stamp || !was_sound(server),
             "shard %u breaks off a sound job under worker %u", server->index, server->worker);
-    if (!shard_runs(shard)) {
+    if (!generation_runs(&shard->generation)) {
         struct point was = server->epoch ? server->epoch->start : (struct point){0};
         /* A worker's values may replace those that an interrupted recovery has left. */
         bool outdated =
-            was.generation > 1 && (was.step + 1 < shard->job.start.step ||
-                                   (server->seeded && was.step == shard->job.start.step));
-        require(!was.job || was.job != shard->job.start.job || world.checkpoints || outdated,
+            was.generation > 1 && (was.step + 1 < shard->generation.start.step ||
+                                   (server->seeded && was.step == shard->generation.start.step));
+        require(!was.job || was.job != shard->generation.start.job || world.checkpoints || outdated,
                 "shard %u drops its values, and has no checkpoint", server->index);
         server->epoch = NULL;
         return;
     }
-    struct epoch *epoch = model_epoch(shard->job.stamp);
-    epoch->start = shard->job.start;
-    for (uint32_t i = 0; i < shard->live->chunk_count; i++)
+    struct epoch *epoch = model_epoch(shard->generation.stamp);
+    epoch->start = shard->generation.start;
+    for (uint32_t i = 0; i < shard->generation.live->chunk_count; i++)
         begin_history(server, epoch, i);
     server->seeded = !server->epoch;
     server->epoch = epoch;

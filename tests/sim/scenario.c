@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "libworker/core/client_state.h"
-#include "psd/job/shard_state.h"
+#include "psd/job/parts.h"
 #include "tests/sim/model.h"
 
 #define ROUND_US (300 * MS)
@@ -183,8 +183,8 @@ static void start_anew(void)
 static bool any_shard_is(Pb__Phase phase)
 {
     for (uint32_t i = 0; i < world.shard_count; i++) {
-        const struct shard *shard = world.servers[i] ? world.servers[i]->shard : NULL;
-        if (shard && shard->phase == phase)
+        const struct job_parts *shard = server_job(world.servers[i]);
+        if (shard && shard->generation.phase == phase)
             return true;
     }
     return false;
@@ -194,12 +194,13 @@ static bool any_shard_is(Pb__Phase phase)
 static void store_result(void)
 {
     for (uint32_t i = 0; i < world.shard_count; i++) {
-        const struct shard *shard = world.servers[i] ? world.servers[i]->shard : NULL;
-        if (!shard || shard->phase != PB__PHASE__ENDED || !ending_is_held_up(shard))
+        const struct job_parts *shard = server_job(world.servers[i]);
+        if (!shard || shard->generation.phase != PB__PHASE__ENDED ||
+            !ending_is_held_up(&shard->ending))
             continue;
         require(world.harmed || !world.checkpoints, "shard %u keeps a job that is in its file", i);
         if (one_in(8))
-            console_store(shard->job.reached);
+            console_store(shard->generation.reached);
     }
 }
 
@@ -238,9 +239,9 @@ static void on_round(struct timer *timer)
     }
     if (hires > 0)
         return;
-    const struct shard *first = world.servers[0] ? world.servers[0]->shard : NULL;
-    uint32_t missing = first && shard_has_queue(first) && workers <= first->queue.member_count
-                           ? queue_missing(&first->queue, first->now_ms)
+    const struct job_parts *first = server_job(world.servers[0]);
+    uint32_t missing = first && first->roster.queue && workers <= first->roster.queue->member_count
+                           ? queue_missing(first->roster.queue, first->env.clock->now_ms)
                            : 0;
     idle_rounds = missing > 0 || (workers > 0 && stranded == workers) ? idle_rounds + 1 : 0;
     world.needs_restart |= stranded > 0 && idle_rounds > 3;
@@ -249,7 +250,8 @@ static void on_round(struct timer *timer)
     /* An observer that came too late waits for the next job, or watches one that was left. */
     for (uint32_t i = 0; workers == 0 && world.ended && i < world.trainer_count; i++) {
         const struct client *client = trainer_client(world.trainers[i]);
-        if (world.harmed || !client->member.joined || (first && first->phase == PB__PHASE__READY))
+        if (world.harmed || !client->member.joined ||
+            (first && first->generation.phase == PB__PHASE__READY))
             trainer_dismiss(world.trainers[i]);
     }
     if (workers == 0)

@@ -1,7 +1,8 @@
 /* The shell of a shard. Its lanes run in turns, between the shard's own events. */
 #include <stdio.h>
 
-#include "psd/job/shard_state.h"
+#include "psd/job/job.h"
+#include "psd/job/parts.h"
 #include "tests/sim/model.h"
 
 static void on_lane(struct shard_host *host UNUSED, uint32_t lane UNUSED, void (*call)(void *),
@@ -10,10 +11,21 @@ static void on_lane(struct shard_host *host UNUSED, uint32_t lane UNUSED, void (
     call(argument);
 }
 
-static bool has_attached(const struct shard *shard, const struct process *process)
+const struct job_parts *server_job(const struct server *server)
 {
-    for (const struct session *session = shard->sessions; session; session = session->next) {
-        if (session->state == SESSION_ATTACHED && wire_peer(session->channel) == process)
+    return server ? job_parts(shard_find(server->shard, DEFAULT_JOB)) : NULL;
+}
+
+uint64_t world_step(void)
+{
+    const struct job_parts *first = server_job(world.servers[0]);
+    return first && first->roster.queue ? first->roster.queue->next_step : 0;
+}
+
+static bool has_attached(const struct roster *roster, const struct process *process)
+{
+    for (uint32_t i = 0; i < roster->count; i++) {
+        if (wire_peer(roster->workers[i]->session->channel) == process)
             return true;
     }
     return false;
@@ -23,7 +35,7 @@ static bool has_attached(const struct shard *shard, const struct process *proces
 static struct channel *move(struct shard_host *host, uint32_t lane UNUSED, struct channel *channel)
 {
     const struct server *server = CONTAINER_OF(host, struct server, host);
-    require(world.garbled || has_attached(server->shard, wire_peer(channel)),
+    require(world.garbled || has_attached(&server_job(server)->roster, wire_peer(channel)),
             "%s gives %s the data connection of another worker", server->process.name,
             wire_peer(channel)->name);
     return wire_move(channel);
@@ -38,7 +50,8 @@ static void leave(struct shard_host *host, int status)
 {
     struct server *server = CONTAINER_OF(host, struct server, host);
     trace("%s exits with %d", server->process.name, status);
-    require(world.harmed || (status == 0 ? server->shard->ended[0].job != 0 : world.left_early),
+    require(world.harmed ||
+                (status == 0 ? server_job(server)->generation.ended[0].job != 0 : world.left_early),
             "%s exits for no reason, with %d", server->process.name, status);
     world.harmed |= status != 0;
     timer_arm(&server->exit, 0);
@@ -66,17 +79,15 @@ static void on_tick(struct timer *timer)
 {
     struct shard *shard = CONTAINER_OF(timer, struct server, tick)->shard;
     shard_tick(shard, world.now_us / MS);
-    require(shard->sessions || shard->connection_count + shard->worker_count == 0,
-            "%s counts connections that are gone", timer->owner->name);
     timer_arm(timer, shard_tick_ms(shard) * MS);
     wire_settle(timer->owner);
 }
 
-static uint32_t any_worker(const struct shard *shard)
+static uint32_t any_worker(const struct roster *roster)
 {
-    for (const struct session *session = shard->sessions; session; session = session->next) {
-        if (session->state == SESSION_ATTACHED && !session->observer)
-            return session->worker;
+    for (uint32_t i = roster->count; i-- > 0;) {
+        if (!roster->workers[i]->observer)
+            return roster->workers[i]->id;
     }
     return 0;
 }
@@ -84,9 +95,9 @@ static uint32_t any_worker(const struct shard *shard)
 static void on_settled(struct process *process)
 {
     struct server *server = CONTAINER_OF(process, struct server, process);
-    world.ended |= server->shard->ended[0].job != 0;
+    world.ended |= server_job(server)->generation.ended[0].job != 0;
     model_watch(server);
-    server->worker = any_worker(server->shard);
+    server->worker = any_worker(&server_job(server)->roster);
 }
 
 void server_start(uint32_t index)

@@ -210,6 +210,12 @@ struct server {
 
 void server_start(uint32_t index);
 
+/* NULL if `server` is. */
+const struct job_parts *server_job(const struct server *server);
+
+/* The next that shard 0 gives out, or 0. */
+uint64_t world_step(void);
+
 /* It starts again after `down_us`. */
 void server_kill(struct server *server, bool silently, uint64_t down_us);
 void server_terminate(struct server *server);

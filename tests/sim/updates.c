@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "proto/base/bf16.h"
-#include "psd/job/shard_state.h"
+#include "psd/job/parts.h"
 #include "psd/optimizer/optimizer.h"
 #include "tests/sim/model.h"
 
@@ -219,7 +219,8 @@ static const struct version *advance(struct epoch *epoch, uint32_t chunk, struct
 static const struct server *find_owner(const float *value, uint32_t *index)
 {
     for (uint32_t i = 0; i < world.shard_count; i++) {
-        const struct tensors *live = world.servers[i] ? world.servers[i]->shard->live : NULL;
+        const struct tensors *live =
+            world.servers[i] ? server_job(world.servers[i])->generation.live : NULL;
         for (*index = 0; live && *index < live->chunk_count; ++*index) {
             if (live->arrays[0] + live->layout.chunks[live->numbers[*index]].shard_offset == value)
                 return world.servers[i];
@@ -234,7 +235,7 @@ static bool spy_apply(const struct update *update)
         return real->apply(update);
     uint32_t index = 0;
     const struct server *server = find_owner(update->value, &index);
-    const struct tensors *live = server->shard->live;
+    const struct tensors *live = server_job(server)->generation.live;
     struct history *history = &server->epoch->chunks[live->numbers[index]];
     require(!history->sum || update->earlier.data == history->sum_at ||
                 update->last.data == history->sum_at,

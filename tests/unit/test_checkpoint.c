@@ -2,8 +2,9 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include "psd/store/checkpoint.h"
-#include "psd/store/format.h"
+#include "proto/job_name.h"
+#include "psd/store/export.h"
+#include "psd/store/folder.h"
 #include "tests/unit/testing.h"
 
 #define JOB 0xABCDEF0123456789
@@ -86,7 +87,8 @@ static void flip(const char *folder, struct part part, off_t bit)
     close(fd);
 }
 
-static void count_part(void *context, struct part part, const void *job UNUSED, size_t job_size)
+static void count_part(void *context, const char *name UNUSED, struct part part,
+                       const void *job UNUSED, size_t job_size)
 {
     assert_int_equal(part.point.position, 64 * part.point.step);
     assert_true(part.point.job == JOB && job_size > 0);
@@ -97,10 +99,13 @@ static int scan(const char *folder)
 {
     int count = 0;
     logged[0] = '\0';
-    return checkpoint_scan(folder, &keeper, count_part, &count, &error) < 0 ? -1 : count;
+    return checkpoint_scan(folder, &(struct scan){&keeper, count_part, .context = &count}, &error) <
+                   0
+               ? -1
+               : count;
 }
 
-static void reads_back_all_that_an_tensors_holds(void **state UNUSED)
+static void reads_back_all_that_a_shard_holds(void **state UNUSED)
 {
     /* The last of 9 shards holds nothing. */
     for (uint32_t index = 0; index < 9; index += 4) {
@@ -177,7 +182,7 @@ static void touches_only_its_own_files(void **state UNUSED)
     write_part(".", part_of(7, 0, 2), 2);
     for (int repeat = 0; repeat < 2; repeat++) {
         assert_int_equal(checkpoint_remove(".", part_of(7, 1, 2), &error), 0);
-        assert_int_equal(checkpoint_set_aside(".", part_of(7, 0, 2), &error), 0);
+        assert_int_equal(checkpoint_set_aside(".", DEFAULT_JOB, part_of(7, 0, 2), &error), 0);
     }
     assert_int_equal(scan("."), 0);
     assert_string_equal(logged, "");
@@ -191,7 +196,8 @@ static void assert_exports(const char *const *folders, size_t count, uint64_t st
 {
     struct point point;
     logged[0] = '\0';
-    assert_int_equal(checkpoint_export_folders("out", folders, count, &keeper, &point, &error), 0);
+    assert_int_equal(
+        checkpoint_export_folders("out", folders, count, DEFAULT_JOB, &keeper, &point, &error), 0);
     assert_int_equal(point.step, step);
     struct safetensors *file = safetensors_open("out", &error);
     assert_non_null(file);
@@ -222,17 +228,19 @@ static void exports_the_newest_that_is_whole(void **state UNUSED)
     assert_exports(folders, 3, 2);
 
     struct point point;
-    assert_int_equal(checkpoint_export_folders("out", folders, 1, &keeper, &point, &error), -1);
+    assert_int_equal(
+        checkpoint_export_folders("out", folders, 1, DEFAULT_JOB, &keeper, &point, &error), -1);
     assert_contains(error.text, "no checkpoint is whole");
     write_part("b", part_at((struct point){.job = 1}, 0, 1), 2);
-    assert_int_equal(checkpoint_export_folders("out", folders, 2, &keeper, &point, &error), -1);
+    assert_int_equal(
+        checkpoint_export_folders("out", folders, 2, DEFAULT_JOB, &keeper, &point, &error), -1);
     assert_contains(error.text, "b holds job 0000000000000001");
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        scratch_test(reads_back_all_that_an_tensors_holds),
+        scratch_test(reads_back_all_that_a_shard_holds),
         scratch_test(notices_any_flipped_bit),
         scratch_test(refuses_a_later_format_and_skips_a_renamed_file),
         scratch_test(touches_only_its_own_files),

@@ -1,6 +1,6 @@
 /* What the cores spend on a simulated job that runs: no allocation for a step, and nothing much for
  * a connection that is not part of the job. */
-#include "psd/job/shard_state.h"
+#include "psd/job/parts.h"
 #include "tests/sim/sim.h"
 #include "tests/unit/testing.h"
 
@@ -24,7 +24,7 @@ COUNTED(pages_alloc, (size_t size), (size), size)
 
 static void run_to_step(uint64_t step)
 {
-    while (!world.servers[0] || world.servers[0]->shard->queue.next_step < step)
+    while (world_step() < step)
         assert_true(scenario_advance());
 }
 
@@ -41,7 +41,7 @@ static void begin_long_job(uint64_t seed)
 /* A buffer may still meet a larger frame than it has held, once. */
 static void a_step_allocates_nothing(void **state UNUSED)
 {
-    sim_tracer.slices_came = NULL; /* fetching a trace_ring does allocate, ten times a second */
+    sim_tracer.slices_came = NULL; /* fetching slices does allocate, ten times a second */
     for (uint64_t seed = 0; seed < 12; seed++) {
         begin_long_job(seed);
         uint64_t before = allocations - sim_allocations;
@@ -101,7 +101,7 @@ static void a_stranger_cannot_plant_a_roster(void **state UNUSED)
     channel_send(stranger->channels[0], &roster.base);
     wire_settle(&stranger->process);
     run_to_step(200);
-    assert_in_range(world.servers[1]->shard->job.roster_version, 1, 999);
+    assert_in_range(server_job(world.servers[1])->roster.version, 1, 999);
     finish_job(stranger);
 }
 

@@ -146,12 +146,19 @@ static void a_backup_worker_skips_to_the_newest_step(void **state UNUSED)
     assert_true(workers[0].is_done);
 }
 
+static void mark_member(struct member *member, void *ids)
+{
+    *(unsigned *)ids |= 1U << member->id;
+}
+
 static void max_staleness_holds_the_fastest(void **state UNUSED)
 {
     start((Pb__Job){.async = true, .max_staleness = 2}, 2);
     assert_true(ask(1) && ask(0) && ask(0));
     assert_false(ask(0));
-    assert_true(queue_awaits(&queue, &workers[1].member));
+    unsigned awaited = 0;
+    queue_visit_awaited(&queue, mark_member, &awaited);
+    assert_int_equal(awaited, 1U << workers[1].member.id);
     assert_true(ask(1));
     assert_true(workers[0].has_token && workers[0].token.held);
 }

@@ -1,6 +1,6 @@
 /* A Get, Got or Put that makes no sense costs its sender the connection, and the simulated job
  * nothing else. */
-#include "psd/job/shard_state.h"
+#include "psd/job/parts.h"
 #include "tests/sim/sim.h"
 #include "tests/unit/testing.h"
 
@@ -38,9 +38,8 @@ static const char *inject(uint64_t seed, bool at_shard, const ProtobufCMessage *
     world.spec.steps = 30;
     world.spec.total_samples = 0;
     struct end *end = NULL;
-    while (!world.servers[0] || world.servers[0]->shard->queue.next_step < 5 ||
-           !(end = find_link(at_shard ? &world.servers[0]->process
-                                      : trainer_process(world.trainers[0]))))
+    while (world_step() < 5 || !(end = find_link(at_shard ? &world.servers[0]->process
+                                                          : trainer_process(world.trainers[0]))))
         assert_true(scenario_advance());
 
     static struct channel_handler spy;

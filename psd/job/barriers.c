@@ -1,0 +1,155 @@
+#include "psd/job/barriers.h"
+
+#include <inttypes.h>
+
+void barriers_cancel(struct barriers *barriers)
+{
+    snapshots_cancel(barriers->snapshots);
+    fetches_answer(barriers->fetches, NULL, "the job has ended, or is being recovered");
+    barriers->newest = (struct newest_barrier){0};
+    barriers->whole_ns = 0;
+}
+
+void barriers_forget_failure(struct barriers *barriers)
+{
+    barriers->checkpoint_failure.text[0] = '\0';
+}
+
+void barriers_start(struct barriers *barriers)
+{
+    barriers->whole_ns = barriers->env->config->now_ns();
+}
+
+void barriers_abandon(struct barriers *barriers)
+{
+    barriers->newest.open = false;
+}
+
+void barriers_mark(struct barriers *barriers)
+{
+    barriers->marked_serial = barriers->newest.barrier.serial;
+    barriers->tried_since_mark = false;
+}
+
+void barriers_rewind(struct barriers *barriers)
+{
+    barriers->newest.barrier.serial = barriers->marked_serial;
+    barriers->newest.open = false;
+}
+
+/* A job that ends where it was resumed has its last checkpoint already. A second copy would push
+ * out the one before. Every shard sees this alike. */
+static bool needs_file(const struct barriers *barriers, struct barrier barrier)
+{
+    struct point restored = barriers->generation->restored;
+    bool stored = barrier.serial == FINAL_SERIAL && restored.job && restored.step > 0 &&
+                  barrier.point.step == restored.step &&
+                  barrier.point.position == restored.position;
+    return barrier.persist && !stored;
+}
+
+void barriers_send_saved(struct barriers *barriers, struct session *session)
+{
+    struct newest_barrier *newest = &barriers->newest;
+    if (!newest->open || !newest->done)
+        return;
+    struct barrier_room room;
+    Pb__Saved saved = PB__SAVED__INIT;
+    saved.barrier = barrier_message(newest->barrier, &room);
+    saved.failure = newest->failure.text;
+    session_send(session, &saved.base);
+}
+
+static void finish(struct barriers *barriers, struct barrier barrier, const char *failure)
+{
+    struct newest_barrier *newest = &barriers->newest;
+    if (barrier.persist) {
+        error_format(&barriers->checkpoint_failure, "%s", failure);
+        barriers->checkpoints += !*failure;
+        barriers->failed_checkpoints += *failure != '\0';
+        barriers->tried_since_mark |=
+            barrier.serial > barriers->marked_serial || barrier.serial == FINAL_SERIAL;
+    }
+    if (barrier.persist && *failure)
+        log_error(barriers->env->log,
+                  "the checkpoint of step %" PRIu64 " failed, and older ones stay: %s",
+                  barrier.point.step, failure);
+    if (barrier.serial != newest->barrier.serial ||
+        !point_equal(barrier.point, newest->barrier.point))
+        return;
+    newest->done = true;
+    newest->done_ms = barriers->env->clock->now_ms;
+    error_format(&newest->failure, "%s", failure);
+    EACH_SESSION(session, barriers->sessions) {
+        if (session_carries(session, generation_news(barriers->generation)))
+            barriers_send_saved(barriers, session);
+    }
+}
+
+void barriers_saved(struct barriers *barriers, struct snapshot *snapshot, const char *failure)
+{
+    finish(barriers, snapshot->barrier, failure ? failure : "");
+    snapshot_release(snapshot);
+}
+
+void barriers_poll(struct barriers *barriers)
+{
+    bool missed = false;
+    struct snapshot *snapshot = snapshots_poll(barriers->snapshots, &missed);
+    if (!snapshot)
+        return;
+    const char *failure = missed ? "the barrier came after its step" : NULL;
+    if (!failure && snapshot->barrier.persist && !barriers->env->config->disk)
+        failure = "this shard has --checkpoint-dir none";
+    fetches_answer(barriers->fetches, missed ? NULL : snapshot, failure ? failure : "");
+    if (failure || !needs_file(barriers, snapshot->barrier))
+        barriers_saved(barriers, snapshot, failure);
+    else if (!files_save(barriers->files, snapshot))
+        barriers_saved(barriers, snapshot, "psd is out of memory");
+}
+
+void barriers_begin(struct barriers *barriers, struct barrier barrier)
+{
+    struct part part = generation_part(barriers->generation, barrier.point);
+    bool fetched = barrier.serial == FINAL_SERIAL || fetches_await_snapshot(barriers->fetches);
+    unsigned arrays = needs_file(barriers, barrier) ? MAX_TENSOR_ARRAYS : fetched;
+    barriers->newest.barrier = barrier;
+    barriers->newest.open = true;
+    barriers->newest.done = false;
+    barriers->newest.repeats =
+        barriers->files->saves || catalog_has(&barriers->files->catalog, part);
+    snapshots_begin(barriers->snapshots, barrier, arrays);
+    if (barriers->snapshots->filling) {
+        barriers_poll(barriers);
+        return;
+    }
+    const char *failure = arrays ? "psd is out of memory" : "";
+    fetches_answer(barriers->fetches, NULL, failure);
+    finish(barriers, barrier, failure);
+}
+
+void barriers_receive(struct barriers *barriers, struct session *session, struct barrier barrier)
+{
+    uint64_t newest = barriers->newest.barrier.serial;
+    if (barrier.serial > newest && barrier.serial != FINAL_SERIAL &&
+        barriers->env->config->index > 0)
+        barriers_begin(barriers, barrier);
+    else if (barrier.serial == newest)
+        barriers_send_saved(barriers, session); /* its carrier may have come after that was sent */
+}
+
+void barriers_settle(struct barriers *barriers, struct barrier barrier, bool whole)
+{
+    struct catalog *catalog = &barriers->files->catalog;
+    bool final = barrier.serial == FINAL_SERIAL;
+    bool newest = barrier.serial == barriers->newest.barrier.serial;
+    if (newest && (barriers->newest.done || !final)) /* or it is being tried again */
+        barriers->newest.open = false;
+    if (barrier.persist && whole && newest)
+        barriers->whole_ns = barriers->env->config->now_ns();
+    bool written = needs_file(barriers, barrier) && barriers->env->config->disk;
+    if (written && whole)
+        catalog_confirm(catalog, barrier.point, final);
+    else if (written && newest && !final && !barriers->newest.repeats)
+        catalog_abandon(catalog, generation_part(barriers->generation, barrier.point));
+}

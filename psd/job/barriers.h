@@ -1,0 +1,59 @@
+/* Carries out the barriers at which all shards take a snapshot of one step.
+ *
+ * Shard 0 names the step in a Barrier before it gives out that step's first token, and has one open
+ * at a time. Whoever hears a Barrier carries it to the other shards, and whoever has heard Saved
+ * from all of them tells them that it is Settled. */
+#ifndef PSD_JOB_BARRIERS_H
+#define PSD_JOB_BARRIERS_H
+
+#include "psd/job/fetches.h"
+
+struct barriers {
+    const struct job_env *env;
+    struct generation *generation;
+    struct sessions *sessions;
+    struct snapshots *snapshots;
+    struct files *files;
+    struct fetches *fetches;
+
+    uint64_t checkpoints, failed_checkpoints; /* since the shard started */
+    struct error checkpoint_failure;          /* of the newest, or empty */
+    uint64_t marked_serial;
+    bool tried_since_mark; /* to write a checkpoint, which may have failed */
+
+    struct newest_barrier {
+        struct barrier barrier;
+        bool open;    /* not yet Settled */
+        bool repeats; /* its file may be part of an earlier checkpoint of the same step */
+        bool done;    /* here, with `failure` unless that is empty */
+        struct error failure;
+        uint64_t done_ms;
+    } newest;
+    uint64_t whole_ns; /* when a checkpoint last became whole, or the generation began */
+};
+
+/* As a generation stops, is reset and begins to run. */
+void barriers_cancel(struct barriers *barriers);
+void barriers_forget_failure(struct barriers *barriers);
+void barriers_start(struct barriers *barriers);
+
+void barriers_begin(struct barriers *barriers, struct barrier barrier);
+void barriers_poll(struct barriers *barriers);
+
+/* Takes the snapshot of a barrier, whose save is over. */
+void barriers_saved(struct barriers *barriers, struct snapshot *snapshot, const char *failure);
+
+/* From a carrier of this generation's news. */
+void barriers_receive(struct barriers *barriers, struct session *session, struct barrier barrier);
+void barriers_settle(struct barriers *barriers, struct barrier barrier, bool whole);
+
+void barriers_send_saved(struct barriers *barriers, struct session *session);
+
+/* Lets the next one be set, though nobody has settled this one. */
+void barriers_abandon(struct barriers *barriers);
+
+/* Only later barriers count for `tried_since_mark`. The second goes back to before those. */
+void barriers_mark(struct barriers *barriers);
+void barriers_rewind(struct barriers *barriers);
+
+#endif

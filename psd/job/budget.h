@@ -1,0 +1,48 @@
+/* What the jobs of one shard share: its memory and its connections. */
+#ifndef PSD_JOB_BUDGET_H
+#define PSD_JOB_BUDGET_H
+
+#include <stdbool.h>
+
+#include "proto/base/error.h"
+
+/* The shard fills the first group. */
+struct budget {
+    uint64_t max_bytes, max_descriptors;
+    uint32_t max_connections, lane_count;
+    void (*reclaim)(struct budget *budget); /* frees jobs that never came to run */
+
+    uint64_t job_bytes;  /* values, optimizer state and accumulators */
+    uint64_t copy_bytes; /* snapshots beside them, which soon go */
+    uint32_t connections;
+    uint32_t seats;   /* workers that were promised room for their data connections */
+    uint32_t workers; /* attached, and no observers */
+    bool had_workers;
+};
+
+enum admission {
+    ADMITTED,
+    ADMITTED_LATER, /* when a copy has gone */
+    ADMITTED_ALONE, /* were it not for the other jobs */
+    ADMITTED_NEVER,
+};
+
+/* Whether a job that holds `held_bytes` may hold `bytes` instead. */
+enum admission budget_admit(struct budget *budget, uint64_t held_bytes, double bytes,
+                            struct error *refusal);
+
+/* Changes what a job holds. */
+void budget_hold(struct budget *budget, uint64_t *held_bytes, uint64_t bytes);
+
+bool budget_fits_copy(const struct budget *budget, uint64_t bytes);
+void budget_count_copy(struct budget *budget, int64_t bytes);
+
+void budget_count_connections(struct budget *budget, int change);
+void budget_count_seats(struct budget *budget, int change);
+void budget_count_workers(struct budget *budget, int change);
+
+/* How many workers the connections suffice for. The second words the refusal of one more. */
+uint32_t budget_max_seats(const struct budget *budget);
+void budget_describe_seats(const struct budget *budget, struct error *text);
+
+#endif

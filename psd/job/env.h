@@ -1,0 +1,63 @@
+/* What a job is given by the shard that it runs on, and the shard by its shell. */
+#ifndef PSD_JOB_ENV_H
+#define PSD_JOB_ENV_H
+
+#include "proto/base/log.h"
+#include "proto/channel.h"
+#include "proto/job_name.h"
+#include "psd/job/budget.h"
+#include "psd/store/requests.h"
+
+struct shard_host {
+    /* Runs `call` on the lane's thread, and waits for it. */
+    void (*on_lane)(struct shard_host *host, uint32_t lane, void (*call)(void *), void *argument);
+
+    /* Within on_lane(): makes a channel of that lane for the same connection, or returns NULL. */
+    struct channel *(*move)(struct shard_host *host, uint32_t lane, struct channel *channel);
+
+    /* From any thread: asks for a call of shard_poll(). */
+    void (*wake)(struct shard_host *host);
+
+    /* The shard has nothing more to do. */
+    void (*exit)(struct shard_host *host, int status);
+};
+
+/* What it points to outlives the shard. */
+struct shard_config {
+    uint32_t index, count;
+    uint32_t lane_count;
+    uint32_t timeout_ms;
+    uint64_t step_timeout_ms; /* only shard 0's counts */
+    uint32_t max_connections;
+    uint64_t max_descriptors;   /* which that follows from, for messages */
+    uint32_t other_descriptors; /* of the process, which that limit leaves room for */
+    uint64_t max_bytes;
+    bool exit_when_done;
+    uint64_t checkpoint_steps, checkpoint_ms; /* 0: never. Only shard 0's count */
+    bool checkpoints_early;                   /* more often than that while a job is young */
+    uint64_t instance;                        /* random */
+    const char *local_address;                /* for workers on this host; may be empty */
+    struct secret *secret;                    /* may be NULL */
+    uint64_t (*now_ns)(void);        /* on any thread; it only measures, and never decides */
+    uint64_t (*thread_cpu_ns)(void); /* the same, of the calling thread; may be NULL */
+    const struct log *log;
+    struct shard_host *host;
+    struct shard_disk *disk; /* may be NULL */
+};
+
+/* The shard's, for all its jobs. */
+struct shard_clock {
+    uint64_t now_ms; /* of the latest tick */
+    uint64_t born_ms;
+};
+
+/* Fixed for the life of a job. */
+struct job_env {
+    const struct shard_config *config;
+    const struct shard_clock *clock;
+    struct budget *budget;
+    const char *name;
+    const struct log *log; /* whose lines name the job */
+};
+
+#endif

@@ -1,0 +1,30 @@
+/* Sends a snapshot or a checkpoint's file to psctl, or to a worker that deals it anew. */
+#ifndef PSD_JOB_FETCHES_H
+#define PSD_JOB_FETCHES_H
+
+#include "psd/job/files.h"
+#include "psd/job/sessions.h"
+
+struct fetches {
+    struct snapshots *snapshots;
+    struct files *files;
+    struct fetch *first;
+};
+
+int fetches_receive(struct fetches *fetches, struct session *session, const struct frame *frame,
+                    struct error *error);
+
+/* Those who await the next snapshot get this one or, if it is NULL, the failure. */
+bool fetches_await_snapshot(const struct fetches *fetches);
+void fetches_answer(struct fetches *fetches, struct snapshot *snapshot, const char *failure);
+
+/* Takes the tensors, which may be NULL. So may `fetcher`. */
+void fetches_loaded(struct fetches *fetches, struct session *fetcher, struct tensors *tensors,
+                    const char *failure);
+
+/* From the session's `drained`. Returns whether that ended a fetch. */
+bool fetches_send_piece(struct fetches *fetches, struct session *session);
+
+void fetches_forget_session(struct fetches *fetches, const struct session *session);
+
+#endif

@@ -1,0 +1,82 @@
+#include "psd/job/files.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+struct save {
+    struct save *next;
+    struct snapshot *snapshot;
+};
+
+bool files_save(struct files *files, struct snapshot *snapshot)
+{
+    struct save **link = &files->saves;
+    while (*link)
+        link = &(*link)->next;
+    *link = calloc(1, sizeof **link);
+    if (!*link)
+        return false;
+    (*link)->snapshot = snapshot;
+    files->env->config->disk->save(files->env->config->disk, files->env->name, snapshot->tensors);
+    return true;
+}
+
+static struct snapshot *take_oldest(struct files *files)
+{
+    struct save save = *files->saves;
+    free(files->saves);
+    files->saves = save.next;
+    return save.snapshot;
+}
+
+struct snapshot *files_saved(struct files *files, const char *failure)
+{
+    struct snapshot *snapshot = take_oldest(files);
+    const struct tensors *tensors = snapshot->tensors;
+    struct part part = tensors->part;
+    part.model = spec_fingerprint(tensors->job.spec);
+    if (!failure)
+        catalog_add(&files->catalog, part, tensors->job.bytes, tensors->job.size);
+    if (!failure && !part.initial)
+        log_info(files->env->log, "wrote the checkpoint of step %" PRIu64, part.point.step);
+    return snapshot;
+}
+
+void files_load(struct files *files, struct session *loader, struct part wanted)
+{
+    const struct job_env *env = files->env;
+    const struct part *file = catalog_serving(&files->catalog, wanted);
+    files->loading = true;
+    files->loading_part = file ? *file : wanted;
+    files->loader = loader;
+    uint64_t room_bytes =
+        env->budget->max_bytes - env->budget->job_bytes + files->generation->memory_bytes;
+    env->config->disk->load(env->config->disk, env->name, files->loading_part, room_bytes,
+                            files->generation->pending.spec != NULL);
+}
+
+struct session *files_loaded(struct files *files, const char *failure, bool lasting)
+{
+    struct session *loader = files->loader;
+    files->loading = false;
+    files->loader = NULL;
+    error_format(&files->read_failure, "%s", failure && !lasting ? failure : "");
+    if (failure)
+        log_error(files->env->log, "%s%s", failure, lasting ? "; skipping this checkpoint" : "");
+    if (failure && lasting)
+        catalog_forget(&files->catalog, files->loading_part);
+    return loader;
+}
+
+void files_forget_session(struct files *files, const struct session *session)
+{
+    if (files->loader == session)
+        files->loader = NULL;
+}
+
+void files_free(struct files *files)
+{
+    while (files->saves)
+        snapshot_release(take_oldest(files));
+    catalog_free(&files->catalog);
+}

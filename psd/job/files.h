@@ -1,0 +1,39 @@
+/* A job's checkpoint files on this shard, and the saves and the load that are under way. */
+#ifndef PSD_JOB_FILES_H
+#define PSD_JOB_FILES_H
+
+#include "psd/job/snapshots.h"
+#include "psd/store/catalog.h"
+
+struct files {
+    const struct job_env *env;
+    const struct generation *generation;
+    struct catalog catalog;
+    struct save *saves; /* oldest first */
+    bool loading;
+    struct part loading_part;
+    struct session *loader;    /* NULL once it has gone */
+    struct error read_failure; /* of the last load, if that may pass */
+};
+
+/* Takes the snapshot, which files_saved() gives back. False when out of memory. */
+bool files_save(struct files *files, struct snapshot *snapshot);
+struct snapshot *files_saved(struct files *files, const char *failure);
+
+/* Reads the newest file that serves for `wanted`, within the memory that other jobs leave. The
+ * second returns who asked, or NULL. */
+void files_load(struct files *files, struct session *loader, struct part wanted);
+struct session *files_loaded(struct files *files, const char *failure, bool lasting);
+
+void files_forget_session(struct files *files, const struct session *session);
+
+/* Without a word to the disk. */
+void files_free(struct files *files);
+
+/* Whether its tensors must stay as they are. */
+static inline bool files_are_busy(const struct files *files, const struct snapshots *snapshots)
+{
+    return files->saves || files->loading || snapshots->seals > 0 || snapshots->of_files > 0;
+}
+
+#endif

@@ -1,0 +1,79 @@
+/* A job's values, and the phase that they are in. Each start or recovery is a generation:
+ *
+ *     EMPTY -> LOADING -> READY -> ENDED -> EMPTY, and from any of them to LOADING at a Reset */
+#ifndef PSD_JOB_GENERATION_H
+#define PSD_JOB_GENERATION_H
+
+#include "psd/job/lanes.h"
+
+#define REMEMBERED_ENDS 16
+
+struct session;
+
+struct generation {
+    const struct job_env *env;
+    struct lanes *lanes;
+
+    uint64_t count; /* that have run */
+    struct point ended[REMEMBERED_ENDS];
+    struct tensors *live; /* outlasts a generation whose successor keeps it */
+    uint64_t memory_bytes;
+
+    Pb__Phase phase;
+    uint64_t stamp;
+    uint64_t began_ms;
+    struct point start;
+    struct point restored;      /* the checkpoint that it starts from, if any */
+    struct point reached;       /* by those who left, and at the end */
+    struct packed_spec pending; /* from the Reset, until there are values */
+    struct session *seeder;
+    uint32_t seeded_chunks;
+};
+
+/* To LOADING. Takes `spec`. */
+void generation_begin(struct generation *generation, const Pb__Reset *reset,
+                      struct packed_spec *spec, uint64_t memory_bytes);
+
+/* The three sources of values: Pieces from `seeder`; and tensors of the same model, which are
+ * those of the last generation or of a file. */
+int generation_seed(struct generation *generation, struct session *seeder, struct error *error);
+int generation_store_piece(struct generation *generation, const struct frame *frame,
+                           struct error *error);
+void generation_adopt(struct generation *generation, struct tensors *tensors);
+
+/* It stays LOADING until the next Reset. */
+void generation_lose_source(struct generation *generation);
+
+/* To READY, unless memory runs out. */
+bool generation_run(struct generation *generation);
+
+void generation_reach(struct generation *generation, uint64_t step, uint64_t position);
+
+/* Remembers the end. To ENDED, if it is this generation's. */
+void generation_end(struct generation *generation, struct point point, bool own);
+
+/* To EMPTY. The first keeps the values. */
+void generation_stop(struct generation *generation);
+void generation_free(struct generation *generation);
+
+/* What a shard needs for its share of such a job, roughly if that is more than it can have. */
+int generation_measure(const struct shard_config *config, const Pb__Job *spec, double *bytes,
+                       struct error *error);
+
+static inline bool generation_runs(const struct generation *generation)
+{
+    return generation->phase == PB__PHASE__READY || generation->phase == PB__PHASE__ENDED;
+}
+
+/* The stamp that news must have. */
+static inline uint64_t generation_news(const struct generation *generation)
+{
+    return generation_runs(generation) ? generation->stamp : 0;
+}
+
+static inline struct part generation_part(const struct generation *generation, struct point point)
+{
+    return part_at(point, generation->env->config->index, generation->env->config->count);
+}
+
+#endif

@@ -1,0 +1,455 @@
+#include "psd/job/job.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "psd/job/recovery.h"
+#include "psd/job/report.h"
+#include "psd/job/workers.h"
+
+struct job {
+    struct job_parts parts;
+    const struct job_hooks *hooks;
+    void *owner;
+    char name[MAX_JOB_NAME_BYTES + 1];
+    struct log log;
+    uint64_t quiet_until_ms; /* before the next reminder */
+    bool closed;             /* for good */
+};
+
+static struct job *job_of(const struct session *session)
+{
+    return CONTAINER_OF(session->sessions, struct job, parts.sessions);
+}
+
+/* ---- After every event */
+
+static void forget_ended_sessions(struct job_parts *parts)
+{
+    for (struct session *session = NULL; (session = sessions_take_ended(&parts->sessions));) {
+        if (session->worker)
+            workers_evict(parts, session->worker, NULL);
+        if (parts->generation.seeder == session)
+            generation_lose_source(&parts->generation);
+        files_forget_session(&parts->files, session);
+        fetches_forget_session(&parts->fetches, session);
+        free(session);
+    }
+}
+
+static void settle(struct job *job)
+{
+    struct job_parts *parts = &job->parts;
+    int status = 0;
+    forget_ended_sessions(parts);
+    if (job->closed)
+        return;
+    if (ending_must_end(&parts->ending))
+        recovery_end(parts, roster_furthest_point(&parts->roster));
+    if (ending_lets_go(&parts->ending))
+        recovery_free(parts, CLOSED_REASON);
+    if (ending_has_closed(&parts->ending, &status))
+        job->hooks->closed(job->owner, job, status, parts->ending.stop_requested);
+}
+
+/* ---- Frames */
+
+static void send_heartbeats(struct job *job)
+{
+    struct job_parts *parts = &job->parts;
+    struct error wait = report_wait(parts);
+    if (wait.text[0] && parts->env.clock->now_ms >= job->quiet_until_ms) {
+        log_line(parts->env.log, ending_is_held_up(&parts->ending) ? LOG_WARNING : LOG_INFO,
+                 "waiting for %s", wait.text);
+        job->quiet_until_ms = parts->env.clock->now_ms + REMINDER_MS;
+    }
+    report_heartbeats(parts, wait.text, false);
+}
+
+static void hear_stop(struct job *job, struct session *session, const Pb__Stop *stop)
+{
+    struct job_parts *parts = &job->parts;
+    if (!stop->alone)
+        schedule_subscribe(&parts->schedule, session);
+    if (parts->ending.stop_requested)
+        return;
+    log_info(parts->env.log, "%s asks to stop", session->name);
+    ending_request_stop(&parts->ending, stop->alone);
+    report_to_followers(parts);
+    send_heartbeats(job); /* it may close before the next tick */
+    if (parts->roster.queue)
+        queue_stop(parts->roster.queue, parts->env.clock->now_ms);
+}
+
+static void hear_want(struct job_parts *parts, struct session *session, const Pb__Want *want)
+{
+    if (want->persist)
+        custody_retry(&parts->custody);
+    schedule_subscribe(&parts->schedule, session);
+    /* A checkpoint that is bound to fail is tried only for a shard that has to exit. */
+    if (parts->roster.queue && parts->generation.phase == PB__PHASE__READY)
+        schedule_want(&parts->schedule,
+                      want->persist && (parts->env.config->disk || session->joined), want->urgent);
+}
+
+static void hear_barrier(struct job_parts *parts, struct session *session,
+                         const struct frame *frame)
+{
+    const Pb__Settled *settled = frame->type == MESSAGE_SETTLED ? frame->header : NULL;
+    struct barrier barrier = barrier_from(settled ? settled->barrier : frame->header);
+    struct point start = parts->generation.start;
+    if (!session_carries(session, generation_news(&parts->generation)) ||
+        barrier.point.job != start.job || barrier.point.generation != start.generation)
+        return;
+    if (!settled) {
+        barriers_receive(&parts->barriers, session, barrier);
+        return;
+    }
+    if (barrier.serial == FINAL_SERIAL && parts->barriers.newest.barrier.serial == FINAL_SERIAL)
+        custody_note_settled(&parts->custody, settled);
+    barriers_settle(&parts->barriers, barrier, settled->whole);
+    schedule_advance(&parts->schedule);
+}
+
+static int hear_leave(struct job_parts *parts, struct session *session, const struct frame *frame,
+                      struct error *error)
+{
+    bool ends_job = false;
+    if (workers_leave(parts, session, frame, &ends_job, error) < 0)
+        return -1;
+    if (ends_job)
+        recovery_end(parts, roster_next_point(&parts->roster));
+    session_send(session, &((Pb__Left)PB__LEFT__INIT).base);
+    return 0;
+}
+
+static int dispatch(struct job *job, struct session *session, const struct frame *frame,
+                    struct error *error)
+{
+    struct job_parts *parts = &job->parts;
+    switch (frame->type) {
+    case MESSAGE_HEARTBEAT:
+        session_hear_heartbeat(session, frame->header);
+        slices_answer(&parts->slices, session, frame->header);
+        return 0;
+    case MESSAGE_STATUS:
+        session_hear_status(session, frame->header);
+        report_status(parts, session);
+        return 0;
+    case MESSAGE_JOBS:
+        if (!job->hooks->list(job->owner, session->channel))
+            session_end(session, false, "psd is out of memory");
+        return 0;
+    case MESSAGE_STOP:
+        hear_stop(job, session, frame->header);
+        return 0;
+    case MESSAGE_END:
+        recovery_end(parts, point_from(((const Pb__End *)frame->header)->point));
+        return 0;
+    case MESSAGE_STORED:
+        custody_note_stored(&parts->custody,
+                            point_from(((const Pb__Stored *)frame->header)->point));
+        return 0;
+    case MESSAGE_WANT:
+        hear_want(parts, session, frame->header);
+        return 0;
+    case MESSAGE_BARRIER:
+    case MESSAGE_SETTLED:
+        hear_barrier(parts, session, frame);
+        return 0;
+    case MESSAGE_FETCH:
+        return fetches_receive(&parts->fetches, session, frame, error);
+    case MESSAGE_CLAIM:
+    case MESSAGE_RELEASE:
+    case MESSAGE_QUERY:
+    case MESSAGE_RESET:
+    case MESSAGE_PIECE:
+        return recovery_receive(parts, session, frame, error);
+    case MESSAGE_LEAVE:
+        return hear_leave(parts, session, frame, error);
+    default:
+        return workers_receive(parts, session, frame, error);
+    }
+}
+
+static int receive(void *owner, const struct frame *frame, struct error *error)
+{
+    struct session *session = owner;
+    struct job *job = job_of(session);
+    /* Whoever asks without reading must not pile up answers. */
+    if (!session->joined && frame->type != MESSAGE_HEARTBEAT &&
+        channel_backlog_bytes(session->channel) > MAX_HEADER_BYTES)
+        return FRAME_LATER;
+    int result = dispatch(job, session, frame, error);
+    if (result == 0)
+        settle(job);
+    return result;
+}
+
+static void on_drained(void *owner)
+{
+    struct session *session = owner;
+    struct job_parts *parts = &job_of(session)->parts;
+    channel_resume(session->channel);
+    if (fetches_send_piece(&parts->fetches, session)) /* the job may have waited for that */
+        lanes_wake(&parts->lanes);
+}
+
+static void on_lost(void *owner, enum loss loss, const char *reason)
+{
+    struct session *session = owner;
+    struct job *job = job_of(session);
+    if (!session->worker && loss != LOSS_BROKEN)
+        job->hooks->dropped(job->owner, session->channel->peer, reason);
+    session_end(session, false, NULL);
+    if (session->worker)
+        workers_evict(&job->parts, session->worker, reason);
+    settle(job);
+}
+
+/* ---- Connections */
+
+void job_admit(struct job *job, struct channel *channel, const Pb__Open *open)
+{
+    static const struct channel_handler handler = {
+        .receive = receive, .drained = on_drained, .lost = on_lost};
+    const struct shard_config *config = job->parts.env.config;
+    struct session *session =
+        job->closed ? NULL : sessions_add(&job->parts.sessions, channel, open);
+    if (!session) {
+        channel_refuse(channel, false, job->closed ? EXIT_REASON : "psd is out of memory");
+        return;
+    }
+    channel_adopt(channel, &handler, session);
+    Pb__Welcome welcome = PB__WELCOME__INIT;
+    welcome.shard = config->index;
+    welcome.shards = config->count;
+    welcome.lanes = config->lane_count;
+    welcome.instance = config->instance;
+    welcome.timeout_ms = config->timeout_ms;
+    welcome.local_address = (char *)config->local_address;
+    welcome.checkpoint_dir = config->disk ? (char *)config->disk->folder : "";
+    welcome.named = config->disk && config->disk->named;
+    session_send(session, &welcome.base);
+}
+
+bool job_link(struct job *job, struct channel *channel, const Pb__Link *link)
+{
+    struct job_parts *parts = &job->parts;
+    struct worker *worker =
+        link->stamp == parts->generation.stamp ? roster_find(&parts->roster, link->worker) : NULL;
+    if (!worker || link->lane >= parts->lanes.count || worker->linked_lanes >> link->lane & 1)
+        return false;
+    if (roster_link(&parts->roster, worker, link->lane, channel))
+        channel_close(channel);
+    else
+        channel_refuse(channel, false, "psd is out of memory or descriptors");
+    return true;
+}
+
+/* ---- Time */
+
+static void check_silence(struct job *job, struct session *session, uint64_t awake_ms)
+{
+    uint32_t limit_ms = job->parts.env.config->timeout_ms;
+    if (channel_count_silence(session->channel, awake_ms, false) < limit_ms)
+        return;
+    struct error reason;
+    error_format(&reason, "it was silent for %g s", limit_ms / 1000.0);
+    if (session->worker)
+        workers_evict(&job->parts, session->worker, reason.text);
+    else
+        job->hooks->dropped(job->owner, session->channel->peer, reason.text);
+    error_prepend(&reason, "psd dropped this client");
+    session_end(session, false, reason.text);
+}
+
+void job_tick(struct job *job, uint64_t elapsed_ms, uint64_t awake_ms)
+{
+    struct job_parts *parts = &job->parts;
+    EACH_SESSION(session, &parts->sessions)
+        check_silence(job, session, awake_ms);
+    lanes_tick(&parts->lanes, awake_ms);
+    if (parts->roster.queue)
+        queue_advance(parts->roster.queue, parts->env.clock->now_ms);
+    overdue_tick(&parts->overdue, awake_ms, workers_expel, parts);
+    schedule_advance(&parts->schedule);
+    custody_tick(&parts->custody);
+    watches_update(&parts->watches, elapsed_ms);
+    send_heartbeats(job);
+    ending_tick(&parts->ending, awake_ms);
+    settle(job);
+}
+
+void job_pulse(struct job *job)
+{
+    report_heartbeats(&job->parts, "one of its threads to finish a pass over the model", true);
+}
+
+/* ---- Other events */
+
+void job_poll(struct job *job)
+{
+    if (!lanes_take_wake(&job->parts.lanes))
+        return;
+    workers_poll(&job->parts);
+    barriers_poll(&job->parts.barriers);
+    settle(job);
+}
+
+void job_found(struct job *job, struct part part, const void *spec, size_t size)
+{
+    struct packed_spec unpacked;
+    struct error ignored; /* whoever would resume from it is told */
+    if (spec_unpack(&unpacked, spec, size, &ignored) == 0)
+        part.model = spec_fingerprint(unpacked.spec);
+    spec_free(&unpacked);
+    catalog_add(&job->parts.files.catalog, part, spec, size);
+}
+
+void job_forget(struct job *job, uint64_t id)
+{
+    catalog_forget_job(&job->parts.files.catalog, id);
+}
+
+void job_saved(struct job *job, const char *failure)
+{
+    struct snapshot *snapshot = files_saved(&job->parts.files, failure);
+    if (snapshot->tensors->part.initial) {
+        snapshot_release(snapshot);
+        recovery_saved_initial(&job->parts, failure);
+    } else {
+        barriers_saved(&job->parts.barriers, snapshot, failure);
+    }
+    settle(job);
+}
+
+void job_loaded(struct job *job, struct tensors *tensors, const char *failure, bool lasting)
+{
+    struct job_parts *parts = &job->parts;
+    struct session *loader = files_loaded(&parts->files, failure, lasting);
+    if (parts->generation.pending.spec)
+        recovery_loaded(parts, tensors, loader);
+    else
+        fetches_loaded(&parts->fetches, loader, tensors, failure);
+    settle(job);
+}
+
+void job_terminate(struct job *job)
+{
+    ending_signal(&job->parts.ending);
+    settle(job);
+}
+
+bool job_report(struct job *job, bool with_workers, struct byte_queue *out)
+{
+    return report_list(&job->parts, with_workers, out);
+}
+
+/* ---- Its life */
+
+static bool is_active(const struct job_parts *parts)
+{
+    return parts->generation.phase != PB__PHASE__EMPTY || parts->sessions.seats > 0 ||
+           files_are_busy(&parts->files, &parts->snapshots);
+}
+
+bool job_is_known(const struct job *job)
+{
+    const struct job_parts *parts = &job->parts;
+    return is_active(parts) || parts->files.catalog.count > 0 || parts->generation.count > 0 ||
+           parts->generation.ended[0].job;
+}
+
+enum job_use job_use(const struct job *job)
+{
+    if (is_active(&job->parts))
+        return JOB_ACTIVE;
+    if (job->parts.files.catalog.count > 0 || !TAILQ_EMPTY(&job->parts.sessions.open))
+        return JOB_KEPT;
+    return job_is_known(job) ? JOB_REMEMBERED : JOB_UNUSED;
+}
+
+/* Another shard may have refused it, after this one had taken it on. */
+void job_yield_memory(struct job *job)
+{
+    struct job_parts *parts = &job->parts;
+    const struct generation *generation = &parts->generation;
+    bool untrained = generation->phase == PB__PHASE__LOADING ||
+                     (generation->phase == PB__PHASE__READY && generation->start.generation == 1 &&
+                      parts->roster.last_id == 0);
+    if (!untrained || parts->sessions.seats > 0 || files_are_busy(&parts->files, &parts->snapshots))
+        return;
+    custody_let_go(&parts->custody);
+    recovery_free(parts, CLOSED_REASON);
+}
+
+void job_close(struct job *job, bool exits)
+{
+    struct job_parts *parts = &job->parts;
+    const char *reason = exits ? EXIT_REASON : CLOSED_REASON;
+    if (!exits)
+        custody_let_go(&parts->custody);
+    EACH_SESSION(session, &parts->sessions)
+        session_end(session, false, reason);
+    recovery_free(parts, reason);
+    forget_ended_sessions(parts);
+    ending_clear(&parts->ending);
+    job->closed = exits;
+}
+
+static void log_with_name(void *context, int level, const char *line)
+{
+    const struct job *job = context;
+    log_line(job->parts.env.config->log, (enum log_level)level, "[%s] %s", job->name, line);
+}
+
+struct job *job_create(const struct job_env *env, const struct job_hooks *hooks, void *owner)
+{
+    struct job *job = malloc(sizeof *job);
+    if (!job)
+        return NULL;
+    struct job_parts *p = &job->parts;
+    const struct log *log = job_name_is_default(env->name) ? env->config->log : &job->log;
+    *job = (struct job){
+        .parts.env = {env->config, env->clock, env->budget, job->name, log},
+        .parts.lanes = {.env = &p->env},
+        .parts.generation = {.env = &p->env, .lanes = &p->lanes},
+        .parts.roster = {.env = &p->env, .generation = &p->generation},
+        .parts.watches = {.roster = &p->roster},
+        .parts.slices = {.roster = &p->roster},
+        .parts.snapshots = {.generation = &p->generation},
+        .parts.files = {&p->env, &p->generation,
+                        .catalog = {.disk = env->config->disk, .name = job->name}},
+        .parts.fetches = {.snapshots = &p->snapshots, .files = &p->files},
+        .parts.barriers = {&p->env, &p->generation, &p->sessions, &p->snapshots, &p->files,
+                           .fetches = &p->fetches},
+        .parts.schedule = {.barriers = &p->barriers, .roster = &p->roster},
+        .parts.custody = {.barriers = &p->barriers},
+        .parts.ending = {&p->env, &p->roster, &p->barriers, &p->schedule, .custody = &p->custody},
+        .parts.overdue = {.ending = &p->ending},
+        .hooks = hooks,
+        .owner = owner,
+        .log = {log_with_name, job, env->config->log->level},
+    };
+    snprintf(job->name, sizeof job->name, "%s", env->name);
+    sessions_init(&p->sessions, &p->env);
+    return job;
+}
+
+void job_destroy(struct job *job)
+{
+    job_close(job, true);
+    files_free(&job->parts.files);
+    free(job);
+}
+
+const struct job_parts *job_parts(const struct job *job)
+{
+    return &job->parts;
+}
+
+const char *job_name(const struct job *job)
+{
+    return job->name;
+}

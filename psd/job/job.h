@@ -1,0 +1,66 @@
+/* One named job on one shard, as a state machine without I/O. It outlasts each training run of that
+ * name, and knows nothing of the other jobs but the budget that it shares with them. */
+#ifndef PSD_JOB_H
+#define PSD_JOB_H
+
+#include "psd/job/env.h"
+
+struct job;
+
+/* `owner` is as given to job_create(). */
+struct job_hooks {
+    /* It has nothing more to do. Calls job_close(). */
+    void (*closed)(void *owner, struct job *job, int status, bool stopped);
+
+    /* Answers a Jobs message. False when out of memory. */
+    bool (*list)(void *owner, struct channel *channel);
+
+    /* A connection that was no worker's has been lost or closed. */
+    void (*dropped)(void *owner, const char *peer, const char *reason);
+};
+
+/* Copies `env` and its name. NULL when out of memory. */
+struct job *job_create(const struct job_env *env, const struct job_hooks *hooks, void *owner);
+
+/* The lanes' threads still run, and no save is under way. */
+void job_destroy(struct job *job);
+
+/* To read. */
+const struct job_parts *job_parts(const struct job *job);
+const char *job_name(const struct job *job);
+
+enum job_use {
+    JOB_UNUSED,     /* nothing would be lost without it */
+    JOB_REMEMBERED, /* but for its counts, and which runs have ended */
+    JOB_KEPT,       /* it has files, or psctl is connected */
+    JOB_ACTIVE,     /* it has values, a worker or a file in hand */
+};
+
+enum job_use job_use(const struct job *job);
+
+/* Whether it is more than a name that psctl has asked about. */
+bool job_is_known(const struct job *job);
+
+/* Each takes over a connection whose first frame this was. The second returns false, and does
+ * nothing, if the Link is not for this job. */
+void job_admit(struct job *job, struct channel *channel, const Pb__Open *open);
+bool job_link(struct job *job, struct channel *channel, const Pb__Link *link);
+
+/* These are the shard_ functions of the same name. */
+void job_tick(struct job *job, uint64_t elapsed_ms, uint64_t awake_ms);
+void job_pulse(struct job *job);
+void job_poll(struct job *job);
+void job_found(struct job *job, struct part part, const void *spec, size_t size);
+void job_forget(struct job *job, uint64_t id);
+void job_saved(struct job *job, const char *failure);
+void job_loaded(struct job *job, struct tensors *tensors, const char *failure, bool lasting);
+void job_terminate(struct job *job);
+bool job_report(struct job *job, bool with_workers, struct byte_queue *out);
+
+/* Frees its values if they never came to be trained, and nobody is there to do so. */
+void job_yield_memory(struct job *job);
+
+/* Frees its values and ends its connections. Unless the shard `exits`, it is as new afterwards. */
+void job_close(struct job *job, bool exits);
+
+#endif

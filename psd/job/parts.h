@@ -1,0 +1,28 @@
+/* A job is made of these, each of which uses only those above it and is written by its own module.
+ * report.c, workers.c, recovery.c and job.c work across them. */
+#ifndef PSD_JOB_PARTS_H
+#define PSD_JOB_PARTS_H
+
+#include "psd/job/overdue.h"
+#include "psd/job/slices.h"
+#include "psd/job/watch.h"
+
+struct job_parts {
+    struct job_env env;
+    struct sessions sessions;
+    struct lanes lanes;
+    struct generation generation;
+    struct roster roster;
+    struct watches watches;
+    struct slices slices;
+    struct snapshots snapshots;
+    struct files files;
+    struct fetches fetches;
+    struct barriers barriers;
+    struct schedule schedule;
+    struct custody custody;
+    struct ending ending;
+    struct overdue overdue;
+};
+
+#endif

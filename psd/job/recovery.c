@@ -1,0 +1,358 @@
+#include "psd/job/recovery.h"
+
+#include <stdlib.h>
+
+#include "psd/job/workers.h"
+
+#define YOUTH_MS 1000 /* twice the longest pause between a worker's tries */
+#define RECOVERY_REASON "the job is being recovered"
+
+static bool is_busy(const struct job_parts *job)
+{
+    return files_are_busy(&job->files, &job->snapshots);
+}
+
+/* ---- State */
+
+struct state_room {
+    Pb__Point ended[REMEMBERED_ENDS], *ended_list[REMEMBERED_ENDS], points[MAX_PARTS];
+    Pb__Part parts[MAX_PARTS], *part_list[MAX_PARTS];
+};
+
+static void list_history(const struct job_parts *job, Pb__State *state, struct state_room *room)
+{
+    state->ended = room->ended_list;
+    for (size_t i = 0; i < REMEMBERED_ENDS && job->generation.ended[i].job; i++) {
+        room->ended[i] = point_message(job->generation.ended[i]);
+        state->ended[state->n_ended++] = &room->ended[i];
+    }
+    state->parts = room->part_list;
+    for (size_t i = 0; i < job->files.catalog.count; i++) {
+        room->parts[i] = part_message(job->files.catalog.parts[i], &room->points[i]);
+        state->parts[state->n_parts++] = &room->parts[i];
+    }
+}
+
+/* `session` may be NULL, or have ended. */
+static void send_state(struct job_parts *job, struct session *session)
+{
+    if (!session || !session->channel)
+        return;
+    struct state_room *room = malloc(sizeof *room);
+    if (!room) {
+        session_end(session, false, "psd is out of memory");
+        return;
+    }
+    const struct generation *generation = &job->generation;
+    const struct catalog *catalog = &job->files.catalog;
+    const struct shard_clock *clock = job->env.clock;
+    Pb__Point point = point_message(roster_furthest_point(&job->roster));
+    Pb__State state = PB__STATE__INIT;
+    state.phase = generation->phase;
+    state.point = &point;
+    state.stamp = generation->stamp;
+    state.workers = job->roster.trainers;
+    state.busy = is_busy(job) || job->ending.closing.begun;
+    state.unstored = generation->phase == PB__PHASE__ENDED && ending_is_held_up(&job->ending);
+    state.young = generation->count == 0 && clock->now_ms - clock->born_ms < YOUTH_MS;
+    state.lost_workers = job->roster.last_id && !job->roster.left_in_order;
+    state.lost_lately =
+        state.lost_workers && clock->now_ms - job->roster.left_ms < job->env.config->timeout_ms;
+    state.read_failure = job->files.read_failure.text;
+    list_history(job, &state, room);
+    if (generation->live)
+        channel_send_copy(session->channel, &state.base, generation->live->job.bytes,
+                          generation->live->job.size);
+    else
+        channel_send_copy(session->channel, &state.base, catalog->spec,
+                          catalog->count ? catalog->spec_size : 0);
+    session_note_looked(session);
+    free(room);
+}
+
+/* ---- Generations */
+
+/* Keeps the values. */
+static void stop_generation(struct job_parts *job, const char *reason)
+{
+    roster_drop_queue(&job->roster);
+    barriers_cancel(&job->barriers);
+    generation_stop(&job->generation);
+    workers_drop_all(job, reason);
+    roster_clear(&job->roster);
+    watches_clear(&job->watches);
+    custody_clear(&job->custody);
+    ending_clear_generation(&job->ending);
+    overdue_clear(&job->overdue);
+}
+
+void recovery_free(struct job_parts *job, const char *reason)
+{
+    stop_generation(job, reason);
+    generation_free(&job->generation);
+}
+
+static bool needs_checkpoints(const struct job_parts *job)
+{
+    return job->env.config->disk && !spec_is_in_values(job->generation.live->job.spec);
+}
+
+/* The values are valid. `leader` may be NULL. */
+static void run_generation(struct job_parts *job, struct session *leader)
+{
+    const struct generation *generation = &job->generation;
+    struct catalog *catalog = &job->files.catalog;
+    bool first = job->env.config->index == 0;
+    if ((first && !workers_start_queue(job)) || !generation_run(&job->generation)) {
+        roster_drop_queue(&job->roster);
+        log_error(job->env.log, "out of memory for the job's accumulators");
+        if (leader)
+            session_end(leader, true, "psd is out of memory; use more shards");
+        return;
+    }
+    catalog_note_start(catalog, generation->start.job, generation->restored);
+    barriers_start(&job->barriers);
+    /* It has come to depend on a checkpoint, or has lost the one that it had. */
+    schedule_start(&job->schedule, first && generation->start.step > 0 && !catalog->whole.job &&
+                                       needs_checkpoints(job));
+    send_state(job, leader);
+}
+
+/* A job that cannot recover from its workers' values has a checkpoint before it has a step. */
+static void finish_seeding(struct job_parts *job)
+{
+    const struct generation *generation = &job->generation;
+    struct part part = generation_part(generation, generation->start);
+    part.initial = true;
+    bool fresh = generation->start.step == 0 && !generation->restored.job;
+    struct snapshot *snapshot =
+        fresh && needs_checkpoints(job) ? snapshot_in_place(&job->snapshots, part) : NULL;
+    if (snapshot && files_save(&job->files, snapshot))
+        return;
+    snapshot_release(snapshot);
+    run_generation(job, generation->seeder);
+}
+
+void recovery_saved_initial(struct job_parts *job, const char *failure)
+{
+    if (failure)
+        log_error(job->env.log, "the job starts without a checkpoint to return to: %s", failure);
+    run_generation(job, job->generation.seeder);
+}
+
+static bool can_start_from(struct job_parts *job, const struct tensors *tensors)
+{
+    struct part listed = job->files.loading_part, read = tensors->part;
+    struct error difference;
+    if (spec_compare_model(job->generation.pending.spec, tensors->job.spec, &difference) < 0) {
+        log_error(job->env.log, "skipping a checkpoint of another model: %s", difference.text);
+        catalog_forget(&job->files.catalog, read);
+        return false;
+    }
+    if (listed.point.position == read.point.position && listed.ended == read.ended)
+        return true;
+    /* It could not be read when psd started, and was listed by its name alone. The leader is to
+     * look again. */
+    read.model = spec_fingerprint(tensors->job.spec);
+    catalog_add(&job->files.catalog, read, tensors->job.bytes, tensors->job.size);
+    return false;
+}
+
+void recovery_loaded(struct job_parts *job, struct tensors *tensors, struct session *leader)
+{
+    if (tensors && can_start_from(job, tensors)) {
+        generation_adopt(&job->generation, tensors);
+        run_generation(job, leader);
+        return;
+    }
+    lanes_destroy_tensors(&job->lanes, tensors);
+    generation_lose_source(&job->generation);
+    send_state(job, leader);
+}
+
+void recovery_end(struct job_parts *job, struct point point)
+{
+    const struct generation *generation = &job->generation;
+    struct point start = generation->start;
+    bool outdated = generation->phase == PB__PHASE__LOADING || point.generation != start.generation;
+    if (generation->phase == PB__PHASE__EMPTY || generation->phase == PB__PHASE__ENDED ||
+        (outdated && is_busy(job)) || point.job != start.job || point.generation < start.generation)
+        return;
+    generation_end(&job->generation, point, !outdated);
+    if (outdated) {
+        custody_let_go(&job->custody);
+        recovery_free(job, RECOVERY_REASON);
+        return;
+    }
+    if (job->roster.queue)
+        queue_end(job->roster.queue);
+    Pb__Point where = point_message(point);
+    Pb__End end = PB__END__INIT;
+    end.point = &where;
+    sessions_broadcast(&job->sessions, generation->stamp, &end.base);
+    barriers_begin(&job->barriers,
+                   (struct barrier){FINAL_SERIAL, point, job->env.config->disk != NULL});
+}
+
+/* ---- Reset */
+
+static bool can_reset(const struct job_parts *job, const struct session *session,
+                      const Pb__Reset *reset, const Pb__Job *spec)
+{
+    const struct generation *generation = &job->generation;
+    struct error difference;
+    if (session->seen_changes != job->sessions.changes || is_busy(job) ||
+        job->ending.closing.begun || (custody_holds(&job->custody) && !reset->discard))
+        return false;
+    if (job->roster.trainers > 0 && (reset->discard || reset->point->job != generation->start.job))
+        return false;
+    if (reset->source == PB__SOURCE__KEEP)
+        return generation->phase == PB__PHASE__READY &&
+               generation->start.job == reset->point->job &&
+               spec_compare_model(spec, generation->live->job.spec, &difference) == 0;
+    return reset->source == PB__SOURCE__SEED ||
+           catalog_serving(&job->files.catalog,
+                           generation_part(generation, point_from(reset->restored)));
+}
+
+/* A job that has begun waits for memory that other jobs hold. A new one is refused. */
+static bool has_memory(struct job_parts *job, struct session *session, const Pb__Reset *reset,
+                       const Pb__Job *spec, uint64_t *needed_bytes)
+{
+    struct error refusal;
+    double bytes = 0;
+    enum admission admission =
+        generation_measure(job->env.config, spec, &bytes, &refusal) < 0
+            ? ADMITTED_NEVER
+            : budget_admit(job->env.budget, job->generation.memory_bytes, bytes, &refusal);
+    if (admission == ADMITTED) {
+        *needed_bytes = (uint64_t)bytes;
+        return true;
+    }
+    bool final = admission == ADMITTED_NEVER ||
+                 (admission == ADMITTED_ALONE && reset->point->generation <= 1);
+    log_line(job->env.log, final ? LOG_WARNING : LOG_DEBUG, "refused the job of %s: %s",
+             session->name, refusal.text);
+    session_end(session, final, refusal.text);
+    return false;
+}
+
+/* Workers that had not noticed the loss may have pushed since the leader looked. */
+static bool stops_short_of(struct job_parts *job, struct point point)
+{
+    struct point reached = point;
+    workers_drop_all(job, RECOVERY_REASON);
+    lanes_progress(&job->lanes, &reached);
+    return reached.step == point.step && reached.position == point.position;
+}
+
+static void tidy_for(struct job_parts *job, const struct session *session, const Pb__Reset *reset)
+{
+    struct catalog *catalog = &job->files.catalog;
+    bool named = job->env.config->disk && job->env.config->disk->named;
+    if (named)
+        catalog_drop_initial(catalog, reset->point->job);
+    if (!reset->discard)
+        return;
+    ending_clear(&job->ending); /* a stop was meant for the old job */
+    bool has_files = named && catalog->count > 0;
+    if (job->generation.live || has_files)
+        log_warning(job->env.log, "%s restarts: the old job is discarded%s", session->name,
+                    has_files ? ", and its checkpoints are moved to a subfolder" : "");
+    if (has_files)
+        catalog_set_aside(catalog);
+}
+
+static void seed(struct job_parts *job, struct session *session)
+{
+    struct error error;
+    if (generation_seed(&job->generation, session, &error) < 0) {
+        log_error(job->env.log, "%s", error.text);
+        session_end(session, true, error.text);
+    } else if (job->generation.live->chunk_count == 0) {
+        finish_seeding(job);
+    } else {
+        send_state(job, session);
+    }
+}
+
+static void carry_out(struct job_parts *job, struct session *session, const Pb__Reset *reset,
+                      struct packed_spec *spec)
+{
+    struct generation *generation = &job->generation;
+    uint64_t needed_bytes = 0;
+    bool keeps = reset->source == PB__SOURCE__KEEP;
+    if (!has_memory(job, session, reset, spec->spec, &needed_bytes))
+        return;
+    if (keeps && !stops_short_of(job, point_from(reset->point))) {
+        session_end(session, false, "the job moved on meanwhile");
+        return;
+    }
+    tidy_for(job, session, reset);
+    if (reset->state_lost)
+        log_warning(job->env.log, "%s seeds this shard's values%s", session->name,
+                    spec_slots(spec->spec) ? "; with no checkpoint, its optimizer state restarts"
+                                           : "");
+    (keeps ? stop_generation : recovery_free)(job, RECOVERY_REASON);
+    sessions_note_change(&job->sessions);
+    barriers_forget_failure(&job->barriers);
+    generation_begin(generation, reset, spec, needed_bytes);
+    if (keeps) {
+        generation_adopt(generation, generation->live);
+        run_generation(job, session);
+    } else if (reset->source == PB__SOURCE__SEED) {
+        seed(job, session);
+    } else {
+        files_load(&job->files, session, generation_part(generation, generation->restored));
+    }
+}
+
+static int receive_reset(struct job_parts *job, struct session *session, const struct frame *frame,
+                         struct error *error)
+{
+    const Pb__Reset *reset = frame->header;
+    struct packed_spec spec;
+    if (!point_from(reset->point).job || !reset->stamp)
+        return error_set(error, "it sent a Reset that names no job");
+    if (spec_unpack(&spec, frame->payload, frame->payload_size, error) < 0)
+        return -1;
+    if (can_reset(job, session, reset, spec.spec))
+        carry_out(job, session, reset, &spec);
+    else
+        session_end(session, false, "the job changed meanwhile");
+    spec_free(&spec);
+    return 0;
+}
+
+static int receive_piece(struct job_parts *job, struct session *session, const struct frame *frame,
+                         struct error *error)
+{
+    struct generation *generation = &job->generation;
+    if (generation->seeder != session) {
+        session_end(session, false, "the job changed meanwhile");
+        return 0;
+    }
+    if (generation_store_piece(generation, frame, error) < 0)
+        return -1;
+    if (generation->seeded_chunks == generation->live->chunk_count)
+        finish_seeding(job);
+    return 0;
+}
+
+int recovery_receive(struct job_parts *job, struct session *session, const struct frame *frame,
+                     struct error *error)
+{
+    if (session->joined)
+        return frame_unexpected(frame, error);
+    if (frame->type == MESSAGE_RESET)
+        return receive_reset(job, session, frame, error);
+    if (frame->type == MESSAGE_PIECE)
+        return receive_piece(job, session, frame, error);
+    if (frame->type == MESSAGE_CLAIM)
+        session_claim(session);
+    else if (frame->type == MESSAGE_RELEASE)
+        session_release_lead(session);
+    else
+        send_state(job, session);
+    return 0;
+}

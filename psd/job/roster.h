@@ -1,0 +1,74 @@
+/* The workers of one generation and, on shard 0, its token queue. */
+#ifndef PSD_JOB_ROSTER_H
+#define PSD_JOB_ROSTER_H
+
+#include "psd/job/generation.h"
+#include "psd/job/queue.h"
+#include "psd/job/sessions.h"
+
+struct watch;
+
+struct worker {
+    struct session *session;
+    struct watch *watch;
+    uint32_t id;
+    bool observer, stores, enlisted;
+    const char *expulsion; /* why, while that is being told */
+    uint64_t linked_lanes; /* a bit each */
+    struct member member;
+};
+
+struct roster {
+    const struct job_env *env;
+    struct generation *generation;
+    uint64_t all_joins, all_evictions; /* since the shard started */
+
+    struct worker **workers; /* by id */
+    uint32_t count, room;
+    uint32_t trainers;   /* those that are no observers */
+    struct queue *queue; /* on shard 0, while the generation runs */
+    uint32_t last_id;
+    uint64_t version; /* that the lanes have */
+    uint64_t evictions;
+    bool left_in_order; /* the last trainer to go said so */
+    uint64_t left_ms;
+};
+
+/* Returns false when out of memory. */
+bool roster_start_queue(struct roster *roster, const struct queue_hooks *hooks, void *context);
+
+/* Before the workers of a generation that has stopped are removed, and after. */
+void roster_drop_queue(struct roster *roster);
+void roster_clear(struct roster *roster);
+
+/* There is no such id yet. NULL when out of memory. */
+struct worker *roster_add(struct roster *roster, struct session *session, uint32_t id,
+                          const Pb__Attach *attach, struct watch *watch);
+struct worker *roster_find(const struct roster *roster, uint32_t id);
+
+/* Gives the connection to that lane. False when out of memory or descriptors. */
+bool roster_link(struct roster *roster, struct worker *worker, uint32_t lane,
+                 struct channel *channel);
+void roster_enlist(struct roster *roster, struct worker *worker, const Pb__Enlist *enlist);
+void roster_blame(struct worker *worker, const char *expulsion);
+
+/* Frees the worker. `used` is as for queue_remove(). */
+void roster_remove(struct roster *roster, struct worker *worker, uint64_t used);
+void roster_count_eviction(struct roster *roster);
+
+/* Shard 0 sends its Roster, unless the session has it. The others take that. */
+void roster_send(struct roster *roster, struct session *session);
+void roster_take(struct roster *roster, const Pb__Roster *news);
+
+/* Where the step that shard 0 gives out next begins. */
+struct point roster_next_point(const struct roster *roster);
+
+/* The furthest step that has begun, as this shard knows. */
+struct point roster_furthest_point(const struct roster *roster);
+
+static inline struct worker *worker_of(struct member *member)
+{
+    return CONTAINER_OF(member, struct worker, member);
+}
+
+#endif

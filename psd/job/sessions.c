@@ -1,0 +1,147 @@
+#include "psd/job/sessions.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+void sessions_init(struct sessions *sessions, const struct job_env *env)
+{
+    *sessions = (struct sessions){.env = env};
+    TAILQ_INIT(&sessions->open);
+    TAILQ_INIT(&sessions->ended);
+    TAILQ_INIT(&sessions->line);
+}
+
+static void count(const struct session *session, int change)
+{
+    struct sessions *sessions = session->sessions;
+    budget_count_connections(sessions->env->budget, change);
+    budget_count_seats(sessions->env->budget, change * session->has_seat);
+    sessions->seats += (uint32_t)(change * session->has_seat);
+}
+
+struct session *sessions_add(struct sessions *sessions, struct channel *channel,
+                             const Pb__Open *open)
+{
+    struct session *session = malloc(sizeof *session);
+    if (!session)
+        return NULL;
+    *session =
+        (struct session){.sessions = sessions, .channel = channel, .has_seat = open->is_worker};
+    snprintf(session->name, sizeof session->name, "%s", open->name);
+    TAILQ_INSERT_HEAD(&sessions->open, session, link);
+    count(session, 1);
+    return session;
+}
+
+void session_end(struct session *session, bool permanent, const char *reason)
+{
+    if (!session->channel)
+        return;
+    if (reason)
+        channel_refuse(session->channel, permanent, "%s", reason);
+    session->channel = NULL;
+    TAILQ_REMOVE(&session->sessions->open, session, link);
+    TAILQ_INSERT_TAIL(&session->sessions->ended, session, link);
+    count(session, -1);
+    session_release_lead(session);
+}
+
+struct session *sessions_take_ended(struct sessions *sessions)
+{
+    struct session *session = TAILQ_FIRST(&sessions->ended);
+    if (session)
+        TAILQ_REMOVE(&sessions->ended, session, link);
+    return session;
+}
+
+void session_send(struct session *session, const ProtobufCMessage *message)
+{
+    if (session->channel)
+        channel_send(session->channel, message);
+}
+
+void session_hear_heartbeat(struct session *session, const Pb__Heartbeat *heartbeat)
+{
+    session->done |= heartbeat->done;
+}
+
+void session_hear_status(struct session *session, const Pb__Status *status)
+{
+    session->follows = status->follows;
+}
+
+void session_set_worker(struct session *session, struct worker *worker)
+{
+    session->joined = true;
+    session->worker = worker;
+}
+
+/* ---- The lead */
+
+static void tell_leader(struct sessions *sessions)
+{
+    if (!TAILQ_EMPTY(&sessions->line))
+        session_send(TAILQ_FIRST(&sessions->line), &((Pb__Lead)PB__LEAD__INIT).base);
+}
+
+void session_claim(struct session *session)
+{
+    if (session->claims)
+        return;
+    session->claims = true;
+    TAILQ_INSERT_TAIL(&session->sessions->line, session, in_line);
+    if (session_leads(session))
+        tell_leader(session->sessions);
+}
+
+void session_release_lead(struct session *session)
+{
+    if (!session->claims)
+        return;
+    bool led = session_leads(session);
+    session->claims = false;
+    TAILQ_REMOVE(&session->sessions->line, session, in_line);
+    if (led)
+        tell_leader(session->sessions);
+}
+
+void session_note_looked(struct session *session)
+{
+    session->seen_changes = session->sessions->changes;
+}
+
+void sessions_note_change(struct sessions *sessions)
+{
+    sessions->changes++;
+}
+
+/* ---- News */
+
+void session_subscribe(struct session *session, uint64_t stamp)
+{
+    if (session->news_stamp != stamp)
+        session->roster_sent = session->barrier_sent = 0;
+    session->news_stamp = stamp;
+}
+
+void sessions_broadcast(struct sessions *sessions, uint64_t stamp, const ProtobufCMessage *message)
+{
+    EACH_SESSION(session, sessions) {
+        if (session_carries(session, stamp))
+            session_send(session, message);
+    }
+}
+
+void session_send_roster(struct session *session, const Pb__Roster *roster)
+{
+    session->roster_sent = roster->version;
+    session_send(session, &roster->base);
+}
+
+void session_send_barrier(struct session *session, struct barrier barrier)
+{
+    struct barrier_room room;
+    if (session->barrier_sent < barrier.serial)
+        session_send(session, &barrier_message(barrier, &room)->base);
+    session->barrier_sent = max_u64(session->barrier_sent, barrier.serial);
+}

@@ -1,0 +1,29 @@
+/* What a job's workers say and are told: attaching, tokens, leaving and eviction. */
+#ifndef PSD_JOB_WORKERS_H
+#define PSD_JOB_WORKERS_H
+
+#include "psd/job/parts.h"
+
+/* On shard 0, before the generation runs. False when out of memory. */
+bool workers_start_queue(struct job_parts *job);
+
+/* Both are as a channel's `receive`. The last worker to finish ends the job. */
+int workers_receive(struct job_parts *job, struct session *session, const struct frame *frame,
+                    struct error *error);
+int workers_leave(struct job_parts *job, struct session *session, const struct frame *frame,
+                  bool *ends_job, struct error *error);
+
+/* Takes a worker out of the job, and leaves its session. With a reason, logs that and tells the
+ * others. */
+void workers_evict(struct job_parts *job, struct worker *worker, const char *reason);
+
+/* Evicts it, tells it why, and ends its session. `job` is the job_parts. */
+void workers_expel(void *job, struct worker *worker, const char *reason);
+
+/* Evicts those that a lane has lost. */
+void workers_poll(struct job_parts *job);
+
+/* Evicts all without a word to the log, and ends the sessions of all who were workers. */
+void workers_drop_all(struct job_parts *job, const char *reason);
+
+#endif

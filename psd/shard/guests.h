@@ -1,0 +1,30 @@
+/* Connections that have not yet said what they are for: the handshake, and the first frame. */
+#ifndef PSD_SHARD_GUESTS_H
+#define PSD_SHARD_GUESTS_H
+
+#include <sys/queue.h>
+
+#include "psd/job/env.h"
+
+/* The shard fills the first group. */
+struct guests {
+    const struct job_env *env;
+
+    /* Takes over the channel, whose first frame is an Open or a Link. */
+    void (*arrived)(struct guests *guests, struct channel *channel, const struct frame *frame);
+
+    TAILQ_HEAD(, guest) waiting; /* oldest first */
+    uint32_t logged;             /* in this tick */
+    uint64_t quiet_until_ms;
+};
+
+void guests_init(struct guests *guests);
+void guests_accept(struct guests *guests, struct channel *channel);
+void guests_tick(struct guests *guests, uint64_t awake_ms);
+void guests_drop_all(struct guests *guests, const char *reason);
+
+/* Tells of a closed connection, but not of a flood of them. With `repeats`, its client waits, and
+ * so tries again and again. */
+void guests_log(struct guests *guests, const char *peer, const char *reason, bool repeats);
+
+#endif

@@ -1,0 +1,20 @@
+/* Joining the shards' parts into one file of named variables. Every call blocks. */
+#ifndef PSD_STORE_EXPORT_H
+#define PSD_STORE_EXPORT_H
+
+#include "proto/base/log.h"
+#include "proto/tensors.h"
+
+/* Writes one safetensors file with each variable's value under its name and shape. `parts` are all
+ * the parts of one point, in order. */
+int checkpoint_export(const char *path, struct tensors *const *parts, uint32_t count,
+                      struct error *error);
+
+/* The same for the newest checkpoint of the job with that name that is whole and undamaged in
+ * `folders` taken together. Gives its point. Files of several jobs are an error. A state folder
+ * stands for its newest job's. */
+int checkpoint_export_folders(const char *path, const char *const *folders, size_t folder_count,
+                              const char *job, const struct log *log, struct point *point,
+                              struct error *error);
+
+#endif

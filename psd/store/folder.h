@@ -1,0 +1,59 @@
+/* A folder of checkpoints, which several shards may share. The files of the job `default` lie in
+ * it, and those of another in jobs/NAME. Only files with our names are ever read, moved or deleted.
+ * Every call blocks, and may run on any thread. */
+#ifndef PSD_STORE_FOLDER_H
+#define PSD_STORE_FOLDER_H
+
+#include "proto/base/log.h"
+#include "psd/store/format.h"
+
+struct folder {
+    char path[PATH_MAX]; /* one that does not fit is too long for the system, too */
+};
+
+/* The subfolder for one run, which is laid out like its root. */
+struct folder folder_of_id(const char *root, uint64_t id);
+
+/* Where the files of the job with that name lie. */
+struct folder folder_of_name(const char *root, const char *name);
+
+/* `visit` gets each name that has files in `root`, or may have, and the folder of those. */
+typedef int (*name_visit_fn)(void *context, const char *name, const char *folder,
+                             struct error *error);
+int folder_visit_names(const char *root, name_visit_fn visit, void *context, struct error *error);
+
+/* `visit` gets each file whose name starts with a part, and the rest of that name. */
+typedef int (*visit_fn)(void *context, const char *path, struct part part, const char *rest,
+                        struct error *error);
+int folder_visit(const char *folder, visit_fn visit, void *context, struct error *error);
+int folder_remove_file(const char *path, struct error *error);
+
+/* Makes the folder if need be, checks that it can be written, and deletes the temporary files that
+ * shard `index` left there. */
+int checkpoint_prepare(const char *folder, uint32_t index, struct error *error);
+
+struct scan {
+    const struct log *log;
+
+    /* `spec` is the packed Job, valid during the call. */
+    void (*found)(void *context, const char *name, struct part part, const void *spec, size_t size);
+    void *context;
+
+    const char *name; /* of the only job that is wanted, or NULL */
+
+    /* Unless `count` is 0, the folder is in the state folder, where other files belong to other
+     * shards, and perhaps to other sets. */
+    uint32_t index, count;
+};
+
+/* Reads only headers and jobs. A damaged file is named in the log, skipped and left where it is.
+ * One that cannot be read is an error if its job is the one that the folder was named for. Any
+ * other is found with only what its name says, so that it holds up its own job and no other. */
+int checkpoint_scan(const char *root, const struct scan *scan, struct error *error);
+
+/* In both, a file that is already gone is no error. Setting aside moves the file to the same place
+ * in folder_of_id(), which no scan looks into. */
+int checkpoint_remove(const char *folder, struct part part, struct error *error);
+int checkpoint_set_aside(const char *root, const char *name, struct part part, struct error *error);
+
+#endif

@@ -1,0 +1,27 @@
+/* What a shard asks of its checkpoint folder. psd/disk.c and the simulation each provide one. */
+#ifndef PSD_STORE_REQUESTS_H
+#define PSD_STORE_REQUESTS_H
+
+#include "proto/tensors.h"
+
+/* `name` is the job's. The requests of one job are carried out later, in order. */
+struct shard_disk {
+    /* Then shard_saved(). */
+    void (*save)(struct shard_disk *disk, const char *name, const struct tensors *tensors);
+
+    /* Then shard_loaded(). With `resumes`, the job goes on from that file. */
+    void (*load)(struct shard_disk *disk, const char *name, struct part part, uint64_t max_bytes,
+                 bool resumes);
+
+    void (*remove)(struct shard_disk *disk, const char *name, struct part part);
+    void (*set_aside)(struct shard_disk *disk, const char *name, struct part part);
+
+    /* The job with that id no longer runs here, so its files may be pruned; or with `keep`, never.
+     */
+    void (*release)(struct shard_disk *disk, const char *name, uint64_t id, bool keep);
+
+    const char *folder; /* for workers to name */
+    bool named; /* by the user, so any worker resumes from it. Otherwise it only recovers a job */
+};
+
+#endif
