@@ -128,7 +128,7 @@ void waits_remind(struct waits *waits, uint64_t now_ms)
         return;
     waits->reminded_ms = now_ms;
     uint64_t seconds = (now_ms - waits->since_ms) / 1000;
-    if (phase == PHASE_CONNECTING)
+    if (phase == PHASE_CONNECTING && !shard_set_is_whole(&joining->controls->shards))
         remind_of_connections(joining->controls, seconds);
     else if (phase <= PHASE_PAUSED && now_ms < joining->resume_ms + REMINDER_MS &&
              joining->plan.reason.text[0])
