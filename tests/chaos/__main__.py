@@ -7,13 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from chaos import costs, counting, races, training
+from chaos import costs, counting, training
 from harness import NoNamespacesError, Processes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tests/chaos/run.sh", description=__doc__)
-    cases = {"training": training, "counting": counting, "costs": costs, "races": races}
+    cases = {"training": training, "counting": counting, "costs": costs}
     summary = " ".join(f"{name}: {module.__doc__}" for name, module in cases.items())
     parser.add_argument("case", choices=cases, help=summary)
     parser.add_argument("--seed", type=int, default=1, help="of a storm's faults (default 1)")

@@ -30,9 +30,9 @@ if "PSD_TEST_HOME" not in os.environ:
     os.environ["XDG_STATE_HOME"] = f"{_home}/state"
 
 
-def program(name: str) -> Path:
+def program(name: str, build: Path = BUILD) -> Path:
     """psd, psctl, psrun, worker, or any path inside the build."""
-    path = BUILD / _PROGRAMS.get(name, name)
+    path = build / _PROGRAMS.get(name, name)
     if not path.exists():
         raise FileNotFoundError(f"{path} is not built; run tests/run.sh, or set PSD_BUILD")
     return path

@@ -14,7 +14,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from pathlib import Path
 from typing import Self, TypeVar
 
-from harness.build import program
+from harness.build import BUILD, program
 from harness.network import Host
 
 DEADLINE_S = 120.0  # only ever reached by a failure, so it allows for a very busy machine
@@ -180,6 +180,7 @@ class Processes:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.build = BUILD
         self.started: list[Process] = []
         self._lock = threading.Lock()
         self._logs = folder / "logs"
@@ -192,11 +193,11 @@ class Processes:
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
     ) -> Process:
-        """Words pass through str(). Our four programs are those of the build. `env` adds."""
+        """Words pass through str(). Our four programs are those of `build`. `env` adds."""
         command = [str(word) for word in words]
         name = Path(command[0]).name
         if command[0] in ("psd", "psctl", "psrun", "worker"):
-            command[0] = str(program(name))
+            command[0] = str(program(name, self.build))
         with self._lock:
             process = Process(
                 host.wrap(command) if host else command,
