@@ -7,7 +7,6 @@ library in the driver's place. CUDA recognises it, and refuses to start.
 import json
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -45,15 +44,10 @@ def refusal(processes, worker, libraries):
     return done.stderr
 
 
-def test_no_driver_is_an_error_for_who_asks_for_a_gpu(processes):
-    probe = "import ctypes; ctypes.CDLL('libcuda.so.1')"
-    if (
-        subprocess.run([sys.executable, "-c", probe], capture_output=True, check=False).returncode
-        == 0
-    ):
-        pytest.skip("this host has an NVIDIA driver")
+def test_no_driver_is_an_error_for_who_asks_for_a_gpu(processes, tmp_path):
+    (tmp_path / "libcuda.so.1").touch()  # hides the host's driver, if it has one
     wanted = "no NVIDIA driver is installed" if MODULE.exists() else "no CUDA back end"
-    assert wanted in refusal(processes, "worker", "")
+    assert wanted in refusal(processes, "worker", tmp_path)
 
 
 def test_worker_links_none_of_nvidias_libraries():

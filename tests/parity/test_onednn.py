@@ -12,10 +12,10 @@ CASES = "tests/trainer/engine/test_cpu"
 
 
 def test_operation_cases_pass_with_onednn_3(processes):
-    """Intel's wheels put it into this Python environment. PSD_ONEDNN names another folder."""
+    """On x86-64, Intel's wheels put it into this Python environment. PSD_ONEDNN names another."""
     prefix = os.environ.get("PSD_ONEDNN", sys.prefix)
     if prefix == sys.prefix and os.uname().machine != "x86_64":
-        pytest.skip("oneDNN 3 has wheels only for x86-64; set PSD_ONEDNN")
+        pytest.skip("this processor lacks x86_64")
     build = BUILD / "with-onednn-3"
     options = ["-Dtests=true", "-Dtrainer=enabled", "-Dcuda=disabled", "-Dwerror=true"]
     options += ["-Doptimization=1", f"-Donednn={prefix}"]
