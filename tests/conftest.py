@@ -1,6 +1,9 @@
 """The fixtures of every pytest test. A test that fails shows the end of each process's output."""
 
+import ctypes
+import os
 import signal
+import subprocess
 import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -13,6 +16,18 @@ from harness import Network, NoNamespacesError, Processes
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _PROCESSES = pytest.StashKey[Processes]()
+_CLONE_NEWNET = 0x40000000
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Gives each of pytest-xdist's runners a loopback device of its own. On a shared one, a test
+    might be dealt the port of a shard that another has killed and is about to start again."""
+    if not hasattr(config, "workerinput"):
+        return
+    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET) != 0:
+        reason = os.strerror(ctypes.get_errno())
+        raise pytest.UsageError(f"cannot make a network namespace ({reason}); leave out -n")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 @pytest.fixture
