@@ -255,6 +255,8 @@ def test_a_late_worker_may_differ_in_all_that_is_its_own(processes, cnn):
         ("--steps 5 --epochs 1", 2, "give one"),
         ("--steps 5 --untimed-steps 5", 2, "greater than --untimed-steps"),
         ("--workers 2", 2, "needs --ps"),
+        ("--data missing --job " + "x" * 81, 2, "--job: a job's name has 1 to 80 bytes"),
+        ("--data missing --job a\x1bb", 2, "--job: the job's name 'a?b' has a control character"),
         ("--lr-schedule step:9,3", 2, "not a schedule"),
         ("--eval --data data", 2, "--init-from"),
         ("--model cnn --ps host", 1, "host"),

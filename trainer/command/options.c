@@ -40,6 +40,8 @@ static void read_flags(struct options *o, const char **gpu_ids, struct command *
         {.heading = "The job"},
         {"ps", "LIST", "the shards, as host:port in any order (default: embed one)",
          .string = &o->servers},
+        {"job", "NAME", "which of the shards' jobs to start or join (default 'default')",
+         .string = &o->job},
         {"mode", NULL,
          "one update a step by the mean gradient, or one for each gradient (default sync)",
          .choice = &o->mode, .choices = mode_names},
@@ -159,6 +161,21 @@ static void read_gpu_ids(struct options *options, const char *text, const struct
     options->gpus = count;
 }
 
+/* libworker knows what a name may be. It would object only once the data has been read. */
+static void check_job(const char *name, const struct command *command)
+{
+    static const char field[] = "options.job: ";
+    lw_options job = LW_OPTIONS_INIT;
+    job.job = name;
+    lw_worker *worker = lw_create(&job);
+    struct error error = {""};
+    if (worker && lw_set_trace(worker, NULL) < 0)
+        error_format(&error, "%s", lw_error(worker));
+    lw_destroy(worker);
+    if (strncmp(error.text, field, strlen(field)) == 0)
+        flags_fail(command, "--job: %s", error.text + strlen(field));
+}
+
 static void check_names(const struct options *options, const struct command *command)
 {
     struct error error;
@@ -167,6 +184,8 @@ static void check_names(const struct options *options, const struct command *com
         names[i] = models[i].name;
     if (options->model && flags_choose("model", options->model, names, &error) < 0)
         flags_fail(command, "%s", error.text);
+    if (options->job)
+        check_job(options->job, command);
     struct schedule schedule = {0};
     if (options->schedule && schedule_parse(&schedule, options->schedule, &error) < 0)
         flags_fail(command, "--lr-schedule: %s", error.text);
@@ -279,4 +298,12 @@ void options_parse(struct options *options, int argc, char **argv)
         read_gpu_ids(options, gpu_ids, &command);
     check_names(options, &command);
     check_clashes(options, &command);
+}
+
+struct shell_word options_job_flag(const struct options *options)
+{
+    struct shell_word flag = {""};
+    if (options->job && strcmp(options->job, "default") != 0)
+        snprintf(flag.text, sizeof flag.text, " --job=%.400s", shell_word(options->job).text);
+    return flag;
 }

@@ -4,6 +4,7 @@
 #define TRAINER_COMMAND_OPTIONS_H
 
 #include "proto/base/flags.h"
+#include "proto/base/text.h"
 #include "trainer/update/schedule.h"
 #include "trainer/update/update.h"
 
@@ -29,7 +30,7 @@ extern const char *const optimizer_names[], *const mode_names[], *const precisio
 
 /* Whatever was not given is 0, NULL or UNSET. */
 struct options {
-    const char *servers, *secret_file;
+    const char *servers, *job, *secret_file;
     int mode, wire, transport; /* libworker's enums */
     int64_t workers, aggregate, max_staleness;
     bool restart;
@@ -63,5 +64,8 @@ struct options {
 
 /* Exits after --help and --version, and with EXIT_USAGE if the flags are wrong or clash. */
 void options_parse(struct options *options, int argc, char **argv);
+
+/* What a suggested command needs to reach the job: " --job NAME", or nothing. */
+struct shell_word options_job_flag(const struct options *options);
 
 #endif

@@ -183,8 +183,8 @@ static void blame_faults(struct finding *finding, double seconds)
     else
         say(finding,
             "a stall: this worker was stopped in a wait that had taken %.0f%% of the time; its log "
-            "or psctl status says for whom",
-            percent(finding, spent->stall_seconds));
+            "or psctl status%s says for whom",
+            percent(finding, spent->stall_seconds), finding->setting->job_flag.text);
 }
 
 struct bound bound_find(const struct time_spent *spent, const struct setting *setting)

@@ -2,6 +2,8 @@
 #ifndef TRAINER_REPORT_BOUND_H
 #define TRAINER_REPORT_BOUND_H
 
+#include "proto/base/text.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -29,6 +31,7 @@ struct time_spent {
 struct setting {
     bool on_cpu, emulated, evaluates_only;
     bool embedded, over_tcp, bf16_wire, async;
+    struct shell_word job_flag; /* for psctl */
 };
 
 struct bound {

@@ -111,6 +111,8 @@ static void print_update(const struct run *run)
 static void print_header(const struct run *run)
 {
     const struct recipe *recipe = &run->task.recipe;
+    if (run->options->job)
+        report_heading("Job", "%s", run->options->job);
     print_task(run);
     if (run->options->evaluate_only)
         report_heading("Mode", "evaluation%s",
@@ -140,14 +142,15 @@ static json_t *common_settings(const struct run *run)
     json_t *names = json_array();
     for (int i = 0; i < devices->count; i++)
         json_array_append_new(names, report_text(devices->items[i]->name));
-    return json_pack("{ss so s[iii] si ss so si ss si sI so so}", "model", run->task.model->name,
+    return json_pack("{ss so s[iii] si ss so si ss si sI so so ss}", "model", run->task.model->name,
                      "data", report_text(run->options->data ? run->options->data : "synthetic"),
                      "image_shape", input->height, input->width, input->channels, "classes",
                      input->classes, "device", devices->items[0]->backend->name, "devices", names,
                      "threads", devices->threads * devices->count, "precision", precision_name(run),
                      "batch_size", run->teams[0].batch_size, "global_batch_size",
                      (json_int_t)global_batch(run), "ps", report_text(run->options->servers),
-                     "init_from", report_text(run->options->init_from));
+                     "init_from", report_text(run->options->init_from), "job",
+                     run->options->job ? run->options->job : "default");
 }
 
 static json_t *training_settings(const struct run *run)
@@ -187,6 +190,7 @@ void run_conclude(struct run *run, const struct time_spent *spent)
         .over_tcp = stats.shared_shards < stats.shards && run->options->servers,
         .bf16_wire = run->options->wire == LW_BF16,
         .async = run->options->mode == LW_ASYNC,
+        .job_flag = options_job_flag(run->options),
     };
     report_bound(run->report, spent, &setting);
 }

@@ -323,8 +323,9 @@ static int miss_end(struct run *run, struct error *error)
     const char *kept = update_abort(run->teams[0].update);
     return error_set(error,
                      "the job ended while this worker was away, so it has no final values for "
-                     "--save; %s",
-                     kept ? kept : "use another worker's file, or psctl export");
+                     "--save; %s%s",
+                     kept ? kept : "use another worker's file, or psctl export",
+                     kept ? "" : options_job_flag(run->options).text);
 }
 
 int run_train(struct run *run, struct error *error)

@@ -216,6 +216,7 @@ lw_options task_job(const struct task *task)
     const struct options *options = task->options;
     lw_options job = LW_OPTIONS_INIT;
     job.servers = options->servers;
+    job.job = options->job;
     job.mode = options->mode;
     job.wire = options->wire;
     job.optimizer = task->recipe.optimizer;

@@ -69,6 +69,13 @@ static void evaluation_is_named_where_it_takes_the_time(UNUSED void **state)
                     "with 70% in evaluating and saving; raise --eval-every");
 }
 
+static void a_suggested_command_names_the_job(UNUSED void **state)
+{
+    struct time_spent spent = {.seconds = 10, .exchange_seconds = 9, .stall_seconds = 9};
+    struct setting named = {.job_flag = {" --job=gan"}};
+    assert_contains(bound_find(&spent, &named).sentence, "psctl status --job=gan says");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -77,6 +84,7 @@ int main(void)
         cmocka_unit_test(workers_that_take_turns_share_the_blame),
         cmocka_unit_test(trailing_on_a_shared_link_is_no_fault),
         cmocka_unit_test(evaluation_is_named_where_it_takes_the_time),
+        cmocka_unit_test(a_suggested_command_names_the_job),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
