@@ -63,13 +63,23 @@ int lw_declare(lw_worker *worker, const char *name, int kind, int rank, const in
     return leave(worker, result);
 }
 
-int lw_add_group(lw_worker *worker, double learning_rate, double weight_decay)
+int lw_add_optimizer(lw_worker *worker, const lw_optimizer *optimizer)
 {
     int result = enter(worker, __func__, DECLARING);
     if (result == LW_OK)
-        result = declaration_add_group(&worker->declaration, learning_rate, weight_decay,
-                                       &worker->error);
+        result = groups_add(&worker->declaration.groups, optimizer, &worker->error);
     return leave(worker, result);
+}
+
+int lw_add_group(lw_worker *worker, double learning_rate, double weight_decay)
+{
+    int result = enter(worker, __func__, DECLARING);
+    if (result < 0)
+        return leave(worker, result);
+    lw_optimizer optimizer = worker->declaration.options.optimizer;
+    optimizer.learning_rate = learning_rate;
+    optimizer.weight_decay = weight_decay;
+    return leave(worker, groups_add(&worker->declaration.groups, &optimizer, &worker->error));
 }
 
 int lw_set_group(lw_worker *worker, int variable, int group)
@@ -88,11 +98,19 @@ int lw_declare_setting(lw_worker *worker, const char *name, const char *value)
     return leave(worker, result);
 }
 
+int lw_set_optimizer(lw_worker *worker, int group, const lw_optimizer *optimizer)
+{
+    int result = enter(worker, __func__, DECLARING | JOINING | JOINED);
+    if (result == LW_OK)
+        result = groups_tune(&worker->declaration.groups, group, optimizer, &worker->error);
+    return leave(worker, result);
+}
+
 int lw_set_learning_rate(lw_worker *worker, int group, double rate)
 {
     int result = enter(worker, __func__, DECLARING | JOINING | JOINED);
     if (result == LW_OK)
-        result = declaration_set_rate(&worker->declaration, group, rate, &worker->error);
+        result = groups_set_rate(&worker->declaration.groups, group, rate, &worker->error);
     return leave(worker, result);
 }
 
@@ -145,7 +163,7 @@ static int start(lw_worker *worker)
         .values = worker->arenas.values,
         .gradients = worker->arenas.gradients,
         .initial = declaration->initial,
-        .rates = declaration->rates,
+        .tunings = declaration->groups.tunings,
         .name = worker->name,
         .job = declaration->job,
         .samples = (uint64_t)options->samples,

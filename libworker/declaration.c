@@ -1,15 +1,12 @@
 #include "libworker/declaration.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 _Static_assert((int)LW_TRAINED == VARIABLE_TRAINED && (int)LW_AVERAGED == VARIABLE_AVERAGED &&
-                   (int)LW_FROZEN == VARIABLE_FROZEN && (int)LW_SGD == JOB_SGD &&
-                   (int)LW_RMSPROP == JOB_RMSPROP && (int)LW_ADAM == JOB_ADAM &&
-                   (int)LW_ADAMW == JOB_ADAMW,
+                   (int)LW_FROZEN == VARIABLE_FROZEN,
                "the public numbers are those of the protocol");
 _Static_assert(LW_EINVAL == -1, "error_set() yields LW_EINVAL");
 
@@ -79,7 +76,7 @@ static int check_options(const lw_options *options, struct error *error)
         {"mode", options->mode, LW_SYNC, LW_ASYNC},
         {"wire", options->wire, LW_FP32, LW_BF16},
         {"transport", options->transport, LW_AUTO, LW_TCP},
-        {"optimizer.kind", options->optimizer.kind, LW_SGD, LW_ADAMW},
+        {"optimizer.kind", options->optimizer.kind, LW_SGD, LW_ADAGRAD},
         {"steps", options->steps, 0, MAX_COUNTER - 1},
         {"total_samples", options->total_samples, 0, MAX_COUNTER - 1},
         {"samples", options->samples, 1, MAX_SAMPLES},
@@ -102,28 +99,13 @@ static int check_options(const lw_options *options, struct error *error)
     return 0;
 }
 
-/* Settings that the optimizer does not read stay zero, so that workers cannot differ in them. */
-static void describe_optimizer(Pb__Optimizer *to, const lw_optimizer *from)
-{
-    bool adam = from->kind == LW_ADAM || from->kind == LW_ADAMW;
-    pb__optimizer__init(to);
-    to->kind = (uint32_t)from->kind;
-    to->nesterov = from->nesterov != 0;
-    to->momentum = adam ? 0 : from->momentum;
-    to->alpha = from->kind == LW_RMSPROP ? from->alpha : 0;
-    to->beta1 = adam ? from->beta1 : 0;
-    to->beta2 = adam ? from->beta2 : 0;
-    to->epsilon = from->kind == LW_SGD ? 0 : from->epsilon;
-}
-
 static void describe_job(struct declaration *declaration)
 {
     const lw_options *options = &declaration->options;
     Pb__Job *spec = &declaration->spec;
-    describe_optimizer(&declaration->optimizer, &options->optimizer);
     snprintf(declaration->data, sizeof declaration->data, "%s", options->data ? options->data : "");
     pb__job__init(spec);
-    spec->optimizer = &declaration->optimizer;
+    declaration->groups.spec = spec;
     spec->data = declaration->data;
     spec->settings = declaration->settings;
     spec->async = options->mode == LW_ASYNC;
@@ -146,8 +128,7 @@ int declaration_init(struct declaration *declaration, const lw_options *given, s
     snprintf(declaration->job, sizeof declaration->job, "%s", options->job);
     options->job = declaration->job;
     describe_job(declaration);
-    int group = declaration_add_group(declaration, options->optimizer.learning_rate,
-                                      options->optimizer.weight_decay, error);
+    int group = groups_add(&declaration->groups, &options->optimizer, error);
     if (group < 0)
         return group;
     if (spec_check_options(&declaration->spec, error) < 0)
@@ -177,8 +158,7 @@ void declaration_free(struct declaration *declaration)
     free(declaration->spec.variables);
     for (size_t i = 0; i < declaration->spec.n_settings; i++)
         free(declaration->settings[i]);
-    free(declaration->optimizer.weight_decays);
-    free(declaration->rates);
+    groups_free(&declaration->groups);
     free(declaration->initial);
     free(declaration->addresses);
     explicit_bzero(&declaration->held_secret, sizeof declaration->held_secret);
@@ -245,67 +225,11 @@ int declaration_check_variable(const struct declaration *declaration, int variab
     return LW_OK;
 }
 
-/* ---- Groups */
-
-static int check_amount(const char *name, double amount, struct error *error)
-{
-    if (!isfinite(amount) || amount < 0)
-        return error_set(error, "the %s is %g, and must be finite and not negative", name, amount);
-    return LW_OK;
-}
-
-static int check_group(const struct declaration *declaration, int group, struct error *error)
-{
-    if (group < 0 || (size_t)group >= declaration->optimizer.n_weight_decays)
-        return error_set(error, "there is no group %d; use 0, or a number from lw_add_group",
-                         group);
-    return LW_OK;
-}
-
-static bool append(double **array, size_t count, double value)
-{
-    double *longer = realloc(*array, (count + 1) * sizeof value);
-    if (longer) {
-        longer[count] = value;
-        *array = longer;
-    }
-    return longer != NULL;
-}
-
-int declaration_add_group(struct declaration *declaration, double rate, double weight_decay,
-                          struct error *error)
-{
-    Pb__Optimizer *optimizer = &declaration->optimizer;
-    if (rate == LW_DEFAULT)
-        rate = optimizer->kind == JOB_RMSPROP ? 0.01 : 0.001;
-    if (weight_decay == LW_DEFAULT)
-        weight_decay = optimizer->kind == JOB_ADAMW ? 0.01 : 0;
-    if (check_amount("learning rate", rate, error) < 0 ||
-        check_amount("weight decay", weight_decay, error) < 0)
-        return LW_EINVAL;
-    if (optimizer->n_weight_decays == MAX_GROUPS)
-        return error_set(error, "a job has at most %d groups", MAX_GROUPS);
-    if (!append(&declaration->rates, optimizer->n_weight_decays, rate) ||
-        !append(&optimizer->weight_decays, optimizer->n_weight_decays, weight_decay))
-        return out_of_memory(error);
-    return (int)optimizer->n_weight_decays++;
-}
-
-int declaration_set_rate(struct declaration *declaration, int group, double rate,
-                         struct error *error)
-{
-    if (check_group(declaration, group, error) < 0 ||
-        check_amount("learning rate", rate, error) < 0)
-        return LW_EINVAL;
-    declaration->rates[group] = rate;
-    return LW_OK;
-}
-
 int declaration_set_group(struct declaration *declaration, int variable, int group,
                           struct error *error)
 {
     if (declaration_check_variable(declaration, variable, error) < 0 ||
-        check_group(declaration, group, error) < 0)
+        groups_check(&declaration->groups, group, error) < 0)
         return LW_EINVAL;
     declaration->spec.variables[variable]->group = (uint32_t)group;
     return LW_OK;

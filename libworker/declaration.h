@@ -3,7 +3,7 @@
 #ifndef LW_DECLARATION_H
 #define LW_DECLARATION_H
 
-#include "libworker/libworker.h"
+#include "libworker/groups.h"
 #include "proto/address.h"
 #include "proto/bounds.h"
 #include "proto/job_name.h"
@@ -18,11 +18,10 @@ struct declaration {
     struct secret held_secret;
 
     Pb__Job spec;
-    Pb__Optimizer optimizer;
+    struct groups groups;
     char data[MAX_NAME_BYTES + 2];
     char job[MAX_JOB_NAME_BYTES + 1];
     Pb__Setting *settings[MAX_SETTINGS];
-    double *rates;         /* by group */
     const float **initial; /* by variable */
     size_t variable_room;
 };
@@ -33,10 +32,6 @@ void declaration_free(struct declaration *declaration);
 
 int declaration_add_variable(struct declaration *declaration, const char *name, int kind, int rank,
                              const int64_t *shape, const float *initial, struct error *error);
-int declaration_add_group(struct declaration *declaration, double rate, double weight_decay,
-                          struct error *error);
-int declaration_set_rate(struct declaration *declaration, int group, double rate,
-                         struct error *error);
 int declaration_set_group(struct declaration *declaration, int variable, int group,
                           struct error *error);
 int declaration_add_setting(struct declaration *declaration, const char *name, const char *value,

@@ -59,7 +59,8 @@ enum lw_optimizer_kind {
     LW_SGD,
     LW_RMSPROP,
     LW_ADAM,
-    LW_ADAMW
+    LW_ADAMW,
+    LW_ADAGRAD
 };
 
 enum lw_transport {
@@ -82,18 +83,25 @@ enum lw_log_level {
 /* Stands for PyTorch's default, where that depends on the optimizer. */
 #define LW_DEFAULT (-1.0)
 
-/* The arguments of the torch.optim class of the same name, with its defaults and arithmetic. */
+/* The arguments of the torch.optim class of the same name, with its defaults and arithmetic. Those
+ * that the class lacks are ignored. Start from LW_OPTIMIZER_INIT, as lw_options does. */
 typedef struct lw_optimizer {
     int kind;             /* enum lw_optimizer_kind */
     int nesterov;         /* SGD */
-    double learning_rate; /* of group 0. LW_DEFAULT: 0.01 for RMSProp, else 0.001 */
-    double weight_decay;  /* of group 0. LW_DEFAULT: 0.01 for AdamW, else 0 */
+    double learning_rate; /* LW_DEFAULT: 0.01 for RMSProp and Adagrad, else 0.001 */
+    double weight_decay;  /* LW_DEFAULT: 0.01 for AdamW, else 0 */
     double momentum;      /* SGD, RMSProp */
     double alpha;         /* RMSProp */
     double beta1;         /* Adam, AdamW */
     double beta2;         /* Adam, AdamW */
-    double epsilon;       /* RMSProp, Adam, AdamW */
-    double reserved[6];   /* zero */
+    double epsilon;       /* all but SGD. LW_DEFAULT: 1e-10 for Adagrad, else 1e-8 */
+    __extension__ union {
+        double reserved[6]; /* zero, past those named here */
+        __extension__ struct {
+            double lr_decay;                  /* Adagrad */
+            double initial_accumulator_value; /* Adagrad */
+        };
+    };
 } lw_optimizer;
 
 /* Gets one line without its newline, on any thread. It must not call the library. */
@@ -110,15 +118,15 @@ typedef struct lw_options {
     const char *servers; /* "host:port,host:port", in any order. NULL: PSD_PS, or embed one */
 
     /* The job. Its first worker sets these, and a worker that differs is refused. */
-    int mode; /* enum lw_mode */
-    int wire; /* enum lw_wire */
-    lw_optimizer optimizer;
-    int64_t steps;         /* the job ends after this many steps. 0: no such limit */
-    int64_t total_samples; /* or after this many samples; its last step may be short */
-    int aggregate;         /* sync: a step closes on this many gradients. 0: the whole roster */
-    int max_staleness;     /* async: hold a worker this far ahead of the slowest. 0: never */
-    int deterministic;     /* sync: add gradients in rank order, for the same bits every run */
-    const char *data;      /* describes the data stream, which all must share. May be NULL */
+    int mode;               /* enum lw_mode */
+    int wire;               /* enum lw_wire */
+    lw_optimizer optimizer; /* of group 0 */
+    int64_t steps;          /* the job ends after this many steps. 0: no such limit */
+    int64_t total_samples;  /* or after this many samples; its last step may be short */
+    int aggregate;          /* sync: a step closes on this many gradients. 0: the whole roster */
+    int max_staleness;      /* async: hold a worker this far ahead of the slowest. 0: never */
+    int deterministic;      /* sync: add gradients in rank order, for the same bits every run */
+    const char *data;       /* describes the data stream, which all must share. May be NULL */
 
     /* This worker. */
     int workers;             /* hold the first step until this many have joined */
@@ -136,9 +144,10 @@ typedef struct lw_options {
 } lw_options;
 
 /* clang-format off */
+#define LW_OPTIMIZER_INIT                                                                          \
+    {LW_SGD, 0, LW_DEFAULT, LW_DEFAULT, 0.0, 0.99, 0.9, 0.999, LW_DEFAULT, {{0, 0, 0, 0, 0, 0}}}
 #define LW_OPTIONS_INIT                                                                            \
-    {sizeof(lw_options), NULL, LW_SYNC, LW_FP32,                                                   \
-     {LW_SGD, 0, LW_DEFAULT, LW_DEFAULT, 0.0, 0.99, 0.9, 0.999, 1e-8, {0, 0, 0, 0, 0, 0}},         \
+    {sizeof(lw_options), NULL, LW_SYNC, LW_FP32, LW_OPTIMIZER_INIT,                                \
      0, 0, 0, 0, 0, NULL, 0, LW_AUTO, 1, 0, 0, NULL, 0, LW_LOG_INFO, NULL, NULL, NULL}
 #define LW_TOKEN_INIT {sizeof(lw_token), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 #define LW_STATS_INIT {sizeof(lw_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
@@ -213,7 +222,11 @@ LW_API lw_worker *lw_create(const lw_options *options);
 LW_API int lw_declare(lw_worker *worker, const char *name, int kind, int rank, const int64_t *shape,
                       const float *initial);
 
-/* Before lw_join(): adds a group of variables and returns its number: 1, 2, ... */
+/* Before lw_join(): adds a group of variables with an optimizer of its own, and returns the group's
+ * number: 1, 2, ... The job's workers must declare the same for each variable, but for the rate. */
+LW_API int lw_add_optimizer(lw_worker *worker, const lw_optimizer *optimizer);
+
+/* lw_add_optimizer() of options.optimizer, with this rate and weight decay. */
 LW_API int lw_add_group(lw_worker *worker, double learning_rate, double weight_decay);
 
 /* Before lw_join(): moves a variable to a group. */
@@ -263,7 +276,16 @@ LW_API float *lw_gradient(lw_worker *worker, int variable);
 /* The size of either arena, in whole pages. Each starts at the buffer of variable 0. */
 LW_API size_t lw_arena_bytes(lw_worker *worker);
 
-/* Applies from the next push. A step uses the rate of its longest-serving contributor. */
+/* Changes a group's settings from the next push on. A step uses those of its longest-serving
+ * contributor. They travel with the gradients and no checkpoint holds them, so set them by the
+ * token's step.
+ *
+ * The declaration has fixed the optimizer's state, so it is LW_EINVAL to change `kind` or
+ * `initial_accumulator_value`, or a momentum that was declared as 0. To start one at 0, declare
+ * another and set it to 0 here. While it is 0 its buffer stays as it is, as in PyTorch. */
+LW_API int lw_set_optimizer(lw_worker *worker, int group, const lw_optimizer *optimizer);
+
+/* The same for the rate alone. */
 LW_API int lw_set_learning_rate(lw_worker *worker, int group, double rate);
 
 /* Before this step's first push: its gradients weigh `samples` instead of token.samples. */
@@ -275,12 +297,14 @@ LW_API int lw_set_samples(lw_worker *worker, int64_t samples);
 LW_API int lw_stale(lw_worker *worker);
 
 /* A trained variable's optimizer state is a count of updates (PyTorch's `step`) and up to two
- * arrays of its shape, which start as zeros and always travel as fp32. In PyTorch's names:
+ * arrays of its shape, which always travel as fp32. They start as zeros, or Adagrad's as
+ * initial_accumulator_value. In PyTorch's names:
  *
  *                    first                        second
  *     SGD            momentum_buffer, if any      -
  *     RMSProp        square_avg                   momentum_buffer, if any
  *     Adam, AdamW    exp_avg                      exp_avg_sq
+ *     Adagrad        sum                          -
  *
  * lw_get_state() reads it from the shards. Any of the three pointers may be NULL, and an array that
  * the optimizer lacks is not written. It waits as a pull does, and is LW_EORDER where a pull is. In

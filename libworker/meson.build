@@ -28,7 +28,7 @@ client_dep = declare_dependency(link_with: client_lib, dependencies: proto_dep)
 
 api_lib = static_library(
   'api',
-  files('api.c', 'arena.c', 'declaration.c', 'driver.c', 'embedded.c', 'state.c'),
+  files('api.c', 'arena.c', 'declaration.c', 'driver.c', 'embedded.c', 'groups.c', 'state.c'),
   files('trace/clock.c', 'trace/exchange.c', 'trace/file.c', 'trace/trace.c'),
   dependencies: [client_dep, server_dep],
 )

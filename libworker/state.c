@@ -46,7 +46,8 @@ static int prepare(const lw_worker *worker, const struct request *request, struc
                 return error_set(error, "the %s given for '%s' is not finite",
                                  i < transfer->has_value ? "value" : "optimizer state", name);
             if (array[k] < 0 && i == request->squares)
-                return error_set(error, "the average of squares given for '%s' is negative", name);
+                return error_set(error, "the sum or average of squares given for '%s' is negative",
+                                 name);
         }
     }
     return LW_OK;
@@ -111,7 +112,8 @@ static int add_state(lw_worker *worker, const struct request *request)
         return error_set(&worker->error, "'%s' is not trained, so it has no optimizer state",
                          variable->name);
     request->shape->has_state = true;
-    request->shape->array_count += spec_slots(&worker->declaration.spec);
+    request->shape->array_count +=
+        spec_updater(&worker->declaration.spec, request->shape->variable).arrays;
     return LW_OK;
 }
 
@@ -160,19 +162,19 @@ int lw_get_state(lw_worker *worker, int variable, float *first, float *second, i
 static int add_given_state(lw_worker *worker, struct request *request, const float *first,
                            const float *second, int64_t updates)
 {
-    const Pb__Job *spec = &worker->declaration.spec;
-    unsigned at = request->shape->array_count, slots = spec_slots(spec);
+    struct updater updater = spec_updater(&worker->declaration.spec, request->shape->variable);
+    unsigned at = request->shape->array_count;
     if (add_state(worker, request) < 0)
         return LW_EINVAL;
-    if (slots > 1 && !second)
+    if (updater.arrays > 1 && !second)
         return error_set(&worker->error, "this optimizer's state has a second array; give both");
     if ((uint64_t)updates >= MAX_COUNTER / 2)
         return error_set(&worker->error, "the count of updates must be from 0 to 2^61 - 1");
     request->shape->updates = (uint64_t)updates;
-    request->from[at] = slots > 0 ? first : NULL;
-    request->from[at + 1] = slots > 1 ? second : NULL;
-    if (spec->optimizer->kind != JOB_SGD)
-        request->squares = at + (spec->optimizer->kind != JOB_RMSPROP);
+    request->from[at] = updater.arrays > 0 ? first : NULL;
+    request->from[at + 1] = updater.arrays > 1 ? second : NULL;
+    if (updater.kind != OPTIMIZER_SGD)
+        request->squares = at + (updater.kind == OPTIMIZER_ADAM || updater.kind == OPTIMIZER_ADAMW);
     return LW_OK;
 }
 

@@ -47,8 +47,11 @@ static uint32_t deal(struct takers *takers, uint64_t elements)
     return load % MAX_SHARDS;
 }
 
-static void cut_variable(struct layout *layout, uint32_t index, uint8_t kind, struct takers *shards)
+static void cut_variable(struct layout *layout, const Pb__Job *spec, uint32_t index, unsigned spare,
+                         struct takers *shards)
 {
+    uint8_t kind = (uint8_t)spec->variables[index]->kind;
+    struct updater updater = spec_updater(spec, index);
     const struct extent *variable = &layout->variables[index];
     for (uint32_t i = 0; i < variable->chunk_count; i++) {
         uint64_t first = (uint64_t)i * layout->chunk_elements;
@@ -64,8 +67,14 @@ static void cut_variable(struct layout *layout, uint32_t index, uint8_t kind, st
             .shard_index = share->chunk_count++,
             .shard = (uint16_t)shard,
             .kind = kind,
+            .updater = updater,
         };
-        share->elements += round_up(chunk->count, LAYOUT_ALIGNMENT);
+        uint64_t padded = round_up(chunk->count, LAYOUT_ALIGNMENT);
+        share->elements += padded;
+        for (unsigned a = 0; a < (kind == VARIABLE_TRAINED ? updater.arrays : spare); a++) {
+            chunk->state_offsets[a] = share->state_elements[a];
+            share->state_elements[a] += padded;
+        }
     }
 }
 
@@ -104,8 +113,9 @@ int layout_init(struct layout *layout, const Pb__Job *spec, uint32_t shard_count
     }
     struct takers shards;
     takers_init(&shards, shard_count);
+    unsigned spare = spec_spare_arrays(spec);
     for (uint32_t i = 0; i < layout->variable_count; i++)
-        cut_variable(layout, i, (uint8_t)spec->variables[i]->kind, &shards);
+        cut_variable(layout, spec, i, spare, &shards);
     for (uint32_t i = 0, first = 0; i < shard_count; first += layout->shares[i++].chunk_count)
         layout->shares[i].numbers = layout->numbers + first;
     for (uint32_t i = 0; i < layout->chunk_count; i++)

@@ -3,7 +3,9 @@
  * Variables lie end to end, each on a 64-byte boundary, and are cut into chunks of one size and a
  * remainder. The cut does not depend on the number of shards, so a checkpoint resumes on any
  * number. Each chunk in turn goes to the shard that holds least, which loads the shards evenly over
- * every stretch of the model. Checkpoints rely on these rules: changing them makes a new format. */
+ * every stretch of the model. Each of a shard's arrays of optimizer state holds, end to end, the
+ * chunks that have room in it. Checkpoints rely on these rules: changing them makes a new format.
+ */
 #ifndef PSD_PROTO_LAYOUT_H
 #define PSD_PROTO_LAYOUT_H
 
@@ -26,13 +28,15 @@ static inline struct reach *reach_of(float *values, uint64_t arena_bytes)
 }
 
 struct chunk {
-    uint64_t offset;       /* in a worker's arena, in elements */
-    uint64_t shard_offset; /* in its shard's arrays */
+    uint64_t offset;                          /* in a worker's arena, in elements */
+    uint64_t shard_offset;                    /* in its shard's values, */
+    uint64_t state_offsets[MAX_STATE_ARRAYS]; /* and in each array of state that it has */
     uint32_t count;
     uint32_t variable;
     uint32_t shard_index; /* its place among its shard's chunks */
     uint16_t shard;
     uint8_t kind; /* enum variable_kind */
+    struct updater updater;
 };
 
 struct extent {
@@ -42,9 +46,17 @@ struct extent {
 
 struct share {
     uint64_t elements; /* with padding */
+    uint64_t state_elements[MAX_STATE_ARRAYS];
     uint32_t chunk_count;
     uint32_t *numbers; /* of its chunks, by shard_index */
 };
+
+/* Its optimizer state, and `like_values` arrays of the values' size. */
+static inline double share_bytes(const struct share *share, double like_values)
+{
+    uint64_t state = share->state_elements[0] + share->state_elements[1];
+    return ((double)share->elements * like_values + (double)state) * sizeof(float);
+}
 
 struct layout {
     struct chunk *chunks;

@@ -32,6 +32,7 @@ proto_lib = static_library(
     'spec.c',
     'tensors.c',
     'tls.c',
+    'tuning.c',
     'wire.c',
   ),
   dependencies: [base_dep, protobuf_dep, openssl_dep],

@@ -10,9 +10,17 @@ void piece_send(const struct tensors *tensors, uint32_t index, unsigned array_co
     piece.updates = tensors->updates[index];
     const struct chunk *chunk = &tensors->layout.chunks[piece.chunk];
     gather->count = gather->size = 0;
-    for (unsigned i = 0; i < array_count; i++)
-        gather_add(gather, tensors->arrays[i] + chunk->shard_offset, chunk->count * sizeof(float));
+    for (unsigned i = 0; i < min_u64(array_count, tensors_chunk_arrays(tensors, chunk)); i++)
+        gather_add(gather, tensors_chunk(tensors, chunk, i), chunk->count * sizeof(float));
     channel_send_gather(channel, &piece.base, gather);
+}
+
+static void start_state(struct tensors *tensors, const struct chunk *chunk)
+{
+    const Pb__Job *spec = tensors->job.spec;
+    float sum = (float)spec_optimizer(spec, spec->variables[chunk->variable]->group).initial_sum;
+    for (uint32_t i = 0; sum != 0 && i < chunk->count; i++)
+        tensors_chunk(tensors, chunk, 1)[i] = sum;
 }
 
 int piece_store(struct tensors *tensors, uint32_t index, const struct frame *frame,
@@ -23,10 +31,13 @@ int piece_store(struct tensors *tensors, uint32_t index, const struct frame *fra
         return error_set(error, "it sent chunk %u out of turn", piece->chunk);
     const struct chunk *chunk = &tensors->layout.chunks[piece->chunk];
     size_t size = chunk->count * sizeof(float);
-    if (frame->payload_size != size && frame->payload_size != size * tensors->array_count)
+    unsigned arrays = tensors_chunk_arrays(tensors, chunk);
+    if (frame->payload_size != size && frame->payload_size != size * arrays)
         return error_set(error, "it sent %zu bytes for a chunk of %zu", frame->payload_size, size);
-    for (size_t i = 0; i < frame->payload_size / size; i++)
-        memcpy(tensors->arrays[i] + chunk->shard_offset, frame->payload + i * size, size);
+    for (unsigned i = 0; i < frame->payload_size / size; i++)
+        memcpy(tensors_chunk(tensors, chunk, i), frame->payload + i * size, size);
+    if (arrays > 1 && frame->payload_size == size)
+        start_state(tensors, chunk);
     tensors->updates[index] = piece->updates;
     return 0;
 }

@@ -5,11 +5,13 @@
 #include "proto/channel.h"
 #include "proto/tensors.h"
 
-/* From a channel's `drained`: lends it the first `array_count` arrays of the chunk at `index`. */
+/* From a channel's `drained`: lends it the chunk at `index`, from the first `array_count` arrays.
+ */
 void piece_send(const struct tensors *tensors, uint32_t index, unsigned array_count,
                 struct channel *channel, struct gather *gather);
 
-/* Stores a Piece, which must be the chunk at `index`. Arrays that it lacks stay as they are. */
+/* Stores a Piece, which must be the chunk at `index`. Without state, the chunk gets the optimizer's
+ * initial one. The tensors' state is still zeros there. */
 int piece_store(struct tensors *tensors, uint32_t index, const struct frame *frame,
                 struct error *error);
 

@@ -1,7 +1,7 @@
 #include "proto/spec.h"
 
+#include <float.h>
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +12,6 @@
 #define MAX_UNPACKED_BYTES (256 * MIB)
 
 static const char *const kind_names[] = {"trained", "averaged", "frozen"};
-static const char *const optimizer_names[] = {"SGD", "RMSProp", "Adam", "AdamW"};
 
 uint64_t variable_elements(const Pb__Variable *variable)
 {
@@ -22,12 +21,54 @@ uint64_t variable_elements(const Pb__Variable *variable)
     return count;
 }
 
+struct optimizer spec_optimizer(const Pb__Job *spec, uint32_t group)
+{
+    const Pb__Optimizer *stored = spec->optimizers[spec->n_optimizers > 1 ? group : 0];
+    union tuning tuning = {
+        .weight_decay = spec->optimizers[0]->weight_decays[group],
+        .momentum = stored->momentum,
+        .nesterov = stored->nesterov,
+        .alpha = stored->alpha,
+        .beta1 = stored->beta1,
+        .beta2 = stored->beta2,
+        .epsilon = stored->epsilon,
+        .rate_decay = stored->rate_decay,
+    };
+    return (struct optimizer){(enum optimizer_kind)stored->kind, stored->initial_sum, tuning};
+}
+
+static struct updater group_updater(const Pb__Job *spec, uint32_t group)
+{
+    struct optimizer optimizer = spec_optimizer(spec, group);
+    return (struct updater){optimizer.kind, optimizer_arrays(optimizer.kind, &optimizer.tuning)};
+}
+
+struct updater spec_updater(const Pb__Job *spec, size_t variable)
+{
+    if (spec->variables[variable]->kind != VARIABLE_TRAINED)
+        return (struct updater){OPTIMIZER_ASSIGN, 0};
+    return group_updater(spec, spec->variables[variable]->group);
+}
+
+/* Bit n says that a trained variable has n arrays. Without any, group 0 stands for them. */
+static unsigned array_counts(const Pb__Job *spec)
+{
+    unsigned counts = 0;
+    for (size_t i = 0; i < spec->n_variables; i++) {
+        if (spec->variables[i]->kind == VARIABLE_TRAINED)
+            counts |= 1U << spec_updater(spec, i).arrays;
+    }
+    return counts ? counts : 1U << group_updater(spec, 0).arrays;
+}
+
 unsigned spec_slots(const Pb__Job *spec)
 {
-    const Pb__Optimizer *optimizer = spec->optimizer;
-    if (optimizer->kind == JOB_ADAM || optimizer->kind == JOB_ADAMW)
-        return 2;
-    return (optimizer->kind == JOB_RMSPROP) + (optimizer->momentum != 0);
+    return 31 - (unsigned)__builtin_clz(array_counts(spec));
+}
+
+unsigned spec_spare_arrays(const Pb__Job *spec)
+{
+    return __builtin_popcount(array_counts(spec)) == 1 ? spec_slots(spec) : 0;
 }
 
 bool spec_is_in_values(const Pb__Job *spec)
@@ -43,9 +84,11 @@ static uint64_t mix(uint64_t hash, uint64_t number)
 
 uint64_t spec_fingerprint(const Pb__Job *spec)
 {
-    uint64_t hash = mix(mix(0, spec->optimizer->kind), spec_slots(spec));
+    uint64_t hash = mix(0, spec_slots(spec));
     for (size_t i = 0; i < spec->n_variables; i++) {
         const Pb__Variable *variable = spec->variables[i];
+        struct updater updater = spec_updater(spec, i);
+        hash = mix(mix(hash, updater.kind), updater.arrays);
         hash = mix(mix(hash, variable->kind), variable->n_shape);
         for (size_t d = 0; d < variable->n_shape; d++)
             hash = mix(hash, variable->shape[d]);
@@ -74,31 +117,33 @@ int spec_check_variable(const Pb__Variable *variable, struct error *error)
     return 0;
 }
 
-static int check_range(const char *name, double value, double below, struct error *error)
+int spec_check_optimizer(const struct optimizer *optimizer, struct error *error)
 {
-    if (value >= 0 && value < below)
-        return 0;
-    if (isinf(below))
-        return error_set(error, "%s is %g, and must be finite and not negative", name, value);
-    return error_set(error, "%s is %g, and must be at least 0 and below %g", name, value, below);
+    const union tuning *tuning = &optimizer->tuning;
+    if ((unsigned)optimizer->kind >= OPTIMIZER_ASSIGN)
+        return error_set(error, "the optimizer must be SGD, RMSProp, Adam, AdamW or Adagrad");
+    if (!(optimizer->initial_sum >= 0 && optimizer->initial_sum <= FLT_MAX))
+        return error_set(error, "initial_accumulator_value is %g, and must be from 0 to %g",
+                         optimizer->initial_sum, FLT_MAX);
+    if (tuning->nesterov != 0 && (optimizer->kind != OPTIMIZER_SGD || tuning->momentum == 0))
+        return error_set(error, "Nesterov needs SGD with a momentum above 0");
+    return tuning_check(tuning, error);
 }
 
-static int check_optimizer(const Pb__Optimizer *optimizer, struct error *error)
+static size_t group_count(const Pb__Job *spec)
 {
-    if (!optimizer || optimizer->kind >= COUNT_OF(optimizer_names))
-        return error_set(error, "the optimizer must be SGD, RMSProp, Adam or AdamW");
-    if (check_range("momentum", optimizer->momentum, INFINITY, error) < 0 ||
-        check_range("alpha", optimizer->alpha, INFINITY, error) < 0 ||
-        check_range("beta1", optimizer->beta1, 1, error) < 0 ||
-        check_range("beta2", optimizer->beta2, 1, error) < 0 ||
-        check_range("epsilon", optimizer->epsilon, INFINITY, error) < 0)
-        return -1;
-    if (optimizer->nesterov && (optimizer->kind != JOB_SGD || optimizer->momentum == 0))
-        return error_set(error, "Nesterov needs SGD with a momentum above 0");
-    if (optimizer->n_weight_decays == 0 || optimizer->n_weight_decays > MAX_GROUPS)
-        return error_set(error, "a job must have 1 to %d groups", MAX_GROUPS);
-    for (size_t i = 0; i < optimizer->n_weight_decays; i++) {
-        if (check_range("weight decay", optimizer->weight_decays[i], INFINITY, error) < 0)
+    return spec->n_optimizers ? spec->optimizers[0]->n_weight_decays : 0;
+}
+
+static int check_groups(const Pb__Job *spec, struct error *error)
+{
+    size_t count = group_count(spec);
+    if (count == 0 || count > MAX_GROUPS || (spec->n_optimizers > 1 && spec->n_optimizers != count))
+        return error_set(error, "a job must have 1 to %d groups, each with an optimizer",
+                         MAX_GROUPS);
+    for (uint32_t group = 0; group < count; group++) {
+        struct optimizer optimizer = spec_optimizer(spec, group);
+        if (spec_check_optimizer(&optimizer, error) < 0)
             return -1;
     }
     return 0;
@@ -116,7 +161,7 @@ int spec_check_setting(const char *name, const char *value, struct error *error)
 
 int spec_check_options(const Pb__Job *spec, struct error *error)
 {
-    if (check_optimizer(spec->optimizer, error) < 0)
+    if (check_groups(spec, error) < 0)
         return -1;
     if (strlen(spec->data) > MAX_NAME_BYTES)
         return error_set(error, "the description of the data is over %d bytes", MAX_NAME_BYTES);
@@ -176,7 +221,7 @@ int spec_check(const Pb__Job *spec, struct error *error)
         const Pb__Variable *variable = spec->variables[i];
         if (spec_check_variable(variable, error) < 0)
             return -1;
-        if (variable->group >= spec->optimizer->n_weight_decays)
+        if (variable->group >= group_count(spec))
             return error_set(error, "the group of variable '%s' does not exist", variable->name);
         total += variable_elements(variable);
         if (total > MAX_ELEMENTS)
@@ -277,6 +322,16 @@ int spec_compare_shapes(const Pb__Job *ours, const Pb__Job *theirs, struct error
     return 0;
 }
 
+static bool states_differ(const Pb__Job *ours, uint32_t our_group, const Pb__Job *theirs,
+                          uint32_t their_group, struct error *difference)
+{
+    struct optimizer a = spec_optimizer(ours, our_group), b = spec_optimizer(theirs, their_group);
+    return words_differ("the optimizer", optimizer_name(a.kind), optimizer_name(b.kind),
+                        difference) ||
+           (optimizer_arrays(a.kind, &a.tuning) != optimizer_arrays(b.kind, &b.tuning) &&
+            numbers_differ("momentum", a.tuning.momentum, b.tuning.momentum, difference));
+}
+
 int spec_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
 {
     if (spec_compare_shapes(ours, theirs, difference) < 0)
@@ -286,32 +341,34 @@ int spec_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error 
         if (here->kind != there->kind)
             return error_set(difference, "variable '%s' is %s here and %s there", here->name,
                              kind_names[here->kind], kind_names[there->kind]);
+        if (here->kind == VARIABLE_TRAINED &&
+            states_differ(ours, here->group, theirs, there->group, difference))
+            return error_wrap(difference, "variable '%s'", here->name);
     }
-    const Pb__Optimizer *a = ours->optimizer, *b = theirs->optimizer;
-    bool differ = words_differ("the optimizer", optimizer_names[a->kind], optimizer_names[b->kind],
-                               difference) ||
-                  (spec_slots(ours) != spec_slots(theirs) &&
-                   numbers_differ("momentum", a->momentum, b->momentum, difference));
-    return differ ? -1 : 0;
+    bool differ = spec_slots(ours) != spec_slots(theirs); /* only if none is trained */
+    return differ && states_differ(ours, 0, theirs, 0, difference) ? -1 : 0;
+}
+
+static bool tunings_differ(struct optimizer a, struct optimizer b, struct error *difference)
+{
+    int i = tuning_difference(&a.tuning, &b.tuning);
+    if (i >= 0)
+        return numbers_differ(tuning_name(i), a.tuning.numbers[i], b.tuning.numbers[i], difference);
+    return numbers_differ("initial_accumulator_value", a.initial_sum, b.initial_sum, difference);
 }
 
 int spec_compare_method(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
 {
-    const Pb__Optimizer *a = ours->optimizer, *b = theirs->optimizer;
     if (words_differ("the mode", ours->async ? "async" : "sync", theirs->async ? "async" : "sync",
                      difference) ||
-        words_differ("the data", ours->data, theirs->data, difference) ||
-        words_differ("Nesterov", on_or_off(a->nesterov), on_or_off(b->nesterov), difference) ||
-        numbers_differ("momentum", a->momentum, b->momentum, difference) ||
-        numbers_differ("alpha", a->alpha, b->alpha, difference) ||
-        numbers_differ("beta1", a->beta1, b->beta1, difference) ||
-        numbers_differ("beta2", a->beta2, b->beta2, difference) ||
-        numbers_differ("epsilon", a->epsilon, b->epsilon, difference))
+        words_differ("the data", ours->data, theirs->data, difference))
         return -1;
     for (size_t i = 0; i < min_u64(ours->n_variables, theirs->n_variables); i++) {
-        if (numbers_differ("weight decay", a->weight_decays[ours->variables[i]->group],
-                           b->weight_decays[theirs->variables[i]->group], difference))
-            return error_wrap(difference, "variable '%s'", ours->variables[i]->name);
+        const Pb__Variable *here = ours->variables[i], *there = theirs->variables[i];
+        if (here->kind == VARIABLE_TRAINED &&
+            tunings_differ(spec_optimizer(ours, here->group), spec_optimizer(theirs, there->group),
+                           difference))
+            return error_wrap(difference, "variable '%s'", here->name);
     }
     return 0;
 }

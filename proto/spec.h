@@ -7,19 +7,13 @@
 #include "proto/base/error.h"
 #include "proto/psd.pb-c.h"
 #include "proto/scratch.h"
+#include "proto/tuning.h"
 
 /* The numbers are those of libworker.h, and are stored in checkpoints. */
 enum variable_kind {
     VARIABLE_TRAINED,
     VARIABLE_AVERAGED,
     VARIABLE_FROZEN,
-};
-
-enum job_optimizer {
-    JOB_SGD,
-    JOB_RMSPROP,
-    JOB_ADAM,
-    JOB_ADAMW,
 };
 
 /* A checked job, with the bytes that it came from. */
@@ -37,6 +31,8 @@ int spec_check_variable(const Pb__Variable *variable, struct error *error);
 
 int spec_check_setting(const char *name, const char *value, struct error *error);
 
+int spec_check_optimizer(const struct optimizer *optimizer, struct error *error);
+
 /* Everything but the variables and the settings. */
 int spec_check_options(const Pb__Job *spec, struct error *error);
 int spec_check(const Pb__Job *spec, struct error *error);
@@ -44,8 +40,23 @@ int spec_check(const Pb__Job *spec, struct error *error);
 /* Of a checked variable. */
 uint64_t variable_elements(const Pb__Variable *variable);
 
-/* How many floats of optimizer state each element has. */
+/* A group's as it was declared, but with a rate of 0. */
+struct optimizer spec_optimizer(const Pb__Job *spec, uint32_t group);
+
+/* A variable's kind of update, and how many arrays of state it has. */
+struct updater {
+    uint8_t kind; /* enum optimizer_kind */
+    uint8_t arrays;
+};
+
+struct updater spec_updater(const Pb__Job *spec, size_t variable);
+
+/* The most arrays of state that any variable has room for. */
 unsigned spec_slots(const Pb__Job *spec);
+
+/* For how many a variable that is not trained has room. Where all trained ones have the same number
+ * it is that, so that state lies like the values, as in checkpoints of format 1. Otherwise 0. */
+unsigned spec_spare_arrays(const Pb__Job *spec);
 
 /* Whether the values that workers hold are all that the job needs to go on: it has no optimizer
  * state, they are not rounded, and it does not promise the same bits after a broken step. */
@@ -55,8 +66,8 @@ bool spec_is_in_values(const Pb__Job *spec);
 uint64_t spec_fingerprint(const Pb__Job *spec);
 
 /* Each returns -1 and names the first difference, or 0 if there is none. The model is what gives
- * stored values their meaning: the variables, and the kind of optimizer state. The method is the
- * mode, the optimizer's settings and the data. The terms are the rest. */
+ * stored values their meaning: the variables, and their kinds of optimizer state. The method is the
+ * mode, the declared tunings and the data. The terms are the rest. */
 int spec_compare_shapes(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
 int spec_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
 int spec_compare_method(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);

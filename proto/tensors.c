@@ -5,6 +5,25 @@
 
 #include "proto/pages.h"
 
+uint64_t tensors_array_elements(const struct tensors *tensors, unsigned array)
+{
+    const struct share *share = &tensors->layout.shares[tensors->part.index];
+    return array ? share->state_elements[array - 1] : share->elements;
+}
+
+static size_t array_bytes(const struct tensors *tensors, unsigned array)
+{
+    return tensors_array_elements(tensors, array) * sizeof(float);
+}
+
+uint64_t tensors_bytes(const struct tensors *tensors)
+{
+    uint64_t bytes = 0;
+    for (unsigned i = 0; i < tensors->array_count; i++)
+        bytes += array_bytes(tensors, i);
+    return bytes;
+}
+
 static int allocate_arrays(struct tensors *tensors)
 {
     tensors->numbers = tensors->layout.shares[tensors->part.index].numbers;
@@ -12,7 +31,7 @@ static int allocate_arrays(struct tensors *tensors)
     if (!tensors->updates)
         return -1;
     for (unsigned i = 0; i < tensors->array_count; i++) {
-        tensors->arrays[i] = pages_alloc(tensors->elements * sizeof(float));
+        tensors->arrays[i] = pages_alloc(array_bytes(tensors, i));
         if (!tensors->arrays[i])
             return -1;
     }
@@ -36,7 +55,7 @@ static int fill(struct tensors *tensors, uint64_t max_bytes, struct error *error
     tensors->array_count = 1 + spec_slots(tensors->job.spec);
     tensors->elements = tensors->layout.shares[tensors->part.index].elements;
     tensors->chunk_count = tensors->layout.shares[tensors->part.index].chunk_count;
-    double bytes = (double)tensors->elements * sizeof(float) * tensors->array_count;
+    double bytes = (double)tensors_bytes(tensors);
     if (tensors_check_size(bytes, max_bytes, error) < 0)
         return -1;
     if (allocate_arrays(tensors) < 0)
@@ -74,8 +93,9 @@ struct tensors *tensors_borrow(const struct tensors *of, struct part part)
 
 void tensors_drop_state(struct tensors *tensors)
 {
-    while (tensors->array_count > 1)
-        pages_free(tensors->arrays[--tensors->array_count], tensors->elements * sizeof(float));
+    for (unsigned i = 1; i < tensors->array_count; i++)
+        pages_free(tensors->arrays[i], array_bytes(tensors, i));
+    tensors->array_count = 1;
 }
 
 void tensors_destroy(struct tensors *tensors)
@@ -85,7 +105,7 @@ void tensors_destroy(struct tensors *tensors)
         return;
     }
     for (unsigned i = 0; i < tensors->array_count; i++)
-        pages_free(tensors->arrays[i], tensors->elements * sizeof(float));
+        pages_free(tensors->arrays[i], array_bytes(tensors, i));
     free(tensors->updates);
     layout_free(&tensors->layout);
     spec_free(&tensors->job);
@@ -94,9 +114,8 @@ void tensors_destroy(struct tensors *tensors)
 
 void tensors_copy_chunk(struct tensors *to, const struct tensors *from, const struct chunk *chunk)
 {
-    unsigned arrays = chunk->kind == VARIABLE_TRAINED ? to->array_count : 1;
-    for (unsigned i = 0; i < arrays; i++)
-        memcpy(to->arrays[i] + chunk->shard_offset, from->arrays[i] + chunk->shard_offset,
+    for (unsigned i = 0; i < tensors_chunk_arrays(to, chunk); i++)
+        memcpy(tensors_chunk(to, chunk, i), tensors_chunk(from, chunk, i),
                chunk->count * sizeof(float));
     to->updates[chunk->shard_index] = from->updates[chunk->shard_index];
 }

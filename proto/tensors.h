@@ -6,17 +6,17 @@
 #include "proto/layout.h"
 #include "proto/point.h"
 
-#define MAX_TENSOR_ARRAYS 3
+#define MAX_TENSOR_ARRAYS (1 + MAX_STATE_ARRAYS)
 
 struct tensors {
     struct part part;
     struct packed_spec job;
     struct layout layout; /* of the job, over part.count shards */
 
-    /* The values, then each array of optimizer state. A chunk lies at its shard_offset. */
+    /* The values, then each array of optimizer state. tensors_chunk() finds a chunk in them. */
     float *arrays[MAX_TENSOR_ARRAYS];
     unsigned array_count;
-    uint64_t elements; /* in each array */
+    uint64_t elements; /* of the values */
 
     bool borrowed; /* all but `part` belongs to other tensors */
 
@@ -37,9 +37,20 @@ struct tensors *tensors_borrow(const struct tensors *of, struct part part);
 /* Leaves only the values. */
 void tensors_drop_state(struct tensors *tensors);
 
-static inline uint64_t tensors_bytes(const struct tensors *tensors)
+uint64_t tensors_array_elements(const struct tensors *tensors, unsigned array);
+uint64_t tensors_bytes(const struct tensors *tensors);
+
+/* How many of the arrays hold something of this chunk. They are the first. */
+static inline unsigned tensors_chunk_arrays(const struct tensors *tensors,
+                                            const struct chunk *chunk)
 {
-    return tensors->elements * sizeof(float) * tensors->array_count;
+    return (unsigned)min_u64(tensors->array_count, 1U + chunk->updater.arrays);
+}
+
+static inline float *tensors_chunk(const struct tensors *tensors, const struct chunk *chunk,
+                                   unsigned array)
+{
+    return tensors->arrays[array] + (array ? chunk->state_offsets[array - 1] : chunk->shard_offset);
 }
 
 /* The refusal of a job that is too large. */

@@ -29,7 +29,7 @@ struct client_config {
     const struct address *addresses; /* one for each of the layout's shards */
     float *values, *gradients;
     const float *const *initial; /* by variable, or NULL; read until client_join() is done */
-    const double *rates;         /* by group; read at each push */
+    const union tuning *tunings; /* by group; read at each push */
     const char *name, *job;      /* of this worker, and of its job */
     uint64_t samples;
     uint32_t quorum;

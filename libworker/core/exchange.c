@@ -56,7 +56,7 @@ void exchange_push(struct exchange *exchange, uint32_t variable)
     const struct client_config *config = exchange->config;
     exchange->pushes[variable] =
         (struct sent_push){exchange->serial, exchange->requests->token.step,
-                           config->rates[config->spec->variables[variable]->group]};
+                           config->tunings[config->spec->variables[variable]->group]};
     use_token(exchange);
     chunks_enqueue(exchange->chunks, variable, CHUNK_EVEN_PUSHES + exchange->serial % 2);
 }
@@ -124,7 +124,7 @@ static void take_pushes(struct exchange *exchange, const struct link *link, enum
             break;
         room -= size;
         work->pushes[work->n_pushes++] = chunks_take(exchange->chunks, link, queue);
-        work->rates[work->n_rates++] = exchange->pushes[chunk->variable].rate;
+        work_add_tuning(work, &exchange->pushes[chunk->variable].tuning);
         link->transport->pack(payload, gradient);
     }
 }
@@ -138,10 +138,12 @@ static bool send_work(void *owner, const struct link *link, struct payload *payl
         chunks_peek(chunks, link, CHUNK_EVEN_PUSHES + (exchange->serial + 1) % 2) != NO_CHUNK;
     size_t parity = (exchange->serial + older) % 2;
     uint32_t pushes[MAX_FRAME_CHUNKS], pulls[MAX_FRAME_CHUNKS];
-    double rates[MAX_FRAME_CHUNKS];
+    uint32_t tuned[MAX_FRAME_CHUNKS];
+    union tuning tunings[MAX_FRAME_CHUNKS];
     Pb__Work work = PB__WORK__INIT;
     work.pushes = pushes;
-    work.rates = rates;
+    work.tuned = tuned;
+    work.tunings = (double *)tunings;
     work.pulls = pulls;
     while (!older && work.n_pulls < MAX_FRAME_CHUNKS &&
            (pulls[work.n_pulls] = chunks_take(chunks, link, CHUNK_PULLS)) != NO_CHUNK)

@@ -14,7 +14,7 @@ struct work_header {
 /* A variable's last gradient that went out. */
 struct sent_push {
     uint64_t serial, step;
-    double rate;
+    union tuning tuning;
 };
 
 struct exchange {

@@ -10,7 +10,8 @@
 int generation_measure(const struct shard_config *config, const Pb__Job *spec, double *bytes,
                        struct error *error)
 {
-    double arrays = 1.0 + spec_slots(spec) + !spec->async + (spec->wire ? 0.5 : 0);
+    double like_values = 1.0 + !spec->async + (spec->wire ? 0.5 : 0);
+    double arrays = like_values + spec_spare_arrays(spec); /* that every variable has */
     double even_bytes = 0;
     for (size_t i = 0; i < spec->n_variables; i++)
         even_bytes += (double)variable_elements(spec->variables[i]) * sizeof(float);
@@ -22,7 +23,7 @@ int generation_measure(const struct shard_config *config, const Pb__Job *spec, d
     struct layout layout;
     if (layout_init(&layout, spec, config->count, error) < 0)
         return -1;
-    *bytes = (double)layout.shares[config->index].elements * sizeof(float) * arrays;
+    *bytes = share_bytes(&layout.shares[config->index], like_values);
     layout_free(&layout);
     return 0;
 }

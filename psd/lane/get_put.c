@@ -50,7 +50,7 @@ static int check_put(const struct get_put *stream, const struct frame *frame, st
         return error_set(error, "it put optimizer state that cannot exist");
     if (stream->peer->flags[put->chunk] & PEER_GRANTED)
         return error_set(error, "it put a chunk whose value it still awaits");
-    size_t arrays = (put->has_value ? 1 : 0) + (put->has_state ? spec_slots(holdings->spec) : 0);
+    size_t arrays = (put->has_value ? 1 : 0) + (put->has_state ? chunk->updater.arrays : 0);
     size_t size = arrays * chunk->count * sizeof(float);
     if (frame->payload_size != size)
         return error_set(error, "it sent %zu bytes for a chunk of %zu", frame->payload_size, size);
@@ -77,7 +77,7 @@ static bool is_untouched(const struct slots *slots, const struct slot *slot)
 static void overwrite(struct slots *slots, const Pb__Put *put, const float *from)
 {
     const struct holding *holding = &slots->holdings->at[put->chunk];
-    unsigned end = put->has_state ? slots->holdings->live->array_count : 1;
+    unsigned end = 1U + (put->has_state ? holding->chunk->updater.arrays : 0);
     slot_before_change(slots, put->chunk);
     for (unsigned i = put->has_value ? 0 : 1; from && i < end; i++, from += holding->chunk->count)
         memcpy(holding_array(slots->holdings, put->chunk, i), from, holding_bytes(holding));

@@ -32,7 +32,7 @@ void holdings_free(struct holdings *holdings);
 /* The chunk's part of an array of the tensors: 0 is the value, and the rest optimizer state. */
 static inline float *holding_array(const struct holdings *holdings, uint32_t index, unsigned array)
 {
-    return holdings->live->arrays[array] + holdings->at[index].chunk->shard_offset;
+    return tensors_chunk(holdings->live, holdings->at[index].chunk, array);
 }
 
 static inline size_t holding_bytes(const struct holding *holding)

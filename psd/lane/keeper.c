@@ -74,8 +74,8 @@ void keeper_copy_some(struct keeper *keeper)
             return;
         }
         if (keeper->states[keeper->cursor] == RIPE)
-            bytes +=
-                holding_bytes(&keeper->holdings->at[keeper->cursor]) * keeper->copy->array_count;
+            bytes += holding_bytes(&keeper->holdings->at[keeper->cursor]) *
+                     tensors_chunk_arrays(keeper->copy, keeper->holdings->at[keeper->cursor].chunk);
         keeper_before_change(keeper, keeper->cursor);
     }
 }

@@ -76,7 +76,7 @@ bool peer_add_value(struct peer *peer, Pb__Values *values)
 void peer_add_state(struct peer *peer, uint32_t index)
 {
     const struct holdings *holdings = peer->peers->holdings;
-    for (unsigned i = 1; i < holdings->live->array_count; i++)
+    for (unsigned i = 1; i <= holdings->at[index].chunk->updater.arrays; i++)
         gather_add(&peer->port.gather, holding_array(holdings, index, i),
                    holding_bytes(&holdings->at[index]));
     begin_reading(peer, index);

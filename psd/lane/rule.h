@@ -5,22 +5,17 @@
 
 #include "psd/lane/holding.h"
 
-/* What comes with each gradient, and so may change by step. */
-struct step_settings {
-    double rate;
-};
-
 /* The gradients of a closed step. Their last addition is left to the rule, to be made in the same
  * pass. */
 struct closing {
     struct term earlier, last; /* the data of the first is NULL if there is only one term */
     uint32_t count;
     float total_weight;
-    struct step_settings settings;
+    const union tuning *tuning;
 };
 
 struct rule {
-    bool takes_settings;
+    bool takes_tuning;
 
     /* Changes the value, and its encoded copy. Returns false if part of it would have overflowed,
      * and so is as before. */

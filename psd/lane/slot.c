@@ -153,19 +153,19 @@ bool slot_puts_off(struct slots *slots, uint32_t index, const struct peer *peer,
             !(commutes && slots->sums->at[index].count == 0) && first_owing(slots, index) != peer);
 }
 
-static void compare_settings(struct slots *slots, uint32_t index, const struct gradient *gradient)
+static void compare_tunings(struct slots *slots, uint32_t index, const struct gradient *gradient)
 {
     const struct slot *slot = &slots->at[index];
     const struct sum *sum = &slots->sums->at[index];
-    if (sum->count == 0 || gradient->settings.rate == sum->settings.rate ||
-        !slot->rule->takes_settings || slot->version < slots->quiet_settings_until)
+    int at = sum->count > 0 ? tuning_difference(&sum->tuning, gradient->tuning) : -1;
+    if (at < 0 || !slot->rule->takes_tuning || slot->version < slots->quiet_settings_until)
         return;
     slots->quiet_settings_until = slot->version + QUIET_STEPS;
     log_warning(slots->log,
-                "in step %" PRIu64 " worker %u has learning rate %g and worker %u has %g; the "
+                "in step %" PRIu64 " worker %u has %s %g and worker %u has %g; the "
                 "older worker's is used. Make schedules follow the token's step",
-                slot->version, sum->setter, sum->settings.rate, gradient->worker,
-                gradient->settings.rate);
+                slot->version, sum->setter, tuning_name(at), sum->tuning.numbers[at],
+                gradient->worker, gradient->tuning->numbers[at]);
 }
 
 void slot_pull(struct slots *slots, uint32_t index, struct peer *peer)
@@ -182,7 +182,7 @@ void slot_push(struct slots *slots, uint32_t index, struct peer *peer, uint64_t 
         slot_pull(slots, index, peer);
         return;
     }
-    compare_settings(slots, index, gradient);
+    compare_tunings(slots, index, gradient);
     sum_count(slots->sums, index, gradient);
     if (slots->holdings->spec->async) {
         update(slots, index, gradient);

@@ -68,7 +68,7 @@ void sum_count(struct sums *sums, uint32_t index, const struct gradient *gradien
     struct sum *sum = &sums->at[index];
     if (sum->count++ == 0 || gradient->worker < sum->setter) {
         sum->setter = gradient->worker;
-        sum->settings = gradient->settings;
+        sum->tuning = *gradient->tuning;
     }
     sum->total_weight += gradient->term.weight;
 }
@@ -103,7 +103,7 @@ struct closing sum_closing(const struct sums *sums, uint32_t index, const struct
         .last = last ? last->term : sum->term,
         .count = sum->count,
         .total_weight = (float)sum->total_weight,
-        .settings = sum->settings,
+        .tuning = &sum->tuning,
     };
 }
 

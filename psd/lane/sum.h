@@ -11,7 +11,7 @@ struct gradient {
     uint32_t worker;
     struct term term;
     struct inbox *inbox; /* in which it lies, or NULL in the worker's arena */
-    struct step_settings settings;
+    const union tuning *tuning;
 };
 
 struct sum {
@@ -22,8 +22,8 @@ struct sum {
 
     uint32_t count;
     double total_weight;
-    uint32_t setter;               /* the longest-serving contributor, who has the lowest id, */
-    struct step_settings settings; /* and whose settings the step has */
+    uint32_t setter;     /* the longest-serving contributor, who has the lowest id, */
+    union tuning tuning; /* and whose tuning the step has */
 };
 
 struct sums {

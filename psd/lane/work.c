@@ -1,25 +1,6 @@
 #include "psd/lane/work.h"
 
 #include <inttypes.h>
-#include <math.h>
-
-/* ---- The settings that come with a frame's gradients */
-
-static int check_settings(const Pb__Work *work, struct error *error)
-{
-    if (work->n_rates != work->n_pushes)
-        return error_set(error, "it sent a Work frame that contradicts itself");
-    for (size_t i = 0; i < work->n_rates; i++) {
-        if (!isfinite(work->rates[i]) || work->rates[i] < 0)
-            return error_set(error, "it sent the learning rate %g", work->rates[i]);
-    }
-    return 0;
-}
-
-static struct step_settings settings_of(const Pb__Work *work, size_t push)
-{
-    return (struct step_settings){.rate = work->rates[push]};
-}
 
 /* ---- Work in */
 
@@ -39,15 +20,21 @@ static int check_work(const struct work_stream *stream, const struct frame *fram
         if (work->pulls[i] >= holdings->count)
             return error_set(error, "it pulled a chunk that does not exist");
     }
+    if (work_check_tunings(work, error) < 0)
+        return -1;
     size_t size = 0;
     for (size_t i = 0; i < work->n_pushes; i++) {
         if (work->pushes[i] >= holdings->count || !stream->slots->at[work->pushes[i]].rule)
             return error_set(error, "it pushed a chunk that is frozen or does not exist");
-        size += port_payload_bytes(&stream->peer->port, &holdings->at[work->pushes[i]], false);
+        const struct holding *holding = &holdings->at[work->pushes[i]];
+        struct updater updater = holding->chunk->updater;
+        if (optimizer_arrays(updater.kind, work_tuning(work, i)) > updater.arrays)
+            return error_set(error, "it sent a momentum for a chunk that has no buffer");
+        size += port_payload_bytes(&stream->peer->port, holding, false);
     }
     if (size != frame->payload_size || size > holdings->live->layout.frame_bytes)
         return error_set(error, "it sent %zu bytes for chunks of %zu", frame->payload_size, size);
-    return check_settings(work, error);
+    return 0;
 }
 
 void *work_route(struct work_stream *stream, const struct frame *frame, struct error *error)
@@ -88,7 +75,7 @@ static int take_pushes(struct work_stream *stream, const struct frame *frame, st
         struct gradient gradient = peer->port.transport->gradient(&peer->port, holding, offset);
         gradient.worker = peer->id;
         gradient.term.weight = (float)work->samples;
-        gradient.settings = settings_of(work, i);
+        gradient.tuning = work_tuning(work, i);
         meter_note_push(&peer->meter, holding, size ? size : holding_bytes(holding),
                         slot_is_past(slots, index, work->step));
         slot_push(slots, index, peer, work->step, &gradient);

@@ -8,6 +8,7 @@ foreach name, flags : optimizer_variants
   variant = static_library(
     'optimizer_' + name,
     'passes.c',
+    schema[1],
     c_args: ['-DVARIANT=' + name, '-ffp-contract=off', '-fno-math-errno'] + flags,
     include_directories: root_include,
   )
@@ -17,7 +18,8 @@ endforeach
 optimizer_lib = static_library(
   'optimizer',
   'optimizer.c',
+  schema[1],
   objects: optimizer_objects,
   dependencies: base_dep,
 )
-optimizer_dep = declare_dependency(link_with: optimizer_lib, dependencies: base_dep)
+optimizer_dep = declare_dependency(link_with: optimizer_lib, sources: schema[1], dependencies: base_dep)

@@ -4,22 +4,6 @@
 
 #include "psd/optimizer/passes.h"
 
-unsigned optimizer_slots(const struct optimizer *optimizer)
-{
-    switch (optimizer->kind) {
-    case OPTIMIZER_SGD:
-        return optimizer->momentum != 0;
-    case OPTIMIZER_RMSPROP:
-        return 1 + (optimizer->momentum != 0);
-    case OPTIMIZER_ADAM:
-    case OPTIMIZER_ADAMW:
-        return 2;
-    case OPTIMIZER_ASSIGN:
-        break;
-    }
-    return 0;
-}
-
 const struct kernels *kernels_named(const char *name)
 {
 #ifdef __x86_64__

@@ -9,25 +9,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum optimizer_kind {
-    OPTIMIZER_SGD,
-    OPTIMIZER_RMSPROP,
-    OPTIMIZER_ADAM,
-    OPTIMIZER_ADAMW,
-    OPTIMIZER_ASSIGN, /* the value becomes the mean: for averaged variables */
-};
-
-#define OPTIMIZER_MAX_SLOTS 2
-
-struct optimizer {
-    enum optimizer_kind kind;
-    bool nesterov;
-    double momentum, alpha, beta1, beta2, epsilon;
-};
-
-/* How many floats of state an element has. State starts as zeros; subnormals become zero.
- * SGD: [momentum]. RMSProp: square average, [momentum]. Adam: first and second moment. */
-unsigned optimizer_slots(const struct optimizer *optimizer);
+#include "proto/tuning.h"
 
 /* `weight` times an array of float, or of bf16. */
 struct term {
@@ -38,15 +20,15 @@ struct term {
 
 /* One update of one chunk by the gradient (earlier + last) / total_weight. */
 struct update {
-    const struct optimizer *optimizer;
-    double learning_rate, weight_decay;
+    enum optimizer_kind kind;
+    const union tuning *tuning;
     uint64_t number;     /* of this update of this chunk, from 1 */
     struct term earlier; /* always float; data is NULL when `last` is the only term */
     struct term last;
     float total_weight;
     float *value;
-    float *state[OPTIMIZER_MAX_SLOTS];
-    uint16_t *narrowed; /* also gets the new value, as bf16; may be NULL */
+    float *state[MAX_STATE_ARRAYS]; /* optimizer_arrays() of them; subnormals become zero */
+    uint16_t *narrowed;             /* also gets the new value, as bf16; may be NULL */
     size_t count;
 };
 

@@ -25,6 +25,7 @@ enum rule {
     RULE_SGD_DECAY,
     RULE_MOMENTUM,
     RULE_NESTEROV,
+    RULE_ADAGRAD,
     RULE_RMSPROP,
     RULE_RMSPROP_MOMENTUM,
     RULE_ADAM, /* AdamW too */
@@ -40,7 +41,7 @@ struct recipe {
 };
 
 struct element {
-    floats value, state[OPTIMIZER_MAX_SLOTS];
+    floats value, state[MAX_STATE_ARRAYS];
 };
 
 static size_t element_bytes(struct term term)
@@ -132,7 +133,7 @@ static void add(float *sum, struct term earlier, struct term last, size_t count)
     }
 }
 
-INLINE unsigned slots_of(enum rule rule)
+INLINE unsigned arrays_of(enum rule rule)
 {
     return rule >= RULE_RMSPROP_MOMENTUM ? 2 : rule >= RULE_MOMENTUM;
 }
@@ -155,6 +156,10 @@ INLINE struct element advance(const struct recipe *r, struct element e, floats g
         e.state[0] = r->momentum * e.state[0] + gradient;
         e.value -=
             r->rate * (rule == RULE_NESTEROV ? gradient + r->momentum * e.state[0] : e.state[0]);
+        break;
+    case RULE_ADAGRAD:
+        e.state[0] += gradient * gradient;
+        e.value -= r->rate * gradient / (vector_sqrt(e.state[0]) + r->epsilon);
         break;
     case RULE_RMSPROP:
     case RULE_RMSPROP_MOMENTUM:
@@ -193,22 +198,22 @@ INLINE bool apply_loop(const struct recipe *recipe, const struct update *update,
 {
     const struct recipe r = *recipe; /* copies, which no store can be thought to change */
     const struct update u = *update;
-    const unsigned slots = slots_of(rule);
+    const unsigned arrays = arrays_of(rule);
     words refused = {0};
     for (size_t i = 0; i < u.count; i += LANES) {
         floats sum = sum_at(u.earlier, u.last, i, two, bf16);
         struct element old = {.value = vector_load(u.value + i)};
-        for (unsigned s = 0; s < slots; s++)
+        for (unsigned s = 0; s < arrays; s++)
             old.state[s] = vector_load(u.state[s] + i);
         floats mean = divide ? sum / r.scale : rule == RULE_SGD ? sum : sum * r.scale;
         struct element next = advance(&r, old, mean, rule);
 
         words keep = sign_if_not_finite(next.value);
-        for (unsigned s = 0; s < slots; s++)
+        for (unsigned s = 0; s < arrays; s++)
             keep |= sign_if_not_finite(next.state[s]);
         refused |= keep;
         vector_store(u.value + i, vector_select(keep, old.value, next.value));
-        for (unsigned s = 0; s < slots; s++)
+        for (unsigned s = 0; s < arrays; s++)
             vector_store(u.state[s] + i,
                          vector_select(keep, old.state[s], flush_subnormal(next.state[s])));
     }
@@ -236,19 +241,17 @@ DEFINE_RULE(apply_sgd, RULE_SGD)
 DEFINE_RULE(apply_sgd_decay, RULE_SGD_DECAY)
 DEFINE_RULE(apply_momentum, RULE_MOMENTUM)
 DEFINE_RULE(apply_nesterov, RULE_NESTEROV)
+DEFINE_RULE(apply_adagrad, RULE_ADAGRAD)
 DEFINE_RULE(apply_rmsprop, RULE_RMSPROP)
 DEFINE_RULE(apply_rmsprop_momentum, RULE_RMSPROP_MOMENTUM)
 DEFINE_RULE(apply_adam, RULE_ADAM)
 
 /* Each takes a whole number of vectors. */
 static bool (*const apply_vectors[])(const struct recipe *, const struct update *) = {
-    [RULE_ASSIGN] = apply_assign,
-    [RULE_SGD] = apply_sgd,
-    [RULE_SGD_DECAY] = apply_sgd_decay,
-    [RULE_MOMENTUM] = apply_momentum,
-    [RULE_NESTEROV] = apply_nesterov,
-    [RULE_RMSPROP] = apply_rmsprop,
-    [RULE_RMSPROP_MOMENTUM] = apply_rmsprop_momentum,
+    [RULE_ASSIGN] = apply_assign,       [RULE_SGD] = apply_sgd,
+    [RULE_SGD_DECAY] = apply_sgd_decay, [RULE_MOMENTUM] = apply_momentum,
+    [RULE_NESTEROV] = apply_nesterov,   [RULE_ADAGRAD] = apply_adagrad,
+    [RULE_RMSPROP] = apply_rmsprop,     [RULE_RMSPROP_MOMENTUM] = apply_rmsprop_momentum,
     [RULE_ADAM] = apply_adam,
 };
 
@@ -266,40 +269,43 @@ static double power(double base, uint64_t exponent)
 
 static struct recipe recipe_for(const struct update *update)
 {
-    const struct optimizer *optimizer = update->optimizer;
+    const union tuning *tuning = update->tuning;
     struct recipe r = {
         .rule = RULE_ASSIGN,
-        .rate = (float)update->learning_rate,
-        .decay = (float)update->weight_decay,
+        .rate = (float)tuning->rate,
+        .decay = (float)tuning->weight_decay,
         .shrink = 1,
-        .momentum = (float)optimizer->momentum,
-        .epsilon = (float)optimizer->epsilon,
+        .momentum = (float)tuning->momentum,
+        .epsilon = (float)tuning->epsilon,
     };
     int exponent;
     r.divide = frexpf(update->total_weight, &exponent) != 0.5F || exponent < -100 || exponent > 100;
     r.scale = r.divide ? update->total_weight : 1 / update->total_weight;
 
-    bool has_momentum = optimizer->momentum != 0;
-    if (optimizer->kind == OPTIMIZER_SGD && has_momentum) {
-        r.rule = optimizer->nesterov ? RULE_NESTEROV : RULE_MOMENTUM;
-    } else if (optimizer->kind == OPTIMIZER_SGD) {
+    bool has_momentum = tuning->momentum != 0;
+    if (update->kind == OPTIMIZER_SGD && has_momentum) {
+        r.rule = tuning->nesterov != 0 ? RULE_NESTEROV : RULE_MOMENTUM;
+    } else if (update->kind == OPTIMIZER_SGD) {
         r.rule = r.decay != 0 ? RULE_SGD_DECAY : RULE_SGD;
         if (r.rule == RULE_SGD && !r.divide)
             r.rate *= r.scale; /* exact, and the loop saves a multiplication */
-    } else if (optimizer->kind == OPTIMIZER_RMSPROP) {
+    } else if (update->kind == OPTIMIZER_RMSPROP) {
         r.rule = has_momentum ? RULE_RMSPROP_MOMENTUM : RULE_RMSPROP;
-        r.square_keep = (float)optimizer->alpha;
-        r.square_gain = (float)(1 - optimizer->alpha);
-    } else if (optimizer->kind != OPTIMIZER_ASSIGN) {
+        r.square_keep = (float)tuning->alpha;
+        r.square_gain = (float)(1 - tuning->alpha);
+    } else if (update->kind == OPTIMIZER_ADAGRAD) {
+        r.rule = RULE_ADAGRAD;
+        r.rate = (float)(tuning->rate / (1 + (double)(update->number - 1) * tuning->rate_decay));
+    } else if (update->kind != OPTIMIZER_ASSIGN) {
         r.rule = RULE_ADAM;
-        r.rate = (float)(update->learning_rate / (1 - power(optimizer->beta1, update->number)));
-        r.mean_gain = (float)(1 - optimizer->beta1);
-        r.square_keep = (float)optimizer->beta2;
-        r.square_gain = (float)(1 - optimizer->beta2);
-        r.root_correction = (float)(1 / sqrt(1 - power(optimizer->beta2, update->number)));
+        r.rate = (float)(tuning->rate / (1 - power(tuning->beta1, update->number)));
+        r.mean_gain = (float)(1 - tuning->beta1);
+        r.square_keep = (float)tuning->beta2;
+        r.square_gain = (float)(1 - tuning->beta2);
+        r.root_correction = (float)(1 / sqrt(1 - power(tuning->beta2, update->number)));
     }
-    if (optimizer->kind == OPTIMIZER_ADAMW) {
-        r.shrink = (float)(1 - update->learning_rate * update->weight_decay);
+    if (update->kind == OPTIMIZER_ADAMW) {
+        r.shrink = (float)(1 - tuning->rate * tuning->weight_decay);
         r.decay = 0;
     }
     return r;
@@ -307,19 +313,19 @@ static struct recipe recipe_for(const struct update *update)
 
 static bool apply_tail(const struct recipe *recipe, const struct update *tail)
 {
-    float earlier[LANES], last[LANES], value[LANES], state[OPTIMIZER_MAX_SLOTS][LANES];
-    const unsigned slots = slots_of(recipe->rule);
+    float earlier[LANES], last[LANES], value[LANES], state[MAX_STATE_ARRAYS][LANES];
+    const unsigned arrays = arrays_of(recipe->rule);
     struct update padded = *tail;
     padded.count = LANES;
     padded.earlier = term_padded(earlier, tail->earlier, tail->count);
     padded.last = term_padded(last, tail->last, tail->count);
     padded.value = pad(value, tail->value, tail->count, sizeof(float));
-    for (unsigned s = 0; s < slots; s++)
+    for (unsigned s = 0; s < arrays; s++)
         padded.state[s] = pad(state[s], tail->state[s], tail->count, sizeof(float));
 
     bool finite = apply_vectors[recipe->rule](recipe, &padded);
     memcpy(tail->value, value, tail->count * sizeof(float));
-    for (unsigned s = 0; s < slots; s++)
+    for (unsigned s = 0; s < arrays; s++)
         memcpy(tail->state[s], state[s], tail->count * sizeof(float));
     return finite;
 }
@@ -334,7 +340,7 @@ static bool apply(const struct update *update)
         part.earlier = term_from(update->earlier, done);
         part.last = term_from(update->last, done);
         part.value = update->value + done;
-        for (unsigned s = 0; s < slots_of(recipe.rule); s++)
+        for (unsigned s = 0; s < arrays_of(recipe.rule); s++)
             part.state[s] = update->state[s] + done;
         if (left < LANES) {
             part.count = left;

@@ -8,7 +8,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#define FORMAT_VERSION 1
+#define NEWEST_VERSION 2
 
 /* Outside the checksums, so that a reader may ignore them. Damage can only take one away. */
 #define LAST_KEY "last"
@@ -107,11 +107,17 @@ static bool field_is(const struct safetensors *file, enum field field, uint64_t 
     return text && strcmp(text, expected.text) == 0;
 }
 
-/* Works out every field but the last. */
-static void describe_header(uint64_t numbers[FIELD_COUNT], struct part part, const void *job,
-                            size_t job_size)
+/* The oldest that can hold the job, so that as many readers as possible take the file. */
+static uint64_t version_for(const Pb__Job *spec)
 {
-    numbers[FIELD_VERSION] = FORMAT_VERSION;
+    return spec->n_optimizers == 1 && spec->optimizers[0]->kind <= OPTIMIZER_ADAMW ? 1 : 2;
+}
+
+/* Works out every field but the last. */
+static void describe_header(uint64_t numbers[FIELD_COUNT], uint64_t version, struct part part,
+                            const void *job, size_t job_size)
+{
+    numbers[FIELD_VERSION] = version;
     numbers[FIELD_JOB] = part.point.job;
     numbers[FIELD_GENERATION] = part.point.generation;
     numbers[FIELD_STEP] = part.point.step;
@@ -129,8 +135,11 @@ static size_t describe_state(struct stored_tensor stored[MAX_STATE_TENSORS],
     stored[0] =
         (struct stored_tensor){"updates", DTYPE_U64, 1, {tensors->chunk_count}, tensors->updates};
     for (unsigned i = 0; i < tensors->array_count; i++)
-        stored[1 + i] = (struct stored_tensor){
-            names[i], DTYPE_F32, 1, {(int64_t)tensors->elements}, tensors->arrays[i]};
+        stored[1 + i] = (struct stored_tensor){names[i],
+                                               DTYPE_F32,
+                                               1,
+                                               {(int64_t)tensors_array_elements(tensors, i)},
+                                               tensors->arrays[i]};
     return 1 + tensors->array_count;
 }
 
@@ -146,7 +155,8 @@ int checkpoint_write(const char *folder, const struct tensors *tensors, struct e
     struct stored_tensor stored[MAX_STATE_TENSORS + 1];
     size_t count = describe_state(stored, tensors);
     uint64_t numbers[FIELD_COUNT];
-    describe_header(numbers, tensors->part, tensors->job.bytes, tensors->job.size);
+    describe_header(numbers, version_for(tensors->job.spec), tensors->part, tensors->job.bytes,
+                    tensors->job.size);
     numbers[FIELD_CHECKSUM] = checksum(numbers[FIELD_HEADER_CHECKSUM], stored, count);
     stored[count++] = (struct stored_tensor){
         "job", DTYPE_U8, 1, {(int64_t)tensors->job.size}, tensors->job.bytes};
@@ -172,6 +182,18 @@ static enum part_state state_from_errno(void)
     return errno == 0 ? PART_DAMAGED : errno == ENOENT ? PART_GONE : PART_UNREADABLE;
 }
 
+/* The checksum covers the version. If it fits one of ours, a higher one is only a flipped bit. */
+static bool fits_a_known_version(const struct part_file *file)
+{
+    uint64_t numbers[FIELD_COUNT];
+    for (uint64_t version = 1; version <= NEWEST_VERSION; version++) {
+        describe_header(numbers, version, file->part, file->job, file->job_size);
+        if (field_is(file->tensors, FIELD_HEADER_CHECKSUM, numbers[FIELD_HEADER_CHECKSUM]))
+            return true;
+    }
+    return false;
+}
+
 static enum part_state check_header(struct part_file *file, struct error *error)
 {
     const struct stored_tensor *job = safetensors_find(file->tensors, "job");
@@ -186,18 +208,14 @@ static enum part_state check_header(struct part_file *file, struct error *error)
     file->part.ended = safetensors_metadata(file->tensors, ENDED_KEY) != NULL;
     file->part.point.position = field_read(file->tensors, FIELD_POSITION);
     file->part.last = safetensors_metadata(file->tensors, LAST_KEY) != NULL;
-    uint64_t numbers[FIELD_COUNT];
-    describe_header(numbers, file->part, file->job, file->job_size);
-
-    /* The checksum covers the version. If it fits ours, a higher version is only a flipped bit. */
-    uint64_t version = field_read(file->tensors, FIELD_VERSION);
-    if (version > FORMAT_VERSION &&
-        !field_is(file->tensors, FIELD_HEADER_CHECKSUM, numbers[FIELD_HEADER_CHECKSUM])) {
+    uint64_t version = field_read(file->tensors, FIELD_VERSION), numbers[FIELD_COUNT];
+    if (version > NEWEST_VERSION && !fits_a_known_version(file)) {
         error_format(error,
-                     "it has format %" PRIu64 ", and this psd reads format %d; use a newer psd",
-                     version, FORMAT_VERSION);
+                     "it has format %" PRIu64 ", and this psd reads up to %d; use a newer psd",
+                     version, NEWEST_VERSION);
         return PART_LATER_FORMAT;
     }
+    describe_header(numbers, version, file->part, file->job, file->job_size);
     for (enum field field = 0; field < FIELD_CHECKSUM; field++) {
         if (!field_is(file->tensors, field, numbers[field])) {
             error_format(error, "it is damaged or was renamed: its '%s' is wrong",

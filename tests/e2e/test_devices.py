@@ -92,6 +92,7 @@ def test_two_workers_with_replicas_match_one_device(processes, lenet, replicas, 
         "--optimizer rmsprop --momentum 0.5 --lr 1e-4",
         "--optimizer adam --weight-decay 0.1",
         "--optimizer adamw --weight-decay 1 --train-only conv2,fc2",
+        "--optimizer adagrad --weight-decay 0.1 --lr 1e-3",
     ],
 )
 def test_the_optimizer_on_a_device_matches_that_of_the_shards(processes, tmp_path, recipe):

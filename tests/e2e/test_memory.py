@@ -97,3 +97,22 @@ def test_checkpoints_and_exports_stay_within_max_memory(processes, tmp_path, mod
     taken = np.unique(load_file(tmp_path / "out")["v0"])
     assert list(taken) == [-step] or mode == "async"
     assert shards[0].memory_bytes("VmHWM") < 140 << 20
+
+
+def test_a_group_pays_for_no_other_groups_state(processes):
+    """40 MB of values and as much for the accumulator fit. With two moments of all, they do not."""
+    (shard,) = shards = processes.shards(1, "--max-memory", "110M")
+
+    def train(adam_on):
+        with libworker.Worker(shards.servers, steps=2, transport="tcp") as worker:
+            worker.declare("large", shape=[10_000_000])
+            worker.declare("small", shape=[1000])
+            worker.set_group(adam_on, worker.add_optimizer(libworker.Adam()))
+            worker.join()
+            for _ in worker.tokens():
+                push_ones(worker, 2)
+
+    with pytest.raises(libworker.RefusedError, match=r"needs 152\.\d MiB"):
+        train(0)
+    train(1)
+    assert shard.memory_bytes("VmHWM") < 110 << 20

@@ -18,6 +18,7 @@ OPTIMIZERS = [
     ("RMSProp", {}),
     ("RMSProp", {"momentum": 0.5}),
     ("AdamW", {"lr": 0.02}),
+    ("Adagrad", {"lr_decay": 0.5, "initial_accumulator_value": 2}),
 ]
 PATHS = [("tcp", "fp32"), ("auto", "fp32"), ("tcp", "bf16"), ("auto", "bf16")]
 

@@ -56,3 +56,12 @@ def test_a_job_goes_on_from_it_as_if_it_had_never_stopped(processes, tmp_path):
     assert tokens == [(3, 15), (4, 20)]
     for ours, expected in zip(resumed, train(None, 5)[1], strict=True):
         np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+def test_a_job_that_format_1_can_hold_is_still_written_in_it(processes, tmp_path):
+    train(processes.shards(2, "--checkpoint-dir", "saved").servers, 3)
+    written = sorted((tmp_path / "saved").glob("step-000000003.*"))
+    for ours, stored in zip(written, sorted(STORED.iterdir()), strict=True):
+        with safe_open(ours, "np") as file:
+            assert file.metadata()["psd_checkpoint"] == "1"
+        np.testing.assert_equal(load_file(ours), load_file(stored))

@@ -130,6 +130,7 @@ static ProtobufCMessage *make_message(struct input *input, const ProtobufCMessag
             continue;
         }
         size_t count = input_take(input) % 4, size = field->type == PROTOBUF_C_TYPE_UINT32 ? 4 : 8;
+        count *= strcmp(field->name, "tunings") == 0 ? TUNING_NUMBERS : 1;
         char *items = sim_alloc(count * size);
         for (size_t k = 0; k < count; k++)
             make_value(input, field, items + k * size, insider);

@@ -45,6 +45,8 @@ def make_optimizer(recipe: str, model: nn.Module) -> torch.optim.Optimizer:
     groups = [{"params": weights, "weight_decay": 0.05}, {"params": others, "lr": 0.004}]
     if recipe == "sgd":
         return torch.optim.SGD(groups, lr=0.02, momentum=0.9)
+    if recipe == "adagrad":
+        return torch.optim.Adagrad(groups, lr_decay=0.1, initial_accumulator_value=0.1)
     return torch.optim.AdamW(groups, lr=0.002, weight_decay=0)
 
 

@@ -56,6 +56,33 @@ def test_workers_may_differ_in_their_batch_and_in_the_rate_that_they_resume_at(p
         optimizer.close()
 
 
+def test_a_worker_may_return_with_the_settings_that_its_loop_had_come_to(processes):
+    job = {"servers": processes.shards(1).servers, "arguments": {"momentum": 0.9}}
+    first = wrap(**job)
+    first.step()
+    first.param_groups[0].update(momentum=0, weight_decay=0.25)
+    saved = first.state_dict()
+    first.close()
+    with pytest.raises(libworker.RefusedError, match=r"weight decay is 0\.25 here and 0 there"):
+        wrap(**job, prepare=lambda inner: inner.param_groups[0].update(weight_decay=0.25))
+    with wrap(**job, prepare=lambda inner: inner.load_state_dict(saved)) as returned:
+        weight = returned.param_groups[0]["params"][0]
+        before, weight.grad = weight.item(), torch.zeros_like(weight)
+        returned.step()
+        assert weight.item() == pytest.approx(before * (1 - 0.5 * 0.25))
+
+
+def test_a_fresh_adagrad_joins_without_a_warning_and_has_its_state(processes, caplog):
+    job = {"servers": processes.shards(1).servers, "kind": torch.optim.Adagrad}
+    job["arguments"] = {"initial_accumulator_value": 3}
+    first = wrap(**job)
+    first.step()
+    first.close()
+    with wrap(**job) as second:
+        assert [each["sum"].item() for each in second.state_dict()["state"].values()] == [3, 3]
+    assert "state stands" not in caplog.text
+
+
 @pytest.mark.parametrize(
     "other", [{"seed": 1}, {"shuffle": False}, {"dataset": range(99)}], ids=str
 )

@@ -54,10 +54,69 @@ def compare(loop, model=None, optimizer_of=sgd, tolerance=2e-6, **options):
         (torch.optim.Adam, {"betas": (0.8, 0.9), "eps": 1e-4}),
         (torch.optim.Adam, {"decoupled_weight_decay": True, "eps": 1e-4}),
         (torch.optim.AdamW, {"fused": True, "eps": 1e-4}),
+        (torch.optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.01}),
     ],
 )
 def test_optimizers(kind, options):
     compare(plain_loop, None, lambda m: kind(m.parameters(), 1e-3, weight_decay=0.1, **options))
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second"),
+    [
+        (torch.optim.SGD, {"momentum": 0.9, "nesterov": True}, {"weight_decay": 0.3}),
+        (torch.optim.RMSprop, {"alpha": 0.5, "eps": 0.1}, {"momentum": 0.5, "eps": 0.01}),
+        (
+            torch.optim.Adam,
+            {"betas": (0.5, 0.6), "eps": 0.1},
+            {"decoupled_weight_decay": True, "eps": 1e-3},
+        ),
+        (torch.optim.Adagrad, {"lr_decay": 0.5, "eps": 0.01}, {"eps": 0.1}),
+    ],
+)
+def test_groups_differ_in_any_setting_and_the_loop_may_edit_them(kind, first, second):
+    def optimizer_of(model):
+        all_ = list(model.parameters())
+        return kind([{"params": all_[::2], **first}, {"params": all_[1::2], **second}], lr=0.003)
+
+    def loop(model, optimizer):
+        for step in range(STEPS):
+            optimizer.param_groups[step % 2]["weight_decay"] = step / 5
+            train_step(model, optimizer, batch(step))
+
+    compare(loop, None, optimizer_of)
+
+
+def test_a_setting_that_changes_between_two_passes_counts():
+    def loop(model, optimizer):
+        for step in range(STEPS):
+            optimizer.zero_grad()
+            loss_of(model, batch(step)).backward()
+            optimizer.param_groups[0]["momentum"] = 0.9 - step / 20
+            loss_of(model, batch(step + 1)).backward()
+            optimizer.step()
+
+    compare(loop)
+
+
+@pytest.mark.parametrize(
+    "optimizer_of", [sgd, lambda m: torch.optim.AdamW(m.parameters(), eps=0.01)]
+)
+@pytest.mark.parametrize(
+    "scheduler_of",
+    [
+        lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, STEPS + 1),
+        lambda optimizer: torch.optim.lr_scheduler.CyclicLR(optimizer, 0.001, 0.02, 2),
+    ],
+)
+def test_schedulers_move_momentum(optimizer_of, scheduler_of):
+    def loop(model, optimizer):
+        scheduler = scheduler_of(optimizer)
+        for step in range(STEPS):
+            train_step(model, optimizer, batch(step))
+            scheduler.step()
+
+    compare(loop, None, optimizer_of)
 
 
 def test_gradients_leave_during_backward_from_the_librarys_memory():
@@ -201,6 +260,7 @@ CHANGES = {
     "rebind": rebind,
     "drop": drop,
     "rate": slow_down,
+    "decay": lambda _, optimizer: optimizer.param_groups[0].update(weight_decay=0.5),
 }
 
 
@@ -368,7 +428,7 @@ def test_with_overlap_forward_begins_while_a_later_value_is_missing(processes):
         slow.step()
 
 
-@pytest.mark.parametrize("recipe", ["sgd", "adamw"])
+@pytest.mark.parametrize("recipe", ["sgd", "adamw", "adagrad"])
 @pytest.mark.parametrize("loads_first", [True, False], ids=["then-wraps", "after-wrapping"])
 def test_state_dicts_pass_between_pytorch_and_psd(processes, recipe, loads_first):
     def train(steps, saved=None, wrap=False):

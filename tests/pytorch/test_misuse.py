@@ -29,7 +29,7 @@ class Custom(torch.optim.SGD):
 @pytest.mark.parametrize(
     ("kind", "options", "named"),
     [
-        (torch.optim.Adagrad, {}, "Adagrad"),
+        (torch.optim.Adadelta, {}, "Adadelta"),
         (Custom, {}, "Custom"),
         (torch.optim.Adam, {"amsgrad": True}, "amsgrad"),
         (torch.optim.AdamW, {"maximize": True}, "maximize"),
@@ -43,19 +43,25 @@ def test_what_the_shards_lack_is_named(kind, options, named):
         DistributedOptimizer(model, kind(model.parameters(), **options))
 
 
-def test_groups_differ_only_in_rate_and_decay():
+def test_a_momentum_that_was_0_at_the_wrapping_has_no_buffer():
     model = make_model()
-    groups = [{"params": model[0].parameters()}, {"params": model[4].parameters(), "eps": 0.1}]
-    with pytest.raises(ValueError, match=r"group 1 has eps=0\.1"):
-        DistributedOptimizer(model, torch.optim.Adam(groups))
-
-
-def test_a_scheduler_of_momentum_is_refused():
-    model = make_model()
-    with wrapped(model) as optimizer:
+    with DistributedOptimizer(model, torch.optim.SGD(model.parameters())) as optimizer:
         torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
-        with pytest.raises(ValueError, match=r"momentum .*cycle_momentum=False"):
+        with pytest.raises(ValueError, match=r"momentum .* was 0 .*scheduler before wrapping"):
             train_step(model, optimizer, batch(0))
+
+
+@pytest.mark.parametrize(
+    ("key", "sentence"),
+    [("amsgrad", "lack Adam's option amsgrad"), ("decoupled_weight_decay", "kind cannot change")],
+)
+def test_a_later_change_that_the_shards_cannot_follow_is_named(key, sentence):
+    model = make_model()
+    with DistributedOptimizer(model, torch.optim.Adam(model.parameters())) as optimizer:
+        train_step(model, optimizer, batch(0))
+        optimizer.param_groups[0][key] = True
+        with pytest.raises(ValueError, match=sentence):
+            train_step(model, optimizer, batch(1))
 
 
 @pytest.mark.parametrize(

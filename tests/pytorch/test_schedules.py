@@ -28,7 +28,7 @@ SCHEDULERS = {
     "around": Around,
     "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 40),
     "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step)),
-    "one-cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1, 40, cycle_momentum=False),
+    "one-cycle": lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 1, 40),
     "chained": lambda optimizer: lr_scheduler.ChainedScheduler(
         [lr_scheduler.LinearLR(optimizer), lr_scheduler.ExponentialLR(optimizer, 0.9)]
     ),
@@ -55,7 +55,7 @@ class Trainer:
             self.model.weight.sum().backward()
             self.optimizer.step()
             self.steps += 1
-            self.rates[step] = self.optimizer.param_groups[0]["lr"]
+            self.rates[step] = [self.optimizer.param_groups[0][key] for key in ("lr", "momentum")]
             if (step + 1) % self.period == 0:
                 self.scheduler.step()
         return self
@@ -111,6 +111,17 @@ def test_a_rollback_takes_the_scheduler_back(processes, tmp_path):
     trainer.run_to(25).optimizer.finish()
     alone = Trainer(None).run_to(25)
     assert trainer.steps > 25
+    assert trainer.rates == alone.rates
+    assert trainer.model.weight.item() == pytest.approx(alone.model.weight.item(), rel=1e-6)
+
+
+def test_a_rollback_to_the_start_takes_the_momentum_back(processes):
+    shards = processes.shards(1)
+    trainer = Trainer(shards.servers, "one-cycle").run_to(8)
+    shards.restart(0)
+    trainer.run_to(12).optimizer.finish()
+    alone = Trainer(None, "one-cycle").run_to(12)
+    assert trainer.steps >= 20
     assert trainer.rates == alone.rates
     assert trainer.model.weight.item() == pytest.approx(alone.model.weight.item(), rel=1e-6)
 

@@ -110,8 +110,8 @@ static bool holds(const struct version *version, uint32_t chunk, const float *va
 static bool is_stored(const struct tensors *tensors, uint32_t index, const struct version *version)
 {
     const struct chunk *chunk = &tensors->layout.chunks[tensors->numbers[index]];
-    for (unsigned i = 0; version && i < tensors->array_count; i++) {
-        if (memcmp(tensors->arrays[i] + chunk->shard_offset, version->arrays[i],
+    for (unsigned i = 0; version && i < tensors_chunk_arrays(tensors, chunk); i++) {
+        if (memcmp(tensors_chunk(tensors, chunk, i), version->arrays[i],
                    chunk->count * sizeof(float)) != 0)
             return false;
     }
@@ -143,12 +143,13 @@ static uint32_t initial_origin(uint32_t chunk, const float *values)
 
 /* A worker may have lost its shard within a frame. Its chunk is then one version up to some
  * element, and another after it. Returns the oldest that is the same throughout, or NULL if there
- * is none, or if two generations look alike: through bf16, or Adam's first update, which keeps only
- * signs. */
+ * is none, or if two generations look alike: through bf16, or an adaptive first update, which keeps
+ * only signs. */
 static const struct version *find_seed(uint64_t job, uint32_t chunk, const float *values)
 {
     uint32_t count = world.layout->chunks[chunk].count, found = 0;
     const struct version *source = NULL;
+    enum optimizer_kind kind = world.layout->chunks[chunk].updater.kind;
     bool ambiguous = false, updated = false;
     for (const struct version *version = all_versions[chunk]; version; version = version->older) {
         uint32_t same = 0;
@@ -160,7 +161,7 @@ static const struct version *find_seed(uint64_t job, uint32_t chunk, const float
             bool coarse =
                 world.spec.wire || (updated && version->gradients && version->updates == 1);
             ambiguous |= coarse && source && source->epoch != version->epoch;
-            updated |= version->gradients && world.spec.optimizer->kind == JOB_ADAM;
+            updated |= version->gradients && kind != OPTIMIZER_SGD && kind != OPTIMIZER_ASSIGN;
             source = version;
         }
         found |= same;
@@ -190,6 +191,10 @@ static struct version *first_version(const struct server *server, struct epoch *
     struct version *version = version_add(epoch, chunk, parent);
     memset(version->arrays, 0, sizeof version->arrays);
     memcpy(version->arrays[0], values, where->count * sizeof *values);
+    for (uint32_t i = 0; where->updater.kind == OPTIMIZER_ADAGRAD && i < where->count; i++)
+        version->arrays[1][i] =
+            (float)spec_optimizer(&world.spec, world.spec.variables[where->variable]->group)
+                .initial_sum;
     version->updates = 0;
     version->origin = origin ? origin : version->origin;
     return version;

@@ -15,7 +15,7 @@ struct turn {
     uint32_t worker;
     lw_token token;
     uint32_t weight;
-    double rate;
+    union tuning tunings[SIM_GROUPS];
     uint32_t pushed, counted; /* chunks */
     bool used;
     bool broken; /* nothing that it pushes from now on may count */
@@ -60,6 +60,9 @@ struct epoch *model_epoch_of(struct point point);
 
 /* 0, 1, or 2 for more. */
 unsigned model_job_count(void);
+
+/* A group's tuning in one of four phases. Every number moves, and momentum also comes to 0. */
+union tuning model_tuning(uint32_t group, unsigned phase);
 
 float model_initial(uint32_t origin, uint64_t offset);
 

@@ -32,6 +32,7 @@ static Pb__Variable *choose_variable(uint32_t index, uint32_t most_chunks)
     variable->name = names[index];
     variable->kind =
         index == 0 || !one_in(3) ? VARIABLE_TRAINED : one_of(VARIABLE_AVERAGED, VARIABLE_FROZEN);
+    variable->group = (uint32_t)below(SIM_GROUPS);
     variable->n_shape = 1;
     variable->shape = sim_alloc(sizeof *variable->shape);
     *variable->shape = SIM_CHUNK_ELEMENTS * below(most_chunks) +
@@ -43,13 +44,16 @@ static Pb__Optimizer *choose_optimizer(void)
 {
     Pb__Optimizer *optimizer = sim_alloc(sizeof *optimizer);
     pb__optimizer__init(optimizer);
-    optimizer->kind = one_of(JOB_SGD, JOB_SGD, JOB_ADAM);
-    optimizer->momentum = optimizer->kind == JOB_SGD && one_in(2) ? 0.5 : 0;
-    optimizer->beta1 = optimizer->beta2 = 0.9;
+    optimizer->kind =
+        one_in(3) ? one_of(OPTIMIZER_ADAM, OPTIMIZER_RMSPROP, OPTIMIZER_ADAGRAD) : OPTIMIZER_SGD;
+    optimizer->momentum = optimizer->kind <= OPTIMIZER_RMSPROP && one_in(2) ? 0.5 : 0;
+    optimizer->initial_sum = optimizer->kind == OPTIMIZER_ADAGRAD && one_in(2) ? 0.25 : 0;
+    optimizer->alpha = optimizer->beta1 = optimizer->beta2 = optimizer->rate_decay = 0.9;
     optimizer->epsilon = 1e-8;
-    optimizer->n_weight_decays = 1;
-    optimizer->weight_decays = sim_alloc(sizeof(double));
-    *optimizer->weight_decays = one_in(2) ? 0.125 : 0;
+    optimizer->n_weight_decays = SIM_GROUPS;
+    optimizer->weight_decays = sim_alloc(SIM_GROUPS * sizeof(double));
+    for (uint32_t i = 0; i < SIM_GROUPS; i++)
+        optimizer->weight_decays[i] = one_in(2) ? 0.125 : 0;
     return optimizer;
 }
 
@@ -62,7 +66,10 @@ static void choose_job(bool small)
     spec->variables = sim_alloc(spec->n_variables * sizeof *spec->variables);
     for (uint32_t i = 0; i < spec->n_variables; i++)
         spec->variables[i] = choose_variable(i, one_of(1, 2, SIM_CHUNKS / SIM_VARIABLES));
-    spec->optimizer = choose_optimizer();
+    spec->n_optimizers = one_of(1, SIM_GROUPS);
+    spec->optimizers = sim_alloc(spec->n_optimizers * sizeof(Pb__Optimizer *));
+    for (uint32_t i = 0; i < spec->n_optimizers; i++)
+        spec->optimizers[i] = choose_optimizer();
     spec->wire = one_in(3);
     spec->async = one_in(3);
     if (spec->async)

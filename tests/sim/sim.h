@@ -30,6 +30,7 @@
 #define SIM_SHARDS 8
 #define SIM_TRAINERS 320 /* at a time */
 #define SIM_VARIABLES 6
+#define SIM_GROUPS 3
 #define SIM_CHUNKS 24
 #define SIM_CHUNK_ELEMENTS 32 /* meson.build gives the layout this grain */
 #define SIM_SAMPLES 16384

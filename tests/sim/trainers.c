@@ -19,7 +19,7 @@ struct trainer {
     struct arenas arenas;
     struct mapping *mapping;
     uint64_t cut_until_us[SIM_SHARDS];
-    double rate;
+    union tuning tunings[SIM_GROUPS];
     bool own_rate;
 
     enum {
@@ -260,7 +260,9 @@ static int next_step(struct trainer *trainer, struct error *error)
             "%s skips or repeats a step", trainer->process.name);
     trainer->steps++;
     check_staleness(trainer);
-    turn->rate = trainer->rate = 1.0 / (double)(64 << (trainer->own_rate ? 3 : token.step % 3));
+    for (uint32_t group = 0; group < SIM_GROUPS; group++)
+        turn->tunings[group] = trainer->tunings[group] =
+            model_tuning(group, trainer->own_rate ? 3 : (unsigned)(token.step + group) % 3);
     if (one_in(8)) {
         turn->weight = (uint32_t)between(1, 7);
         return client_set_samples(trainer->client, turn->weight, error);
@@ -469,7 +471,7 @@ struct trainer *trainer_start(struct habits habits)
         .values = trainer->arenas.values,
         .gradients = trainer->arenas.gradients,
         .initial = make_initial(trainer->number),
-        .rates = &trainer->rate,
+        .tunings = trainer->tunings,
         .name = process->name,
         .job = DEFAULT_JOB,
         .samples = between(1, 4),

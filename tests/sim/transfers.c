@@ -40,15 +40,16 @@ static struct transfer *make_transfer(const struct errand *errand)
         .has_value = errand->put,
         .has_state = trained,
         .elements = extent->count,
-        .array_count = errand->put + (trained ? spec_slots(&world.spec) : 0),
+        .array_count = errand->put + spec_updater(&world.spec, errand->variable).arrays,
     });
     if (!transfer)
         sim_fail("out of memory");
     memset(transfer->arrays, 0, transfer->array_count * extent->count * sizeof(float));
     for (uint32_t i = 0; errand->put && !world.unchecked && i < extent->chunk_count; i++) {
         const struct chunk *chunk = &world.layout->chunks[extent->first_chunk + i];
-        memcpy(transfer->arrays + start_of(chunk),
-               errand->bases[extent->first_chunk + i]->arrays[0], chunk->count * sizeof(float));
+        for (unsigned a = 0; a < transfer->array_count; a++)
+            memcpy(transfer_array(transfer, a) + start_of(chunk),
+                   errand->bases[extent->first_chunk + i]->arrays[a], chunk->count * sizeof(float));
     }
     return transfer;
 }

@@ -155,19 +155,21 @@ static void check_gradient(const struct gradient *gradient, const struct epoch *
             "step %" PRIu64 " of chunk %u is not added in the order of ranks", step, chunk);
 }
 
-/* The mean by samples, at the rate of the longest-serving contributor. */
+union tuning model_tuning(uint32_t group, unsigned phase)
+{
+    union tuning tuning = spec_optimizer(&world.spec, group).tuning;
+    tuning.rate = 1.0 / 64;
+    for (int i = 0; i < TUNING_NUMBERS; i++)
+        tuning.numbers[i] /= 1 << phase;
+    tuning.momentum *= phase != 2;
+    tuning.nesterov = phase == 1;
+    return tuning;
+}
+
+/* The mean by samples, with the tuning of the longest-serving contributor. */
 static void compute(struct version *version, const struct chunk *chunk)
 {
-    const Pb__Optimizer *spec = world.spec.optimizer;
-    struct optimizer optimizer = {.kind = OPTIMIZER_ASSIGN};
-    if (chunk->kind == VARIABLE_TRAINED)
-        optimizer = (struct optimizer){(enum optimizer_kind)spec->kind,
-                                       spec->nesterov,
-                                       spec->momentum,
-                                       spec->alpha,
-                                       spec->beta1,
-                                       spec->beta2,
-                                       spec->epsilon};
+    uint32_t group = world.spec.variables[chunk->variable]->group;
     float sum[SIM_CHUNK_ELEMENTS] = {0}, total_weight = 0;
     const struct turn *oldest = version->gradients->turn;
     for (const struct gradient *part = version->gradients; part; part = part->next) {
@@ -178,9 +180,9 @@ static void compute(struct version *version, const struct chunk *chunk)
         oldest = part->turn->worker < oldest->worker ? part->turn : oldest;
     }
     real->apply(&(struct update){
-        .optimizer = &optimizer,
-        .learning_rate = oldest->rate,
-        .weight_decay = chunk->kind == VARIABLE_TRAINED ? spec->weight_decays[0] : 0,
+        .kind = chunk->kind == VARIABLE_TRAINED ? spec_optimizer(&world.spec, group).kind
+                                                : OPTIMIZER_ASSIGN,
+        .tuning = &oldest->tunings[group],
         .number = ++version->updates,
         .last = {sum, 1, false},
         .total_weight = total_weight,

@@ -11,7 +11,7 @@
 /* It points into itself, so it stays in place. */
 struct test_job {
     Pb__Job spec;
-    Pb__Optimizer optimizer;
+    Pb__Optimizer optimizer, second, *optimizers[2]; /* `second` counts once n_optimizers is 2 */
     double weight_decays[2];
     Pb__Variable variables[TEST_VARIABLES], *list[TEST_VARIABLES];
     uint64_t shapes[TEST_VARIABLES][2];
@@ -23,7 +23,11 @@ static inline void test_job_init(struct test_job *job)
     *job = (struct test_job){.spec = PB__JOB__INIT, .optimizer = PB__OPTIMIZER__INIT};
     job->optimizer.n_weight_decays = COUNT_OF(job->weight_decays);
     job->optimizer.weight_decays = job->weight_decays;
-    job->spec.optimizer = &job->optimizer;
+    pb__optimizer__init(&job->second);
+    job->optimizers[0] = &job->optimizer;
+    job->optimizers[1] = &job->second;
+    job->spec.n_optimizers = 1;
+    job->spec.optimizers = job->optimizers;
     job->spec.variables = job->list;
 }
 

@@ -43,13 +43,14 @@ static struct tensors *tensors_of(struct part part, uint64_t rows)
         pointers[i] = &variables[i];
     }
     Pb__Optimizer optimizer = PB__OPTIMIZER__INIT;
-    optimizer.kind = JOB_ADAM;
+    optimizer.kind = OPTIMIZER_ADAM;
     optimizer.n_weight_decays = 1;
     optimizer.weight_decays = &(double){0};
     Pb__Job spec = PB__JOB__INIT;
     spec.n_variables = 3;
     spec.variables = pointers;
-    spec.optimizer = &optimizer;
+    spec.n_optimizers = 1;
+    spec.optimizers = (Pb__Optimizer *[]){&optimizer};
     uint8_t packed[256];
     struct tensors *tensors =
         tensors_create(part, packed, pb__job__pack(&spec, packed), GIB, &error);
@@ -61,7 +62,7 @@ static struct tensors *tensors_of(struct part part, uint64_t rows)
         tensors->updates[i] = part.point.step + i;
         for (unsigned a = 0; a < tensors->array_count; a++) {
             for (uint32_t e = 0; e < chunk->count; e++)
-                tensors->arrays[a][chunk->shard_offset + e] =
+                tensors_chunk(tensors, chunk, a)[e] =
                     value_at(part.point.step, a, chunk->variable, first + e);
         }
     }
@@ -105,7 +106,7 @@ static int scan(const char *folder)
                : count;
 }
 
-static void reads_back_all_that_a_shard_holds(void **state UNUSED)
+static void reads_back_all_that_was_written(void **state UNUSED)
 {
     /* The last of 9 shards holds nothing. */
     for (uint32_t index = 0; index < 9; index += 4) {
@@ -159,10 +160,10 @@ static void refuses_a_later_format_and_skips_a_renamed_file(void **state UNUSED)
     assert_int_equal(scan("."), 0);
     assert_contains(logged, "renamed");
 
-    const struct metadata later[] = {{"psd_checkpoint", "2"}, {0}};
+    const struct metadata later[] = {{"psd_checkpoint", "3"}, {0}};
     assert_int_equal(safetensors_write(new.text, NULL, 0, later, &error), 0);
     assert_int_equal(scan("."), -1);
-    assert_contains(error.text, "format 2, and this psd reads format 1; use a newer psd");
+    assert_contains(error.text, "format 3, and this psd reads up to 2; use a newer psd");
 }
 
 static void touches_only_its_own_files(void **state UNUSED)
@@ -240,7 +241,7 @@ static void exports_the_newest_that_is_whole(void **state UNUSED)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        scratch_test(reads_back_all_that_a_shard_holds),
+        scratch_test(reads_back_all_that_was_written),
         scratch_test(notices_any_flipped_bit),
         scratch_test(refuses_a_later_format_and_skips_a_renamed_file),
         scratch_test(touches_only_its_own_files),

@@ -64,6 +64,32 @@ static void wrong_arguments_get_a_sentence(void **state UNUSED)
     assert_int_equal(lw_join(NULL), LW_EINVAL);
 }
 
+static void a_group_has_its_own_optimizer_with_its_defaults(void **state UNUSED)
+{
+    lw_worker *worker = lw_create(NULL);
+    lw_optimizer adagrad = LW_OPTIMIZER_INIT;
+    adagrad.kind = LW_ADAGRAD;
+    assert_int_equal(lw_add_optimizer(worker, NULL), LW_EINVAL);
+    assert_int_equal(lw_add_optimizer(worker, &adagrad), 1);
+    assert_int_equal(lw_add_group(worker, 1e7, 0), 2);
+    for (int i = 0; i < 3; i++) {
+        assert_int_equal(
+            lw_declare(worker, (char[]){(char)('a' + i), 0}, LW_TRAINED, 0, NULL, NULL), i);
+        assert_int_equal(lw_set_group(worker, i, i), LW_OK);
+    }
+    assert_int_equal(lw_set_optimizer(worker, 1, NULL), LW_EINVAL);
+    assert_int_equal(lw_set_optimizer(worker, 3, &adagrad), LW_EINVAL);
+    assert_int_equal(lw_join(worker), LW_OK);
+    assert_int_equal(lw_next_step(worker, NULL), LW_OK);
+    for (int i = 0; i < 3; i++)
+        assert_int_equal(lw_push(worker, i, &(float){1e-10F}), LW_OK); /* Adagrad's epsilon */
+    assert_int_equal(lw_finish(worker), LW_OK);
+    assert_near(*lw_value(worker, 0), -1e-13, 1e-19);
+    assert_near(*lw_value(worker, 1), -0.01 / 2, 1e-8);
+    assert_near(*lw_value(worker, 2), -1e-3, 1e-9);
+    lw_destroy(worker);
+}
+
 static void a_shorter_token_is_not_overrun(void **state UNUSED)
 {
     lw_worker *worker = lw_create(NULL);
@@ -81,6 +107,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(workers_on_both_transports_share_an_embedded_shard),
         cmocka_unit_test(wrong_arguments_get_a_sentence),
+        cmocka_unit_test(a_group_has_its_own_optimizer_with_its_defaults),
         cmocka_unit_test(a_shorter_token_is_not_overrun),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -16,12 +16,13 @@ enum {
 static const struct optimizer optimizers[] = {
     {.kind = OPTIMIZER_ASSIGN},
     {.kind = OPTIMIZER_SGD},
-    {.kind = OPTIMIZER_SGD, .momentum = 0.9},
-    {.kind = OPTIMIZER_SGD, .momentum = 0.9, .nesterov = true},
-    {.kind = OPTIMIZER_RMSPROP, .alpha = 0.99, .epsilon = 1e-3},
-    {.kind = OPTIMIZER_RMSPROP, .alpha = 0.9, .epsilon = 1e-3, .momentum = 0.5},
-    {.kind = OPTIMIZER_ADAM, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-3},
-    {.kind = OPTIMIZER_ADAMW, .beta1 = 0.8, .beta2 = 0.95, .epsilon = 1e-3},
+    {OPTIMIZER_SGD, .tuning = {.momentum = 0.9}},
+    {OPTIMIZER_SGD, .tuning = {.momentum = 0.9, .nesterov = 1}},
+    {OPTIMIZER_RMSPROP, .tuning = {.alpha = 0.99, .epsilon = 1e-3}},
+    {OPTIMIZER_RMSPROP, .tuning = {.alpha = 0.9, .epsilon = 1e-3, .momentum = 0.5}},
+    {OPTIMIZER_ADAM, .tuning = {.beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-3}},
+    {OPTIMIZER_ADAMW, .tuning = {.beta1 = 0.8, .beta2 = 0.95, .epsilon = 1e-3}},
+    {OPTIMIZER_ADAGRAD, .tuning = {.rate_decay = 0.1, .epsilon = 1e-3}},
 };
 
 /* The bits of a case's number; the rest of it picks the optimizer. */
@@ -35,7 +36,7 @@ enum {
 };
 
 struct chunk {
-    float earlier[COUNT], last[COUNT], value[COUNT], state[OPTIMIZER_MAX_SLOTS][COUNT];
+    float earlier[COUNT], last[COUNT], value[COUNT], state[MAX_STATE_ARRAYS][COUNT];
     uint16_t last_bf16[COUNT], narrowed[COUNT];
 };
 
@@ -73,10 +74,13 @@ static void fill(struct chunk *chunk, uint64_t *seed)
 
 static struct update update_of(unsigned which, struct chunk *chunk, size_t first, size_t count)
 {
+    static union tuning tunings[CASES];
+    tunings[which] = optimizers[which / SWITCHES].tuning;
+    tunings[which].rate = 0.05;
+    tunings[which].weight_decay = which & DECAY ? 0.1 : 0;
     struct update update = {
-        .optimizer = &optimizers[which / SWITCHES],
-        .learning_rate = 0.05,
-        .weight_decay = which & DECAY ? 0.1 : 0,
+        .kind = optimizers[which / SWITCHES].kind,
+        .tuning = &tunings[which],
         .number = 1,
         .earlier = {which & TWO_TERMS ? chunk->earlier + first : NULL, 5, false},
         .last = {chunk->last + first, 3, false},
@@ -87,33 +91,36 @@ static struct update update_of(unsigned which, struct chunk *chunk, size_t first
     };
     if (which & BF16)
         update.last = (struct term){chunk->last_bf16 + first, 3, true};
-    for (unsigned s = 0; s < optimizer_slots(update.optimizer); s++)
+    for (unsigned s = 0; s < optimizer_arrays(update.kind, update.tuning); s++)
         update.state[s] = chunk->state[s] + first;
     return update;
 }
 
 struct model {
-    double value, state[OPTIMIZER_MAX_SLOTS];
+    double value, state[MAX_STATE_ARRAYS];
 };
 
 /* The algorithms as torch.optim's documentation states them. */
 static void model_step(struct model *m, const struct update *u, double gradient)
 {
-    const struct optimizer *o = u->optimizer;
-    double step = gradient + u->weight_decay * m->value;
-    if (o->kind == OPTIMIZER_ASSIGN) {
+    const union tuning *o = u->tuning;
+    double step = gradient + o->weight_decay * m->value;
+    if (u->kind == OPTIMIZER_ASSIGN) {
         m->value = gradient;
         return;
     }
-    if (o->kind == OPTIMIZER_SGD) {
+    if (u->kind == OPTIMIZER_SGD) {
         m->state[0] = o->momentum * m->state[0] + step;
-        step = o->nesterov ? step + o->momentum * m->state[0] : m->state[0];
-    } else if (o->kind == OPTIMIZER_RMSPROP) {
+        step = o->nesterov != 0 ? step + o->momentum * m->state[0] : m->state[0];
+    } else if (u->kind == OPTIMIZER_RMSPROP) {
         m->state[0] = o->alpha * m->state[0] + (1 - o->alpha) * step * step;
         step = m->state[1] = o->momentum * m->state[1] + step / (sqrt(m->state[0]) + o->epsilon);
+    } else if (u->kind == OPTIMIZER_ADAGRAD) {
+        m->state[0] += step * step;
+        step /= (sqrt(m->state[0]) + o->epsilon) * (1 + (double)(u->number - 1) * o->rate_decay);
     } else {
-        if (o->kind == OPTIMIZER_ADAMW) {
-            m->value -= u->learning_rate * u->weight_decay * m->value;
+        if (u->kind == OPTIMIZER_ADAMW) {
+            m->value -= o->rate * o->weight_decay * m->value;
             step = gradient;
         }
         m->state[0] = o->beta1 * m->state[0] + (1 - o->beta1) * step;
@@ -121,7 +128,7 @@ static void model_step(struct model *m, const struct update *u, double gradient)
         step = m->state[0] / (1 - pow(o->beta1, (double)u->number)) /
                (sqrt(m->state[1] / (1 - pow(o->beta2, (double)u->number))) + o->epsilon);
     }
-    m->value -= u->learning_rate * step;
+    m->value -= o->rate * step;
 }
 
 static void follows_the_model(void **state)
@@ -143,7 +150,7 @@ static void follows_the_model(void **state)
                 double sum = 3 * last + (which & TWO_TERMS ? 5.0 * chunk.earlier[i] : 0);
                 model_step(&model[i], &update, sum / update.total_weight);
                 assert_near(chunk.value[i], model[i].value, 2e-5);
-                for (unsigned s = 0; s < optimizer_slots(update.optimizer); s++)
+                for (unsigned s = 0; s < optimizer_arrays(update.kind, update.tuning); s++)
                     assert_near(chunk.state[s][i], model[i].state[s], 1e-4);
             }
         }
@@ -221,7 +228,7 @@ static void an_overflow_keeps_only_its_own_element(void **state)
             chunk = start;
             struct update update = update_of(which, &chunk, 0, SHORT);
             /* The smaller overflows only when squared, and would leave the value finite. */
-            chunk.last[at] = update.optimizer->epsilon != 0 ? 1e30F : FLT_MAX;
+            chunk.last[at] = update.tuning->epsilon != 0 ? 1e30F : FLT_MAX;
             assert_false(kernels->apply(&update));
             for (size_t i = 0; i < SHORT; i++)
                 assert_int_equal(chunk.value[i] == start.value[i], i == at);
@@ -232,10 +239,10 @@ static void an_overflow_keeps_only_its_own_element(void **state)
 
 static void padding_is_never_reported(void **state)
 {
-    const struct optimizer adam = {.kind = OPTIMIZER_ADAM, .beta1 = 0.9, .beta2 = 0.99};
+    const union tuning adam = {.rate = 0.5, .beta1 = 0.9, .beta2 = 0.99};
     float gradient = 2, value = 1, mean = 0, square = 0;
-    struct update update = {
-        &adam, 0.5, 0, 1, {0}, {&gradient, 1, false}, 1, &value, {&mean, &square}, NULL, 1};
+    struct update update = {OPTIMIZER_ADAM,   &adam, 1, {0}, {&gradient, 1, false}, 1, &value,
+                            {&mean, &square}, NULL,  1};
     assert_true(variant(state)->apply(&update));
     assert_near(value, 0.5, 1e-6);
 }
@@ -243,8 +250,9 @@ static void padding_is_never_reported(void **state)
 static void idle_state_reaches_zero(void **state)
 {
     float gradient = 0, value = 1, velocity = 1;
-    struct update update = {&optimizers[2], 0.1,         0,    1, {0}, {&gradient, 1, false}, 1,
-                            &value,         {&velocity}, NULL, 1};
+    const union tuning tuning = {.rate = 0.1, .momentum = 0.9};
+    struct update update = {OPTIMIZER_SGD, &tuning,     1,    {0}, {&gradient, 1, false}, 1,
+                            &value,        {&velocity}, NULL, 1};
     const struct kernels *kernels = variant(state);
     for (int step = 0; step < 2000; step++)
         kernels->apply(&update);

@@ -15,6 +15,14 @@ static void make_twins(void)
     }
 }
 
+/* An optimizer of its own. */
+static Pb__Optimizer *give_v1(struct test_job *job)
+{
+    job->spec.n_optimizers = 2;
+    job->variables[1].group = 1;
+    return &job->second;
+}
+
 /* One change to our job is seen by `compare`, and by neither of the other two. */
 #define assert_differs(change, compare, sentence)                                                  \
     (make_twins(), (change), check_difference(spec_compare_##compare, sentence))
@@ -44,8 +52,10 @@ static void names_a_difference_of_model(void **state UNUSED)
     assert_differs(ours.variables[1].kind = VARIABLE_FROZEN, model,
                    "variable 'v1' is frozen here and trained there");
     assert_int_equal(spec_compare_shapes(&ours.spec, &theirs.spec, &error), 0);
-    assert_differs(ours.optimizer.kind = JOB_ADAM, model,
-                   "the optimizer is 'Adam' here and 'SGD' there");
+    assert_differs(ours.optimizer.kind = OPTIMIZER_ADAM, model,
+                   "variable 'v0': the optimizer is 'Adam' here and 'SGD' there");
+    assert_differs(give_v1(&ours)->kind = OPTIMIZER_ADAGRAD, model,
+                   "variable 'v1': the optimizer is 'Adagrad' here and 'SGD' there");
 }
 
 static void names_a_difference_of_method(void **state UNUSED)
@@ -53,8 +63,13 @@ static void names_a_difference_of_method(void **state UNUSED)
     assert_differs(ours.spec.async = true, method, "the mode is 'async' here and 'sync' there");
     assert_differs(ours.spec.data = "cifar", method, "the data is 'cifar' here and '' there");
     assert_differs((ours.optimizer.momentum = 0.9, theirs.optimizer.momentum = 0.8), method,
-                   "momentum is 0.9 here and 0.8 there");
-    assert_differs(ours.optimizer.epsilon = 1e-8, method, "epsilon is 1e-08 here and 0 there");
+                   "variable 'v0': momentum is 0.9 here and 0.8 there");
+    assert_differs(ours.optimizer.epsilon = 1e-8, method,
+                   "variable 'v0': epsilon is 1e-08 here and 0 there");
+    assert_differs(give_v1(&ours)->rate_decay = 2, method,
+                   "variable 'v1': lr_decay is 2 here and 0 there");
+    assert_differs(give_v1(&ours)->initial_sum = 2, method,
+                   "variable 'v1': initial_accumulator_value is 2 here and 0 there");
     assert_differs((ours.weight_decays[1] = 0.5, ours.variables[1].group = 1), method,
                    "variable 'v1': weight decay is 0.5 here and 0 there");
 }
@@ -73,6 +88,12 @@ static void the_numbering_of_groups_is_no_difference(void **state UNUSED)
     ours.weight_decays[1] = theirs.weight_decays[0] = 0.5;
     ours.variables[0].group = theirs.variables[1].group = 1;
     check_difference(NULL, "");
+    ours.spec.n_optimizers = 2;
+    check_difference(NULL, "");
+    assert_int_equal(spec_fingerprint(&ours.spec), spec_fingerprint(&theirs.spec));
+    ours.second.momentum = 0.5;
+    assert_int_not_equal(spec_fingerprint(&ours.spec), spec_fingerprint(&theirs.spec));
+    assert_int_equal(spec_compare_model(&ours.spec, &theirs.spec, &error), -1);
 }
 
 #define assert_refused(change, advice) (make_twins(), (change), check_refused(advice))
@@ -94,7 +115,10 @@ static void refuses_a_job_that_makes_no_sense(void **state UNUSED)
     assert_refused(ours.variables[0].group = 2, "does not exist");
     assert_refused(ours.shapes[0][0] = ours.shapes[0][1] = (uint64_t)1 << 32, "limit of 1 TiB");
     assert_refused((ours.shapes[0][0] = 1, ours.shapes[0][1] = MAX_ELEMENTS), "limit of 1 TiB");
-    assert_refused(ours.spec.optimizer = NULL, "the optimizer must be");
+    assert_refused(ours.spec.n_optimizers = 0, "each with an optimizer");
+    assert_refused(ours.optimizer.n_weight_decays = !!give_v1(&ours), "each with an optimizer");
+    assert_refused(give_v1(&ours)->kind = OPTIMIZER_ASSIGN, "the optimizer must be");
+    assert_refused(give_v1(&ours)->initial_sum = 1e300, "initial_accumulator_value");
     assert_refused(ours.optimizer.beta1 = 1, "below 1");
     assert_refused(ours.optimizer.momentum = NAN, "must be finite");
     assert_refused(ours.optimizer.nesterov = true, "Nesterov needs");

@@ -52,11 +52,12 @@ enum rule_kind {
     RULE_RMSPROP,
     RULE_ADAM,
     RULE_ADAMW,
+    RULE_ADAGRAD,
 };
 
 /* One update by the torch.optim class of the same name. An element's state starts as zeros.
  * SGD: first is the momentum, if any. RMSProp: first is the square average, second the momentum,
- * if any. Adam and AdamW: the two moments. */
+ * if any. Adam and AdamW: the two moments. Adagrad: first is the sum. */
 struct rule {
     enum rule_kind kind;
     bool nesterov;
@@ -85,6 +86,9 @@ OP_MATH float rule_apply(const struct rule *rule, float value, float gradient, f
         change = gradient / (sqrtf(*first) + rule->epsilon);
         if (rule->momentum != 0)
             change = *second = rule->momentum * *second + change;
+    } else if (rule->kind == RULE_ADAGRAD) {
+        *first += gradient * gradient;
+        change = gradient / (sqrtf(*first) + rule->epsilon);
     } else {
         *first += rule->rest1 * (gradient - *first);
         *second += rule->rest2 * (gradient * gradient - *second);

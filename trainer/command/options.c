@@ -12,7 +12,7 @@
 #define MAX_WORKERS 65536
 
 const char *const optimizer_names[] = {"sgd",  "momentum", "nesterov", "rmsprop",
-                                       "adam", "adamw",    NULL};
+                                       "adam", "adamw",    "adagrad",  NULL};
 const char *const mode_names[] = {"sync", "async", NULL};
 const char *const precision_names[] = {"fp32", "bf16", NULL};
 
@@ -194,7 +194,8 @@ static void check_names(const struct options *options, const struct command *com
 static void check_clashes(const struct options *o, const struct command *command)
 {
     bool async = o->mode == LW_ASYNC;
-    bool adam = o->optimizer == CHOICE_ADAM || o->optimizer == CHOICE_ADAMW;
+    bool lacks_momentum = o->optimizer == CHOICE_ADAM || o->optimizer == CHOICE_ADAMW ||
+                          o->optimizer == CHOICE_ADAGRAD;
     const struct {
         bool wrong;
         const char *text;
@@ -215,7 +216,8 @@ static void check_clashes(const struct options *o, const struct command *command
          "--local-parameter-device gpu needs GPUs, not --cpus"},
         {o->optimizer == CHOICE_NESTEROV && o->momentum == 0,
          "--optimizer nesterov needs a --momentum above 0"},
-        {adam && o->momentum != UNSET, "--momentum is for SGD and RMSProp; Adam has none"},
+        {lacks_momentum && o->momentum != UNSET,
+         "--momentum is for SGD and RMSProp; Adam and Adagrad have none"},
         {o->init_exclude && !o->init_from, "--init-exclude needs --init-from"},
         {o->save_every_epochs > 0 && !o->save, "--save-every needs --save"},
         {o->evaluate_only && !o->data, "--eval needs --data"},

@@ -18,6 +18,7 @@ enum optimizer_choice {
     CHOICE_RMSPROP,
     CHOICE_ADAM,
     CHOICE_ADAMW,
+    CHOICE_ADAGRAD,
 };
 
 enum parameter_device {

@@ -5,6 +5,7 @@
 #define BENCHMARK_UNTIMED_STEPS 10
 #define BENCHMARK_TIMED_STEPS 100
 #define ADAPTIVE_RATE 0.001
+#define ADAGRAD_RATE 0.01
 #define FINE_TUNING_EPOCHS 5
 #define FINE_TUNING_SCALE 0.2
 
@@ -65,7 +66,7 @@ static void choose_length(struct recipe *recipe, const struct options *options,
 static void choose_optimizer(struct recipe *recipe, const struct options *options,
                              const struct tradition *tradition)
 {
-    static const int kinds[] = {LW_SGD, LW_SGD, LW_SGD, LW_RMSPROP, LW_ADAM, LW_ADAMW};
+    static const int kinds[] = {LW_SGD, LW_SGD, LW_SGD, LW_RMSPROP, LW_ADAM, LW_ADAMW, LW_ADAGRAD};
     enum optimizer_choice choice = tradition->optimizer;
     if (options->optimizer != UNSET)
         choice = (enum optimizer_choice)options->optimizer;
@@ -74,13 +75,15 @@ static void choose_optimizer(struct recipe *recipe, const struct options *option
     else if (options->momentum > 0 && kinds[choice] != LW_SGD)
         choice = CHOICE_MOMENTUM;
     bool sgd = kinds[choice] == LW_SGD;
-    double rate = sgd ? tradition->sgd_rate : ADAPTIVE_RATE;
+    double rate = sgd                        ? tradition->sgd_rate
+                  : choice == CHOICE_ADAGRAD ? ADAGRAD_RATE
+                                             : ADAPTIVE_RATE;
     double decay = choice == CHOICE_ADAMW ? 0.01 : 0;
 
-    lw_options defaults = LW_OPTIONS_INIT;
     lw_optimizer *optimizer = &recipe->optimizer;
-    *optimizer = defaults.optimizer;
+    *optimizer = (lw_optimizer)LW_OPTIMIZER_INIT;
     optimizer->kind = kinds[choice];
+    optimizer->epsilon = choice == CHOICE_ADAGRAD ? 1e-10 : 1e-8;
     optimizer->nesterov = choice == CHOICE_NESTEROV;
     optimizer->momentum = given_or(options->momentum, sgd && choice != CHOICE_SGD ? 0.9 : 0);
     optimizer->weight_decay = given_or(options->weight_decay, sgd ? tradition->sgd_decay : decay);

@@ -8,7 +8,7 @@ static int state_slots(const lw_optimizer *optimizer)
     int momentum = optimizer->momentum != 0;
     if (optimizer->kind == LW_SGD)
         return momentum;
-    return optimizer->kind == LW_RMSPROP ? 1 + momentum : 2;
+    return optimizer->kind == LW_ADAM || optimizer->kind == LW_ADAMW ? 2 : 1 + momentum;
 }
 
 static int prepare(struct update *update, struct error *error)
@@ -82,10 +82,8 @@ static int deliver(struct update *update, struct bucket bucket, UNUSED struct er
 static struct rule rule_of(const struct update *update, enum treatment treatment)
 {
     static const enum rule_kind kinds[] = {
-        [LW_SGD] = RULE_SGD,
-        [LW_RMSPROP] = RULE_RMSPROP,
-        [LW_ADAM] = RULE_ADAM,
-        [LW_ADAMW] = RULE_ADAMW,
+        [LW_SGD] = RULE_SGD,     [LW_RMSPROP] = RULE_RMSPROP, [LW_ADAM] = RULE_ADAM,
+        [LW_ADAMW] = RULE_ADAMW, [LW_ADAGRAD] = RULE_ADAGRAD,
     };
     const lw_optimizer *optimizer = &update->options.job.optimizer;
     double number = (double)update->updates + 1;

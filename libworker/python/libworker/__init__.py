@@ -17,11 +17,12 @@ from libworker._errors import (
     RefusedError,
     UnstoredError,
 )
-from libworker._optimizers import SGD, Adam, AdamW, Optimizer, RMSProp
+from libworker._optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSProp
 from libworker._worker import State, Stats, Token, Waits, Worker, version
 
 __all__ = [
     "SGD",
+    "Adagrad",
     "Adam",
     "AdamW",
     "ArgumentError",

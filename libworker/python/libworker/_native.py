@@ -26,7 +26,9 @@ class OptimizerStruct(ctypes.Structure):
         ("beta1", c_double),
         ("beta2", c_double),
         ("epsilon", c_double),
-        ("reserved", c_double * 6),
+        ("lr_decay", c_double),
+        ("initial_accumulator_value", c_double),
+        ("reserved", c_double * 4),
     )
 
 
@@ -112,6 +114,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lw_version": (c_char_p,),
     "lw_create": (c_void_p, POINTER(OptionsStruct)),
     "lw_declare": (c_int, c_void_p, c_char_p, c_int, c_int, POINTER(c_int64), c_void_p),
+    "lw_add_optimizer": (c_int, c_void_p, POINTER(OptimizerStruct)),
     "lw_add_group": (c_int, c_void_p, c_double, c_double),
     "lw_set_group": (c_int, c_void_p, c_int, c_int),
     "lw_declare_setting": (c_int, c_void_p, c_char_p, c_char_p),
@@ -124,6 +127,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lw_value": (c_void_p, c_void_p, c_int),
     "lw_gradient": (c_void_p, c_void_p, c_int),
     "lw_arena_bytes": (c_size_t, c_void_p),
+    "lw_set_optimizer": (c_int, c_void_p, c_int, POINTER(OptimizerStruct)),
     "lw_set_learning_rate": (c_int, c_void_p, c_int, c_double),
     "lw_set_samples": (c_int, c_void_p, c_int64),
     "lw_stale": (c_int, c_void_p),

@@ -36,34 +36,40 @@ class AdamW(Adam):
     weight_decay: float = 1e-2
 
 
-Optimizer = SGD | RMSProp | Adam | AdamW
+@dataclass(frozen=True)
+class Adagrad:
+    lr: float = 1e-2
+    lr_decay: float = 0.0
+    weight_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+
+
+Optimizer = SGD | RMSProp | Adam | AdamW | Adagrad
+
+_KINDS = {AdamW: 3, SGD: 0, RMSProp: 1, Adam: 2, Adagrad: 4}  # an AdamW is also an Adam
 
 
 def state_names(optimizer: Optimizer) -> tuple[str, ...]:
     """PyTorch's names of the optimizer's arrays, in the order of lw_get_state()."""
     if isinstance(optimizer, Adam):
         return ("exp_avg", "exp_avg_sq")
+    if isinstance(optimizer, Adagrad):
+        return ("sum",)
     momentum = ("momentum_buffer",) if optimizer.momentum else ()
     return ("square_avg", *momentum) if isinstance(optimizer, RMSProp) else momentum
 
 
 def to_struct(optimizer: Optimizer) -> OptimizerStruct:
-    """What an optimizer lacks keeps LW_OPTIONS_INIT's value, so a C worker's job is the same."""
-    struct = OptimizerStruct(alpha=0.99, beta1=0.9, beta2=0.999, epsilon=1e-8)
-    if isinstance(optimizer, SGD):
-        struct.kind = 0
-        struct.momentum, struct.nesterov = optimizer.momentum, bool(optimizer.nesterov)
-    elif isinstance(optimizer, RMSProp):
-        struct.kind = 1
-        struct.momentum, struct.alpha = optimizer.momentum, optimizer.alpha
-        struct.epsilon = optimizer.eps
-    elif isinstance(optimizer, Adam):
-        struct.kind = 3 if isinstance(optimizer, AdamW) else 2
-        struct.beta1, struct.beta2 = optimizer.betas
-        struct.epsilon = optimizer.eps
-    else:
-        raise TypeError(f"optimizer must be libworker's SGD, RMSProp, Adam or AdamW: {optimizer!r}")
-    if -1 in (optimizer.lr, optimizer.weight_decay):  # which C takes for LW_DEFAULT
-        raise ArgumentError(f"the learning rate and weight decay must not be negative: {optimizer}")
-    struct.learning_rate, struct.weight_decay = optimizer.lr, optimizer.weight_decay
-    return struct
+    kind = next((number for each, number in _KINDS.items() if isinstance(optimizer, each)), None)
+    if kind is None:
+        raise TypeError(
+            f"optimizer must be libworker's SGD, RMSProp, Adam, AdamW or Adagrad: {optimizer!r}"
+        )
+    given = dict(vars(optimizer))
+    rate, epsilon = given.pop("lr"), given.pop("eps", 0)
+    if -1 in (rate, epsilon, optimizer.weight_decay):  # which C takes for LW_DEFAULT
+        raise ArgumentError(f"lr, weight_decay and eps must not be negative: {optimizer}")
+    beta1, beta2 = given.pop("betas", (0, 0))
+    nesterov = bool(given.pop("nesterov", False))
+    return OptimizerStruct(kind, nesterov, rate, beta1=beta1, beta2=beta2, epsilon=epsilon, **given)

@@ -151,7 +151,8 @@ class Worker:
         self._initial: list[Array] = []  # the library reads these until it has joined
         self._taking_part = False
         self._will_store = will_store
-        self._state_names = state_names(optimizer)
+        self._state_names = [state_names(optimizer)]  # by group
+        self._groups: dict[int, int] = {}  # by variable, unless 0
         if keep_state:
             self._call("lw_keep_state")
         if will_store:
@@ -190,12 +191,21 @@ class Worker:
         self._variables[number] = (name, sizes)
         return number
 
+    def add_optimizer(self, optimizer: Optimizer) -> int:
+        """Adds a group of variables with its own optimizer, and returns the group's number."""
+        group = self._call("lw_add_optimizer", to_struct(optimizer))
+        self._state_names.append(state_names(optimizer))
+        return group
+
     def add_group(self, lr: float, weight_decay: float = 0.0) -> int:
-        """Adds a group of variables and returns its number. Group 0 is the optimizer's own."""
-        return self._call("lw_add_group", float(lr), float(weight_decay))
+        """add_optimizer() of group 0's, which is the worker's `optimizer`, with these two."""
+        group = self._call("lw_add_group", float(lr), float(weight_decay))
+        self._state_names.append(self._state_names[0])
+        return group
 
     def set_group(self, variable: int, group: int) -> None:
         self._call("lw_set_group", _natural("variable", variable), _natural("group", group))
+        self._groups[variable] = group
 
     def declare_setting(self, name: str, value: object) -> None:
         """Names something that decides what is trained. Live workers must agree on str(value)."""
@@ -254,8 +264,12 @@ class Worker:
         """The library's own buffer. Leave it alone between its push and the next pull."""
         return self._view("lw_gradient", variable, writable=True)
 
+    def set_optimizer(self, optimizer: Optimizer, group: int = 0) -> None:
+        """Changes a group's settings from the next push on. Its kind of state cannot change."""
+        self._call("lw_set_optimizer", _natural("group", group), to_struct(optimizer))
+
     def set_learning_rate(self, lr: float, group: int = 0) -> None:
-        """Applies from the next push."""
+        """The same for the rate alone."""
         self._call("lw_set_learning_rate", _natural("group", group), float(lr))
 
     def set_samples(self, samples: int) -> None:
@@ -265,7 +279,7 @@ class Worker:
     def get_state(self, variable: int) -> State:
         """Reads a trained variable's optimizer state from the shards, wherever pull() would do."""
         _, shape = self._describe(variable)
-        arrays = {key: np.empty(shape, np.float32) for key in self._state_names}
+        arrays = {key: np.empty(shape, np.float32) for key in self._state_names_of(variable)}
         first, second, *_ = *(array.ctypes.data for array in arrays.values()), None, None
         updates = ctypes.c_int64()
         self._call("lw_get_state", operator.index(variable), first, second, updates)
@@ -285,12 +299,13 @@ class Worker:
         if state is not None:
             if not isinstance(state, State):
                 raise TypeError(f"state must be a libworker.State, not {type(state).__name__}")
-            if set(state.arrays) != set(self._state_names):
+            names = self._state_names_of(variable)
+            if set(state.arrays) != set(names):
                 raise ArgumentError(
-                    f"the state of {name!r} must have the arrays {list(self._state_names)}, "
+                    f"the state of {name!r} must have the arrays {list(names)}, "
                     f"not {list(state.arrays)}"
                 )
-            arrays = [_dense(f"{k} of {name!r}", state.arrays[k], shape) for k in self._state_names]
+            arrays = [_dense(f"{k} of {name!r}", state.arrays[k], shape) for k in names]
             arrays = arrays or [np.zeros(1, np.float32)]  # NULL would leave `updates` as it is
         first, second, *_ = *(array.ctypes.data for array in arrays), None, None
         self._call(
@@ -380,6 +395,9 @@ class Worker:
         if _natural("variable", variable) not in self._variables:
             raise ArgumentError(f"there is no variable {variable}; use what declare() returned")
         return self._variables[variable]
+
+    def _state_names_of(self, variable: int) -> tuple[str, ...]:
+        return self._state_names[self._groups.get(variable, 0)]
 
     def _address(self, function: str, variable: int) -> int:
         if not (address := self._open().query(function, operator.index(variable))):

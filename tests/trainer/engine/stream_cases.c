@@ -50,7 +50,8 @@ static int check_rule(struct rig *rig, enum rule_kind kind, float momentum, bool
 {
     struct rule rule = {kind, nesterov, 0.1F, 0.01F, momentum, 1e-2F, 0.1F, 0.01F, 0.19F, 0.14F};
     float *at = rig->device;
-    bool one_slot = kind == RULE_SGD || (kind == RULE_RMSPROP && momentum == 0);
+    bool one_slot =
+        kind == RULE_SGD || kind == RULE_ADAGRAD || (kind == RULE_RMSPROP && momentum == 0);
     float *first = kind == RULE_SGD && momentum == 0 ? NULL : at + 2 * COUNT;
     struct rule_pass pass = {rule, at, at + COUNT, first, one_slot ? NULL : at + 3 * COUNT, COUNT};
     rig->backend->zero(rig->first, at + 2 * COUNT, 2 * COUNT * sizeof(float));
@@ -88,7 +89,8 @@ int stream_cases(struct device *device, struct error *error)
         check_rule(&rig, RULE_SGD, 0.9F, true) < 0 ||
         check_rule(&rig, RULE_RMSPROP, 0, false) < 0 ||
         check_rule(&rig, RULE_RMSPROP, 0.9F, false) < 0 ||
-        check_rule(&rig, RULE_ADAM, 0, false) < 0 || check_rule(&rig, RULE_ADAMW, 0, false) < 0;
+        check_rule(&rig, RULE_ADAGRAD, 0, false) < 0 || check_rule(&rig, RULE_ADAM, 0, false) < 0 ||
+        check_rule(&rig, RULE_ADAMW, 0, false) < 0;
     backend->free(device, rig.device);
     backend->event_destroy(rig.event);
     backend->stream_destroy(rig.first);

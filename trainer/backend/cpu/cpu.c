@@ -191,6 +191,8 @@ VECTORISED static void optimize_task(const void *context, size_t index, UNUSED i
         apply_rule(pass, begin, end, RULE_RMSPROP);
     else if (pass->rule.kind == RULE_ADAM)
         apply_rule(pass, begin, end, RULE_ADAM);
+    else if (pass->rule.kind == RULE_ADAGRAD)
+        apply_rule(pass, begin, end, RULE_ADAGRAD);
     else
         apply_rule(pass, begin, end, RULE_ADAMW);
 }

@@ -5,10 +5,12 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 
 from libworker._errors import ArgumentError, LostError, OrderError
 from libworker._handle import logger
+from libworker._optimizers import state_names
 from libworker._worker import State
 from libworker.torch._member import Member, check_arguments
 from libworker.torch._settings import Settings, arguments_of
@@ -23,7 +25,7 @@ class _Mark(NamedTuple):
 
     address: int
     version: int
-    rate: float
+    settings: object
     total: torch.Tensor
 
 
@@ -75,7 +77,7 @@ class DistributedOptimizer(Member):
         self._sent: set[Parameter] = set()
         self._change: str | None = None  # what the loop did after backward, in this step
         self._accumulators: list[Any] = []  # autograd drops one, hooks and all, if nobody holds it
-        options = {**options, "servers": servers, "optimizer": self._settings.for_shards()}
+        options = {**options, "servers": servers, "optimizer": self._settings.declared[0]}
         super().__init__(model, optimizer, samples, 1, {"keep_state": True, **options})
         for parameter in self._trained:
             self._hook(parameter)
@@ -83,11 +85,10 @@ class DistributedOptimizer(Member):
 
     def _declare_method(self) -> None:
         self._worker.declare_setting("lr", arguments_of(self.optimizer).get("lr", 0))
-        for group in self.param_groups[1:]:
-            self._worker.add_group(float(group["lr"]), float(group["weight_decay"]))
+        for optimizer in self._settings.declared[1:]:
+            self._worker.add_optimizer(optimizer)
         for parameter in self._trained:
             self._worker.set_group(parameter.number, parameter.group or 0)
-        self._rates = [float(group["lr"]) for group in self.param_groups]
 
     # ---- Backward
 
@@ -149,24 +150,20 @@ class DistributedOptimizer(Member):
         gradient = gradient.detach()
         address = 0 if gradient.is_sparse else gradient.data_ptr()
         total = gradient.sum(dtype=torch.float32)
-        return _Mark(address, gradient._version, self._rate(parameter), total)
-
-    def _rate(self, parameter: Parameter) -> float:
-        return float(self.param_groups[parameter.group or 0]["lr"])
+        settings = self._settings.glance(parameter.group or 0)
+        return _Mark(address, gradient._version, settings, total)
 
     def _open_step(self) -> None:
         if not self._opened:
             self._follow_schedule()
-            self._settings.check_unchanged()
+            self._settings.tell(self._worker)
             for parameter in self._frozen:
                 self._heed_overwrite(parameter)
             self._opened = True
 
     def _send(self, parameter: Parameter) -> None:
-        group, rate = parameter.group or 0, self._rate(parameter)
-        if rate != self._rates[group]:
-            self._worker.set_learning_rate(rate, group)
-            self._rates[group] = rate
+        if not self._settings.is_told(parameter.group or 0):
+            self._settings.tell(self._worker)
         if not self._sits_out:
             parameter.push(parameter.tensor.grad, self._downloads)
         self._sent.add(parameter)
@@ -180,8 +177,8 @@ class DistributedOptimizer(Member):
             if now is None or now[:2] != then[:2]:
                 self._change = f"the gradient of {parameter.name!r}"
                 return
-            if now.rate != then.rate:
-                self._change = "the learning rate"
+            if now.settings != then.settings:
+                self._change = "the learning rate or another setting"
                 return
             totals.setdefault(now.total.device, []).append((parameter, then.total, now.total))
         for rows in totals.values():  # one wait for each GPU
@@ -307,9 +304,12 @@ class DistributedOptimizer(Member):
                 "call state_dict() after a step(), and before finish()"
             )
         self._catch_up()
+        self._settings.note_changes()
         try:
             for parameter, state in zip(self._trained, self._fetch_state(), strict=True):
-                if state.updates and state.arrays:
+                if state.arrays and (
+                    state.updates or "sum" in state.arrays
+                ):  # Adagrad's is there from the start
                     held = {name: torch.from_numpy(array) for name, array in state.arrays.items()}
                     if not isinstance(self.optimizer, torch.optim.SGD):
                         held["step"] = torch.tensor(float(state.updates))
@@ -323,7 +323,7 @@ class DistributedOptimizer(Member):
         if self._left or self._steps_taken or self._sent:
             raise OrderError("load_state_dict() must come before the first step")
         self.optimizer.load_state_dict(state_dict)
-        self._settings.check_unchanged()
+        self._settings.tell(self._worker)
         self._hand_over_state()
 
     def _fetch_state(self) -> list[State]:
@@ -337,13 +337,25 @@ class DistributedOptimizer(Member):
             self._turn()  # which joins again
 
     def _hand_over_state(self) -> None:
-        if self.state and not self._job_is_new():
+        states = {each.number: state for each in self._trained if (state := self._loaded(each))}
+        if states and not self._job_is_new():
             logger.warning("the job is at step %d, so its optimizer state stands", self._token.step)
-        elif self.state:
-            for parameter in self._trained:
-                held = dict(self.state.get(parameter.tensor, {}))
-                updates = int(held.pop("step", 1))
-                arrays = {name: to_array(each) for name, each in held.items() if each is not None}
-                if arrays:
-                    self._opening.set_state(parameter.number, State(updates, arrays))
+        else:
+            for number, state in states.items():
+                self._opening.set_state(number, state)
         self.state.clear()
+
+    def _loaded(self, parameter: Parameter) -> State | None:
+        """What the wrapped optimizer holds, unless the shards start with the same."""
+        held, optimizer = (
+            self.state.get(parameter.tensor, {}),
+            self._settings.declared[parameter.group or 0],
+        )
+        names, updates = state_names(optimizer), int(held.get("step", 1))
+        arrays = {name: to_array(held[name]) for name in names if held.get(name) is not None}
+        start = np.float32(getattr(optimizer, "initial_accumulator_value", 0))
+        if not arrays or (not updates and all((each == start).all() for each in arrays.values())):
+            return None
+        for name in set(names) - arrays.keys():  # a momentum that has been 0 so far
+            arrays[name] = np.zeros(parameter.tensor.shape, np.float32)
+        return State(updates, arrays)

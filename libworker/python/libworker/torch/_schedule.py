@@ -168,6 +168,14 @@ class Schedule:
         self._follows_metric = len(counted) < len(found)
         self._tracks = [_Track(each, now.step) for each in counted[:_MAX_SCHEDULERS]]
         self._first_rates = self._rates()
+        self._first_momenta = [  # of OneCycleLR and CyclicLR
+            {
+                key: group[key]
+                for key in ("momentum", "betas")
+                if {key, "max_momentum"} <= group.keys()
+            }
+            for group in self._optimizer.param_groups
+        ]
         if self.looks_left and not found and "initial_lr" in self._optimizer.param_groups[0]:
             logger.warning(
                 "the job is at step %d, and no scheduler of torch.optim was found to move there; "
@@ -220,6 +228,8 @@ class Schedule:
                 scheduler = track.scheduler()
                 scheduler.load_state_dict(_copy_state(track.first_state, scheduler))
             self._set_rates(self._first_rates)
+            for group, first in zip(self._optimizer.param_groups, self._first_momenta, strict=True):
+                group.update(first)
         if any(track.calls > calls for track, calls in pairs):
             logger.warning("this worker's scheduler starts ahead of the job's, and cannot go back")
         with warnings.catch_warnings():  # that the optimizer has not stepped yet

@@ -1,18 +1,26 @@
 """A torch.optim optimizer's settings, in the terms of the shards."""
 
+import dataclasses
 import numbers
-from collections.abc import Mapping
+import operator
 from typing import Any
 
 import torch
 
 from libworker._errors import ArgumentError
-from libworker._optimizers import SGD, Adam, AdamW, Optimizer, RMSProp
+from libworker._optimizers import SGD, Adagrad, Adam, AdamW, Optimizer, RMSProp
+from libworker._worker import Worker
 
-_SHARED = ("momentum", "nesterov", "alpha", "betas", "eps", "decoupled_weight_decay")
 _LACKING = ("dampening", "amsgrad", "centered", "maximize", "differentiable")
-_CLASSES = (torch.optim.SGD, torch.optim.RMSprop, torch.optim.Adam, torch.optim.AdamW)
+_KINDS: dict[type, type[Optimizer]] = {
+    torch.optim.SGD: SGD,
+    torch.optim.RMSprop: RMSProp,
+    torch.optim.Adam: Adam,
+    torch.optim.AdamW: AdamW,
+    torch.optim.Adagrad: Adagrad,
+}
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+_INITIAL_SUM = "initial_accumulator_value"
 _WAY_OUT = "libworker.torch.LocalOptimizer runs any optimizer on the workers"
 
 
@@ -20,12 +28,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(map(_plain, value))
     return value.item() if isinstance(value, torch.Tensor) else value
-
-
-def _fixed(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _plain(group[key]) for key in (*_SHARED, *_LACKING, "weight_decay") if key in group
-    }
 
 
 def _text(value: Any) -> str | None:
@@ -48,55 +50,84 @@ def arguments_of(optimizer: torch.optim.Optimizer) -> dict[str, str]:
 
 
 class Settings:
-    """All but the learning rates is part of the job, and so stays as it was at the start."""
+    """Tells the shards what each parameter group holds.
+
+    Workers must declare the same, also one whose optimizer comes from the middle of a schedule. So
+    a group keeps what was declared for a setting that has changed, as schedulers keep initial_lr.
+    """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
-        self._groups = [_fixed(group) for group in optimizer.param_groups]
         kind = type(optimizer)
-        if kind not in _CLASSES:
+        if kind not in _KINDS:
             raise ArgumentError(
                 f"the shards lack the optimizer {kind.__module__}.{kind.__qualname__}; they have "
-                f"torch.optim's SGD, RMSprop, Adam and AdamW, and {_WAY_OUT}"
+                f"torch.optim's SGD, RMSprop, Adam, AdamW and Adagrad, and {_WAY_OUT}"
             )
-        first = self._groups[0]
-        for number, group in enumerate(self._groups):
-            for key in filter(group.get, _LACKING):
-                raise ArgumentError(
-                    f"the shards lack {kind.__name__}'s option {key}={group[key]}; "
-                    f"leave it out. {_WAY_OUT}"
-                )
-            for key in _SHARED:
-                if group.get(key) != first.get(key):
-                    raise ArgumentError(
-                        f"parameter group {number} has {key}={group.get(key)} and group 0 has "
-                        f"{first.get(key)}; on the shards, groups differ only in lr and "
-                        f"weight_decay. {_WAY_OUT}"
-                    )
+        self.declared = [
+            self._read(number, "initial_") for number in range(len(optimizer.param_groups))
+        ]
+        self._told = list(self.declared)
+        self._pick = operator.itemgetter(*vars(self.declared[0]))
+        self._glances: dict[int, object] = {}  # as of the last tell()
 
-    def for_shards(self) -> Optimizer:
-        """With the rate and the weight decay of group 0."""
-        kind, group = type(self._optimizer), self._groups[0]
-        rate, decay = float(self._optimizer.param_groups[0]["lr"]), group["weight_decay"]
-        if kind is torch.optim.SGD:
-            return SGD(rate, group["momentum"], decay, group["nesterov"])
-        if kind is torch.optim.RMSprop:
-            return RMSProp(rate, group["alpha"], group["eps"], decay, group["momentum"])
-        decoupled = kind is torch.optim.AdamW or group.get("decoupled_weight_decay")
-        return (AdamW if decoupled else Adam)(rate, group["betas"], group["eps"], decay)
+    def glance(self, number: int) -> object:
+        """A group's settings, for comparing. It is cheap enough for each gradient."""
+        group = self._optimizer.param_groups[number]
+        return float(group["lr"]), self._pick(group)
 
-    def check_unchanged(self) -> None:
+    def is_told(self, number: int) -> bool:
+        return self.glance(number) == self._glances.get(number)
+
+    def tell(self, worker: Worker) -> None:
+        """Of every change, which applies from the next push."""
         groups = self._optimizer.param_groups
-        if len(groups) != len(self._groups):
+        if len(groups) != len(self.declared):
             raise ArgumentError(
                 "a parameter group was added; add all before wrapping the optimizer"
             )
-        for number, (group, before) in enumerate(zip(groups, self._groups, strict=True)):
-            for key, value in _fixed(group).items():
-                if value != before.get(key):
-                    cyclic = key in ("momentum", "betas") and "max_momentum" in group
-                    raise ArgumentError(
-                        f"{key} of parameter group {number} changed from {before.get(key)} to "
-                        f"{value}, and on the shards only lr can change; "
-                        + ("give the scheduler cycle_momentum=False" if cyclic else _WAY_OUT)
-                    )
+        for number in range(len(groups)):
+            if (now := self._read(number)) != self._told[number]:
+                self._check_buffer(number, now)
+                worker.set_optimizer(now, number)
+                self._told[number] = now
+                self._note_changes(number)
+            self._glances[number] = self.glance(number)
+
+    def _check_buffer(self, number: int, now: Optimizer) -> None:
+        if getattr(now, "momentum", 0) and not getattr(self.declared[number], "momentum", 0):
+            cycles = "max_momentum" in self._optimizer.param_groups[number]
+            raise ArgumentError(
+                f"momentum of parameter group {number} was 0 when the optimizer was wrapped, so "
+                "the shards have no buffer for it; construct the optimizer with a momentum above 0"
+                + (
+                    ", or build the scheduler before wrapping or with cycle_momentum=False"
+                    if cycles
+                    else ", and set it to 0 after wrapping until it is to begin"
+                )
+            )
+
+    def note_changes(self) -> None:
+        """Before the groups are saved."""
+        for number in range(len(self.declared)):
+            self._note_changes(number)
+
+    def _note_changes(self, number: int) -> None:
+        group = self._optimizer.param_groups[number]
+        for key, first in vars(self.declared[number]).items():
+            if key not in ("lr", _INITIAL_SUM) and _plain(group[key]) != first:
+                group.setdefault(f"initial_{key}", first)
+
+    def _read(self, number: int, prefix: str = "") -> Optimizer:
+        torch_kind, group = type(self._optimizer), self._optimizer.param_groups[number]
+        for key in filter(group.get, _LACKING):
+            raise ArgumentError(
+                f"the shards lack {torch_kind.__name__}'s option {key}={group[key]}; "
+                f"leave it out. {_WAY_OUT}"
+            )
+        kind = AdamW if group.get("decoupled_weight_decay") else _KINDS[torch_kind]
+        keys = (field.name for field in dataclasses.fields(kind))
+        held = {key: _plain(group.get(prefix + key, group[key])) for key in keys}
+        if kind is Adagrad:  # PyTorch ignores a group's own
+            held[_INITIAL_SUM] = self._optimizer.defaults[_INITIAL_SUM]
+        return kind(**held)
