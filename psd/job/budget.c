@@ -10,15 +10,15 @@
 #define BASE_BYTES (16 * MIB)
 #define CONNECTION_BYTES (3 * MIB / 2)
 
-enum admission budget_admit(struct budget *budget, uint64_t held_bytes, double bytes,
+enum admission budget_admit(struct budget *budget, const uint64_t *held_bytes, double bytes,
                             struct error *refusal)
 {
     if (tensors_check_size(bytes, budget->max_bytes, refusal) < 0)
         return ADMITTED_NEVER;
     uint64_t room_bytes = budget->max_bytes - (uint64_t)bytes;
-    if (budget->job_bytes - held_bytes > room_bytes)
-        budget->reclaim(budget);
-    uint64_t others_bytes = budget->job_bytes - held_bytes;
+    if (budget->job_bytes - *held_bytes > room_bytes)
+        budget->reclaim(budget, held_bytes);
+    uint64_t others_bytes = budget->job_bytes - *held_bytes;
     if (others_bytes + budget->copy_bytes <= room_bytes)
         return ADMITTED;
     if (others_bytes <= room_bytes) {

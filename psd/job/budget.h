@@ -10,7 +10,9 @@
 struct budget {
     uint64_t max_bytes, max_descriptors;
     uint32_t max_connections, lane_count;
-    void (*reclaim)(struct budget *budget); /* frees jobs that never came to run */
+
+    /* Has jobs yield their memory, but for the one that holds `held_bytes`. */
+    void (*reclaim)(struct budget *budget, const uint64_t *held_bytes);
 
     uint64_t job_bytes;  /* values, optimizer state and accumulators */
     uint64_t copy_bytes; /* snapshots beside them, which soon go */
@@ -28,7 +30,7 @@ enum admission {
 };
 
 /* Whether a job that holds `held_bytes` may hold `bytes` instead. */
-enum admission budget_admit(struct budget *budget, uint64_t held_bytes, double bytes,
+enum admission budget_admit(struct budget *budget, const uint64_t *held_bytes, double bytes,
                             struct error *refusal);
 
 /* Changes what a job holds. */

@@ -5,6 +5,8 @@
 
 #include "proto/piece.h"
 
+#define MAX_VAIN_RESETS 3
+
 /* Values, optimizer state and accumulator, and a bf16 copy. A snapshot does without room of its own
  * if it must. */
 int generation_measure(const struct shard_config *config, const Pb__Job *spec, double *bytes,
@@ -32,6 +34,8 @@ void generation_begin(struct generation *generation, const Pb__Reset *reset,
                       struct packed_spec *spec, uint64_t memory_bytes)
 {
     generation->phase = PB__PHASE__LOADING;
+    generation->vain_resets++;
+    generation->began_ms = generation->env->clock->now_ms;
     generation->stamp = reset->stamp;
     generation->start = generation->reached = point_from(reset->point);
     generation->restored = point_from(reset->restored);
@@ -106,6 +110,24 @@ bool generation_run(struct generation *generation)
     return true;
 }
 
+void generation_note_attach(struct generation *generation)
+{
+    generation->used = true;
+    generation->vain_resets = 0;
+}
+
+/* Unused values can be had again, from a file or from the worker that keeps trying. Another shard
+ * may have refused the job, and two jobs that each held one shard would wait for ever. */
+bool generation_can_yield(const struct generation *generation, bool attended)
+{
+    if (generation->used || generation->phase == PB__PHASE__EMPTY ||
+        generation->phase == PB__PHASE__ENDED)
+        return false;
+    bool only_copy = generation->phase == PB__PHASE__READY && generation->start.step > 0 &&
+                     !generation->restored.job;
+    return generation->vain_resets > MAX_VAIN_RESETS || !(attended || only_copy);
+}
+
 void generation_reach(struct generation *generation, uint64_t step, uint64_t position)
 {
     if (generation->phase == PB__PHASE__READY)
@@ -137,5 +159,6 @@ void generation_free(struct generation *generation)
 {
     lanes_destroy_tensors(generation->lanes, generation->live);
     generation->live = NULL;
+    generation->used = false;
     budget_hold(generation->env->budget, &generation->memory_bytes, 0);
 }

@@ -18,6 +18,8 @@ struct generation {
     struct point ended[REMEMBERED_ENDS];
     struct tensors *live; /* outlasts a generation whose successor keeps it */
     uint64_t memory_bytes;
+    bool used;            /* a worker has attached since those were read or seeded */
+    uint32_t vain_resets; /* since one last did */
 
     Pb__Phase phase;
     uint64_t stamp;
@@ -46,6 +48,11 @@ void generation_lose_source(struct generation *generation);
 
 /* To READY, unless memory runs out. */
 bool generation_run(struct generation *generation);
+
+void generation_note_attach(struct generation *generation);
+
+/* Whether its values may make way for another job's. `attended`: some worker is connected. */
+bool generation_can_yield(const struct generation *generation, bool attended);
 
 void generation_reach(struct generation *generation, uint64_t step, uint64_t position);
 

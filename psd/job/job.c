@@ -278,6 +278,11 @@ void job_tick(struct job *job, uint64_t elapsed_ms, uint64_t awake_ms)
     watches_update(&parts->watches, elapsed_ms);
     send_heartbeats(job);
     ending_tick(&parts->ending, awake_ms);
+    /* A new job that another shard has refused leaves nothing behind. */
+    if (parts->generation.start.generation == 1 && !parts->generation.restored.job &&
+        parts->sessions.seats == 0 &&
+        parts->env.clock->now_ms - parts->generation.began_ms >= parts->env.config->timeout_ms)
+        job_yield_memory(job, NULL);
     settle(job);
 }
 
@@ -370,17 +375,15 @@ enum job_use job_use(const struct job *job)
     return job_is_known(job) ? JOB_REMEMBERED : JOB_UNUSED;
 }
 
-/* Another shard may have refused it, after this one had taken it on. */
-void job_yield_memory(struct job *job)
+void job_yield_memory(struct job *job, const uint64_t *unless_held)
 {
     struct job_parts *parts = &job->parts;
-    const struct generation *generation = &parts->generation;
-    bool untrained = generation->phase == PB__PHASE__LOADING ||
-                     (generation->phase == PB__PHASE__READY && generation->start.generation == 1 &&
-                      parts->roster.last_id == 0);
-    if (!untrained || parts->sessions.seats > 0 || files_are_busy(&parts->files, &parts->snapshots))
+    if (unless_held == &parts->generation.memory_bytes ||
+        !generation_can_yield(&parts->generation, parts->sessions.seats > 0) ||
+        files_are_busy(&parts->files, &parts->snapshots))
         return;
-    custody_let_go(&parts->custody);
+    if (parts->generation.start.step == 0)
+        custody_let_go(&parts->custody);
     recovery_free(parts, CLOSED_REASON);
 }
 

@@ -57,8 +57,8 @@ void job_loaded(struct job *job, struct tensors *tensors, const char *failure, b
 void job_terminate(struct job *job);
 bool job_report(struct job *job, bool with_workers, struct byte_queue *out);
 
-/* Frees its values if they never came to be trained, and nobody is there to do so. */
-void job_yield_memory(struct job *job);
+/* Frees its values if no worker has come to use them, and they can be had again. */
+void job_yield_memory(struct job *job, const uint64_t *unless_held);
 
 /* Frees its values and ends its connections. Unless the shard `exits`, it is as new afterwards. */
 void job_close(struct job *job, bool exits);

@@ -224,7 +224,7 @@ static bool has_memory(struct job_parts *job, struct session *session, const Pb_
     enum admission admission =
         generation_measure(job->env.config, spec, &bytes, &refusal) < 0
             ? ADMITTED_NEVER
-            : budget_admit(job->env.budget, job->generation.memory_bytes, bytes, &refusal);
+            : budget_admit(job->env.budget, &job->generation.memory_bytes, bytes, &refusal);
     if (admission == ADMITTED) {
         *needed_bytes = (uint64_t)bytes;
         return true;

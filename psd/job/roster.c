@@ -74,6 +74,7 @@ struct worker *roster_add(struct roster *roster, struct session *session, uint32
             (roster->count++ - at) * sizeof(struct worker *));
     roster->workers[at] = worker;
     roster->last_id = id;
+    generation_note_attach(roster->generation);
     roster->trainers += !worker->observer;
     roster->all_joins += !worker->observer;
     budget_count_workers(roster->env->budget, !worker->observer);

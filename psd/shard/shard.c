@@ -116,11 +116,11 @@ static void on_dropped(void *owner, const char *peer, const char *reason)
     guests_log(&((struct shard *)owner)->guests, peer, reason, false);
 }
 
-static void reclaim(struct budget *budget)
+static void reclaim(struct budget *budget, const uint64_t *held_bytes)
 {
     struct shard *shard = CONTAINER_OF(budget, struct shard, budget);
     EACH_ENTRY(entry, shard)
-        job_yield_memory(entry->job);
+        job_yield_memory(entry->job, held_bytes);
 }
 
 struct job *shard_find(const struct shard *shard, const char *name)

@@ -63,7 +63,7 @@ static uint64_t true_number(const char *name)
     if (strcmp(name, "worker") == 0)
         return shard->roster.last_id;
     if (strcmp(name, "variable") == 0)
-        return world.spec.n_variables;
+        return focus->spec.n_variables;
     if (shard->generation.phase == PB__PHASE__ENDED)
         return strstr(name, "position") ? shard->generation.reached.position
                                         : shard->generation.reached.step;
@@ -146,7 +146,7 @@ static ProtobufCMessage *make_message(struct input *input, const ProtobufCMessag
 static size_t pack_job(struct input *input, uint8_t *to)
 {
     uint8_t changes = input_take(input);
-    Pb__Job job = world.spec;
+    Pb__Job job = focus->spec;
     Pb__Variable first = *job.variables[0], *variables[SIM_VARIABLES];
     uint64_t size = changes & 1 ? make_number(input, "", false) : *first.shape;
     memcpy(variables, job.variables, job.n_variables * sizeof *variables);
@@ -172,7 +172,7 @@ static size_t make_payload(struct input *input, enum message_type type, uint8_t 
         return 0;
     if ((type == MESSAGE_RESET || type == MESSAGE_STATE) && insider)
         return pack_job(input, to);
-    const struct chunk *chunk = &world.layout->chunks[kind / 4 % world.layout->chunk_count];
+    const struct chunk *chunk = &focus->layout->chunks[kind / 4 % focus->layout->chunk_count];
     size_t size = kind % 4 == 3 ? input_take(input) : chunk_wire_bytes(chunk, kind % 4 == 2);
     if ((type == MESSAGE_PUT || type == MESSAGE_GOT) && kind % 4 == 1)
         size *= 1 + input_take(input) % MAX_TENSOR_ARRAYS;

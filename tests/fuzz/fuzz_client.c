@@ -11,8 +11,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
         uint8_t move = input_take(&input);
         if (move >= 208)
             faults_strike(move - 208);
-        else if (world.trainer_count > 0)
-            forgery_strike(&input, trainer_process(world.trainers[move % world.trainer_count]));
+        else if (focus->trainer_count > 0)
+            forgery_strike(&input, trainer_process(focus->trainers[move % focus->trainer_count]));
     }
     forgery_end();
     return 0;

@@ -7,6 +7,7 @@
 #define BLOCK_BYTES (64 * KIB)
 
 struct world world;
+struct sim_job *focus;
 unsigned sim_verbosity;
 uint64_t sim_cases[CASE_COUNT], sim_allocations;
 
@@ -55,6 +56,13 @@ void clock_start(uint64_t seed)
     uint64_t mixer = seed;
     world = (struct world){.seed = seed, .now_us = 1000 * MS, .random = random_next(&mixer)};
     heap_count = serials = 0;
+    focus = world.jobs;
+}
+
+void focus_on(const char *name)
+{
+    for (focus = world.jobs; strcmp(focus->name, name) != 0; focus++)
+        continue;
 }
 
 void clock_stop(void)
@@ -112,6 +120,8 @@ void clock_advance(void)
         return;
     world.now_us = entry.due_us;
     timer->serial = 0;
+    if (timer->owner && timer->owner->job)
+        focus = timer->owner->job;
     if (timer->owner && timer->owner->thaw_us > world.now_us)
         timer_arm(timer, timer->owner->thaw_us - world.now_us + below(MS));
     else
@@ -162,7 +172,13 @@ static void hear_log(void *context, int level, const char *line)
         process->logged_us = world.now_us;
     for (size_t i = 0; i < CASE_COUNT; i++)
         sim_cases[i] += phrases[i] && strstr(line, phrases[i]);
-    require(world.harmed || !strstr(line, "older ones stay"), "a checkpoint fails without a fault");
+    if (strstr(line, "older ones stay")) {
+        char name[MAX_JOB_NAME_BYTES + 1] = DEFAULT_JOB;
+        sscanf(line, "[%80[^]]", name);
+        EACH_JOB()
+            require(focus->harmed || strcmp(focus->name, name) != 0,
+                    "a checkpoint fails without a fault");
+    }
     for (size_t i = 0; i < COUNT_OF(accusations); i++)
         require(world.garbled || !strstr(line, accusations[i]) || strstr(line, "stranger"),
                 "%s takes an honest peer's frame for nonsense: %s", process->name, line);
@@ -170,6 +186,10 @@ static void hear_log(void *context, int level, const char *line)
 
 void process_init(struct process *process, const char *kind, unsigned number)
 {
-    snprintf(process->name, sizeof process->name, "%s%u", kind, number);
+    bool shared = strcmp(kind, "shard") == 0;
+    const char *suffix =
+        (const char *[SIM_JOBS]){"", "b", "c", "d"}[shared ? 0 : focus - world.jobs];
+    snprintf(process->name, sizeof process->name, "%s%u%s", kind, number, suffix);
+    process->job = shared ? NULL : focus;
     process->log = (struct log){hear_log, process, LOG_DEBUG};
 }

@@ -22,11 +22,9 @@ struct console {
     bool done;
 };
 
-static struct console *running;
-
 static void on_opened(void *owner)
 {
-    remote_open(&((struct terminal *)owner)->remote, "psctl", DEFAULT_JOB, false);
+    remote_open(&((struct terminal *)owner)->remote, "psctl", focus->name, false);
 }
 
 static void on_lost(void *owner, enum loss loss, const char *reason)
@@ -66,7 +64,7 @@ static int receive_piece(struct terminal *terminal, const struct frame *frame, s
         uint8_t job[1024];
         struct part part = {.index = terminal->remote.index, .count = terminal->remote.count};
         terminal->tensors =
-            tensors_create(part, job, pb__job__pack(&world.spec, job), UINT64_MAX, error);
+            tensors_create(part, job, pb__job__pack(&focus->spec, job), UINT64_MAX, error);
     }
     if (!terminal->tensors)
         return -1;
@@ -82,7 +80,7 @@ static void receive_fetched(struct terminal *terminal, const Pb__Fetched *fetche
         shard_set_send_stored(&console->shards, console->end);
     console->done |= all || (*fetched->failure && !console->end.job);
     struct point point = point_from(fetched->point);
-    struct epoch *epoch = world.harmed ? NULL : model_epoch_of(point);
+    struct epoch *epoch = focus->harmed ? NULL : model_epoch_of(point);
     for (uint32_t i = 0; epoch && tensors && i < tensors->chunk_count; i++) {
         const struct chunk *chunk = &tensors->layout.chunks[tensors->numbers[i]];
         model_check_exported(epoch, tensors->numbers[i], tensors->arrays[0] + chunk->shard_offset,
@@ -119,14 +117,14 @@ static int on_frame(void *owner, const struct frame *frame, struct error *error)
 
 void console_kill(void)
 {
-    if (!running)
+    if (!focus->console)
         return;
-    wire_sever(&running->process, false);
-    wire_free(&running->process);
-    for (uint32_t i = 0; i < running->shards.count; i++)
-        tensors_destroy(running->terminals[i].tensors);
-    shard_set_free(&running->shards);
-    running = NULL;
+    wire_sever(&focus->console->process, false);
+    wire_free(&focus->console->process);
+    for (uint32_t i = 0; i < focus->console->shards.count; i++)
+        tensors_destroy(focus->console->terminals[i].tensors);
+    shard_set_free(&focus->console->shards);
+    focus->console = NULL;
 }
 
 static void on_tick(struct timer *timer)
@@ -149,7 +147,7 @@ static void on_tick(struct timer *timer)
 void console_store(struct point end)
 {
     console_start(CONSOLE_EXPORT);
-    running->end = end;
+    focus->console->end = end;
 }
 
 void console_start(enum console_command command)
@@ -157,7 +155,7 @@ void console_start(enum console_command command)
     static const struct channel_handler handler = {
         .opened = on_opened, .receive = on_frame, .lost = on_lost};
     console_kill();
-    struct console *console = running = sim_alloc(sizeof *console);
+    struct console *console = focus->console = sim_alloc(sizeof *console);
     process_init(&console->process, "psctl", command);
     trace("%s starts", console->process.name);
     console->command = command;

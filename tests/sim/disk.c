@@ -40,7 +40,7 @@ static bool is_in_folder(const struct file *file, const struct server *server)
 
 static struct file *find(const struct server *server, struct part part)
 {
-    for (struct file *file = world.files; file; file = file->next) {
+    for (struct file *file = focus->files; file; file = file->next) {
         if (is_in_folder(file, server) && part_equal(file->tensors->part, part))
             return file;
     }
@@ -69,14 +69,14 @@ static bool serves(const struct file *file, struct point point)
 static struct point newest(uint64_t job, uint64_t before_us, unsigned worst_health)
 {
     struct point best = {0};
-    for (const struct file *file = world.files; file; file = file->next) {
+    for (const struct file *file = focus->files; file; file = file->next) {
         struct part part = file->tensors->part;
         if ((job ? part.point.job != job : part.initial) ||
             (best.job && !point_before(best, part.point)) || file->health > worst_health ||
             file->written_us >= before_us)
             continue;
         uint32_t found = 0;
-        for (const struct file *other = world.files; other; other = other->next) {
+        for (const struct file *other = focus->files; other; other = other->next) {
             if (serves(other, part.point) && other->tensors->part.count == part.count &&
                 (job || !other->tensors->part.initial) && other->health <= worst_health &&
                 other->written_us < before_us)
@@ -96,7 +96,7 @@ struct point disk_newest(uint64_t job, uint64_t before_us)
 const struct version *disk_version(struct point point, uint32_t chunk)
 {
     const struct file *first = NULL, *best = NULL;
-    for (const struct file *file = world.files; file; file = file->next) {
+    for (const struct file *file = focus->files; file; file = file->next) {
         if (file->health != SOUND || !serves(file, point) || file->tensors->part.initial)
             continue;
         first = first ? first : file;
@@ -110,7 +110,7 @@ const struct version *disk_version(struct point point, uint32_t chunk)
             best = file;
     }
     const struct version *version = best ? best->versions[chunk] : NULL;
-    for (const struct file *file = world.files; file && !version; file = file->next) {
+    for (const struct file *file = focus->files; file && !version; file = file->next) {
         if (serves(file, point))
             version = file->versions[chunk]; /* deleted or damaged since it was read */
     }
@@ -122,7 +122,7 @@ const struct version *disk_version(struct point point, uint32_t chunk)
 static uint32_t count_files(const struct file *like)
 {
     uint32_t count = 0;
-    for (const struct file *file = world.files; file; file = file->next)
+    for (const struct file *file = focus->files; file; file = file->next)
         count += file->health != GONE && file->tensors->part.index == like->tensors->part.index &&
                  file->tensors->part.point.job == like->tensors->part.point.job;
     return count;
@@ -139,10 +139,10 @@ static void write_file(struct server *server, const struct task *task)
         model_check_stored(file->tensors, i, file->versions[file->tensors->numbers[i]]);
     file->folder = server->index;
     file->written_us = world.now_us;
-    file->next = world.files;
-    world.files = file;
+    file->next = focus->files;
+    focus->files = file;
     /* Two are kept, and a few more when a worker leaves before its news has gone out. */
-    require(world.harmed || world.left_early || task->part.point.generation > 1 ||
+    require(focus->harmed || focus->left_early || task->part.point.generation > 1 ||
                 count_files(file) <= 6,
             "checkpoints pile up");
 }
@@ -151,35 +151,37 @@ static void write_file(struct server *server, const struct task *task)
 static void remove_file(struct file *file, bool replaced)
 {
     bool initial = file->tensors->part.initial;
-    require(world.harmed || initial || count_files(file) > 2,
+    require(focus->harmed || initial || count_files(file) > 2,
             "a shard keeps fewer than two checkpoints");
     uint64_t job = file->tensors->part.point.job;
     struct point before = newest(job, UINT64_MAX, CUT);
     file->health = GONE;
-    require(world.lost_folder || (initial && replaced) ||
+    require(focus->lost_folder || (initial && replaced) ||
                 point_equal(before, newest(job, UINT64_MAX, CUT)),
             "a shard deletes a file of the newest whole checkpoint, of step %" PRIu64, before.step);
 }
 
 static void on_task(struct timer *timer)
 {
-    struct server *server = CONTAINER_OF(timer, struct server, disk.timer);
-    struct task *task = server->disk.first;
+    struct server *server = CONTAINER_OF(timer->owner, struct server, process);
+    struct tenancy *tenancy = CONTAINER_OF(timer, struct tenancy, timer);
+    struct task *task = tenancy->first;
+    focus = tenancy->job;
     struct file *file = find(server, task->part);
-    server->disk.first = task->next;
+    tenancy->first = task->next;
     if (task->next)
         timer_arm(timer, below(world.disk_us));
     if (task->kind == SAVE && world.full_until_us[server->index] > world.now_us) {
-        shard_saved(server->shard, DEFAULT_JOB, "the disk is full");
+        shard_saved(server->shard, focus->name, "the disk is full");
     } else if (task->kind == SAVE) {
         write_file(server, task);
-        shard_saved(server->shard, DEFAULT_JOB, NULL);
+        shard_saved(server->shard, focus->name, NULL);
     } else if (task->kind == LOAD && world.unreadable_until_us[server->index] > world.now_us) {
-        shard_loaded(server->shard, DEFAULT_JOB, NULL, "the disk does not answer", false);
+        shard_loaded(server->shard, focus->name, NULL, "the disk does not answer", false);
     } else if (task->kind == LOAD && file && file->health == SOUND) {
-        shard_loaded(server->shard, DEFAULT_JOB, copy_tensors(file->tensors), NULL, false);
+        shard_loaded(server->shard, focus->name, copy_tensors(file->tensors), NULL, false);
     } else if (task->kind == LOAD) {
-        shard_loaded(server->shard, DEFAULT_JOB, NULL,
+        shard_loaded(server->shard, focus->name, NULL,
                      file ? "a file is damaged" : "a file is gone", true);
     } else if (task->kind == REMOVE && file) {
         remove_file(file, task->part.point.job != server_job(server)->generation.start.job);
@@ -189,9 +191,10 @@ static void on_task(struct timer *timer)
     wire_settle(&server->process);
 }
 
-static void submit(struct shard_disk *requests, struct task wanted)
+static void submit(struct shard_disk *requests, const char *name, struct task wanted)
 {
-    struct disk *disk = CONTAINER_OF(requests, struct disk, requests);
+    focus_on(name);
+    struct tenancy *disk = tenancy_of(CONTAINER_OF(requests, struct server, disk));
     struct task *task = sim_alloc(sizeof *task);
     *task = wanted;
     if (!disk->first)
@@ -200,34 +203,34 @@ static void submit(struct shard_disk *requests, struct task wanted)
     disk->last = task;
 }
 
-static void save(struct shard_disk *requests, const char *name UNUSED,
-                 const struct tensors *tensors)
+static void save(struct shard_disk *requests, const char *name, const struct tensors *tensors)
 {
-    struct server *server = CONTAINER_OF(requests, struct server, disk.requests);
+    struct server *server = CONTAINER_OF(requests, struct server, disk);
+    focus_on(name);
     struct file *file = sim_alloc(sizeof *file);
     model_watch(server);
-    file->epoch = server->epoch;
+    file->epoch = tenancy_of(server)->epoch;
     for (uint32_t i = 0; i < tensors->chunk_count && !world.unchecked && !tensors->part.initial;
          i++)
-        file->versions[tensors->numbers[i]] = model_snapshot(server->epoch, tensors, i);
-    submit(requests,
+        file->versions[tensors->numbers[i]] = model_snapshot(tenancy_of(server)->epoch, tensors, i);
+    submit(requests, name,
            (struct task){.kind = SAVE, .part = tensors->part, .tensors = tensors, .file = file});
 }
 
-static void load(struct shard_disk *requests, const char *name UNUSED, struct part part,
+static void load(struct shard_disk *requests, const char *name, struct part part,
                  uint64_t max_bytes UNUSED, bool resumes UNUSED)
 {
-    submit(requests, (struct task){.kind = LOAD, .part = part});
+    submit(requests, name, (struct task){.kind = LOAD, .part = part});
 }
 
-static void remove_part(struct shard_disk *requests, const char *name UNUSED, struct part part)
+static void remove_part(struct shard_disk *requests, const char *name, struct part part)
 {
-    submit(requests, (struct task){.kind = REMOVE, .part = part});
+    submit(requests, name, (struct task){.kind = REMOVE, .part = part});
 }
 
-static void set_aside(struct shard_disk *requests, const char *name UNUSED, struct part part)
+static void set_aside(struct shard_disk *requests, const char *name, struct part part)
 {
-    submit(requests, (struct task){.kind = SET_ASIDE, .part = part});
+    submit(requests, name, (struct task){.kind = SET_ASIDE, .part = part});
 }
 
 /* Nothing is pruned here. */
@@ -236,37 +239,48 @@ static void release(struct shard_disk *requests UNUSED, const char *name UNUSED,
 {
 }
 
-void disk_open(struct server *server)
+static void scan(struct server *server)
 {
-    server->disk.requests = (struct shard_disk){save,    load,      remove_part,       set_aside,
-                                                release, "/folder", world.named_folder};
-    server->disk.timer = (struct timer){.fire = on_task, .owner = &server->process};
-    for (struct file *file = world.files; file; file = file->next) {
+    *tenancy_of(server) =
+        (struct tenancy){.timer = {.fire = on_task, .owner = &server->process}, .job = focus};
+    for (struct file *file = focus->files; file; file = file->next) {
         const struct tensors *tensors = file->tensors;
         file->folder %= world.shard_count;
         bool own = tensors->part.index == server->index && tensors->part.count == world.shard_count;
         if (is_in_folder(file, server) && file->health != CUT && (world.named_folder || own))
-            shard_found(server->shard, DEFAULT_JOB, tensors->part, tensors->job.bytes,
+            shard_found(server->shard, focus->name, tensors->part, tensors->job.bytes,
                         tensors->job.size);
     }
 }
 
+void disk_open(struct server *server)
+{
+    server->disk = (struct shard_disk){save,    load,      remove_part,       set_aside,
+                                       release, "/folder", world.named_folder};
+    EACH_JOB()
+        scan(server);
+}
+
 void disk_finish(struct server *server)
 {
-    while (server->disk.first)
-        on_task(&server->disk.timer);
+    for (uint32_t i = 0; i < world.job_count; i++) {
+        while (server->tenancies[i].first)
+            on_task(&server->tenancies[i].timer);
+    }
 }
 
 void disk_crash(struct server *server)
 {
-    const struct task *task = server->disk.first;
-    if (task && task->kind == SAVE && one_in(2))
-        write_file(server, task);
+    EACH_JOB() {
+        const struct task *task = tenancy_of(server)->first;
+        if (task && task->kind == SAVE && one_in(2))
+            write_file(server, task);
+    }
 }
 
 void disk_damage_one(void)
 {
-    for (struct file *file = world.files; file; file = file->next) {
+    for (struct file *file = focus->files; file; file = file->next) {
         if (file->health == SOUND && one_in(2)) {
             trace("FAULT: file %u of step %" PRIu64 " is damaged", file->tensors->part.index,
                   file->tensors->part.point.step);
@@ -278,13 +292,13 @@ void disk_damage_one(void)
 
 void disk_lose_folder(const struct server *server)
 {
-    for (struct file *file = world.files; file; file = file->next)
+    for (struct file *file = focus->files; file; file = file->next)
         file->health = is_in_folder(file, server) ? GONE : file->health;
-    world.lost_folder = true;
+    focus->lost_folder = true;
 }
 
 void disk_free(void)
 {
-    for (const struct file *file = world.files; file; file = file->next)
+    for (const struct file *file = focus->files; file; file = file->next)
         tensors_destroy(file->tensors);
 }

@@ -12,12 +12,27 @@ static uint64_t choose_duration_us(void)
     return duration_us;
 }
 
+static void mark_harmed(void)
+{
+    focus->harmed = true;
+    focus->owed_step = 0;
+}
+
+/* A worker's fault harms its own job, and a shard's all of them. */
 static void harm(const char *what, const struct process *process)
 {
     trace("FAULT: %s %s", process ? process->name : "everything", what);
-    world.harmed = true;
-    world.owed_step = 0;
+    EACH_JOB() {
+        if (!process || !process->job || process->job == focus)
+            mark_harmed();
+    }
     sim_cases[CASE_FAULT]++;
+}
+
+static void harm_disks(void)
+{
+    EACH_JOB()
+        focus->disk_harmed = true;
 }
 
 static void freeze(struct process *process)
@@ -30,9 +45,9 @@ static void freeze(struct process *process)
 
 static void join(struct trainer *trainer UNUSED, struct server *server UNUSED)
 {
-    struct habits habits = scenario_habits();
+    struct habits habits = operator_habits();
     habits.observer = one_in(4);
-    scenario_hire(habits, 0);
+    operator_hire(habits, 0);
 }
 
 static void dismiss(struct trainer *trainer, struct server *server UNUSED)
@@ -48,7 +63,7 @@ static void ask_for_values(struct trainer *trainer UNUSED, struct server *server
 
 static void stop(struct trainer *trainer UNUSED, struct server *server UNUSED)
 {
-    harm("is to stop", NULL);
+    harm("stops its job", &focus->operator);
     console_start(CONSOLE_STOP);
 }
 
@@ -57,7 +72,7 @@ static void kill_worker(struct trainer *trainer, struct server *server UNUSED)
     harm("is killed", trainer_process(trainer));
     trainer_kill(trainer, one_in(4));
     if (one_in(2))
-        scenario_hire(scenario_habits(), choose_duration_us());
+        operator_hire(operator_habits(), choose_duration_us());
 }
 
 static void freeze_worker(struct trainer *trainer, struct server *server UNUSED)
@@ -120,33 +135,51 @@ static void send_sigterm(struct server *server)
 static uint64_t step_to_keep(void)
 {
     const struct job_parts *first = server_job(world.servers[0]);
-    if (world.harmed || world.ended || !world.checkpoints || !first || !first->roster.queue ||
+    if (focus->harmed || focus->ended || !world.checkpoints || !first || !first->roster.queue ||
         first->roster.queue->rostered == 0)
         return 0;
-    uint64_t under_way = world.spec.async ? 2 * (uint64_t)world.started : 2;
+    uint64_t under_way = focus->spec.async ? 2 * (uint64_t)focus->started : 2;
     return first->roster.queue->next_step - min_u64(first->roster.queue->next_step, under_way);
+}
+
+static void note_steps_to_keep(uint64_t *steps)
+{
+    EACH_JOB()
+        steps[focus - world.jobs] = step_to_keep();
+}
+
+static void owe(const uint64_t *steps)
+{
+    EACH_JOB()
+        focus->owed_step = steps[focus - world.jobs];
 }
 
 static void terminate_shard(struct trainer *trainer UNUSED, struct server *server)
 {
-    uint64_t owed_step = step_to_keep();
+    uint64_t steps[SIM_JOBS] = {0};
+    note_steps_to_keep(steps);
     send_sigterm(server);
-    world.owed_step = owed_step;
+    owe(steps);
 }
 
 static void kill_workers(void)
 {
-    while (world.trainer_count > 0)
-        trainer_kill(world.trainers[0], false);
+    if (focus->over)
+        return;
+    while (focus->trainer_count > 0)
+        trainer_kill(focus->trainers[0], false);
     uint64_t down_us = choose_duration_us();
-    for (uint64_t i = between(1, min_u64(world.crew, 4)); i > 0; i--)
-        scenario_hire(scenario_habits(), down_us + below(20 * MS));
+    for (uint64_t i = between(1, min_u64(focus->crew, 4)); i > 0; i--)
+        operator_hire(operator_habits(), down_us + below(20 * MS));
 }
 
 static void kill_all(struct trainer *trainer UNUSED, struct server *server UNUSED)
 {
     harm("is killed", NULL);
-    kill_workers();
+    EACH_JOB() {
+        console_kill();
+        kill_workers();
+    }
     for (uint32_t i = 0; i < world.shard_count; i++) {
         if (world.servers[i])
             server_kill(world.servers[i], false, choose_duration_us());
@@ -158,28 +191,31 @@ static void kill_all(struct trainer *trainer UNUSED, struct server *server UNUSE
 /* As a batch system ends a job. Some programs die of their signal, wherever they are. */
 static void terminate_all(struct trainer *trainer UNUSED, struct server *server UNUSED)
 {
-    uint64_t owed_step = step_to_keep();
-    if (one_in(2))
-        kill_workers();
-    for (uint32_t i = 0; i < world.trainer_count; i++)
-        dismiss(world.trainers[i], NULL);
+    uint64_t steps[SIM_JOBS] = {0};
+    note_steps_to_keep(steps);
+    EACH_JOB() {
+        if (one_in(2))
+            kill_workers();
+        for (uint32_t i = 0; i < focus->trainer_count; i++)
+            dismiss(focus->trainers[i], NULL);
+    }
     for (uint32_t i = 0; i < world.shard_count; i++) {
         if (world.servers[i])
             send_sigterm(world.servers[i]);
     }
-    world.owed_step = owed_step;
+    owe(steps);
 }
 
 static void fill_disk(struct trainer *trainer UNUSED, struct server *server)
 {
     harm("has a full disk", &server->process);
-    world.disk_harmed = true;
+    harm_disks();
     world.full_until_us[server->index] = world.now_us + choose_duration_us();
 }
 
 static void damage_file(struct trainer *trainer, struct server *server)
 {
-    world.disk_harmed = true;
+    focus->disk_harmed = true;
     disk_damage_one();
     (one_in(2) ? kill_shard : kill_all)(trainer, server);
 }
@@ -188,8 +224,9 @@ static void lose_disk(struct trainer *trainer, struct server *server)
 {
     kill_shard(trainer, server);
     trace("FAULT: and loses its folder");
-    world.disk_harmed = true;
-    disk_lose_folder(server);
+    harm_disks();
+    EACH_JOB()
+        disk_lose_folder(server);
 }
 
 static void fail_reads(struct trainer *trainer, struct server *server)
@@ -201,12 +238,12 @@ static void fail_reads(struct trainer *trainer, struct server *server)
 
 static void restart(struct trainer *trainer UNUSED, struct server *server UNUSED)
 {
-    harm("is to be restarted", NULL);
+    harm("restarts its job", &focus->operator);
     if (one_in(2))
         kill_workers();
-    struct habits habits = scenario_habits();
+    struct habits habits = operator_habits();
     habits.restart = true;
-    scenario_hire(habits, below(20 * MS));
+    operator_hire(habits, below(20 * MS));
 }
 
 /* ---- A frame of one recovery that arrives after the next */
@@ -253,9 +290,9 @@ static void begin_delay(const struct straggler *straggler)
     struct server *other = world.servers[(straggler->receiver->index + 1) % world.shard_count];
     if (world.delay.type == MESSAGE_LINK && other && other != straggler->receiver)
         kill_shard(NULL, other);
-    for (uint32_t i = 0; i < world.trainer_count; i++) {
-        if (trainer_process(world.trainers[i]) == straggler->sender) {
-            (one_in(2) ? kill_worker : break_connection)(world.trainers[i], NULL);
+    for (uint32_t i = 0; i < focus->trainer_count; i++) {
+        if (trainer_process(focus->trainers[i]) == straggler->sender) {
+            (one_in(2) ? kill_worker : break_connection)(focus->trainers[i], NULL);
             break;
         }
     }
@@ -267,6 +304,7 @@ static void tend_delay(const struct straggler *straggler)
 {
     if (!straggler->socket)
         return;
+    focus = straggler->sender->job;
     if (!world.delay.arrival.serial)
         begin_delay(straggler);
     if (straggler->receiver->process.dead)
@@ -304,10 +342,10 @@ static void choose_style(void)
         world.faults_left = 1;
         world.fault_kinds = kind_of(one_in(5) ? terminate_shard : terminate_all);
         world.checkpoints = world.named_folder = true;
-    } else if (one_in(15) && world.crew <= 16) {
+    } else if (one_in(15) && focus->crew <= 16) {
         world.faults_left = 30;
-        world.spec.steps *= 3;
-        world.spec.total_samples *= 3;
+        focus->spec.steps *= 3;
+        focus->spec.total_samples *= 3;
     }
 }
 
@@ -321,15 +359,15 @@ void faults_choose(void)
         one_in(5) ? kind_of(join) | kind_of(dismiss) | kind_of(ask_for_values) : world.fault_kinds;
     world.faults_left = one_of(0, 1, 2, 3, 4, 6, 8, 12);
     choose_style();
-    world.fault_gap = one_of(30, 60, 150) * world.crew * world.shard_count;
+    world.fault_gap = one_of(30, 60, 150) * world.workers * world.shard_count;
     world.relapse_odds = one_of(0, 10, 40) * world.shard_count;
     world.events_to_fault = (uint32_t)below(2 * (uint64_t)world.fault_gap);
 }
 
 static bool is_recovering(void)
 {
-    for (uint32_t i = 0; world.harmed && i < world.trainer_count; i++) {
-        const struct client *client = trainer_client(world.trainers[i]);
+    for (uint32_t i = 0; focus->harmed && i < focus->trainer_count; i++) {
+        const struct client *client = trainer_client(focus->trainers[i]);
         if (client->member.phase >= PHASE_FETCHING && client->member.phase < PHASE_RUNNING &&
             client->joining.plan.verdict == PLAN_RESET)
             return true;
@@ -340,16 +378,17 @@ static bool is_recovering(void)
 bool faults_strike(uint64_t kind)
 {
     struct server *server = world.servers[below(world.shard_count)];
-    if (!server || world.trainer_count == 0)
+    if (!server || focus->trainer_count == 0)
         return false;
     world.calm_us = max_u64(world.calm_us, world.now_us);
-    faults[kind % COUNT_OF(faults)](world.trainers[below(world.trainer_count)], server);
+    faults[kind % COUNT_OF(faults)](focus->trainers[below(focus->trainer_count)], server);
     return true;
 }
 
 void faults_consider(void)
 {
     tend_delay(&world.straggler);
+    focus = &world.jobs[below(world.job_count)];
     if (world.faults_left == 0 ||
         (world.events_to_fault-- > 0 && !(one_in(world.relapse_odds) && is_recovering())))
         return;

@@ -57,7 +57,7 @@ int main(int argc, char **argv)
         fprintf(stderr, "usage: sim FIRST_SEED [COUNT [VERBOSITY]]\n");
         return 2;
     }
-    uint64_t first = numbers[0], count = numbers[1], most_workers = 0, most_shards = 0;
+    uint64_t first = numbers[0], count = numbers[1], shared = 0, most_workers = 0, most_shards = 0;
     sim_verbosity = (unsigned)numbers[2];
     mallopt(M_TRIM_THRESHOLD, 1 << 30);
     mallopt(M_MMAP_THRESHOLD, 1 << 24);
@@ -69,14 +69,16 @@ int main(int argc, char **argv)
         snprintf(epitaph, sizeof epitaph,
                  "seed %" PRIu64 " failed; replay it with: sim %" PRIu64 "\n", seed, seed);
         scenario_begin(seed, false);
-        most_workers = max_u64(most_workers, world.crew);
+        most_workers = max_u64(most_workers, world.workers);
+        shared += world.job_count > 1;
         most_shards = max_u64(most_shards, world.shard_count);
         while (scenario_advance())
             continue;
         scenario_end();
     }
-    printf("%" PRIu64 " seed%s passed, with up to %" PRIu64 " workers and %" PRIu64 " shards\n",
-           count, plural(count), most_workers, most_shards);
+    printf("%" PRIu64 " seed%s passed, %" PRIu64 " of them with several jobs, with up to %" PRIu64
+           " workers and %" PRIu64 " shards\n",
+           count, plural(count), shared, most_workers, most_shards);
     if (count >= ENOUGH_SEEDS && !report_cases()) {
         fprintf(stderr, "the seeds missed a case\n");
         return EXIT_FAILURE;

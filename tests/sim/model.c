@@ -4,38 +4,24 @@
 #include "proto/base/bf16.h"
 #include "psd/job/parts.h"
 
-static struct epoch *epochs;
-static struct version *all_versions[SIM_CHUNKS];
-
-void model_start(void)
-{
-    epochs = NULL;
-    memset(all_versions, 0, sizeof all_versions);
-    updates_start();
-}
-
-void model_stop(void)
-{
-    updates_stop();
-}
-
 struct epoch *model_epoch(uint64_t stamp)
 {
-    struct epoch *epoch = epochs;
+    struct epoch *epoch = focus->epochs;
     while (epoch && epoch->stamp != stamp)
         epoch = epoch->next;
     if (!epoch) {
         epoch = sim_alloc(sizeof *epoch);
         epoch->stamp = stamp;
-        epoch->next = epochs;
-        epochs = epoch;
+        epoch->job = focus;
+        epoch->next = focus->epochs;
+        focus->epochs = epoch;
     }
     return epoch;
 }
 
 struct epoch *model_epoch_of(struct point point)
 {
-    struct epoch *epoch = epochs;
+    struct epoch *epoch = focus->epochs;
     while (epoch && (epoch->start.job != point.job || epoch->start.generation != point.generation))
         epoch = epoch->next;
     return point.job ? epoch : NULL;
@@ -44,7 +30,7 @@ struct epoch *model_epoch_of(struct point point)
 unsigned model_job_count(void)
 {
     uint64_t job = 0;
-    for (const struct epoch *epoch = epochs; epoch; epoch = epoch->next) {
+    for (const struct epoch *epoch = focus->epochs; epoch; epoch = epoch->next) {
         if (job && epoch->start.job && epoch->start.job != job)
             return 2;
         job = job ? job : epoch->start.job;
@@ -68,8 +54,8 @@ struct version *version_add(struct epoch *epoch, uint32_t chunk, const struct ve
     }
     version->parent = parent;
     version->epoch = epoch;
-    version->older = all_versions[chunk];
-    all_versions[chunk] = epoch->chunks[chunk].newest = version;
+    version->older = focus->versions[chunk];
+    focus->versions[chunk] = epoch->chunks[chunk].newest = version;
     return version;
 }
 
@@ -93,13 +79,13 @@ static bool same_bits(float a, float b)
 
 static float as_sent(float value, uint32_t chunk)
 {
-    bool narrow = world.spec.wire && chunk_narrows(&world.layout->chunks[chunk]);
+    bool narrow = focus->spec.wire && chunk_narrows(&focus->layout->chunks[chunk]);
     return narrow ? bf16_to_float(bf16_from_float(value)) : value;
 }
 
 static bool holds(const struct version *version, uint32_t chunk, const float *values, bool exact)
 {
-    for (uint32_t i = 0; i < world.layout->chunks[chunk].count; i++) {
+    for (uint32_t i = 0; i < focus->layout->chunks[chunk].count; i++) {
         float value = version->arrays[0][i];
         if (!same_bits(values[i], exact ? value : as_sent(value, chunk)))
             return false;
@@ -130,8 +116,8 @@ void model_check_stored(const struct tensors *tensors, uint32_t index,
 
 static uint32_t initial_origin(uint32_t chunk, const float *values)
 {
-    const struct chunk *where = &world.layout->chunks[chunk];
-    for (uint32_t origin = 1; origin <= world.started; origin++) {
+    const struct chunk *where = &focus->layout->chunks[chunk];
+    for (uint32_t origin = 1; origin <= focus->started; origin++) {
         uint32_t i = 0;
         while (i < where->count && values[i] == model_initial(origin, where->offset + i))
             i++;
@@ -147,11 +133,12 @@ static uint32_t initial_origin(uint32_t chunk, const float *values)
  * only signs. */
 static const struct version *find_seed(uint64_t job, uint32_t chunk, const float *values)
 {
-    uint32_t count = world.layout->chunks[chunk].count, found = 0;
+    uint32_t count = focus->layout->chunks[chunk].count, found = 0;
     const struct version *source = NULL;
-    enum optimizer_kind kind = world.layout->chunks[chunk].updater.kind;
+    enum optimizer_kind kind = focus->layout->chunks[chunk].updater.kind;
     bool ambiguous = false, updated = false;
-    for (const struct version *version = all_versions[chunk]; version; version = version->older) {
+    for (const struct version *version = focus->versions[chunk]; version;
+         version = version->older) {
         uint32_t same = 0;
         for (uint32_t i = 0; i < count && version->epoch->start.job == job; i++)
             same |= (uint32_t)(same_bits(values[i], version->arrays[0][i]) ||
@@ -159,7 +146,7 @@ static const struct version *find_seed(uint64_t job, uint32_t chunk, const float
                     << i;
         if ((uint32_t)__builtin_popcount(same) == count) {
             bool coarse =
-                world.spec.wire || (updated && version->gradients && version->updates == 1);
+                focus->spec.wire || (updated && version->gradients && version->updates == 1);
             ambiguous |= coarse && source && source->epoch != version->epoch;
             updated |= version->gradients && kind != OPTIMIZER_SGD && kind != OPTIMIZER_ASSIGN;
             source = version;
@@ -176,14 +163,14 @@ static struct version *first_version(const struct server *server, struct epoch *
 {
     const struct job_parts *shard = server_job(server);
     uint32_t chunk = shard->generation.live->numbers[index];
-    const struct chunk *where = &world.layout->chunks[chunk];
+    const struct chunk *where = &focus->layout->chunks[chunk];
     const float *values = shard->generation.live->arrays[0] + where->shard_offset;
     const struct version *stored =
         shard->generation.restored.job ? disk_version(shard->generation.restored, chunk) : NULL;
     if (stored) /* an initial file has none */
         return version_add(epoch, chunk, stored);
-    if (server->epoch)
-        return version_add(epoch, chunk, server->epoch->chunks[chunk].newest);
+    if (tenancy_of(server)->epoch)
+        return version_add(epoch, chunk, tenancy_of(server)->epoch->chunks[chunk].newest);
     const struct version *parent = NULL;
     uint32_t origin = initial_origin(chunk, values);
     if (!origin || epoch->start.step > 0)
@@ -193,7 +180,7 @@ static struct version *first_version(const struct server *server, struct epoch *
     memcpy(version->arrays[0], values, where->count * sizeof *values);
     for (uint32_t i = 0; where->updater.kind == OPTIMIZER_ADAGRAD && i < where->count; i++)
         version->arrays[1][i] =
-            (float)spec_optimizer(&world.spec, world.spec.variables[where->variable]->group)
+            (float)spec_optimizer(&focus->spec, focus->spec.variables[where->variable]->group)
                 .initial_sum;
     version->updates = 0;
     version->origin = origin ? origin : version->origin;
@@ -222,37 +209,42 @@ static bool was_sound(const struct server *server)
 {
     for (uint32_t i = 0; i < world.shard_count; i++) {
         const struct server *other = world.servers[i];
-        if (other != server && (!other || other->epoch != server->epoch ||
-                                !roster_find(&server_job(other)->roster, server->worker)))
+        if (other != server &&
+            (!other || tenancy_of(other)->epoch != tenancy_of(server)->epoch ||
+             !roster_find(&server_job(other)->roster, tenancy_of(server)->worker)))
             return false;
     }
-    return server->epoch && server->worker;
+    return tenancy_of(server)->epoch && tenancy_of(server)->worker;
 }
 
 void model_watch(struct server *server)
 {
     const struct job_parts *shard = server_job(server);
-    if (world.unchecked || (server->epoch && server->epoch->stamp == shard->generation.stamp))
+    if (world.unchecked ||
+        (tenancy_of(server)->epoch && tenancy_of(server)->epoch->stamp == shard->generation.stamp))
         return;
     require(!shard->generation.stamp || !was_sound(server),
-            "shard %u breaks off a sound job under worker %u", server->index, server->worker);
+            "shard %u breaks off a sound job under worker %u", server->index,
+            tenancy_of(server)->worker);
     if (!generation_runs(&shard->generation)) {
-        struct point was = server->epoch ? server->epoch->start : (struct point){0};
+        struct point was =
+            tenancy_of(server)->epoch ? tenancy_of(server)->epoch->start : (struct point){0};
         /* A worker's values may replace those that an interrupted recovery has left. */
-        bool outdated =
-            was.generation > 1 && (was.step + 1 < shard->generation.start.step ||
-                                   (server->seeded && was.step == shard->generation.start.step));
-        require(!was.job || was.job != shard->generation.start.job || world.checkpoints || outdated,
+        bool outdated = was.generation > 1 &&
+                        (was.step + 1 < shard->generation.start.step ||
+                         (tenancy_of(server)->seeded && was.step == shard->generation.start.step));
+        require(!was.job || was.job != shard->generation.start.job || world.checkpoints ||
+                    outdated || ((world.tight || was.generation == 1) && !tenancy_of(server)->used),
                 "shard %u drops its values, and has no checkpoint", server->index);
-        server->epoch = NULL;
+        tenancy_of(server)->epoch = NULL;
         return;
     }
     struct epoch *epoch = model_epoch(shard->generation.stamp);
     epoch->start = shard->generation.start;
     for (uint32_t i = 0; i < shard->generation.live->chunk_count; i++)
         begin_history(server, epoch, i);
-    server->seeded = !server->epoch;
-    server->epoch = epoch;
+    tenancy_of(server)->seeded = !tenancy_of(server)->epoch;
+    tenancy_of(server)->epoch = epoch;
 }
 
 /* ---- Reading */
@@ -284,8 +276,8 @@ const struct version *model_read(const struct turn *turn, uint32_t chunk, const 
     if (world.unchecked)
         return NULL;
     const struct version *version =
-        world.spec.async || late ? find_version(turn->epoch, chunk, values, turn->worker == 0)
-                                 : version_at(turn->epoch, chunk, (uint64_t)turn->token.step);
+        focus->spec.async || late ? find_version(turn->epoch, chunk, values, turn->worker == 0)
+                                  : version_at(turn->epoch, chunk, (uint64_t)turn->token.step);
     require(version && holds(version, chunk, values, turn->worker == 0),
             "worker %u sees wrong or torn values of chunk %u in step %" PRId64, turn->worker, chunk,
             turn->token.step);
@@ -298,19 +290,19 @@ const struct version *model_read_final(struct epoch *epoch, uint32_t chunk, cons
     if (world.unchecked)
         return NULL;
     /* In async mode, a gradient of a worker that was given up may still be on its way. */
-    const struct version *version = world.spec.async && world.harmed
+    const struct version *version = focus->spec.async && focus->harmed
                                         ? find_version(epoch, chunk, values, true)
                                         : version_at(epoch, chunk, UINT64_MAX);
     require(version && holds(version, chunk, values, true) &&
-                (world.spec.async || version->number <= step),
+                (focus->spec.async || version->number <= step),
             "a worker's final values of chunk %u are wrong", chunk);
     return version;
 }
 
 void model_check_exported(struct epoch *epoch, uint32_t chunk, const float *values, uint64_t step)
 {
-    const struct version *version = world.spec.async ? find_version(epoch, chunk, values, true)
-                                                     : version_at(epoch, chunk, step);
+    const struct version *version = focus->spec.async ? find_version(epoch, chunk, values, true)
+                                                      : version_at(epoch, chunk, step);
     require(version && holds(version, chunk, values, true),
             "the export of chunk %u is not of step %" PRIu64, chunk, step);
 }
@@ -320,9 +312,9 @@ const struct version *model_snapshot(struct epoch *epoch, const struct tensors *
 {
     uint32_t chunk = tensors->numbers[index];
     const struct version *version = epoch->chunks[chunk].newest;
-    if (!world.spec.async)
+    if (!focus->spec.async)
         version = version_at(epoch, chunk, tensors->part.point.step);
-    while (world.spec.async && version && !is_stored(tensors, index, version))
+    while (focus->spec.async && version && !is_stored(tensors, index, version))
         version = version->parent;
     model_check_stored(tensors, index, version);
     return version;
@@ -333,7 +325,7 @@ const struct version *model_snapshot(struct epoch *epoch, const struct tensors *
 void model_use(struct turn *turn)
 {
     require(world.unchecked || turn->used || samples_add(turn->epoch->used, &turn->token) ||
-                world.harmed,
+                focus->harmed,
             "samples from %" PRId64 " are trained on twice", turn->token.first_sample);
     turn->used = true;
 }
@@ -341,8 +333,8 @@ void model_use(struct turn *turn)
 void model_check_end(const struct epoch *epoch, uint64_t position)
 {
     /* A job that is counted in steps may have none left for a slice that was handed back. */
-    if (world.unchecked || world.harmed || world.spec.aggregate ||
-        (!world.spec.total_samples && world.left_early))
+    if (world.unchecked || focus->harmed || focus->spec.aggregate ||
+        (!focus->spec.total_samples && focus->left_early))
         return;
     for (uint64_t i = epoch->start.position; i < min_u64(position, SIM_SAMPLES); i++)
         require(epoch->used[i / 64] >> i % 64 & 1, "sample %" PRIu64 " is lost without a fault", i);

@@ -44,11 +44,6 @@ struct version {
     float arrays[MAX_TENSOR_ARRAYS][SIM_CHUNK_ELEMENTS];
 };
 
-void model_start(void);
-
-/* The end of a seed, with its last checks. */
-void model_stop(void);
-
 /* Notices when the shard has begun a generation, and checks what that starts from. */
 void model_watch(struct server *server);
 
@@ -116,6 +111,7 @@ int errand_run(const struct errand *errand, struct client *client, struct error 
 
 struct epoch {
     struct epoch *next;
+    struct sim_job *job;
     uint64_t stamp;
     struct point start;
     uint32_t origin;

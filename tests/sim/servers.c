@@ -13,10 +13,14 @@ static void on_lane(struct shard_host *host UNUSED, uint32_t lane UNUSED, void (
 
 const struct job_parts *server_job(const struct server *server)
 {
-    return server ? job_parts(shard_find(server->shard, DEFAULT_JOB)) : NULL;
+    static const struct job_parts unknown;
+    if (!server)
+        return NULL;
+    const struct job *job = shard_find(server->shard, focus->name);
+    return job ? job_parts(job) : &unknown;
 }
 
-uint64_t world_step(void)
+uint64_t focus_step(void)
 {
     const struct job_parts *first = server_job(world.servers[0]);
     return first && first->roster.queue ? first->roster.queue->next_step : 0;
@@ -35,6 +39,7 @@ static bool has_attached(const struct roster *roster, const struct process *proc
 static struct channel *move(struct shard_host *host, uint32_t lane UNUSED, struct channel *channel)
 {
     const struct server *server = CONTAINER_OF(host, struct server, host);
+    focus = wire_peer(channel)->job;
     require(world.garbled || has_attached(&server_job(server)->roster, wire_peer(channel)),
             "%s gives %s the data connection of another worker", server->process.name,
             wire_peer(channel)->name);
@@ -50,10 +55,14 @@ static void leave(struct shard_host *host, int status)
 {
     struct server *server = CONTAINER_OF(host, struct server, host);
     trace("%s exits with %d", server->process.name, status);
-    require(world.harmed ||
-                (status == 0 ? server_job(server)->generation.ended[0].job != 0 : world.left_early),
-            "%s exits for no reason, with %d", server->process.name, status);
-    world.harmed |= status != 0;
+    bool explained = false;
+    EACH_JOB() {
+        explained |= focus->harmed ||
+                     (status == 0 ? focus->ended || server_job(server)->generation.ended[0].job
+                                  : focus->left_early);
+        focus->harmed |= status != 0 && focus->left_early;
+    }
+    require(explained, "%s exits for no reason, with %d", server->process.name, status);
     timer_arm(&server->exit, 0);
 }
 
@@ -92,12 +101,56 @@ static uint32_t any_worker(const struct roster *roster)
     return 0;
 }
 
+/* Whatever a job leaks is missing for all the others. */
+static void check_budget(const struct server *server)
+{
+    const struct budget *budget = job_parts(shard_find(server->shard, DEFAULT_JOB))->env.budget;
+    uint64_t bytes = 0;
+    uint32_t seats = 0, workers = 0, links = 0, ends = 0;
+    bool copies = false;
+    EACH_JOB() {
+        const struct job_parts *job = server_job(server);
+        bytes += job->generation.memory_bytes;
+        workers += job->roster.trainers;
+        copies |= job->snapshots.filling || job->fetches.first || job->files.saves;
+        EACH_SESSION(session, &job->sessions)
+            seats += session->has_seat;
+        links += job->roster.count * job->lanes.count; /* until a lane's loss is heard */
+    }
+    for (const struct end *end = server->process.ends; end; end = end->next)
+        ends++;
+    require(budget->job_bytes == bytes && bytes <= budget->max_bytes &&
+                (copies || budget->copy_bytes == 0),
+            "%s miscounts its memory", server->process.name);
+    require(budget->seats == seats && budget->workers == workers &&
+                budget->connections <= ends + links,
+            "%s miscounts its connections", server->process.name);
+}
+
 static void on_settled(struct process *process)
 {
     struct server *server = CONTAINER_OF(process, struct server, process);
-    world.ended |= server_job(server)->generation.ended[0].job != 0;
-    model_watch(server);
-    server->worker = any_worker(&server_job(server)->roster);
+    EACH_JOB() {
+        focus->ended |= server_job(server)->generation.ended[0].job != 0;
+        model_watch(server);
+        tenancy_of(server)->worker = any_worker(&server_job(server)->roster);
+        tenancy_of(server)->used =
+            tenancy_of(server)->epoch && (tenancy_of(server)->used || tenancy_of(server)->worker);
+    }
+    if (one_in(16))
+        check_budget(server);
+}
+
+static uint64_t choose_memory(struct shard_config config)
+{
+    double most = 0, bytes = 0;
+    struct error error;
+    config.max_bytes = one_of(16, 1024, 1024) * MIB; /* the first has no room for a copy */
+    EACH_JOB() {
+        generation_measure(&config, &focus->spec, &bytes, &error);
+        most = bytes > most ? bytes : most;
+    }
+    return world.tight ? (uint64_t)most + 1 : config.max_bytes;
 }
 
 void server_start(uint32_t index)
@@ -119,7 +172,6 @@ void server_start(uint32_t index)
         .timeout_ms = world.timeout_ms,
         .max_connections = 4096,
         .step_timeout_ms = sim_step_timeout_ms(),
-        .max_bytes = one_of(16, 1024, 1024) * MIB, /* the first has no room for a copy */
         .exit_when_done = world.exit_when_done,
         .checkpoint_steps = world.checkpoint_steps,
         .checkpoints_early = !world.named_folder,
@@ -129,8 +181,9 @@ void server_start(uint32_t index)
         .now_ns = now_ns,
         .log = &process->log,
         .host = &server->host,
-        .disk = world.checkpoints ? &server->disk.requests : NULL,
+        .disk = world.checkpoints ? &server->disk : NULL,
     };
+    config.max_bytes = choose_memory(config);
     trace("%s starts with %u lanes", process->name, config.lane_count);
     server->shard = shard_create(&config, world.now_us / MS);
     if (!server->shard)

@@ -1,5 +1,5 @@
-/* A seeded simulation of a whole job: the real shard and client cores, in shells that are made of
- * nothing but a heap of timers. docs/testing.md says what it does and checks.
+/* A seeded simulation of jobs on one cluster: the real shard and client cores, in shells that are
+ * made of nothing but a heap of timers. docs/testing.md says what it does and checks.
  *
  *   clock.c     timers, chance, logs and the memory of one seed
  *   wire.c      byte streams between channels
@@ -13,7 +13,8 @@
  *   model.c     what every chunk must hold (model.h)
  *   updates.c   gradients, and the check of each update
  *   faults.c    what goes wrong
- *   scenario.c  the job, and an operator who sees it to its end */
+ *   scenario.c  the cluster and the jobs of a seed
+ *   operator.c  who sees a job to its end */
 #ifndef PSD_TESTS_SIM_H
 #define PSD_TESTS_SIM_H
 
@@ -27,8 +28,9 @@
 #include "psd/shard/shard.h"
 
 #define MS ((uint64_t)1000) /* the clock counts microseconds */
+#define SIM_JOBS 4
 #define SIM_SHARDS 8
-#define SIM_TRAINERS 320 /* at a time */
+#define SIM_TRAINERS 320 /* of a job, at a time */
 #define SIM_VARIABLES 6
 #define SIM_GROUPS 3
 #define SIM_CHUNKS 24
@@ -39,6 +41,7 @@
 
 struct process {
     char name[24];
+    struct sim_job *job; /* NULL for a shard */
     bool dead;
     uint64_t thaw_us, logged_us;
     struct log log;
@@ -46,7 +49,8 @@ struct process {
     void (*settled)(struct process *process); /* after its channels have been served; may be NULL */
 };
 
-/* It fires when its owner is not frozen, and never once that is dead. */
+/* It fires when its owner is not frozen, and never once that is dead. The owner's job then has the
+ * focus. */
 struct timer {
     void (*fire)(struct timer *timer);
     struct process *owner;   /* may be NULL */
@@ -62,6 +66,7 @@ void clock_advance(void);
 /* A timer that is armed already keeps the earlier time. */
 void timer_arm(struct timer *timer, uint64_t delay_us);
 
+/* It belongs to the job in focus. */
 void process_init(struct process *process, const char *kind, unsigned number);
 
 /* Zeroed, and freed when the seed ends. */
@@ -119,6 +124,9 @@ extern unsigned sim_verbosity;
     X(MISSED_END, "workers told of an end that they missed", "while this worker was away")         \
     X(LATE_LINK, "Links that came in a later generation", NULL)                                    \
     X(LATE_RESET, "Resets that came after another leader's", NULL)                                 \
+    X(SPARED, "jobs that ran unharmed beside a harmed one", NULL)                                  \
+    X(CROWDED_OUT, "jobs refused for the memory of others", "other jobs hold")                     \
+    X(STAYED, "shards that stayed for other jobs", "staying for the other jobs")                   \
     X(REMINDER, "long waits explained", " s): ")
 
 enum sim_case {
@@ -190,10 +198,15 @@ bool mapping_release(struct mapping *mapping);
 
 /* ---- servers.c and disk.c */
 
-struct disk {
-    struct shard_disk requests;
-    struct task *first, *last;
+/* What a shard has of one job. */
+struct tenancy {
+    struct task *first, *last; /* for the disk */
     struct timer timer;
+    struct sim_job *job;
+    struct epoch *epoch; /* the model's view of its generation, while it has values */
+    bool seeded;         /* that did not keep the values of the one before */
+    bool used;           /* by a worker, since they were seeded or read */
+    uint32_t worker;     /* one that it had after its last event, or 0 */
 };
 
 struct server {
@@ -201,21 +214,21 @@ struct server {
     struct shard_host host;
     struct shard *shard;
     uint32_t index;
-    struct disk disk;
+    struct shard_disk disk;
     struct timer tick, poll, exit;
     char local_address[16];
-    struct epoch *epoch; /* the model's view of its generation, while it has values */
-    bool seeded;         /* that did not keep the values of the one before */
-    uint32_t worker;     /* one that it had after its last event, or 0 */
+    struct tenancy tenancies[SIM_JOBS];
 };
+
+#define tenancy_of(server) (&(server)->tenancies[focus - world.jobs])
 
 void server_start(uint32_t index);
 
-/* NULL if `server` is. */
+/* NULL if `server` is. Zeros if it does not know the job. */
 const struct job_parts *server_job(const struct server *server);
 
 /* The next that shard 0 gives out, or 0. */
-uint64_t world_step(void);
+uint64_t focus_step(void);
 
 /* It starts again after `down_us`. */
 void server_kill(struct server *server, bool silently, uint64_t down_us);
@@ -271,7 +284,7 @@ enum console_command {
     CONSOLE_STOP,
 };
 
-/* One runs at a time. */
+/* One runs at a time for each job. */
 void console_start(enum console_command command);
 void console_kill(void);
 
@@ -313,17 +326,47 @@ void faults_consider(void);
 
 /* ---- scenario.c */
 
+/* One named job, with all that is known of it. A fault harms only the jobs that it touches, so the
+ * others are held to every guarantee of a quiet run. */
+struct sim_job {
+    const char *name;
+    Pb__Job spec;
+    struct layout layouts[SIM_SHARDS + 1];
+    const struct layout *layout; /* over the present number of shards */
+    uint32_t crew;
+
+    struct trainer *trainers[SIM_TRAINERS];
+    uint32_t trainer_count, started;
+    struct console *console;
+    struct file *files;
+    struct epoch *epochs;
+    struct version *versions[SIM_CHUNKS];
+
+    bool lost_folder, disk_harmed;
+    bool harmed;        /* by more than joins and polite leaves */
+    bool ended;         /* it has, for all that its user knows */
+    bool left_early;    /* a worker has */
+    uint64_t owed_step; /* after a SIGTERM and no other fault, a checkpoint has at least this */
+    bool needs_restart, restarted;
+
+    struct process operator;
+    struct timer rounds;
+    uint32_t hires, encores, idle_rounds;
+    bool over;
+};
+
 struct world {
     uint64_t seed, now_us, random;
     bool garbled;   /* a test has put nonsense into a worker's connection */
     bool unchecked; /* a fuzzer speaks for a member of the job, so no guarantee holds */
 
-    /* The job and its cluster. */
-    Pb__Job spec;
-    const struct layout *layout; /* over the present number of shards */
-    uint32_t shard_count, crew;
+    struct sim_job jobs[SIM_JOBS];
+    uint32_t job_count, workers;
+
+    uint32_t shard_count;
     uint32_t timeout_ms, checkpoint_steps, checkpoint_ms;
     bool checkpoints, named_folder, shared_folder, exit_when_done;
+    bool tight; /* a shard has just the memory for the largest job */
     uint32_t latency_us, compute_us, disk_us, buffer_bytes;
     uint32_t split_odds, mapped_odds, abstain_odds, infinite_odds, own_rate_odds; /* 0: never */
     uint32_t errand_odds;
@@ -331,34 +374,37 @@ struct world {
     struct server *servers[SIM_SHARDS]; /* NULL while down */
     struct timer revivals[SIM_SHARDS];
     uint64_t full_until_us[SIM_SHARDS], unreadable_until_us[SIM_SHARDS];
-    struct trainer *trainers[SIM_TRAINERS];
-    uint32_t trainer_count, started;
-    struct file *files;
-    bool lost_folder, disk_harmed;
 
     uint32_t fault_kinds, faults_left, fault_gap, events_to_fault;
     uint32_t relapse_odds; /* of a fault at each event of a recovery */
     uint64_t calm_us;      /* when the last fault is over */
     struct straggler straggler;
     struct delay delay;
-    bool harmed;        /* by more than joins and polite leaves */
-    bool ended;         /* the job has, for all that its user knows */
-    bool left_early;    /* a worker has */
-    uint64_t owed_step; /* after a SIGTERM and no other fault, a checkpoint has at least this */
-    bool needs_restart, restarted;
     bool over;
 };
 
 extern struct world world;
 
+/* The job that the present event is about. Every function here acts on that one. */
+extern struct sim_job *focus;
+
+/* Gives each job the focus in turn, and then gives it back. */
+#define EACH_JOB()                                                                                 \
+    for (struct sim_job *outer = focus, *each = world.jobs;                                        \
+         (focus = each < world.jobs + world.job_count ? each : outer),                             \
+                        each < world.jobs + world.job_count;                                       \
+         each++)
+
+void focus_on(const char *name);
+
 /* A crowd's rosters and slices take seconds to cross the slowest wires. */
 static inline uint64_t sim_step_timeout_ms(void)
 {
-    return (world.crew > 32 ? 30000 : 2000) + 2 * (uint64_t)world.timeout_ms;
+    return (world.workers > 32 ? 30000 : 2000) + 2 * (uint64_t)world.timeout_ms;
 }
 
-/* `small` keeps to a few workers and steps, and has no faults. Its first worker stays to the end,
- * and the job may be changed before the first event. */
+/* `small` keeps to one job of a few workers and steps, and has no faults. Its first worker stays to
+ * the end, and the job may be changed before the first event. */
 void scenario_begin(uint64_t seed, bool small);
 
 /* One event. Returns false when the seed is over. */
@@ -367,11 +413,15 @@ void scenario_end(void);
 
 void scenario_set_shards(uint32_t count);
 
+/* ---- operator.c */
+
+void operator_start(void);
+
 /* Starts a worker after a while. */
-void scenario_hire(struct habits habits, uint64_t delay_us);
-struct habits scenario_habits(void);
+void operator_hire(struct habits habits, uint64_t delay_us);
+struct habits operator_habits(void);
 
 /* A call has failed. That is right only if nothing else could be done. */
-void scenario_judge_refusal(const struct client *client, int code, const char *reason);
+void operator_judge_refusal(const struct client *client, int code, const char *reason);
 
 #endif

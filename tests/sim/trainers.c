@@ -86,10 +86,10 @@ static void check_plan(const struct trainer *trainer)
     for (uint32_t i = 0; i < world.shard_count; i++) {
         keeps_all &= trainer->client->joining.views[i].source == PB__SOURCE__KEEP;
         holds |= trainer->client->joining.views[i].point.job == plan->point.job;
-        tidying |= world.servers[i] && world.servers[i]->disk.first;
+        tidying |= world.servers[i] && tenancy_of(world.servers[i])->first;
     }
-    bool spared = !world.named_folder && spec_is_in_values(&world.spec); /* a rollback */
-    bool discarded = tidying && world.restarted; /* its files are being set aside */
+    bool spared = !world.named_folder && spec_is_in_values(&focus->spec); /* a rollback */
+    bool discarded = tidying && focus->restarted; /* its files are being set aside */
     require(!newest.job || keeps_all || discarded ||
                 (spared && !point_before(trainer->client->member.point, newest)) ||
                 (plan->restored.job && !point_before(plan->restored, newest)),
@@ -105,15 +105,15 @@ static void check_plan(const struct trainer *trainer)
                 !disk_newest(0, trainer->claimed_us).job,
             "%s starts afresh beside a checkpoint", trainer->process.name);
     require(!world.named_folder ||
-                (plan->point.step >= world.owed_step && (plan->restored.job || !world.owed_step)),
-            "SIGTERM left no checkpoint of step %" PRIu64 " or later", world.owed_step);
-    uint64_t slack = world.spec.async ? 2 * (uint64_t)world.started : 2;
+                (plan->point.step >= focus->owed_step && (plan->restored.job || !focus->owed_step)),
+            "SIGTERM left no checkpoint of step %" PRIu64 " or later", focus->owed_step);
+    uint64_t slack = focus->spec.async ? 2 * (uint64_t)focus->started : 2;
     require(!plan->state_lost || plan->point.step <= trainer->client->member.point.step + slack ||
                 world.now_us > trainer->connected_us + 900 * MS,
             "%s seeds a shard with old values, and gives no other worker the chance",
             trainer->process.name);
-    require(!plan->state_lost || !world.checkpoints || spec_is_in_values(&world.spec) ||
-                world.disk_harmed || world.restarted || plan->point.step == 0,
+    require(!plan->state_lost || !world.checkpoints || spec_is_in_values(&focus->spec) ||
+                focus->disk_harmed || focus->restarted || plan->point.step == 0,
             "%s seeds a shard whose optimizer state should be in a checkpoint",
             trainer->process.name);
     sim_cases[CASE_REDEAL] += plan->foreign_parts > 0;
@@ -155,7 +155,7 @@ static bool is_member(const struct trainer *trainer, const struct turn *turn)
 
 static void take_buffers(struct trainer *trainer, uint32_t variable)
 {
-    const struct extent *extent = &world.layout->variables[variable];
+    const struct extent *extent = &focus->layout->variables[variable];
     memcpy(trainer->seen + extent->offset, trainer->arenas.values + extent->offset,
            extent->count * sizeof(float));
     for (uint64_t i = 0; i < extent->count; i++)
@@ -165,7 +165,7 @@ static void take_buffers(struct trainer *trainer, uint32_t variable)
 
 static void give_buffers(struct trainer *trainer, uint32_t variable)
 {
-    const struct extent *extent = &world.layout->variables[variable];
+    const struct extent *extent = &focus->layout->variables[variable];
     require(!trainer->held[variable] ||
                 memcmp(trainer->seen + extent->offset, trainer->arenas.values + extent->offset,
                        extent->count * sizeof(float)) == 0,
@@ -176,16 +176,16 @@ static void give_buffers(struct trainer *trainer, uint32_t variable)
 
 static void read_variable(struct trainer *trainer, uint32_t variable, bool final)
 {
-    const struct extent *extent = &world.layout->variables[variable];
+    const struct extent *extent = &focus->layout->variables[variable];
     const struct turn *turn = trainer->turn;
     bool stale = client_is_stale(trainer->client), member = is_member(trainer, turn);
-    require(!stale || world.harmed || world.spec.aggregate, "%s is left behind without a fault",
+    require(!stale || focus->harmed || focus->spec.aggregate, "%s is left behind without a fault",
             trainer->process.name);
-    require(!stale || !member || world.spec.aggregate,
+    require(!stale || !member || focus->spec.aggregate,
             "step %" PRId64 " closed without %s, which is on its roster", turn->token.step,
             trainer->process.name);
     for (uint32_t i = extent->first_chunk; i < extent->first_chunk + extent->chunk_count; i++) {
-        const float *values = trainer->arenas.values + world.layout->chunks[i].offset;
+        const float *values = trainer->arenas.values + focus->layout->chunks[i].offset;
         const struct gradient *pending = trainer->pending[i];
         trainer->pending[i] = NULL;
         if (stale && (final || !member))
@@ -205,13 +205,14 @@ static void read_variable(struct trainer *trainer, uint32_t variable, bool final
 
 static void check_staleness(const struct trainer *trainer)
 {
-    for (uint32_t i = 0; world.spec.max_staleness && !world.harmed && i < world.trainer_count;
+    for (uint32_t i = 0; focus->spec.max_staleness && !focus->harmed && i < focus->trainer_count;
          i++) {
-        const struct trainer *other = world.trainers[i];
-        bool together = other->habits.quorum == world.crew && trainer->habits.quorum == world.crew;
+        const struct trainer *other = focus->trainers[i];
+        bool together =
+            other->habits.quorum == focus->crew && trainer->habits.quorum == focus->crew;
         require(!together || other->doing != PULLING || other->client->controls.rosters > 1 ||
-                    other->turn->epoch != trainer->turn->epoch || world.started > world.crew ||
-                    trainer->steps < other->steps + world.spec.max_staleness,
+                    other->turn->epoch != trainer->turn->epoch || focus->started > focus->crew ||
+                    trainer->steps < other->steps + focus->spec.max_staleness,
                 "%s is too far ahead of %s", trainer->process.name, other->process.name);
     }
 }
@@ -239,10 +240,10 @@ static int next_step(struct trainer *trainer, struct error *error)
     trace("%s (worker %u) %s %" PRId64 ", rank %d of %d, samples %" PRId64 "+%" PRId64,
           trainer->process.name, turn->worker, result == LW_DONE ? "is done at" : "has step",
           token.step, token.rank, token.world, token.first_sample, token.samples);
-    require(world.harmed || token.joins == 1, "%s joins again without a fault",
+    require(focus->harmed || token.joins == 1, "%s joins again without a fault",
             trainer->process.name);
     if (result == LW_DONE) {
-        world.ended = true;
+        focus->ended = true;
         if (!trainer->habits.observer)
             model_check_end(turn->epoch, (uint64_t)token.position);
     }
@@ -253,8 +254,8 @@ static int next_step(struct trainer *trainer, struct error *error)
                 (!trainer->spec.total_samples ||
                  (uint64_t)(token.first_sample + token.samples) <= trainer->spec.total_samples),
             "%s has a token beyond the job", trainer->process.name);
-    require(world.spec.async || !before || !is_member(trainer, before) ||
-                (world.spec.aggregate || world.spec.total_samples
+    require(focus->spec.async || !before || !is_member(trainer, before) ||
+                (focus->spec.aggregate || focus->spec.total_samples
                      ? token.step > before->token.step
                      : token.step == before->token.step + 1),
             "%s skips or repeats a step", trainer->process.name);
@@ -330,14 +331,14 @@ static int push(struct trainer *trainer, struct error *error)
     if (!trainer->held[variable])
         read_variable(trainer, variable, false);
     give_buffers(trainer, variable);
-    const struct extent *extent = &world.layout->variables[variable];
+    const struct extent *extent = &focus->layout->variables[variable];
     bool counts = !client_is_stale(trainer->client), finite = !one_in(world.infinite_odds);
     trainer->turn->broken |= !finite;
     for (uint32_t i = extent->first_chunk; counts && i < extent->first_chunk + extent->chunk_count;
          i++)
         trainer->pending[i] =
             model_push(trainer->turn, i, trainer->bases[i],
-                       trainer->arenas.gradients + world.layout->chunks[i].offset);
+                       trainer->arenas.gradients + focus->layout->chunks[i].offset);
     if (counts && !trainer->turn->broken)
         model_use(trainer->turn);
     client_end_push(trainer->client, variable, finite);
@@ -346,11 +347,11 @@ static int push(struct trainer *trainer, struct error *error)
 
 static int leave(struct trainer *trainer, struct error *error)
 {
-    world.left_early |= !trainer->client->steps.done;
+    focus->left_early |= !trainer->client->steps.done;
     int result = client_leave(trainer->client, trainer->doing == FINISHING, error);
     if (result != LW_OK)
         return result;
-    for (uint32_t i = 0; i < SIM_CHUNKS && trainer->doing == FINISHING && !world.harmed; i++) {
+    for (uint32_t i = 0; i < SIM_CHUNKS && trainer->doing == FINISHING && !focus->harmed; i++) {
         if (trainer->pending[i])
             model_check_counted(trainer->pending[i], NULL);
     }
@@ -392,7 +393,7 @@ static void on_loop(struct timer *timer)
             trainer->waiting_since_us = 0;
     } while (result == LW_OK && !one_in(3));
     if (result < 0)
-        scenario_judge_refusal(trainer->client, result, error.text);
+        operator_judge_refusal(trainer->client, result, error.text);
     if (result < 0 || result == LW_DONE) {
         trace("%s exits: %s", trainer->process.name, result < 0 ? error.text : "done");
         trainer_kill(trainer, false);
@@ -420,8 +421,8 @@ void trainer_check_wait(struct trainer *trainer)
 static const float **make_initial(uint32_t number)
 {
     const float **initial = sim_alloc(SIM_VARIABLES * sizeof *initial);
-    for (uint32_t i = 0; i < world.layout->variable_count; i++) {
-        const struct extent *extent = &world.layout->variables[i];
+    for (uint32_t i = 0; i < focus->layout->variable_count; i++) {
+        const struct extent *extent = &focus->layout->variables[i];
         float *values = sim_alloc(extent->count * sizeof *values);
         for (uint64_t k = 0; k < extent->count; k++)
             values[k] = model_initial(number, extent->offset + k);
@@ -446,34 +447,34 @@ static struct address *list_shards(void)
 
 struct trainer *trainer_start(struct habits habits)
 {
-    struct trainer *trainer = world.trainers[world.trainer_count++] = sim_alloc(sizeof *trainer);
+    struct trainer *trainer = focus->trainers[focus->trainer_count++] = sim_alloc(sizeof *trainer);
     struct process *process = &trainer->process;
-    trainer->number = ++world.started;
+    trainer->number = ++focus->started;
     process_init(process, "trainer", trainer->number);
     process->settled = on_settled;
     trainer->host = (struct client_host){.dial = dial, .renew_arenas = renew_arenas};
     trainer->poll = (struct timer){.fire = on_poll, .owner = process};
     trainer->loop = (struct timer){.fire = on_loop, .owner = process};
     trainer->habits = habits;
-    world.restarted |= habits.restart;
+    focus->restarted |= habits.restart;
     trainer->slowness = one_of(1, 1, 1, 2, 8);
     trainer->own_rate = one_in(world.own_rate_odds);
-    trainer->spec = world.spec;
+    trainer->spec = focus->spec;
     trainer->seen = sim_alloc(SIM_CHUNKS * SIM_CHUNK_ELEMENTS * sizeof(float));
     bool shares = world.mapped_odds && !one_in(4);
     struct error error;
-    if (arenas_create(&trainer->arenas, world.layout->arena_bytes, shares, &error) < 0)
+    if (arenas_create(&trainer->arenas, focus->layout->arena_bytes, shares, &error) < 0)
         sim_fail("%s", error.text);
     struct client_config config = {
         .spec = &trainer->spec,
-        .layout = world.layout,
+        .layout = focus->layout,
         .addresses = list_shards(),
         .values = trainer->arenas.values,
         .gradients = trainer->arenas.gradients,
         .initial = make_initial(trainer->number),
         .tunings = trainer->tunings,
         .name = process->name,
-        .job = DEFAULT_JOB,
+        .job = focus->name,
         .samples = between(1, 4),
         .quorum = habits.quorum,
         .restart = habits.restart,
@@ -505,9 +506,9 @@ void trainer_kill(struct trainer *trainer, bool silently)
     mapping_release(trainer->mapping);
     arenas_free(&trainer->arenas);
     uint32_t at = 0;
-    while (world.trainers[at] != trainer)
+    while (focus->trainers[at] != trainer)
         at++;
-    world.trainers[at] = world.trainers[--world.trainer_count];
+    focus->trainers[at] = focus->trainers[--focus->trainer_count];
 }
 
 void trainer_dismiss(struct trainer *trainer)

@@ -5,7 +5,7 @@
 
 static bool may_put(const struct client *client, const struct errand *errand)
 {
-    const struct extent *extent = &world.layout->variables[errand->variable];
+    const struct extent *extent = &focus->layout->variables[errand->variable];
     bool may =
         !client->config.observer && client->requests.token.step < steps_opening(&client->steps);
     for (uint32_t i = 0; may && !world.unchecked && i < extent->chunk_count; i++) {
@@ -20,33 +20,33 @@ bool errand_choose(struct errand *errand, const struct client *client)
     if (!one_in(world.errand_odds))
         return false;
     errand->put = !client->steps.done && may_put(client, errand);
-    return errand->put || (world.spec.variables[errand->variable]->kind == VARIABLE_TRAINED &&
+    return errand->put || (focus->spec.variables[errand->variable]->kind == VARIABLE_TRAINED &&
                            (!client->steps.done || client->config.keeps_state));
 }
 
 /* Where the chunk lies in an array of its variable. */
 static uint64_t start_of(const struct chunk *chunk)
 {
-    return chunk->offset - world.layout->variables[chunk->variable].offset;
+    return chunk->offset - focus->layout->variables[chunk->variable].offset;
 }
 
 static struct transfer *make_transfer(const struct errand *errand)
 {
-    const struct extent *extent = &world.layout->variables[errand->variable];
-    bool trained = world.spec.variables[errand->variable]->kind == VARIABLE_TRAINED;
+    const struct extent *extent = &focus->layout->variables[errand->variable];
+    bool trained = focus->spec.variables[errand->variable]->kind == VARIABLE_TRAINED;
     struct transfer *transfer = transfer_create(&(struct transfer){
         .variable = errand->variable,
         .put = errand->put,
         .has_value = errand->put,
         .has_state = trained,
         .elements = extent->count,
-        .array_count = errand->put + spec_updater(&world.spec, errand->variable).arrays,
+        .array_count = errand->put + spec_updater(&focus->spec, errand->variable).arrays,
     });
     if (!transfer)
         sim_fail("out of memory");
     memset(transfer->arrays, 0, transfer->array_count * extent->count * sizeof(float));
     for (uint32_t i = 0; errand->put && !world.unchecked && i < extent->chunk_count; i++) {
-        const struct chunk *chunk = &world.layout->chunks[extent->first_chunk + i];
+        const struct chunk *chunk = &focus->layout->chunks[extent->first_chunk + i];
         for (unsigned a = 0; a < transfer->array_count; a++)
             memcpy(transfer_array(transfer, a) + start_of(chunk),
                    errand->bases[extent->first_chunk + i]->arrays[a], chunk->count * sizeof(float));
@@ -56,7 +56,7 @@ static struct transfer *make_transfer(const struct errand *errand)
 
 static bool has_state_of(struct transfer *got, uint32_t number, const struct version *version)
 {
-    const struct chunk *chunk = &world.layout->chunks[number];
+    const struct chunk *chunk = &focus->layout->chunks[number];
     bool same = version->updates <= got->updates;
     for (unsigned i = 0; same && i < got->array_count; i++)
         same = memcmp(transfer_array(got, i) + start_of(chunk), version->arrays[i + 1],
@@ -66,7 +66,7 @@ static bool has_state_of(struct transfer *got, uint32_t number, const struct ver
 
 static void check_got(const struct errand *errand, struct transfer *got, bool exact)
 {
-    const struct extent *extent = &world.layout->variables[errand->variable];
+    const struct extent *extent = &focus->layout->variables[errand->variable];
     uint64_t updates = 0;
     for (uint32_t i = extent->first_chunk; i < extent->first_chunk + extent->chunk_count; i++) {
         const struct version *version =
@@ -89,11 +89,11 @@ int errand_run(const struct errand *errand, struct client *client, struct error 
                LW_OK &&
            !ended)
         client_begin_transfer(client, make_transfer(errand));
-    require(result != LW_ELOST || world.harmed || client_is_stale(client),
+    require(result != LW_ELOST || focus->harmed || client_is_stale(client),
             "optimizer state is lost without a fault");
     /* A shard that has given this worker up may go on without it, before the worker hears so. */
     bool exact =
-        !world.spec.async && !world.spec.aggregate && !client->config.observer && !world.harmed;
+        !focus->spec.async && !focus->spec.aggregate && !client->config.observer && !focus->harmed;
     if (ended && !errand->put && !world.unchecked)
         check_got(errand, ended, exact);
     if (ended)

@@ -31,9 +31,10 @@ void updates_start(void)
 
 void updates_stop(void)
 {
-    for (uint32_t i = 0; i < gradient_count && !world.spec.aggregate; i++) {
+    for (uint32_t i = 0; i < gradient_count; i++) {
         struct turn *turn = gradients[i]->turn;
-        sim_cases[CASE_HALF_PUSH] += turn->counted > 0 && turn->counted < turn->pushed;
+        sim_cases[CASE_HALF_PUSH] +=
+            !turn->epoch->job->spec.aggregate && turn->counted > 0 && turn->counted < turn->pushed;
         turn->counted = 0;
     }
 }
@@ -52,7 +53,7 @@ struct gradient *model_push(struct turn *turn, uint32_t chunk, const struct vers
                                   .chunk = chunk,
                                   .finite = !turn->broken};
     gradients[gradient_count++] = gradient;
-    uint32_t count = world.layout->chunks[chunk].count;
+    uint32_t count = focus->layout->chunks[chunk].count;
     for (uint32_t i = 0; i < count; i++)
         to[i] = element(gradient->serial, i);
     turn->pushed += gradient->finite;
@@ -72,8 +73,8 @@ void model_check_counted(const struct gradient *gradient, const struct version *
     const struct version *version = turn->epoch->chunks[gradient->chunk].newest;
     while (version && version->number > (uint64_t)turn->token.step + 1)
         version = version->parent;
-    require(world.spec.aggregate && version && version->number == (uint64_t)turn->token.step + 1 &&
-                version->gradient_count == world.spec.aggregate,
+    require(focus->spec.aggregate && version && version->number == (uint64_t)turn->token.step + 1 &&
+                version->gradient_count == focus->spec.aggregate,
             "worker %u's gradient of chunk %u in step %" PRId64 " does not count", turn->worker,
             gradient->chunk, turn->token.step);
     sim_cases[CASE_LATE]++;
@@ -93,8 +94,10 @@ static struct gradient *decode(struct term term, size_t count)
     for (uint32_t i = 0; i < SERIAL_DIGITS; i++)
         serial |= (fabsf(term_at(term, i)) <= 128 ? (uint32_t)(term_at(term, i) + 128) : 255)
                   << 8 * i;
-    bool whole = serial < gradient_count && gradients[serial]->finite &&
-                 world.layout->chunks[gradients[serial]->chunk].count == count;
+    bool whole =
+        serial < gradient_count && gradients[serial]->finite &&
+        gradients[serial]->turn->epoch->job->layout->chunks[gradients[serial]->chunk].count ==
+            count;
     for (uint32_t i = 0; whole && i < count; i++)
         whole = term_at(term, i) == element(serial, i);
     if (!whole)
@@ -124,6 +127,7 @@ static void spy_add(float *sum, struct term earlier, struct term last, size_t co
 {
     if (!world.unchecked) {
         struct gradient *gradient = decode(last, count);
+        focus = gradient->turn->epoch->job;
         struct history *history = &gradient->turn->epoch->chunks[gradient->chunk];
         require(earlier.data || !history->sum, "a sum of chunk %u is lost", gradient->chunk);
         history->sum = join(read_term(history, earlier, count), gradient);
@@ -142,14 +146,14 @@ static void check_gradient(const struct gradient *gradient, const struct epoch *
     require(turn->epoch == epoch && gradient->chunk == chunk && (uint64_t)turn->token.step == step,
             "step %" PRIu64 " of chunk %u has a gradient of another step, chunk or generation",
             step, chunk);
-    require(world.spec.async || gradient->basis == history->newest,
+    require(focus->spec.async || gradient->basis == history->newest,
             "worker %u's gradient of chunk %u in step %" PRIu64 " is of another version",
             turn->worker, chunk, step);
     require(samples_add(history->counted, &turn->token),
             "samples from %" PRId64 " count twice in chunk %u", turn->token.first_sample, chunk);
     /* The first two terms commute. */
     const struct gradient *before = gradient->next;
-    require(!world.spec.deterministic || world.harmed || !before || !before->next ||
+    require(!focus->spec.deterministic || focus->harmed || !before || !before->next ||
                 (before->turn->token.rank < turn->token.rank &&
                  before->next->turn->token.rank < turn->token.rank),
             "step %" PRIu64 " of chunk %u is not added in the order of ranks", step, chunk);
@@ -157,7 +161,7 @@ static void check_gradient(const struct gradient *gradient, const struct epoch *
 
 union tuning model_tuning(uint32_t group, unsigned phase)
 {
-    union tuning tuning = spec_optimizer(&world.spec, group).tuning;
+    union tuning tuning = spec_optimizer(&focus->spec, group).tuning;
     tuning.rate = 1.0 / 64;
     for (int i = 0; i < TUNING_NUMBERS; i++)
         tuning.numbers[i] /= 1 << phase;
@@ -169,7 +173,7 @@ union tuning model_tuning(uint32_t group, unsigned phase)
 /* The mean by samples, with the tuning of the longest-serving contributor. */
 static void compute(struct version *version, const struct chunk *chunk)
 {
-    uint32_t group = world.spec.variables[chunk->variable]->group;
+    uint32_t group = focus->spec.variables[chunk->variable]->group;
     float sum[SIM_CHUNK_ELEMENTS] = {0}, total_weight = 0;
     const struct turn *oldest = version->gradients->turn;
     for (const struct gradient *part = version->gradients; part; part = part->next) {
@@ -180,7 +184,7 @@ static void compute(struct version *version, const struct chunk *chunk)
         oldest = part->turn->worker < oldest->worker ? part->turn : oldest;
     }
     real->apply(&(struct update){
-        .kind = chunk->kind == VARIABLE_TRAINED ? spec_optimizer(&world.spec, group).kind
+        .kind = chunk->kind == VARIABLE_TRAINED ? spec_optimizer(&focus->spec, group).kind
                                                 : OPTIMIZER_ASSIGN,
         .tuning = &oldest->tunings[group],
         .number = ++version->updates,
@@ -196,36 +200,38 @@ static const struct version *advance(struct epoch *epoch, uint32_t chunk, struct
 {
     const struct version *old = epoch->chunks[chunk].newest;
     uint64_t step = (uint64_t)sum->turn->token.step;
-    require(world.spec.async ? old->seen_until != UINT64_MAX : step >= old->seen_until,
+    require(focus->spec.async ? old->seen_until != UINT64_MAX : step >= old->seen_until,
             "step %" PRIu64 " changes chunk %u, which is past it", step, chunk);
     uint32_t count = 0;
     for (const struct gradient *part = sum; part; part = part->next, count++)
         check_gradient(part, epoch, chunk, step);
-    uint32_t most = world.spec.async ? 1 : world.spec.aggregate;
+    uint32_t most = focus->spec.async ? 1 : focus->spec.aggregate;
     require(!most || count <= most, "an update of chunk %u has %u gradients", chunk, count);
     struct version *version = version_add(epoch, chunk, old);
-    version->number = version->seen_until = world.spec.async ? old->number : step + 1;
+    version->number = version->seen_until = focus->spec.async ? old->number : step + 1;
     version->gradients = sum;
     version->gradient_count = count;
     for (struct gradient *part = sum; part; part = part->next) {
         part->result = version;
         part->turn->counted++;
     }
-    compute(version, &world.layout->chunks[chunk]);
+    compute(version, &focus->layout->chunks[chunk]);
     if (sim_verbosity > 1)
         trace("chunk %u gets %u gradients of step %" PRIu64, chunk, count, step);
     sim_cases[CASE_UPDATE]++;
     return version;
 }
 
+/* Gives its job the focus. */
 static const struct server *find_owner(const float *value, uint32_t *index)
 {
-    for (uint32_t i = 0; i < world.shard_count; i++) {
-        const struct tensors *live =
-            world.servers[i] ? server_job(world.servers[i])->generation.live : NULL;
+    for (uint32_t i = 0; i < world.shard_count * world.job_count; i++) {
+        const struct server *server = world.servers[i / world.job_count];
+        focus = &world.jobs[i % world.job_count];
+        const struct tensors *live = server ? server_job(server)->generation.live : NULL;
         for (*index = 0; live && *index < live->chunk_count; ++*index) {
             if (live->arrays[0] + live->layout.chunks[live->numbers[*index]].shard_offset == value)
-                return world.servers[i];
+                return server;
         }
     }
     sim_fail("a shard updates something that is no chunk");
@@ -238,7 +244,7 @@ static bool spy_apply(const struct update *update)
     uint32_t index = 0;
     const struct server *server = find_owner(update->value, &index);
     const struct tensors *live = server_job(server)->generation.live;
-    struct history *history = &server->epoch->chunks[live->numbers[index]];
+    struct history *history = &tenancy_of(server)->epoch->chunks[live->numbers[index]];
     require(!history->sum || update->earlier.data == history->sum_at ||
                 update->last.data == history->sum_at,
             "a sum of chunk %u is lost", live->numbers[index]);
@@ -247,7 +253,7 @@ static bool spy_apply(const struct update *update)
                                       decode(update->last, update->count))
                                : read_term(history, update->last, update->count);
     history->sum_at = history->sum = NULL;
-    const struct version *version = advance(server->epoch, live->numbers[index], sum);
+    const struct version *version = advance(tenancy_of(server)->epoch, live->numbers[index], sum);
     bool finite = real->apply(update);
     model_check_stored(live, index, version);
     return finite;

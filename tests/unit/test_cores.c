@@ -24,15 +24,15 @@ COUNTED(pages_alloc, (size_t size), (size), size)
 
 static void run_to_step(uint64_t step)
 {
-    while (world_step() < step)
+    while (focus_step() < step)
         assert_true(scenario_advance());
 }
 
 static void begin_long_job(uint64_t seed)
 {
     scenario_begin(seed, true);
-    world.spec.steps = 500;
-    world.spec.total_samples = 0;
+    focus->spec.steps = 500;
+    focus->spec.total_samples = 0;
     world.checkpoints = false;
     world.errand_odds = 0;
     run_to_step(100);
@@ -85,7 +85,7 @@ static void a_stranger_cannot_replace_a_job_with_live_workers(void **state UNUSE
 {
     begin_long_job(0);
     struct stranger *stranger = approach(0);
-    ask_for_reset(stranger, &world.spec);
+    ask_for_reset(stranger, &focus->spec);
     finish_job(stranger);
 }
 
@@ -126,8 +126,8 @@ static void a_terabyte_is_refused_before_it_is_laid_out(void **state UNUSED)
     while (!world.servers[0])
         scenario_advance();
     world.buffer_bytes = 4096; /* room for the refusal */
-    Pb__Variable variable = *world.spec.variables[0];
-    Pb__Job job = world.spec;
+    Pb__Variable variable = *focus->spec.variables[0];
+    Pb__Job job = focus->spec;
     variable.shape = &(uint64_t){MAX_ELEMENTS};
     job.variables = &(Pb__Variable *){&variable};
     job.n_variables = 1;

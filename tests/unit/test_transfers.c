@@ -35,11 +35,11 @@ static const char *inject(uint64_t seed, bool at_shard, const ProtobufCMessage *
                           size_t size_bytes)
 {
     scenario_begin(seed, true);
-    world.spec.steps = 30;
-    world.spec.total_samples = 0;
+    focus->spec.steps = 30;
+    focus->spec.total_samples = 0;
     struct end *end = NULL;
-    while (world_step() < 5 || !(end = find_link(at_shard ? &world.servers[0]->process
-                                                          : trainer_process(world.trainers[0]))))
+    while (focus_step() < 5 || !(end = find_link(at_shard ? &world.servers[0]->process
+                                                          : trainer_process(focus->trainers[0]))))
         assert_true(scenario_advance());
 
     static struct channel_handler spy;
@@ -48,7 +48,7 @@ static const char *inject(uint64_t seed, bool at_shard, const ProtobufCMessage *
     spy.lost = note_loss;
     end->channel.handler = &spy;
     loss.text[0] = '\0';
-    world.harmed = world.garbled = true;
+    focus->harmed = world.garbled = true;
     uint8_t payload[3 * SIM_CHUNK_ELEMENTS * sizeof(float)];
     memset(payload, 0xFF, sizeof payload); /* NaNs */
     struct channel press = {.changed = ignore_change};
