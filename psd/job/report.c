@@ -124,6 +124,7 @@ static void describe_job(const struct job_parts *job, Pb__ShardReport *report)
     report->clock_ns = job->env.config->now_ns();
     report->worker_count = job->roster.trainers;
     report->memory_bytes = job->generation.memory_bytes;
+    report->has_files = job->files.catalog.count > 0;
     if (!live)
         return;
     report->async = live->job.spec->async;

@@ -1,10 +1,10 @@
-/* checkpoint, export, evict and stop. */
 #include "psd/psctl/commands.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "psd/psctl/jobs.h"
 #include "psd/psctl/resting.h"
 #include "psd/store/export.h"
 
@@ -47,8 +47,7 @@ static int find_job(struct console *console, struct point *point, struct error *
     return 0;
 }
 
-/* A barrier dies with its generation, so a wait for one looks now and then whether that still runs.
- */
+/* A barrier dies with its generation, so a wait for one checks now and then that it still runs. */
 static int wait_within(struct console *console, struct point job, const char *what,
                        struct error *error)
 {
@@ -140,9 +139,9 @@ int command_checkpoint(struct console *console, struct error *error)
         const struct remote *remote = console->shards.by_index[i];
         if (!remote->checkpoint_dir[0])
             return error_set(error,
-                             "%s has --checkpoint-dir none; 'psctl export FILE' saves the values "
-                             "without one",
-                             remote->address.text);
+                             "%s has --checkpoint-dir none; to save the values without one, run: "
+                             "psctl export FILE%s",
+                             remote->address.text, job_name_flag(console->job).text);
     }
     if (resting_is_so(console))
         return checkpoint_resting(console, error);
@@ -273,7 +272,6 @@ int command_export(struct console *console, const char *path, struct error *erro
 
 int command_evict(struct console *console, uint32_t worker, struct error *error)
 {
-    console_ask(console, &((Pb__Status)PB__STATUS__INIT).base);
     struct error name = {""};
     bool found = false;
     for (uint32_t i = 0; i < console->shards.count; i++) {
@@ -287,7 +285,8 @@ int command_evict(struct console *console, uint32_t worker, struct error *error)
     if (!found && console_check(console, error) < 0)
         return -1;
     if (!found)
-        return error_set(error, "the job has no worker %u; psctl status lists their ids", worker);
+        return error_set(error, "the job has no worker %u; psctl status%s lists their ids", worker,
+                         job_name_flag(console->job).text);
     Pb__Evict evict = PB__EVICT__INIT;
     evict.worker = worker;
     console_tell(console, &evict.base);
@@ -299,8 +298,35 @@ int command_evict(struct console *console, uint32_t worker, struct error *error)
 
 /* ---- Stop */
 
+static void print_stopped(const struct console *console, bool was_held)
+{
+    uint32_t staying = 0, count = console->shards.count;
+    for (uint32_t i = 0; i < count; i++)
+        staying += console->terminals[i].closed;
+    if (staying == 0) {
+        printf("stopped %u shard%s\n", count, plural(count));
+        return;
+    }
+    printf(was_held ? "stopped the job %s; " : "the job %s was not running; ",
+           shell_word(console->job).text);
+    if (staying < count)
+        printf("%u shard%s exited, and ", count - staying, plural(count - staying));
+    printf("%u shard%s%s\n", staying, staying == 1 ? " stays" : "s stay",
+           job_name_is_default(console->job) ? " for other jobs" : "");
+}
+
 int command_stop(struct console *console, struct error *error)
 {
+    bool was_held = jobs_is_held(console, console->job);
+    bool is_default = job_name_is_default(console->job);
+    struct error running = jobs_describe(console, true);
+    if (is_default && !was_held && running.text[0])
+        return error_set(error,
+                         "nothing was stopped: the shards run no job default, but %s. Stop each "
+                         "with --job, and then this makes the shards exit",
+                         running.text);
+    if (!is_default && jobs_check_known(console, error) < 0)
+        return -1;
     int result = console_check(console, error);
     if (result < 0)
         error_format(error, "%s; any other shard was told to stop", error->text);
@@ -316,11 +342,11 @@ int command_stop(struct console *console, struct error *error)
             console_wait(console, "the job to end");
         if (result == 0 && terminal->remote.channel)
             result = error_set(error, "the job has stopped, but %s", console->held_up.text);
-        if (result == 0 && !terminal->exited)
+        if (result == 0 && !terminal->exited && !terminal->closed)
             result = error_set(error, "lost %s before it stopped: %s",
                                terminal->remote.address.text, terminal->loss.text);
     }
     if (result == 0)
-        printf("stopped %u shard%s\n", console->shards.count, plural(console->shards.count));
+        print_stopped(console, was_held);
     return result;
 }

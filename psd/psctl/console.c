@@ -23,10 +23,12 @@ static void lose(void *owner, enum loss loss, const char *reason)
 {
     struct terminal *terminal = owner;
     terminal->exited = loss == LOSS_REFUSED && strcmp(reason, EXIT_REASON) == 0;
+    terminal->closed = loss == LOSS_REFUSED && strcmp(reason, CLOSED_REASON) == 0;
     terminal->rejected = loss == LOSS_REJECTED;
     terminal->remote.channel = NULL;
     terminal->report = NULL;
-    terminal->expected = false;
+    terminal->list = NULL;
+    terminal->expected = terminal->lists = false;
     terminal->other_secret = loss == LOSS_SECRET;
     error_format(&terminal->loss, "%s", reason);
     advise(terminal->console);
@@ -34,11 +36,12 @@ static void lose(void *owner, enum loss loss, const char *reason)
 
 static void introduce(void *owner)
 {
+    struct terminal *terminal = owner;
     char name[80];
     struct error whole;
     net_process_name(name, sizeof name);
     error_format(&whole, "psctl on %s", name);
-    remote_open(&((struct terminal *)owner)->remote, whole.text, DEFAULT_JOB, false);
+    remote_open(&terminal->remote, whole.text, terminal->console->job, false);
 }
 
 static int keep_state(struct terminal *terminal, const struct frame *frame, struct error *error)
@@ -60,6 +63,12 @@ static int keep_state(struct terminal *terminal, const struct frame *frame, stru
 static int receive_answer(struct terminal *terminal, const struct frame *frame, struct error *error)
 {
     struct console *console = terminal->console;
+    if (frame->type == MESSAGE_REPORT && terminal->lists) {
+        terminal->lists = false;
+        terminal->list = scratch_unpack(&terminal->list_scratch, &pb__job_reports__descriptor,
+                                        frame->payload, frame->payload_size, MAX_REPORT_BYTES);
+        return terminal->list ? 0 : error_set(error, "it sent a malformed list of jobs");
+    }
     terminal->expected = false;
     if (frame->type == MESSAGE_WELCOME) {
         struct error wrong;
@@ -130,10 +139,7 @@ static void check_terminal(struct terminal *terminal, uint64_t ticks)
     if (remote->channel->dialling && ticks % (REMINDER_MS / TICK_MS) == 0)
         log_info(terminal->console->log, "waiting for %s: %s", remote->address.text,
                  remote->channel->dialling);
-    bool excused = remote->channel->heard || remote->channel->dialling;
-    terminal->silent_ms = excused ? 0 : terminal->silent_ms + TICK_MS;
-    remote->channel->heard = false;
-    if (terminal->silent_ms >= limit_ms) {
+    if (channel_count_silence(remote->channel, TICK_MS, false) >= limit_ms) {
         struct error reason;
         error_format(&reason, "no answer in %g s", limit_ms / 1000.0);
         channel_lose(remote->channel, LOSS_BROKEN, reason.text);
@@ -185,6 +191,24 @@ void console_ask(struct console *console, const ProtobufCMessage *message)
     for (uint32_t i = 0; i < console->shards.count; i++)
         console->terminals[i].expected = console->terminals[i].remote.channel != NULL;
     console_tell(console, message);
+    await_answers(console);
+}
+
+void terminal_survey(struct terminal *terminal, bool with_list)
+{
+    terminal->expected = true;
+    terminal->lists = with_list;
+    if (with_list)
+        channel_send(terminal->remote.channel, &((Pb__Jobs)PB__JOBS__INIT).base);
+    channel_send(terminal->remote.channel, &((Pb__Status)PB__STATUS__INIT).base);
+}
+
+void console_survey(struct console *console)
+{
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        if (console->terminals[i].remote.channel)
+            terminal_survey(&console->terminals[i], true);
+    }
     await_answers(console);
 }
 
@@ -241,7 +265,6 @@ int console_dial(struct console *console, struct error *error)
             continue;
         terminal->expected = true;
         terminal->other_secret = false;
-        terminal->silent_ms = 0;
         terminal->remote.welcomed = false;
         terminal->remote.channel = net_dial(&console->net, &terminal->remote.address, -1);
         if (!terminal->remote.channel)
@@ -267,6 +290,7 @@ void console_close(struct console *console)
     net_free(&console->net);
     for (uint32_t i = 0; i < console->shards.count; i++) {
         scratch_free(&console->terminals[i].scratch);
+        scratch_free(&console->terminals[i].list_scratch);
         scratch_free(&console->terminals[i].state_scratch);
         spec_free(&console->terminals[i].job);
         tensors_destroy(console->terminals[i].tensors);

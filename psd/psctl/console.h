@@ -10,15 +10,18 @@
 struct terminal {
     struct remote remote;
     struct console *console;
-    uint32_t silent_ms;
     struct error loss; /* why it has no channel */
-    bool exited;       /* in good order */
+    bool exited;       /* in good order, */
+    bool closed;       /* or it stays, and has only closed the job */
     bool rejected;     /* so that dialling again is useless */
     bool other_secret;
     bool expected; /* an answer */
+    bool lists;    /* the next Report answers Jobs */
 
     Pb__ShardReport *report; /* the newest, on this connection */
     struct scratch scratch;
+    Pb__JobReports *list; /* the same */
+    struct scratch list_scratch;
     Pb__State *state; /* the same */
     struct scratch state_scratch;
     struct packed_spec job; /* from that, if it had one */
@@ -31,6 +34,7 @@ struct terminal {
 
 struct console {
     const struct log *log;
+    const char *job; /* the name of the one that all connections are about */
     struct secret *secret;
     struct net net;
     uv_timer_t tick;
@@ -65,6 +69,12 @@ void console_tell(struct console *console, const ProtobufCMessage *message);
 
 /* The same, and waits for the answers or losses. */
 void console_ask(struct console *console, const ProtobufCMessage *message);
+
+/* Asks one shard for its `report`, and perhaps its `list`, and returns at once. */
+void terminal_survey(struct terminal *terminal, bool with_list);
+
+/* Asks every shard for both, and waits for the answers or losses. */
+void console_survey(struct console *console);
 
 /* Waits for one event. Every few seconds the log says `what` it waits for, and why. */
 void console_wait(struct console *console, const char *what);

@@ -1,4 +1,4 @@
-/* psctl: looks at a job, and checkpoints, exports or stops it. */
+/* psctl: lists jobs, looks at one, and checkpoints, exports or stops it. */
 #include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
@@ -8,10 +8,15 @@
 
 #include "proto/base/flags.h"
 #include "psd/psctl/commands.h"
+#include "psd/psctl/jobs.h"
+#include "psd/psctl/listing.h"
+#include "psd/psctl/status.h"
+#include "psd/psctl/watch.h"
 #include "psd/store/export.h"
 
 enum verb {
     VERB_STATUS,
+    VERB_JOBS,
     VERB_EXPORT,
     VERB_CHECKPOINT,
     VERB_EVICT,
@@ -20,7 +25,7 @@ enum verb {
 
 struct request {
     enum verb verb;
-    const char *file, *secret_file;
+    const char *job, *file, *secret_file;
     struct address *addresses;
     uint32_t address_count, worker;
     bool json, watch;
@@ -39,11 +44,12 @@ static uint32_t read_worker(const struct command *command, const char *text)
 
 static void read_words(const struct command *command, struct request *request)
 {
-    static const char *const verbs[] = {"status", "export", "checkpoint", "evict", "stop", NULL};
+    static const char *const verbs[] = {"status", "jobs", "export", "checkpoint",
+                                        "evict",  "stop", NULL};
     const struct words *words = command->words;
     struct error error;
     if (words->count == 0)
-        flags_fail(command, "name a command: status, export, checkpoint, evict or stop");
+        flags_fail(command, "name a command: status, jobs, export, checkpoint, evict or stop");
     int verb = flags_choose("command", words->items[0], verbs, &error);
     if (verb < 0)
         flags_fail(command, "%s", error.text);
@@ -63,10 +69,13 @@ static void parse_request(struct request *request, int argc, char **argv)
 {
     static struct words words;
     const char *servers = NULL;
+    request->job = DEFAULT_JOB;
     const struct flag flags[] = {
         {"ps", "LIST", "all shards of the job, in any order", .string = &servers,
          .rivals = {"from"}},
-        {"json", NULL, "status: print one JSON object", .boolean = &request->json,
+        {"job", "NAME", "which of their jobs (default: the one called default)",
+         .string = &request->job},
+        {"json", NULL, "status, jobs: print one JSON object", .boolean = &request->json,
          .variable = FLAGS_NO_VARIABLE},
         {"watch", NULL,
          "status: show it every second until Ctrl-C, with rates and the straggler. With --json, "
@@ -85,13 +94,15 @@ static void parse_request(struct request *request, int argc, char **argv)
             "Looks at a psd job, and checkpoints, exports or stops it.\n\n"
             "Commands:\n"
             "  status       the step, each worker's rate and lag, and who is being waited for\n"
+            "  jobs         every job that the shards hold, have run, or have checkpoints of\n"
             "  export FILE  write the values of one step, or the final ones, to a safetensors "
             "file\n"
             "  checkpoint   write a checkpoint now, and wait until every shard has it\n"
             "  evict ID     take a worker off the roster. It joins again when its loop goes on\n"
-            "  stop         end the job after this step, and then the shards",
+            "  stop         end the job after this step, and without --job also idle shards",
         .examples = "psctl status --ps host0:50000,host1:50000\n"
                     "psctl status --watch --ps host0:50000,host1:50000\n"
+                    "psctl stop --job critic --ps host0:50000,host1:50000\n"
                     "psctl export model.safetensors --ps host0:50000,host1:50000\n"
                     "psctl export model.safetensors --from checkpoints0 checkpoints1\n",
         .flags = flags,
@@ -101,15 +112,19 @@ static void parse_request(struct request *request, int argc, char **argv)
     flags_parse_or_exit(&command, argc, argv);
     read_words(&command, request);
     request->log = (struct log){log_to_stderr, "psctl", command.log_level};
-    if ((request->json || request->watch) && request->verb != VERB_STATUS)
-        flags_fail(&command, "--%s belongs to status", request->json ? "json" : "watch");
+    struct error error;
+    if (job_name_check(request->job, &error) < 0)
+        flags_fail(&command, "--job: %s", error.text);
+    if (request->json && request->verb != VERB_STATUS && request->verb != VERB_JOBS)
+        flags_fail(&command, "--json belongs to status and jobs");
+    if (request->watch && request->verb != VERB_STATUS)
+        flags_fail(&command, "--watch belongs to status");
     if (request->folders.count > 0 && (request->verb != VERB_EXPORT || servers))
         flags_fail(&command, "--from belongs to export, and takes the place of --ps");
     if (request->folders.count > 0)
         return;
     if (!servers)
         flags_fail(&command, "name the shards with --ps, such as --ps host0:50000,host1:50000");
-    struct error error;
     request->addresses = address_parse_list(servers, &request->address_count, &error);
     if (!request->addresses)
         flags_fail(&command, "--ps: %s", error.text);
@@ -119,7 +134,7 @@ static int export_folders(const struct request *request, struct error *error)
 {
     struct point point;
     if (checkpoint_export_folders(request->file, request->folders.items, request->folders.count,
-                                  DEFAULT_JOB, &request->log, &point, error) < 0)
+                                  request->job, &request->log, &point, error) < 0)
         return -1;
     print_exported(point, request->file);
     return 0;
@@ -128,12 +143,17 @@ static int export_folders(const struct request *request, struct error *error)
 static int run_command(const struct request *request, struct console *console, struct error *error)
 {
     if (request->watch)
-        return command_watch(console, request->json, error);
+        return watch_run(console, request->json, error);
     if (console_connect(console, error) < 0)
         return -1;
+    console_survey(console);
+    if (request->verb == VERB_STATUS)
+        return status_show(console, request->json, error);
+    if (request->verb == VERB_JOBS)
+        return listing_show(console, request->json, error);
+    if (request->verb != VERB_STOP && jobs_check_known(console, error) < 0)
+        return -1;
     switch (request->verb) {
-    case VERB_STATUS:
-        return command_status(console, request->json, error);
     case VERB_EXPORT:
         return command_export(console, request->file, error);
     case VERB_CHECKPOINT:
@@ -148,7 +168,7 @@ static int run_command(const struct request *request, struct console *console, s
 static int talk_to_shards(const struct request *request, struct error *error)
 {
     struct secret secret;
-    struct console console = {.log = &request->log};
+    struct console console = {.log = &request->log, .job = request->job};
     if (secret_open(&secret, request->secret_file, SECRET_FOR_CLIENT, &console.secret, error) < 0)
         return -1;
     int result = console_init(&console, request->addresses, request->address_count, error);

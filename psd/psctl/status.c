@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "proto/base/text.h"
-#include "psd/psctl/commands.h"
+#include "psd/psctl/jobs.h"
 
 /* A peer's text may be any bytes, and must neither break JSON nor steer a terminal. */
 static json_t *text_of(const char *bytes)
@@ -93,34 +93,32 @@ static void merge_workers(json_t *status, const Pb__ShardReport *shard)
     raise_integer(status, "workers_missing", shard->quorum_missing);
 }
 
-static const char *phase_name(const struct terminal *terminal)
+static const char *phase_name(const Pb__ShardReport *report)
 {
     static const char *const names[] = {"idle", "loading", "running", "ended"};
-    if (!terminal->report)
+    if (!report)
         return "unreachable";
-    return (size_t)terminal->report->phase < COUNT_OF(names) ? names[terminal->report->phase]
-                                                             : "unknown";
+    return (size_t)report->phase < COUNT_OF(names) ? names[report->phase] : "unknown";
 }
 
-static json_t *describe_shard(const struct terminal *terminal)
+static json_t *describe_shard(const struct terminal *terminal, const Pb__ShardReport *report)
 {
-    const Pb__ShardReport *report = terminal->report;
     struct point checkpoint = point_from(report ? report->checkpoint : NULL);
     return json_pack(
         "{s:o, s:o, s:s, s:o, s:o, s:o, s:o}", "address", text_of(terminal->remote.address.text),
         "shard", number_or_null(terminal->remote.index, terminal->remote.welcomed), "state",
-        phase_name(terminal), "step",
+        phase_name(report), "step",
         number_or_null(report ? point_from(report->point).step : 0, report != NULL), "value_bytes",
         number_or_null(report ? report->value_bytes : 0, report != NULL), "checkpoint_step",
         number_or_null(checkpoint.step, checkpoint.job != 0), "error",
         text_or_null(report ? report->checkpoint_failure : terminal->loss.text));
 }
 
-static const char *job_state(const struct console *console, const Pb__ShardReport *lead,
-                             const json_t *status)
+static const char *job_state(const Pb__ShardReport *const *reports, uint32_t count,
+                             const Pb__ShardReport *lead, const json_t *status)
 {
-    for (uint32_t i = 0; i < console->shards.count; i++) {
-        const Pb__ShardReport *report = console->terminals[i].report;
+    for (uint32_t i = 0; i < count; i++) {
+        const Pb__ShardReport *report = reports[i];
         if (!report)
             return "shard unreachable";
         if (lead->phase == PB__PHASE__ENDED && lead->unstored)
@@ -132,33 +130,36 @@ static const char *job_state(const struct console *console, const Pb__ShardRepor
     }
     if (lead->phase == PB__PHASE__EMPTY)
         return "no job";
-    bool manned = json_array_size(json_object_get(status, "workers")) > 0;
+    bool manned = lead->worker_count > 0 || json_array_size(json_object_get(status, "workers")) > 0;
     return manned && !integer_at(status, "workers_missing") ? "running" : "waiting for workers";
 }
 
 /* The lowest shard that holds a job speaks for it. */
-static const Pb__ShardReport *find_lead(const struct console *console)
+static const Pb__ShardReport *find_lead(const struct console *console,
+                                        const Pb__ShardReport *const *reports)
 {
     static const Pb__ShardReport nothing = PB__SHARD_REPORT__INIT;
-    const struct terminal *lead = NULL;
-    for (const struct terminal *t = console->terminals;
-         t < console->terminals + console->shards.count; t++) {
-        if (t->report && t->report->phase != PB__PHASE__EMPTY &&
-            (!lead || t->remote.index < lead->remote.index))
-            lead = t;
+    const Pb__ShardReport *lead = &nothing;
+    for (uint32_t i = 0, lowest = UINT32_MAX; i < console->shards.count; i++) {
+        uint32_t index = console->terminals[i].remote.index;
+        if (reports[i] && reports[i]->phase != PB__PHASE__EMPTY && index < lowest) {
+            lead = reports[i];
+            lowest = index;
+        }
     }
-    return lead ? lead->report : &nothing;
+    return lead;
 }
 
-json_t *status_merge(const struct console *console)
+json_t *status_of(const struct console *console, const char *name,
+                  const Pb__ShardReport *const *reports)
 {
-    const Pb__ShardReport *lead = find_lead(console);
+    const Pb__ShardReport *lead = find_lead(console, reports);
     struct point point = point_from(lead->point), checkpoint = point_from(lead->checkpoint);
     json_t *status = json_pack(
-        "{s:n, s:I, s:o, s:I, s:o, s:o, s:I, s:s?, s:I, s:I, s:o, s:[], s:[]}", "state", "step",
-        (json_int_t)point.step, "steps", number_or_null(lead->steps, lead->steps > 0), "samples",
-        (json_int_t)point.position, "total_samples",
-        number_or_null(lead->total_samples, lead->total_samples > 0), "job",
+        "{s:s, s:n, s:I, s:o, s:I, s:o, s:o, s:I, s:s?, s:I, s:I, s:o, s:[], s:[]}", "name", name,
+        "state", "step", (json_int_t)point.step, "steps",
+        number_or_null(lead->steps, lead->steps > 0), "samples", (json_int_t)point.position,
+        "total_samples", number_or_null(lead->total_samples, lead->total_samples > 0), "job",
         point.job ? json_sprintf("%016" PRIx64, point.job) : json_null(), "generation",
         (json_int_t)point.generation, "mode",
         !point.job    ? NULL
@@ -169,16 +170,41 @@ json_t *status_merge(const struct console *console)
         "shards");
     merge_workers(status, &(Pb__ShardReport)PB__SHARD_REPORT__INIT);
     for (uint32_t i = 0; i < console->shards.count; i++) {
-        const struct terminal *terminal = &console->terminals[i];
-        json_array_append_new(json_object_get(status, "shards"), describe_shard(terminal));
-        if (terminal->report)
-            merge_workers(status, terminal->report);
+        json_array_append_new(json_object_get(status, "shards"),
+                              describe_shard(&console->terminals[i], reports[i]));
+        if (reports[i])
+            merge_workers(status, reports[i]);
     }
-    json_object_set_new(status, "state", json_string(job_state(console, lead, status)));
+    json_object_set_new(status, "state",
+                        json_string(job_state(reports, console->shards.count, lead, status)));
+    return status;
+}
+
+json_t *status_merge(const struct console *console)
+{
+    const Pb__ShardReport *reports[MAX_SHARDS];
+    for (uint32_t i = 0; i < console->shards.count; i++)
+        reports[i] = console->terminals[i].report;
+    json_t *status = status_of(console, console->job, reports);
+    struct error running = jobs_describe(console, true);
+    if (running.text[0] && !jobs_is_held(console, console->job) && !string_at(status, "job"))
+        json_object_set_new(status, "hint",
+                            json_sprintf("The shards run %s; choose with --job", running.text));
     return status;
 }
 
 /* ---- Text */
+
+struct error status_title(const json_t *status)
+{
+    struct error title;
+    const char *name = string_at(status, "name");
+    bool named = !job_name_is_default(name);
+    error_format(&title, "%s%s%s, generation %lld, %s", named ? name : "", named ? ", " : "",
+                 string_at(status, "job"), integer_at(status, "generation"),
+                 string_at(status, "mode"));
+    return title;
+}
 
 static void print_job(const json_t *status)
 {
@@ -186,10 +212,11 @@ static void print_job(const json_t *status)
     if (integer_at(status, "workers_missing"))
         printf(" (%lld more)", integer_at(status, "workers_missing"));
     putchar('\n');
+    if (string_at(status, "hint"))
+        puts(string_at(status, "hint"));
     if (!string_at(status, "job"))
         return;
-    printf("Job: %s, generation %lld, %s, %lld parameters in %lld variables\n",
-           string_at(status, "job"), integer_at(status, "generation"), string_at(status, "mode"),
+    printf("Job: %s, %lld parameters in %lld variables\n", status_title(status).text,
            integer_at(status, "parameters"), integer_at(status, "variables"));
     printf("Step: %lld", integer_at(status, "step"));
     if (integer_at(status, "steps"))
@@ -249,9 +276,14 @@ static void print_text(const json_t *status)
         print_shard(json_array_get(shards, i));
 }
 
-int command_status(struct console *console, bool json, struct error *error)
+void status_print_json(const json_t *status)
 {
-    console_ask(console, &((Pb__Status)PB__STATUS__INIT).base);
+    json_dumpf(status, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
+    putchar('\n');
+}
+
+int status_show(const struct console *console, bool json, struct error *error)
+{
     bool any = false;
     for (uint32_t i = 0; i < console->shards.count; i++)
         any |= console->terminals[i].report != NULL;
@@ -260,12 +292,9 @@ int command_status(struct console *console, bool json, struct error *error)
     json_t *status = status_merge(console);
     if (!status)
         return error_set(error, "out of memory");
-    if (json) {
-        json_dumpf(status, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
-        putchar('\n');
-    } else {
-        print_text(status);
-    }
+    (json ? status_print_json : print_text)(status);
     json_decref(status);
+    if (!job_name_is_default(console->job) && jobs_check_known(console, error) < 0)
+        return -1;
     return console_check(console, error);
 }

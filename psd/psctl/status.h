@@ -6,8 +6,22 @@
 
 #include "psd/psctl/console.h"
 
-/* From the terminals' newest reports. Its strings are safe to print. NULL when out of memory. */
+/* `reports` are as the terminals are listed, with NULL for a shard out of reach. Its strings are
+ * safe to print. NULL when out of memory. */
+json_t *status_of(const struct console *console, const char *name,
+                  const Pb__ShardReport *const *reports);
+
+/* That of the console's job, from the terminals' newest reports. */
 json_t *status_merge(const struct console *console);
+
+/* After console_survey(): shows what the shards that can be reached know, and then fails if any
+ * cannot, or if none knows a job that was named. */
+int status_show(const struct console *console, bool json, struct error *error);
+
+void status_print_json(const json_t *status);
+
+/* What follows "Job: ", up to the mode. */
+struct error status_title(const json_t *status);
 
 /* NULL if the status has no such worker. */
 json_t *status_worker(const json_t *status, uint32_t id);

@@ -156,15 +156,16 @@ static void put_job(struct view *view, const json_t *status)
         append(&line, " (%lld more)", integer_at(status, "workers_missing"));
     put_line(view, line.text, false);
     if (string_at(status, "job")) {
-        error_format(&line, "Job: %s, generation %lld, %s, %zu worker%s, %zu shard%s",
-                     string_at(status, "job"), integer_at(status, "generation"),
-                     string_at(status, "mode"), workers, plural(workers), json_array_size(shards),
+        error_format(&line, "Job: %s, %zu worker%s, %zu shard%s", status_title(status).text,
+                     workers, plural(workers), json_array_size(shards),
                      plural(json_array_size(shards)));
         put_line(view, line.text, false);
         put_progress(view, status);
     } else if (*view->farewell) {
         put_line(view, view->farewell, false);
     }
+    if (string_at(status, "hint"))
+        put_line(view, string_at(status, "hint"), false);
     if (workers > 0)
         put_verdict(view, status);
     put_troubles(view, shards);

@@ -1,4 +1,5 @@
-/* psctl status --watch: a frame every second, until a signal or the end of its pipe. */
+#include "psd/psctl/watch.h"
+
 #include <errno.h>
 #include <locale.h>
 #include <signal.h>
@@ -7,7 +8,6 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#include "psd/psctl/commands.h"
 #include "psd/psctl/trend.h"
 #include "psd/psctl/view.h"
 
@@ -123,8 +123,8 @@ static bool gather(struct watch *watch)
     for (uint32_t i = 0; i < watch->console->shards.count; i++) {
         struct terminal *terminal = &watch->console->terminals[i];
         if (terminal->remote.channel && !terminal->expected && !watch->shards[i].asked) {
-            watch->shards[i].asked = terminal->expected = true;
-            channel_send(terminal->remote.channel, &((Pb__Status)PB__STATUS__INIT).base);
+            watch->shards[i].asked = true;
+            terminal_survey(terminal, !string_at(watch->status, "job"));
         }
         all &= !terminal->expected;
     }
@@ -207,7 +207,7 @@ static int run(struct watch *watch, struct error *error)
     return 0;
 }
 
-int command_watch(struct console *console, bool json, struct error *error)
+int watch_run(struct console *console, bool json, struct error *error)
 {
     static const struct log silence; /* a line of the log would tear the screen */
     struct watch watch = {.console = console, .json = json, .on_screen = !json && is_screen()};

@@ -1,0 +1,25 @@
+/* The jobs that the shards know, by the lists that console_survey() has brought. */
+#ifndef PSD_PSCTL_JOBS_H
+#define PSD_PSCTL_JOBS_H
+
+#include <jansson.h>
+
+#include "psd/psctl/console.h"
+
+/* NULL if that shard knows no such job. */
+const Pb__ShardReport *jobs_find(const struct terminal *terminal, const char *name);
+
+/* Whether some shard holds its values. */
+bool jobs_is_held(const struct console *console, const char *name);
+
+/* An object whose keys are the names of all jobs, or of those that are `held`. */
+json_t *jobs_names(const struct console *console, bool held);
+
+/* The first few of those, as words for a shell. Empty if there is none. */
+struct error jobs_describe(const struct console *console, bool held);
+
+/* Fails, naming those that exist, if no shard knows the console's job. The job `default` is only
+ * missed beside others. */
+int jobs_check_known(const struct console *console, struct error *error);
+
+#endif
