@@ -1,4 +1,5 @@
-# Example alerts for psd. They take one Prometheus `job` to be the shards of one training job.
+# Example alerts for psd. They take one Prometheus `job` to be one set of shards. The label
+# `psd_job` tells their training jobs apart, and the job called default has none.
 # Fit the times to your steps and checkpoints. docs/monitoring.md lists the metrics.
 groups:
   - name: psd
@@ -15,54 +16,54 @@ groups:
       - alert: PsdJobStalled
         expr: >
           changes(psd_job_step[5m]) == 0
-          and on (job, instance) psd_job_state{state="running"} == 1
+          and on (job, instance, psd_job) psd_job_state{state="running"} == 1
           and on (job, instance) psd_shard_info{shard="0"}
         for: 5m
         labels:
           severity: critical
         annotations:
-          summary: "The job stands still. psctl status says whom it waits for."
+          summary: "The job {{ or $labels.psd_job \"default\" }} stands still. psctl status says whom it waits for."
 
       # Somebody is last in every step, so this compares a worker with the usual one.
       - record: worker:psd_waited_for:ratio_rate5m
-        expr: max by (job, worker, name) (rate(psd_worker_waited_for_seconds_total[5m]))
+        expr: max by (job, psd_job, worker, name) (rate(psd_worker_waited_for_seconds_total[5m]))
       - alert: PsdStraggler
         expr: >
           worker:psd_waited_for:ratio_rate5m
-          > on (job) group_left 0.2 + quantile by (job) (0.25, worker:psd_waited_for:ratio_rate5m)
+          > on (job, psd_job) group_left 0.2 + quantile by (job, psd_job) (0.25, worker:psd_waited_for:ratio_rate5m)
         for: 10m
         labels:
           severity: warning
         annotations:
-          summary: "Worker {{ $labels.worker }} ({{ $labels.name }}) holds up the others {{ $value | humanizePercentage }} of the time."
+          summary: "Worker {{ $labels.worker }} ({{ $labels.name }}) holds up the job {{ or $labels.psd_job \"default\" }} {{ $value | humanizePercentage }} of the time."
 
       - alert: PsdWorkersEvicted
-        expr: max by (job) (increase(psd_evictions_total[15m])) >= 3
+        expr: max by (job, psd_job) (increase(psd_evictions_total[15m])) >= 3
         labels:
           severity: warning
         annotations:
-          summary: "Workers keep dying or losing their connection. psd's log names them."
+          summary: "Workers of the job {{ or $labels.psd_job \"default\" }} keep dying or losing their connection. psd's log names them."
 
       - alert: PsdGradientsNotFinite
-        expr: max by (job) (increase(psd_dropped_gradients_total{reason="not_finite"}[5m])) > 0
+        expr: max by (job, psd_job) (increase(psd_dropped_gradients_total{reason="not_finite"}[5m])) > 0
         for: 10m
         labels:
           severity: warning
         annotations:
-          summary: "Gradients keep overflowing, and are dropped. Try a lower learning rate."
+          summary: "Gradients of the job {{ or $labels.psd_job \"default\" }} keep overflowing, and are dropped. Try a lower learning rate."
 
       - alert: PsdCheckpointFailed
         expr: increase(psd_checkpoint_failures_total[15m]) > 0
         labels:
           severity: warning
         annotations:
-          summary: "The shard at {{ $labels.instance }} could not write a checkpoint. Its log says why."
+          summary: "The shard at {{ $labels.instance }} could not write a checkpoint of the job {{ or $labels.psd_job \"default\" }}. Its log says why."
 
       - alert: PsdCheckpointOld
         expr: >
-          max by (job) (time() - psd_checkpoint_timestamp_seconds and psd_workers > 0) > 1800
+          max by (job, psd_job) (time() - psd_checkpoint_timestamp_seconds and psd_workers > 0) > 1800
         for: 5m
         labels:
           severity: critical
         annotations:
-          summary: "The job has had no whole checkpoint for over half an hour."
+          summary: "The job {{ or $labels.psd_job \"default\" }} has had no whole checkpoint for over half an hour."

@@ -2,66 +2,101 @@
 
 #include <dirent.h>
 #include <inttypes.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <uv.h>
 
-#include "proto/base/text.h"
+#include "proto/job_name.h"
 #include "psd/job/watch.h"
 
 #define NS_PER_S ((uint64_t)1000000000)
 #define NS_PER_MS ((uint64_t)1000000)
+#define MAX_FAMILIES 64
+
+/* The format wants the series of a family together, so each has a text of its own until the end. */
+struct page {
+    const struct shard_config *config;
+    struct family {
+        const char *name;
+        struct evbuffer *text;
+    } families[MAX_FAMILIES], *family; /* that is being written */
+    bool failed;
+
+    const Pb__ShardReport *job; /* that is being written, */
+    struct error job_label;     /* and its label, if it has one */
+    struct error run_label;     /* ids of workers start again with each generation */
+};
 
 /* ---- The format */
 
-static void begin(FILE *out, const char *name, const char *type, const char *help)
+PRINTF_LIKE(2, 3) static void put(struct page *page, const char *format, ...)
 {
-    fprintf(out, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+    va_list arguments;
+    va_start(arguments, format);
+    page->failed = page->failed || evbuffer_add_vprintf(page->family->text, format, arguments) < 0;
+    va_end(arguments);
 }
 
-static void put_count(FILE *out, uint64_t count)
+static void begin(struct page *page, const char *name, const char *type, const char *help)
 {
-    fprintf(out, " %" PRIu64 "\n", count);
+    struct family *family = page->families;
+    while (family->name && strcmp(family->name, name) != 0)
+        family++;
+    page->family = family;
+    if (family->name)
+        return;
+    *family = (struct family){name, evbuffer_new()};
+    page->failed |= !family->text;
+    put(page, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
 }
 
-static void put_seconds(FILE *out, uint64_t ns)
+/* One series of the family. Its value is a count, or a time if `unit_ns` is not 0. */
+static void series(struct page *page, const char *suffix, const char *labels, uint64_t value,
+                   uint64_t unit_ns)
 {
-    fprintf(out, " %" PRIu64 ".%06" PRIu64 "\n", ns / NS_PER_S, ns % NS_PER_S / 1000);
+    const char *job = page->job_label.text;
+    put(page, "%s%s", page->family->name, suffix);
+    if (*labels || *job)
+        put(page, "{%s%s%s}", labels, *labels && *job ? "," : "", job);
+    uint64_t ns = value * unit_ns;
+    if (unit_ns)
+        put(page, " %" PRIu64 ".%06" PRIu64 "\n", ns / NS_PER_S, ns % NS_PER_S / 1000);
+    else
+        put(page, " %" PRIu64 "\n", value);
 }
 
-static void put_quoted(FILE *out, const char *text)
+/* Appends to a list. The value may be any bytes. */
+static void add_label(struct error *labels, const char *name, const char *value)
 {
-    struct error clean;
-    error_format(&clean, "%s", text);
-    text_clean(clean.text);
-    fputc('"', out);
-    for (const char *c = clean.text; *c; c++) {
+    char clean[128], escaped[2 * sizeof clean], *to = escaped;
+    snprintf(clean, sizeof clean, "%s", value);
+    text_clean(clean);
+    for (const char *c = clean; *c; *to++ = *c++) {
         if (*c == '"' || *c == '\\')
-            fputc('\\', out);
-        fputc(*c, out);
+            *to++ = '\\';
     }
-    fputc('"', out);
+    *to = '\0';
+    error_format(labels, "%s%s%s=\"%s\"", labels->text, *labels->text ? "," : "", name, escaped);
 }
 
-static void single(FILE *out, const char *name, const char *type, const char *help, uint64_t value)
+static void single(struct page *page, const char *name, const char *type, const char *help,
+                   uint64_t value)
 {
-    begin(out, name, type, help);
-    fputs(name, out);
-    put_count(out, value);
+    begin(page, name, type, help);
+    series(page, "", "", value, 0);
 }
 
-static void single_time(FILE *out, const char *name, const char *type, const char *help,
+static void single_time(struct page *page, const char *name, const char *type, const char *help,
                         uint64_t ns)
 {
-    begin(out, name, type, help);
-    fputs(name, out);
-    put_seconds(out, ns);
+    begin(page, name, type, help);
+    series(page, "", "", ns, 1);
 }
 
-/* Ids of workers start again with each generation, so this label keeps their series apart. */
-static void put_run(FILE *out, const Pb__ShardReport *report)
+static void info(struct page *page, const char *name, const char *help, const char *labels)
 {
-    struct point point = point_from(report->point);
-    fprintf(out, "run=\"%016" PRIx64 "-%" PRIu64 "\"", point.job, point.generation);
+    begin(page, name, "gauge", help);
+    series(page, "", labels, 1, 0);
 }
 
 /* The Unix time of a moment on the monotonic clock, in whole milliseconds. */
@@ -88,118 +123,113 @@ static uint64_t count_descriptors(void)
     return count - 1; /* the folder's own */
 }
 
-static void write_process(FILE *out, const struct page_facts *facts)
+static void write_process(struct page *page, uint64_t started_ns)
 {
-    const struct shard_config *config = facts->config;
-    begin(out, "psd_build_info", "gauge", "The version of psd.");
-    fputs("psd_build_info{version=\"" PSD_VERSION "\"} 1\n", out);
-    begin(out, "psd_shard_info", "gauge", "Which of how many shards this is, and its threads.");
-    fprintf(out, "psd_shard_info{shard=\"%u\",shards=\"%u\",threads=\"%u\"} 1\n", config->index,
-            config->count, config->lane_count);
-    single(out, "psd_memory_limit_bytes", "gauge", "The most that a job may need: --max-memory.",
-           config->max_bytes);
-    single_time(out, "process_start_time_seconds", "gauge", "When psd started, in Unix time.",
-                unix_ns(facts->started_ns));
+    const struct shard_config *config = page->config;
+    struct error labels;
+    info(page, "psd_build_info", "The version of psd.", "version=\"" PSD_VERSION "\"");
+    error_format(&labels, "shard=\"%u\",shards=\"%u\",threads=\"%u\"", config->index, config->count,
+                 config->lane_count);
+    info(page, "psd_shard_info", "Which of how many shards this is, and its threads.", labels.text);
+    single(page, "psd_memory_limit_bytes", "gauge",
+           "The most that all jobs may need: --max-memory.", config->max_bytes);
+    single_time(page, "process_start_time_seconds", "gauge", "When psd started, in Unix time.",
+                unix_ns(started_ns));
     struct timespec cpu;
     if (clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &cpu) == 0)
-        single_time(out, "process_cpu_seconds_total", "counter", "User and system time.",
+        single_time(page, "process_cpu_seconds_total", "counter", "User and system time.",
                     (uint64_t)cpu.tv_sec * NS_PER_S + (uint64_t)cpu.tv_nsec);
     size_t resident_bytes = 0;
     if (uv_resident_set_memory(&resident_bytes) == 0)
-        single(out, "process_resident_memory_bytes", "gauge",
+        single(page, "process_resident_memory_bytes", "gauge",
                "Resident memory, with what it shares with workers on its host.", resident_bytes);
     uint64_t descriptors = count_descriptors();
     if (descriptors)
-        single(out, "process_open_fds", "gauge", "Open file descriptors.", descriptors);
+        single(page, "process_open_fds", "gauge", "Open file descriptors.", descriptors);
     struct rlimit files;
     if (getrlimit(RLIMIT_NOFILE, &files) == 0)
-        single(out, "process_max_fds", "gauge", "The limit of open descriptors.", files.rlim_cur);
+        single(page, "process_max_fds", "gauge", "The limit of open descriptors.", files.rlim_cur);
 }
 
-/* ---- The shard, over all its jobs */
+/* ---- All jobs that have had one name */
 
-static void write_step_durations(FILE *out, const Pb__Totals *counts)
+static void write_step_durations(struct page *page, const Pb__Totals *totals)
 {
-    const char *name = "psd_step_duration_seconds";
-    begin(out, name, "histogram", "How long steps took. In async mode a step is one batch.");
+    begin(page, "psd_step_duration_seconds", "histogram",
+          "How long steps took. In async mode a step is one batch.");
     uint64_t steps = 0;
-    for (size_t i = 0; i < STEP_BUCKETS; i++) {
-        steps += counts->steps[i];
+    for (size_t i = 0; i < totals->n_steps; i++) {
+        struct error bound = {"le=\"+Inf\""};
         if (i < COUNT_OF(step_bucket_ms))
-            fprintf(out, "%s_bucket{le=\"%g\"}", name, step_bucket_ms[i] / 1000.0);
-        else
-            fprintf(out, "%s_bucket{le=\"+Inf\"}", name);
-        put_count(out, steps);
+            error_format(&bound, "le=\"%g\"", step_bucket_ms[i] / 1000.0);
+        steps += totals->steps[i];
+        series(page, "_bucket", bound.text, steps, 0);
     }
-    fprintf(out, "%s_sum", name);
-    put_seconds(out, counts->step_ns);
-    fprintf(out, "%s_count", name);
-    put_count(out, steps);
+    series(page, "_sum", "", totals->step_ns, 1);
+    series(page, "_count", "", steps, 0);
 }
 
-static void write_totals(FILE *out, const struct page_facts *facts)
+static void write_totals(struct page *page, const Pb__Totals *totals)
 {
-    const Pb__Totals *counts = facts->report->totals;
-    single(out, "psd_runs_total", "counter", "Jobs that were started, resumed or recovered.",
-           counts->generations);
-    single(out, "psd_joins_total", "counter", "Workers that joined.", counts->joins);
-    single(out, "psd_evictions_total", "counter", "Workers that died, hung or were cut off.",
-           counts->evictions);
-    single(out, "psd_gradient_bytes_total", "counter", "Gradients that came in.",
-           counts->gradient_bytes);
-    single(out, "psd_value_bytes_total", "counter", "Values that went out.", counts->value_bytes);
-    const char *name = "psd_dropped_gradients_total";
-    begin(out, name, "counter", "Steps of a worker in which a gradient of it was dropped.");
-    fprintf(out, "%s{reason=\"late\"} %" PRIu64 "\n", name, counts->late);
-    fprintf(out, "%s{reason=\"not_finite\"} %" PRIu64 "\n", name, counts->rejected);
-    single(out, "psd_checkpoints_written_total", "counter", "Checkpoints that this shard wrote.",
-           counts->checkpoints);
-    single(out, "psd_checkpoint_failures_total", "counter", "Checkpoints that it could not write.",
-           counts->failed_checkpoints);
-    if (facts->config->index == 0)
-        write_step_durations(out, counts);
+    single(page, "psd_runs_total", "counter", "Jobs that were started, resumed or recovered.",
+           totals->generations);
+    single(page, "psd_joins_total", "counter", "Workers that joined.", totals->joins);
+    single(page, "psd_evictions_total", "counter", "Workers that died, hung or were cut off.",
+           totals->evictions);
+    single(page, "psd_gradient_bytes_total", "counter", "Gradients that came in.",
+           totals->gradient_bytes);
+    single(page, "psd_value_bytes_total", "counter", "Values that went out.", totals->value_bytes);
+    begin(page, "psd_dropped_gradients_total", "counter",
+          "Steps of a worker in which a gradient of it was dropped.");
+    series(page, "", "reason=\"late\"", totals->late, 0);
+    series(page, "", "reason=\"not_finite\"", totals->rejected, 0);
+    single(page, "psd_checkpoints_written_total", "counter", "Checkpoints that this shard wrote.",
+           totals->checkpoints);
+    single(page, "psd_checkpoint_failures_total", "counter", "Checkpoints that it could not write.",
+           totals->failed_checkpoints);
+    if (page->config->index == 0)
+        write_step_durations(page, totals);
 }
 
-/* ---- The job */
-
-static void write_state(FILE *out, const Pb__ShardReport *report)
+static void write_state(struct page *page, const Pb__ShardReport *report)
 {
-    static const char *const states[] = {"idle", "loading", "running", "ended"};
-    begin(out, "psd_job_state", "gauge", "1 for the state that the shard is in, else 0.");
+    static const char *const states[] = {"state=\"idle\"", "state=\"loading\"", "state=\"running\"",
+                                         "state=\"ended\""};
+    begin(page, "psd_job_state", "gauge", "1 for the state that the job is in, else 0.");
     for (size_t i = 0; i < COUNT_OF(states); i++)
-        fprintf(out, "psd_job_state{state=\"%s\"} %d\n", states[i], i == (size_t)report->phase);
-    uint64_t observers = 0;
-    for (size_t i = 0; i < report->n_workers; i++)
-        observers += report->workers[i]->observer;
-    single(out, "psd_workers", "gauge", "Workers in the job.", report->n_workers - observers);
-    single(out, "psd_observers", "gauge", "Clients that only follow the values.", observers);
+        series(page, "", states[i], i == (size_t)report->phase, 0);
+    single(page, "psd_workers", "gauge", "Workers in the job.", report->worker_count);
+    single(page, "psd_observers", "gauge", "Clients that only follow the values.",
+           report->n_workers - report->worker_count);
 }
 
-static void write_job(FILE *out, const struct page_facts *facts)
+/* ---- A job that the shard holds */
+
+static void write_job(struct page *page, const Pb__ShardReport *report)
 {
-    const Pb__ShardReport *report = facts->report;
     struct point point = point_from(report->point), checkpoint = point_from(report->checkpoint);
-    begin(out, "psd_job_info", "gauge", "The job's id and generation, and its mode.");
-    fputs("psd_job_info{", out);
-    put_run(out, report);
-    fprintf(out, ",mode=\"%s\"} 1\n", report->async ? "async" : "sync");
-    single(out, "psd_job_step", "gauge", "The job's step. A rollback lowers it.", point.step);
-    single(out, "psd_job_samples", "gauge", "Samples that the job has given out.", point.position);
+    struct error labels = page->run_label;
+    add_label(&labels, "mode", report->async ? "async" : "sync");
+    info(page, "psd_job_info", "The job's id and generation, and its mode.", labels.text);
+    single(page, "psd_job_memory_bytes", "gauge", "Its part of --max-memory.",
+           report->memory_bytes);
+    single(page, "psd_job_step", "gauge", "The job's step. A rollback lowers it.", point.step);
+    single(page, "psd_job_samples", "gauge", "Samples that the job has given out.", point.position);
     if (report->steps)
-        single(out, "psd_job_target_steps", "gauge", "The step at which it ends.", report->steps);
+        single(page, "psd_job_target_steps", "gauge", "The step at which it ends.", report->steps);
     if (report->total_samples)
-        single(out, "psd_job_target_samples", "gauge", "The samples after which it ends.",
+        single(page, "psd_job_target_samples", "gauge", "The samples after which it ends.",
                report->total_samples);
-    single(out, "psd_job_parameters", "gauge", "Parameters on all shards.", report->parameters);
-    single(out, "psd_job_size_bytes", "gauge", "The values on this shard.", report->value_bytes);
-    if (facts->config->index == 0)
-        single(out, "psd_workers_missing", "gauge", "Workers that the first step is held for.",
+    single(page, "psd_job_parameters", "gauge", "Parameters on all shards.", report->parameters);
+    single(page, "psd_job_size_bytes", "gauge", "The values on this shard.", report->value_bytes);
+    if (page->config->index == 0)
+        single(page, "psd_workers_missing", "gauge", "Workers that the first step is held for.",
                report->quorum_missing);
-    if (facts->config->disk && checkpoint.job == point.job)
-        single(out, "psd_checkpoint_step", "gauge", "The step of the newest whole checkpoint.",
+    if (page->config->disk && checkpoint.job == point.job)
+        single(page, "psd_checkpoint_step", "gauge", "The step of the newest whole checkpoint.",
                checkpoint.step);
-    if (facts->config->disk)
-        single_time(out, "psd_checkpoint_timestamp_seconds", "gauge",
+    if (page->config->disk)
+        single_time(page, "psd_checkpoint_timestamp_seconds", "gauge",
                     "When that became whole, or else when this run began, in Unix time.",
                     unix_ns(report->checkpoint_ns));
 }
@@ -249,66 +279,70 @@ static const struct column columns[] = {
      FIELD(silent_ms), .unit_ns = NS_PER_MS},
 };
 
-static void put_worker(FILE *out, const Pb__ShardReport *report, const Pb__WorkerReport *worker)
+static bool knows(const struct page *page, enum knower knower)
 {
-    fprintf(out, "{worker=\"%u\",name=", worker->id);
-    put_quoted(out, worker->name);
-    fputc(',', out);
-    put_run(out, report);
+    return page->config->index == 0 || knower == EVERY_SHARD ||
+           (knower == LEAD_IF_ASYNC && !page->job->async);
 }
 
-static void write_column(FILE *out, const Pb__ShardReport *report, const char *name,
-                         const struct column *column)
+static void write_worker(struct page *page, const Pb__WorkerReport *worker)
 {
-    for (size_t i = report->n_workers; i-- > 0;) {
-        const Pb__WorkerReport *worker = report->workers[i];
-        if (worker->observer)
-            continue;
-        uint64_t value = *(const uint64_t *)((const char *)worker + column->offset);
-        fprintf(out, "%s%s", name, column->suffix ? column->suffix : "");
-        put_worker(out, report, worker);
-        fprintf(out, "%s}", column->label ? column->label : "");
-        if (column->unit_ns)
-            put_seconds(out, value * column->unit_ns);
-        else
-            put_count(out, value);
-    }
-}
-
-static void write_workers(FILE *out, const struct page_facts *facts)
-{
-    const Pb__ShardReport *report = facts->report;
+    struct error own, labels;
+    error_format(&own, "worker=\"%u\"", worker->id);
+    add_label(&own, "name", worker->name);
+    error_format(&own, "%s,%s", own.text, page->run_label.text);
     const struct column *family = columns;
     for (const struct column *column = columns; column < columns + COUNT_OF(columns); column++) {
         family = column->help ? column : family;
-        if (facts->config->index > 0 &&
-            (family->knower == LEAD_SHARD || (family->knower == LEAD_IF_ASYNC && report->async)))
+        if (!knows(page, family->knower))
             continue;
-        if (column == family)
-            begin(out, family->name, family->type, family->help);
-        write_column(out, report, family->name, column);
+        begin(page, family->name, family->type, family->help);
+        error_format(&labels, "%s%s", own.text, column->label ? column->label : "");
+        series(page, column->suffix ? column->suffix : "", labels.text,
+               *(const uint64_t *)((const char *)worker + column->offset), column->unit_ns);
     }
-    begin(out, "psd_worker_info", "gauge", "Where it connects from, and how its tensors travel.");
-    for (size_t i = report->n_workers; i-- > 0;) {
-        const Pb__WorkerReport *worker = report->workers[i];
-        if (worker->observer)
-            continue;
-        fputs("psd_worker_info", out);
-        put_worker(out, report, worker);
-        fputs(",address=", out);
-        put_quoted(out, worker->address);
-        fprintf(out, ",transport=\"%s\"} 1\n", worker->mapped ? "shared_memory" : "socket");
+    add_label(&own, "address", worker->address);
+    add_label(&own, "transport", worker->mapped ? "shared_memory" : "socket");
+    info(page, "psd_worker_info", "Where it connects from, and how its tensors travel.", own.text);
+}
+
+/* ---- The page */
+
+static void write_report(struct page *page, const Pb__ShardReport *report)
+{
+    struct point point = point_from(report->point);
+    page->job = report;
+    page->job_label.text[0] = '\0';
+    if (!job_name_is_default(report->name))
+        add_label(&page->job_label, "psd_job", report->name);
+    error_format(&page->run_label, "run=\"%016" PRIx64 "-%" PRIu64 "\"", point.job,
+                 point.generation);
+    write_totals(page, report->totals);
+    write_state(page, report);
+    if (report->phase == PB__PHASE__READY || report->phase == PB__PHASE__ENDED)
+        write_job(page, report);
+    for (size_t i = 0; i < report->n_workers; i++) {
+        if (!report->workers[i]->observer)
+            write_worker(page, report->workers[i]);
     }
 }
 
-void page_write(FILE *out, const struct page_facts *facts)
+bool page_write(struct evbuffer *out, const struct shard_config *config,
+                const Pb__JobReports *reports, uint64_t started_ns)
 {
-    const Pb__ShardReport *report = facts->report;
-    write_process(out, facts);
-    write_totals(out, facts);
-    write_state(out, report);
-    if (report->phase == PB__PHASE__READY || report->phase == PB__PHASE__ENDED)
-        write_job(out, facts);
-    if (report->n_workers > 0)
-        write_workers(out, facts);
+    struct page page = {.config = config};
+    write_process(&page, started_ns);
+    for (size_t i = 0; i < reports->n_jobs; i++) {
+        const Pb__ShardReport *job = reports->jobs[i];
+        bool only_files = job->phase == PB__PHASE__EMPTY && job->totals->generations == 0;
+        if (!only_files || job_name_is_default(job->name))
+            write_report(&page, job);
+    }
+    for (struct family *family = page.families; family->name; family++) {
+        if (family->text) {
+            evbuffer_add_buffer(out, family->text);
+            evbuffer_free(family->text);
+        }
+    }
+    return !page.failed;
 }

@@ -15,25 +15,15 @@
 /* For a lack of memory it answers nobody. */
 static void serve_page(struct routes *routes, const struct delivery *delivery)
 {
-    Pb__JobReports *report =
-        delivery->report ? pb__job_reports__unpack(NULL, delivery->report_size, delivery->report)
-                         : NULL;
-    if (!report)
+    if (!delivery->report)
         return;
-    char *text = NULL;
-    size_t size = 0;
-    struct evbuffer *page = evbuffer_new();
-    FILE *out = page ? open_memstream(&text, &size) : NULL;
-    if (out) {
-        page_write(out, &(struct page_facts){routes->config, report->jobs[0], routes->started_ns});
-        bool whole = !ferror(out);
-        if (fclose(out) == 0 && whole && evbuffer_add(page, text, size) == 0)
-            http_answer_waiting(&routes->http, PAGE_TYPE, page);
-    }
+    Pb__JobReports *jobs = pb__job_reports__unpack(NULL, delivery->report_size, delivery->report);
+    struct evbuffer *page = jobs ? evbuffer_new() : NULL;
+    if (page && page_write(page, routes->config, jobs, routes->started_ns))
+        http_answer_waiting(&routes->http, PAGE_TYPE, page);
     if (page)
         evbuffer_free(page);
-    free(text);
-    pb__job_reports__free_unpacked(report, NULL);
+    pb__job_reports__free_unpacked(jobs, NULL);
 }
 
 static void on_delivered(int fd, short events UNUSED, void *context)

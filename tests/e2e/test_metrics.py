@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import socket
-import subprocess
 import time
 import urllib.parse
 
@@ -14,15 +13,17 @@ import pytest
 import libworker
 from harness import ROOT, counting, free_port, in_threads, wait_until
 from harness.counting import SHAPES, count, finish_step, join, push_ones
-from harness.metrics import METRICS, Page, address_of, connect, page_with, request
+from harness.metrics import (
+    METRICS,
+    Page,
+    address_of,
+    check_with_promtool,
+    connect,
+    page_with,
+    request,
+)
 
 MODEL_BYTES = 4 * sum(int(np.prod(shape)) for shape in SHAPES)
-
-
-def check_with_promtool(page):
-    command = ["promtool", "check", "metrics"]
-    check = subprocess.run(command, input=page.text, text=True, capture_output=True, check=False)
-    assert (check.returncode, check.stdout + check.stderr) == (0, "")
 
 
 def test_prometheus_scrapes_a_job_and_answers_the_manuals_queries(processes, tmp_path):
@@ -79,7 +80,7 @@ def test_prometheus_scrapes_a_job_and_answers_the_manuals_queries(processes, tmp
         check_with_promtool(page)
     written = set(re.findall(r"^# TYPE (\w+)", pages[0].text, re.MULTILINE))
     listed = set(re.findall(r"`((?:psd|process)_\w+)`", manual))
-    assert written == listed - {"psd_job_target_samples", "psd_checkpoint_step"}
+    assert written == listed - {"psd_job", "psd_job_target_samples", "psd_checkpoint_step"}
 
 
 def test_the_example_alerts_fire_on_their_faults_and_only_then(processes):

@@ -3,6 +3,7 @@
 import http.client
 import re
 import socket
+import subprocess
 from collections.abc import Callable
 
 from harness.processes import DEADLINE_S, Process, wait_until
@@ -47,3 +48,9 @@ class Page(dict[str, float]):
 
 def page_with(shard: Process, condition: Callable[[Page], object]) -> Page:
     return wait_until(lambda: page if condition(page := Page(shard)) else None, "the metrics")
+
+
+def check_with_promtool(page: Page) -> None:
+    command = ["promtool", "check", "metrics"]
+    check = subprocess.run(command, input=page.text, text=True, capture_output=True, check=False)
+    assert (check.returncode, check.stdout + check.stderr) == (0, "")
