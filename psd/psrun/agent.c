@@ -143,14 +143,14 @@ static void start_worker(struct agent *agent, const struct seat *seat)
 static bool on_start(void *owner, json_t *note)
 {
     struct agent *agent = owner;
-    struct seat seat = {.secret_file = agent->place->trust.file};
+    struct seat seat = {.job_name = agent->settings->job, .secret_file = agent->place->trust.file};
     json_t *seats;
     if (agent->workers ||
         json_unpack(note, "{ss so}", "servers", &seat.servers, "seats", &seats) < 0)
         return false;
     if (agent->place->task == 0)
-        log_info(&agent->settings->log, "on %s, watch it with: psctl status %s", agent->place->host,
-                 shards_psctl_flags(&agent->place->trust, seat.servers));
+        log_info(&agent->settings->log, "on %s, watch it with: psctl status%s", agent->place->host,
+                 shards_psctl_flags(&agent->place->trust, seat.servers, seat.job_name));
     agent->workers = calloc(json_array_size(seats) + 1, sizeof *agent->workers);
     for (size_t i = 0; agent->workers && i < json_array_size(seats); i++) {
         if (json_unpack(json_array_get(seats, i), "[iiiiiiii]", &seat.job.index, &seat.job.count,
@@ -204,11 +204,12 @@ static bool on_retire(void *owner, json_t *note UNUSED)
 static bool on_save(void *owner, json_t *note)
 {
     struct agent *agent = owner;
-    const char *servers;
+    const char *servers, *job;
     struct error error;
-    if (agent->saver.pid || json_unpack(note, "{ss}", "servers", &servers) < 0)
+    if (agent->saver.pid || json_unpack(note, "{ss ss}", "servers", &servers, "job", &job) < 0)
         return false;
-    if (shards_order_checkpoint(&agent->saver, servers, agent->place->trust.file, &error) != 0) {
+    if (shards_order_checkpoint(&agent->saver, servers, job, agent->place->trust.file, &error) !=
+        0) {
         log_warning(&agent->settings->log, "%s; the last checkpoint may not be whole", error.text);
         note_send(to_chief(agent), "saved", "{}");
     }

@@ -20,7 +20,7 @@ struct agent {
 
     struct shard_process *shards;
     struct worker_process *workers;
-    struct child saver; /* psctl, which orders the last checkpoint of an unfinished job */
+    struct child saver; /* psctl, which asks for the last checkpoint of an unfinished job */
     size_t shard_count, worker_count;
 
     bool preparing; /* its shards have yet to answer */

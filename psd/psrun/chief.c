@@ -40,10 +40,10 @@ static struct caller *reachable(struct caller *caller)
     for (struct caller * (caller) = reachable((chief)->callers); (caller);                         \
          (caller) = reachable((caller)->next))
 
-static void enter(struct chief *chief, enum stage stage)
+static void enter(struct chief *chief, enum chief_state state)
 {
-    chief->stage = stage;
-    chief->stage_ms = chief->reminded_ms = awake_ms();
+    chief->state = state;
+    chief->entered_ms = chief->reminded_ms = awake_ms();
 }
 
 /* ---- Failures */
@@ -60,14 +60,14 @@ static void note_failure(struct chief *chief, int status, const char *cause)
 /* `number` is the signal for the workers, or 0 if the scheduler has sent one to all processes. */
 static void stop(struct chief *chief, int status, int number, const char *cause)
 {
-    if (chief->stage >= STAGE_STOPPING) {
+    if (chief->state >= CHIEF_STOPPING) {
         note_failure(chief, status, cause);
         return;
     }
     log_error(&chief->settings->log, "%s; stopping the job", cause);
     note_failure(chief, status, cause);
     chief->fatal = true;
-    enter(chief, STAGE_STOPPING);
+    enter(chief, CHIEF_STOPPING);
     EACH_TASK(caller, chief)
         note_send(caller->channel, "stop", "{si}", "signal", number);
 }
@@ -79,7 +79,7 @@ static void worker_ended(struct chief *chief, int rank, int status, const char *
     chief->has_exited[rank] = true;
     chief->live_workers--;
     chief->reminded_ms = awake_ms();
-    if (status == 0 || chief->stage != STAGE_RUNNING)
+    if (status == 0 || chief->state != CHIEF_RUNNING)
         return;
     struct error cause;
     error_format(&cause, "rank %d on %s %s", rank,
@@ -91,24 +91,16 @@ static void worker_ended(struct chief *chief, int rank, int status, const char *
                     chief->live_workers, plural((uint64_t)chief->live_workers));
 }
 
-/* ---- Stages */
+/* ---- From state to state */
 
 static void send_plans(struct chief *chief)
 {
     deal_out(&chief->deal);
-    enter(chief, STAGE_PREPARING);
+    enter(chief, CHIEF_PREPARING);
     EACH_TASK(caller, chief)
         note_send(caller->channel, "plan", "{sb so si sb}", "agreed", !chief->secrets_differ,
                   "shards", deal_shards(&chief->deal, caller->task), "count",
                   chief->deal.shard_count, "loopback", chief->deal.host_count == 1);
-}
-
-static void ask_first_shard(struct chief *chief)
-{
-    char address[ADDRESS_BYTES];
-    deal_address(&chief->deal, 0, 0, address);
-    probe_ask(&chief->probe, chief->listener.net, address, chief->place->trust.secret,
-              settings_silence_ms(chief->settings));
 }
 
 static void start_workers(struct chief *chief)
@@ -120,8 +112,11 @@ static void start_workers(struct chief *chief)
              plural((uint64_t)deal->host_count));
     chief->live_workers = deal->worker_count;
     chief->started = true;
-    enter(chief, STAGE_RUNNING);
-    ask_first_shard(chief);
+    enter(chief, CHIEF_RUNNING);
+    chief->roll.shard =
+        (struct probe_target){chief->listener.net, chief->settings, chief->place->trust.secret, ""};
+    deal_address(deal, 0, 0, chief->roll.shard.address);
+    roll_call(&chief->roll);
     EACH_TASK(caller, chief)
         note_send(caller->channel, "start", "{so so}", "servers", deal_servers(deal, caller->task),
                   "seats", deal_seats(deal, caller->task));
@@ -136,7 +131,7 @@ static void give_verdict(struct chief *chief)
                   chief->cause.text);
     else if (chief->status && !chief->fatal)
         log_error(log, "the exit status is %d because %s", chief->status, chief->cause.text);
-    enter(chief, STAGE_OVER);
+    enter(chief, CHIEF_OVER);
     EACH_TASK(caller, chief)
         note_send(caller->channel, "verdict", "{si}", "status", chief->status);
 }
@@ -149,24 +144,48 @@ static bool needs_values(const struct chief *chief)
 
 static void end_shards(struct chief *chief)
 {
-    enter(chief, STAGE_ENDING);
+    enter(chief, CHIEF_ENDING);
     EACH_TASK(caller, chief)
         note_send(caller->channel, "end", "{sb}", "excused", !needs_values(chief));
 }
 
-/* The shards would write a last checkpoint unasked, but only of an ordered one do they learn that
- * it is whole. Without that, a job that is requeued often would pile up files. */
+static void save_next(struct chief *chief)
+{
+    const struct caller *first = find_task(chief, 0);
+    json_t *job = json_array_get(chief->unsaved, 0);
+    if (job)
+        note_send(first->channel, "save", "{so sO}", "servers", deal_servers(&chief->deal, 0),
+                  "job", job);
+    else
+        enter(chief, CHIEF_STORING);
+    json_array_remove(chief->unsaved, 0);
+}
+
+/* Another shard may still hold the job that shard 0 has let go of. */
+static void on_list(struct probe *probe, Pb__ShardReport *const *jobs, size_t count)
+{
+    struct chief *chief = CONTAINER_OF(probe, struct chief, lister);
+    chief->unsaved = json_array();
+    for (size_t i = 0; i < count; i++) {
+        if (jobs[i]->phase != PB__PHASE__EMPTY || strcmp(jobs[i]->name, chief->settings->job) == 0)
+            json_array_append_new(chief->unsaved, note_text(jobs[i]->name));
+    }
+    save_next(chief);
+}
+
+/* The shards would write a last checkpoint unasked, but only of psctl's do they learn that it is
+ * whole. Without that, a job that is requeued often would pile up files. */
 static void after_workers(struct chief *chief)
 {
     const struct caller *first = find_task(chief, 0);
-    probe_close(&chief->probe);
+    roll_close(&chief->roll);
     if (!chief->started || chief->lost_a_shard || !first || !first->channel) {
         end_shards(chief);
     } else if (!chief->status || !settings_keep_checkpoints(chief->settings)) {
-        enter(chief, STAGE_STORING);
+        enter(chief, CHIEF_STORING);
     } else {
-        enter(chief, STAGE_SAVING);
-        note_send(first->channel, "save", "{so}", "servers", deal_servers(&chief->deal, 0));
+        enter(chief, CHIEF_SAVING);
+        probe_ask(&chief->lister, &chief->roll.shard);
     }
 }
 
@@ -179,13 +198,13 @@ static void advance(struct chief *chief)
         ready += caller->ready;
         done += caller->done;
     }
-    if (chief->stage == STAGE_GATHERING && present == chief->deal.task_count)
+    if (chief->state == CHIEF_GATHERING && present == chief->deal.task_count)
         send_plans(chief);
-    else if (chief->stage == STAGE_PREPARING && ready == chief->deal.task_count)
+    else if (chief->state == CHIEF_PREPARING && ready == chief->deal.task_count)
         start_workers(chief);
-    if ((chief->stage == STAGE_RUNNING || chief->stage == STAGE_STOPPING) && !chief->live_workers)
+    if ((chief->state == CHIEF_RUNNING || chief->state == CHIEF_STOPPING) && !chief->live_workers)
         after_workers(chief);
-    if (chief->stage == STAGE_ENDING && done == present)
+    if (chief->state == CHIEF_ENDING && done == present)
         give_verdict(chief);
 }
 
@@ -199,7 +218,7 @@ static const char *check_hello(struct chief *chief, int task, int tasks, const c
         return "disagrees about the number of tasks";
     if (find_task(chief, task))
         return "has the number of another; start only one psrun in each task";
-    return chief->stage == STAGE_GATHERING ? NULL : "came after the job was stopped";
+    return chief->state == CHIEF_GATHERING ? NULL : "came after the job was stopped";
 }
 
 static bool on_hello(void *owner, json_t *note)
@@ -219,7 +238,7 @@ static bool on_hello(void *owner, json_t *note)
         struct error cause;
         error_format(&cause, "task %d on %.255s %s", task, host, wrong);
         note_send(caller->channel, "refusal", "{so}", "text", note_text(cause.text));
-        if (chief->stage == STAGE_GATHERING)
+        if (chief->state == CHIEF_GATHERING)
             stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
         return true;
     }
@@ -283,8 +302,8 @@ static bool on_fault(void *owner, json_t *note)
 static bool on_saved(void *owner, json_t *note UNUSED)
 {
     struct chief *chief = ((struct caller *)owner)->chief;
-    if (chief->stage == STAGE_SAVING)
-        enter(chief, STAGE_STORING);
+    if (chief->state == CHIEF_SAVING)
+        save_next(chief);
     return true;
 }
 
@@ -347,7 +366,7 @@ static void lose(void *owner, enum loss loss UNUSED, const char *reason)
     struct error cause;
     error_format(&cause, "task %d on %s is gone (%s)", caller->task, deal->tasks[caller->task].host,
                  reason);
-    if (chief->lost_a_shard || chief->stage != STAGE_RUNNING)
+    if (chief->lost_a_shard || chief->state != CHIEF_RUNNING)
         stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
     for (int rank = caller->task; rank < deal->worker_count; rank += deal->task_count)
         worker_ended(chief, rank, EXIT_FAILURE, "is gone with its psrun");
@@ -385,24 +404,22 @@ void chief_send_heartbeats(struct chief *chief)
 {
     EACH_TASK(caller, chief)
         note_send_heartbeat(caller->channel);
-    probe_send_heartbeat(&chief->probe);
+    roll_send_heartbeats(&chief->roll);
 }
 
 /* ---- Waits */
 
-static void on_report(struct probe *probe, const Pb__ShardReport *report)
+static void on_report(struct roll *roll, struct followed_job *job, const Pb__ShardReport *report)
 {
-    struct chief *chief = CONTAINER_OF(probe, struct chief, probe);
+    struct chief *chief = CONTAINER_OF(roll, struct chief, roll);
     int live = chief->live_workers, started = chief->deal.worker_count;
     struct error cause;
-    roll_hear(&chief->roll, report);
-    if (chief->stage == STAGE_RUNNING &&
-        roll_check_quorum(&chief->roll, report, live, started, chief->settings, &cause) < 0)
+    if (chief->state == CHIEF_RUNNING && roll_check_quorum(job, report, live, started, &cause) < 0)
         stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
     EACH_TASK(caller, chief) {
-        if (report->stopping)
+        if (report->stopping && roll->stopped && job_name_is_default(report->name))
             note_send(caller->channel, "retire", "{}");
-        if (report->n_workers == 0 && live < started)
+        if (!roll->attended && live < started)
             note_send(caller->channel, "idle", "{}");
     }
 }
@@ -421,7 +438,7 @@ static void check_gathering(struct chief *chief)
     while (find_task(chief, task))
         task++;
     struct error cause;
-    uint64_t waited_ms = awake_ms() - chief->stage_ms;
+    uint64_t waited_ms = awake_ms() - chief->entered_ms;
     if (waited_ms >= settings_start_ms(chief->settings)) {
         error_format(&cause, "task %d has not reached %s, port %u, in %g s; see its own errors",
                      task, chief->place->host, chief->place->doors[0].port,
@@ -437,7 +454,7 @@ static void dismiss_workers(struct chief *chief)
     EACH_TASK(caller, chief) {
         for (int rank = caller->task; rank < chief->deal.worker_count;
              rank += chief->deal.task_count) {
-            const char *reason = roll_dismissal(&chief->roll, rank, chief->settings);
+            const char *reason = roll_dismissal(&chief->roll, rank);
             if (reason && !chief->has_exited[rank])
                 note_send(caller->channel, "dismiss", "{si ss}", "worker", rank, "reason", reason);
         }
@@ -447,9 +464,7 @@ static void dismiss_workers(struct chief *chief)
 static void check_running(struct chief *chief)
 {
     const struct deal *deal = &chief->deal;
-    if (!chief->probe.channel)
-        roll_hear_nothing(&chief->roll);
-    ask_first_shard(chief);
+    roll_call(&chief->roll);
     dismiss_workers(chief);
     bool some_are_done = chief->live_workers + chief->failed_workers < deal->worker_count;
     if (!(some_are_done || chief->roll.stopped) ||
@@ -480,23 +495,25 @@ static void check_storing(struct chief *chief)
 
 void chief_tick(struct chief *chief)
 {
-    if (!chief->stage_ms)
-        enter(chief, STAGE_GATHERING);
+    if (!chief->entered_ms)
+        enter(chief, CHIEF_GATHERING);
     for (struct caller *caller = chief->callers, *next = NULL; caller; caller = next) {
         next = caller->next;
         if (caller->channel)
             check_caller(caller);
     }
-    if (chief->stage == STAGE_STORING)
+    if (chief->state == CHIEF_SAVING && !chief->unsaved && !probe_is_open(&chief->lister))
+        enter(chief, CHIEF_STORING);
+    if (chief->state == CHIEF_STORING)
         check_storing(chief);
     if (awake_ms() - chief->second_ms < 1000)
         return;
     chief->second_ms = awake_ms();
-    if (chief->stage == STAGE_GATHERING)
+    if (chief->state == CHIEF_GATHERING)
         check_gathering(chief);
-    else if (chief->stage == STAGE_RUNNING)
+    else if (chief->state == CHIEF_RUNNING)
         check_running(chief);
-    else if (chief->stage >= STAGE_SAVING && chief->stage < STAGE_OVER &&
+    else if (chief->state >= CHIEF_SAVING && chief->state < CHIEF_OVER &&
              !chief->outcome.unstored && is_time_to_remind(chief, REMINDER_MS))
         log_info(&chief->settings->log, "waiting for the shards to store the job and exit");
     advance(chief);
@@ -504,8 +521,8 @@ void chief_tick(struct chief *chief)
 
 bool chief_lingers(const struct chief *chief)
 {
-    return chief->stage == STAGE_OVER && reachable(chief->callers) &&
-           awake_ms() - chief->stage_ms < LINGER_MS;
+    return chief->state == CHIEF_OVER && reachable(chief->callers) &&
+           awake_ms() - chief->entered_ms < LINGER_MS;
 }
 
 int chief_init(struct chief *chief, struct error *error)
@@ -513,7 +530,8 @@ int chief_init(struct chief *chief, struct error *error)
     struct deal *deal = &chief->deal;
     const struct settings *settings = chief->settings;
     chief->listener.accepted = accept_caller;
-    chief->probe = (struct probe){.answered = on_report, .follows = true};
+    chief->roll.heard = on_report;
+    chief->lister.answered = on_list;
     chief->outcome = (struct outcome){
         .net = chief->listener.net, .settings = settings, .place = chief->place, .deal = deal};
     deal->task_count = chief->place->tasks;

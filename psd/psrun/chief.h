@@ -1,22 +1,21 @@
 /* The part of task 0 that sees the whole job. It deals out the work, takes every task through the
- * stages of note.h, and decides the exit status. It starts no process. */
+ * exchange of note.h, and decides the exit status. It starts no process. */
 #ifndef PSD_PSRUN_CHIEF_H
 #define PSD_PSRUN_CHIEF_H
 
 #include "psd/psrun/outcome.h"
 #include "psd/psrun/place.h"
-#include "psd/psrun/probe.h"
 #include "psd/psrun/roll.h"
 
-enum stage {
-    STAGE_GATHERING,
-    STAGE_PREPARING, /* the shards start */
-    STAGE_RUNNING,
-    STAGE_STOPPING, /* the workers have been told to stop */
-    STAGE_SAVING,
-    STAGE_STORING, /* the shards stay until the values are somewhere else too */
-    STAGE_ENDING,  /* the shards have been told to stop */
-    STAGE_OVER,
+enum chief_state {
+    CHIEF_GATHERING,
+    CHIEF_PREPARING, /* the shards start */
+    CHIEF_RUNNING,
+    CHIEF_STOPPING, /* the workers have been told to stop */
+    CHIEF_SAVING,
+    CHIEF_STORING, /* the shards stay until the values are somewhere else too */
+    CHIEF_ENDING,  /* the shards have been told to stop */
+    CHIEF_OVER,
 };
 
 struct chief {
@@ -27,8 +26,8 @@ struct chief {
 
     struct deal deal;
     struct caller *callers;
-    enum stage stage;
-    uint64_t stage_ms, second_ms, reminded_ms;
+    enum chief_state state;
+    uint64_t entered_ms, second_ms, reminded_ms;
     int live_workers, failed_workers;
     bool secrets_differ; /* among the tasks, or one has none */
     bool started;        /* the workers */
@@ -39,8 +38,9 @@ struct chief {
     struct error cause; /* of that */
     bool fatal, interrupted;
 
-    struct probe probe; /* follows shard 0 while the workers run */
-    struct roll roll;
+    struct roll roll;    /* follows shard 0 while the workers run */
+    struct probe lister; /* then asks it which jobs need a last checkpoint, */
+    json_t *unsaved;     /* and these are their names */
     struct outcome outcome;
 };
 

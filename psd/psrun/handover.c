@@ -49,17 +49,16 @@ static int apply_pad(EVP_PKEY *pair, int task, uint8_t token[TOKEN_BYTES], struc
     return done ? 0 : error_set(error, "cannot agree on a key with task %d", task);
 }
 
-static int give(const struct place *place, EVP_PKEY *pair, const struct card *card,
-                struct error *error)
+static int give(const struct handover *own, EVP_PKEY *pair, struct error *error)
 {
     if (pmix_meet(error) < 0 || publish_key(pair, error) < 0 ||
-        pmix_publish("card", card, sizeof *card, error) < 0)
+        pmix_publish("card", own->card, sizeof *own->card, error) < 0)
         return -1;
-    for (int task = 1; task < place->tasks; task++) {
+    for (int task = 1; task < own->tasks; task++) {
         char name[32];
         uint8_t token[TOKEN_BYTES];
         snprintf(name, sizeof name, "token.%d", task);
-        memcpy(token, place->trust.token, sizeof token);
+        memcpy(token, own->token, sizeof token);
         if (apply_pad(pair, task, token, error) < 0 ||
             pmix_publish(name, token, sizeof token, error) < 0)
             return -1;
@@ -67,17 +66,17 @@ static int give(const struct place *place, EVP_PKEY *pair, const struct card *ca
     return pmix_meet(error);
 }
 
-static int take(struct place *place, EVP_PKEY *pair, struct card *card, struct error *error)
+static int take(const struct handover *own, EVP_PKEY *pair, struct error *error)
 {
     char name[32];
-    snprintf(name, sizeof name, "token.%d", place->task);
+    snprintf(name, sizeof name, "token.%d", own->task);
     if (publish_key(pair, error) < 0 || pmix_meet(error) < 0 ||
         pmix_meet(error) < 0 || /* between the two, task 0 publishes */
-        pmix_read(0, "card", card, sizeof *card, error) < 0 ||
-        pmix_read(0, name, place->trust.token, TOKEN_BYTES, error) < 0)
+        pmix_read(0, "card", own->card, sizeof *own->card, error) < 0 ||
+        pmix_read(0, name, own->token, TOKEN_BYTES, error) < 0)
         return -1;
-    card->text[sizeof card->text - 1] = '\0';
-    return apply_pad(pair, 0, place->trust.token, error);
+    own->card->text[sizeof own->card->text - 1] = '\0';
+    return apply_pad(pair, 0, own->token, error);
 }
 
 /* No call of libpmix can be interrupted. */
@@ -89,14 +88,14 @@ static void give_up(int number UNUSED)
     _exit(EXIT_FAILURE);
 }
 
-int handover(struct place *place, struct card *card, uint64_t patience_ms, struct error *error)
+int handover_run(const struct handover *own, uint64_t patience_ms, struct error *error)
 {
     signal(SIGALRM, give_up);
     alarm((unsigned)divide_up(patience_ms, 1000));
     int result = pmix_open(error);
     if (result == 0) {
         EVP_PKEY *pair = make_pair();
-        result = place->task == 0 ? give(place, pair, card, error) : take(place, pair, card, error);
+        result = own->task == 0 ? give(own, pair, error) : take(own, pair, error);
         EVP_PKEY_free(pair);
         if (result == 0) /* task 0 stays until the others have read */
             result = pmix_meet(error);

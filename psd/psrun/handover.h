@@ -5,14 +5,20 @@
 #ifndef PSD_PSRUN_HANDOVER_H
 #define PSD_PSRUN_HANDOVER_H
 
-#include "psd/psrun/place.h"
+#include "psd/psrun/trust.h"
 
 struct card {
-    char text[PLACE_MAX_DOORS * 64 + 1024];
+    char text[3072];
+};
+
+struct handover {
+    int task, tasks;
+    struct card *card;
+    uint8_t *token; /* TOKEN_BYTES */
 };
 
 /* Every task calls it once, and then has task 0's `card` and token. If a task has not called it
  * within `patience_ms`, this ends the process with an error. */
-int handover(struct place *place, struct card *card, uint64_t patience_ms, struct error *error);
+int handover_run(const struct handover *own, uint64_t patience_ms, struct error *error);
 
 #endif

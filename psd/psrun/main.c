@@ -36,7 +36,7 @@ static const char summary[] =
     "Starts psd shards, and PROGRAM as their workers: the trainer, or anything that uses\n"
     "libworker. Under mpirun or srun, each task has a worker and each host a shard. The job goes\n"
     "on when a worker dies, and the exit status is that of the first failure.\n\n"
-    "PROGRAM gets PSD_PS, PSD_WORKERS, PSD_SECRET_FILE, PSD_RANK, PSD_LOCAL_RANK and\n"
+    "PROGRAM gets PSD_PS, PSD_JOB, PSD_WORKERS, PSD_SECRET_FILE, PSD_RANK, PSD_LOCAL_RANK and\n"
     "PSD_LOCAL_WORKERS. The shards take psd's other flags from the environment.";
 
 static const char examples[] =
@@ -48,7 +48,10 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
 {
     const char *metrics = NULL;
     double timeout = DEFAULT_TIMEOUT_S, step_timeout = DEFAULT_STEP_TIMEOUT_S;
+    settings->job = DEFAULT_JOB;
     const struct flag flags[] = {
+        {"job", "NAME", "the job's name, unless the program gives its own (default: default)",
+         .string = &settings->job},
         {"workers", "N",
          "in the whole job (default: one for each task). Hosts that get none run the shards",
          .integer = &settings->workers, .min = 1, .max = MAX_WORKERS},
@@ -95,6 +98,8 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
     struct error error;
     if (command.parsed == argc)
         flags_fail(&command, "name the program that is to be the workers, such as: psrun worker");
+    if (job_name_check(settings->job, &error) < 0)
+        flags_fail(&command, "--job: %s", error.text);
     if (metrics && address_parse(&settings->metrics, metrics, &error) < 0)
         flags_fail(&command, "--metrics: %s", error.text);
     if (settings->metrics.local)

@@ -13,7 +13,7 @@
  *                                           <-     dismiss: end this worker
  *                                           <-     idle: the shards have no worker any more
  *                                           <-     stop: a signal for its workers
- *                                           <-     save: no worker is left; order a checkpoint
+ *                                           <-     save: no worker is left; checkpoint this job
  *   saved                                   ->
  *                                           <-     end: stop the shards
  *   done                                    ->

@@ -1,7 +1,10 @@
 #include "psd/psrun/outcome.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
+#include "proto/point.h"
 #include "psd/psrun/awake.h"
 #include "psd/psrun/shards.h"
 
@@ -10,16 +13,26 @@
 /* A shard's last answer. It stands while the shard is only silent, lest that discard the values. */
 struct witness {
     struct probe probe;
-    bool unstored, writing;
+    char unstored[MAX_JOB_NAME_BYTES + 1]; /* the first such job, or empty, */
+    uint64_t unstored_id;                  /* and its id */
+    bool writing;
     struct error failure;
 };
 
-static void on_answer(struct probe *probe, const Pb__ShardReport *report)
+static void on_answer(struct probe *probe, Pb__ShardReport *const *reports, size_t count)
 {
     struct witness *witness = CONTAINER_OF(probe, struct witness, probe);
-    witness->unstored = report->unstored;
-    witness->writing = report->phase == PB__PHASE__ENDED && !report->unstored;
-    error_format(&witness->failure, "%s", report->checkpoint_failure);
+    *witness = (struct witness){.probe = *probe};
+    for (size_t i = count; i-- > 0;) {
+        const Pb__ShardReport *job = reports[i];
+        if (job->unstored) {
+            snprintf(witness->unstored, sizeof witness->unstored, "%s", job->name);
+            witness->unstored_id = point_from(job->point).job;
+        }
+        witness->writing |= job->phase == PB__PHASE__ENDED && !job->unstored;
+        if (*job->checkpoint_failure)
+            error_format(&witness->failure, "%s", job->checkpoint_failure);
+    }
 }
 
 int outcome_init(struct outcome *outcome, struct error *error)
@@ -33,24 +46,25 @@ static void begin_round(struct outcome *outcome)
     outcome->in_round = true;
     outcome->round_ms = awake_ms();
     for (int i = 0; i < outcome->deal->shard_count; i++) {
-        char address[ADDRESS_BYTES];
-        struct probe *probe = &outcome->witnesses[i].probe;
-        deal_address(outcome->deal, i, 0, address);
-        probe->answered = on_answer;
-        probe_ask(probe, outcome->net, address, outcome->place->trust.secret,
-                  settings_silence_ms(outcome->settings));
+        struct probe_target shard = {outcome->net, outcome->settings, outcome->place->trust.secret,
+                                     ""};
+        deal_address(outcome->deal, i, 0, shard.address);
+        outcome->witnesses[i].probe.answered = on_answer;
+        probe_ask(&outcome->witnesses[i].probe, &shard);
     }
 }
 
 static void end_round(struct outcome *outcome)
 {
-    outcome->in_round = outcome->unstored = outcome->writing = false;
+    outcome->in_round = outcome->writing = false;
+    outcome->unstored = NULL;
     *outcome->failure.text = '\0';
     for (int i = 0; i < outcome->deal->shard_count; i++) {
         const struct witness *witness = &outcome->witnesses[i];
         if (witness->probe.refused)
             continue;
-        outcome->unstored |= witness->unstored;
+        if (*witness->unstored && !outcome->unstored)
+            outcome->unstored = witness;
         outcome->writing |= witness->writing;
         if (*witness->failure.text && !*outcome->failure.text)
             error_format(&outcome->failure, "the last checkpoint of shard %d failed: %s", i,
@@ -76,6 +90,7 @@ static bool advance_round(struct outcome *outcome)
     return !open;
 }
 
+/* The jobs of one program must not be exported to one file. */
 static void remind(struct outcome *outcome)
 {
     if (outcome->reminded_ms && awake_ms() - outcome->reminded_ms < REMINDER_MS)
@@ -83,10 +98,14 @@ static void remind(struct outcome *outcome)
     outcome->reminded_ms = awake_ms();
     json_t *servers = deal_servers(outcome->deal, 0);
     const char *list = servers ? json_string_value(servers) : "LIST";
+    const char *job = outcome->unstored->unstored;
+    char id[20] = "";
+    if (strcmp(job, outcome->settings->job) != 0)
+        snprintf(id, sizeof id, "-%016" PRIx64, outcome->unstored->unstored_id);
     log_warning(&outcome->settings->log,
                 "the job's final values are not stored, so its shards stay. A signal to psrun "
-                "discards them. To save them, run on %s: psctl export model.safetensors %s",
-                outcome->place->host, shards_psctl_flags(&outcome->place->trust, list));
+                "discards them. To save them, run on %s: psctl export model%s.safetensors%s",
+                outcome->place->host, id, shards_psctl_flags(&outcome->place->trust, list, job));
     json_decref(servers);
 }
 

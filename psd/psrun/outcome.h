@@ -1,5 +1,5 @@
-/* Keeps the shards, once no worker is left, until the job's values are somewhere else too. It asks
- * every shard, in rounds. */
+/* Keeps the shards, once no worker is left, until every job's values are somewhere else too. It
+ * asks every shard, in rounds. */
 #ifndef PSD_PSRUN_OUTCOME_H
 #define PSD_PSRUN_OUTCOME_H
 
@@ -14,9 +14,9 @@ struct outcome {
     const struct deal *deal;
 
     /* Of the last round. */
-    bool unstored;        /* a shard holds values that are nowhere else */
-    bool writing;         /* one has yet to find out */
-    struct error failure; /* why the values are not where they belong, or empty */
+    const struct witness *unstored; /* a shard that holds values that are nowhere else, or NULL */
+    bool writing;                   /* one has yet to find out */
+    struct error failure;           /* why the values are not where they belong, or empty */
 
     struct witness *witnesses;
     uint64_t began_ms, round_ms, reminded_ms;

@@ -201,7 +201,8 @@ static int meet_under_mpirun(struct place *place, const struct settings *setting
         for (size_t i = 0; i < own.count && used < sizeof card.text; i++)
             used += (size_t)snprintf(text + used, sizeof card.text - used, " %s", own.names[i]);
     }
-    if (handover(place, &card, settings_start_ms(settings), error) < 0)
+    struct handover handover = {place->task, place->tasks, &card, place->trust.token};
+    if (handover_run(&handover, settings_start_ms(settings), error) < 0)
         return -1;
     if (place->task == 0)
         return 0;

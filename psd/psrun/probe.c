@@ -16,8 +16,8 @@ void probe_close(struct probe *probe)
 static void ask(struct probe *probe)
 {
     Pb__Status status = PB__STATUS__INIT;
-    status.follows = probe->follows;
-    channel_send(probe->channel, &status.base);
+    status.follows = true;
+    channel_send(probe->channel, probe->job ? &status.base : &((Pb__Jobs)PB__JOBS__INIT).base);
 }
 
 static void introduce(void *owner)
@@ -25,6 +25,7 @@ static void introduce(void *owner)
     struct probe *probe = owner;
     Pb__Open open = PB__OPEN__INIT;
     open.name = "psrun";
+    open.job = probe->job ? (char *)probe->job : "";
     channel_send(probe->channel, &open.base);
     probe->introduced = true;
     ask(probe);
@@ -41,14 +42,17 @@ static int receive(void *owner, const struct frame *frame, struct error *error U
     if (frame->type != MESSAGE_REPORT)
         return 0;
     struct scratch scratch = {0};
-    const Pb__ShardReport *report =
-        scratch_unpack(&scratch, &pb__shard_report__descriptor, frame->payload, frame->payload_size,
-                       MAX_REPORT_BYTES);
+    void *answer = scratch_unpack(
+        &scratch, probe->job ? &pb__shard_report__descriptor : &pb__job_reports__descriptor,
+        frame->payload, frame->payload_size, MAX_REPORT_BYTES);
+    const Pb__JobReports *list = answer;
     probe->asking = false;
-    if (!probe->follows)
+    if (!probe->stays)
         probe_close(probe);
-    if (report)
-        probe->answered(probe, report);
+    if (answer && probe->job)
+        probe->answered(probe, &(Pb__ShardReport *){answer}, 1);
+    else if (answer)
+        probe->answered(probe, list->jobs, list->n_jobs);
     scratch_free(&scratch);
     return 0;
 }
@@ -69,33 +73,33 @@ bool probe_is_open(struct probe *probe)
     return probe->asking;
 }
 
-static void dial(struct probe *probe, struct net *net, const char *address, struct secret *secret)
+static void dial(struct probe *probe, const struct probe_target *shard)
 {
     static const struct channel_handler handler = {
         .opened = introduce, .receive = receive, .lost = lose};
+    struct secret *secret = shard->secret;
     struct address parsed;
-    if (address_parse(&parsed, address, &probe->failure) < 0)
+    if (address_parse(&parsed, shard->address, &probe->failure) < 0)
         return;
     if (secret && secret->doubted)
         secret_refresh(secret);
     probe->introduced = false;
-    probe->channel = net_dial(net, &parsed, -1);
+    probe->channel = net_dial(shard->net, &parsed, -1);
     if (probe->channel)
         channel_start(probe->channel, SIDE_CLIENT, secret, &handler, probe);
 }
 
-void probe_ask(struct probe *probe, struct net *net, const char *address, struct secret *secret,
-               uint64_t patience_ms)
+void probe_ask(struct probe *probe, const struct probe_target *shard)
 {
     if (probe_is_open(probe))
         return;
     error_format(&probe->failure, "no answer");
     probe->refused = false;
     probe->heard_ms = awake_ms();
-    probe->patience_ms = patience_ms;
+    probe->patience_ms = settings_silence_ms(shard->settings);
     if (probe->channel)
         ask(probe);
     else
-        dial(probe, net, address, secret);
+        dial(probe, shard);
     probe->asking = probe->channel;
 }

@@ -1,13 +1,22 @@
-/* Asks a shard for its report. */
+/* Asks a shard for its report on one job, or on all. */
 #ifndef PSD_PSRUN_PROBE_H
 #define PSD_PSRUN_PROBE_H
 
 #include "proto/net/net.h"
+#include "psd/psrun/settings.h"
+
+struct probe_target {
+    struct net *net;
+    const struct settings *settings;
+    struct secret *secret; /* NULL, or outlives the probe */
+    char address[ADDRESS_BYTES];
+};
 
 struct probe {
     /* Set by the owner. Not called if the shard is out of reach. */
-    void (*answered)(struct probe *probe, const Pb__ShardReport *report);
-    bool follows; /* it stays connected, and is also answered unasked: see Status in psd.proto */
+    void (*answered)(struct probe *probe, Pb__ShardReport *const *reports, size_t count);
+    const char *job; /* NULL for all, without their workers */
+    bool stays;      /* connected. One with a `job` is also answered unasked: see Status */
 
     struct channel *channel;
     bool introduced, asking;
@@ -19,11 +28,10 @@ struct probe {
 /* Whether an answer may yet come. A shard has `patience_ms` of silence for it. */
 bool probe_is_open(struct probe *probe);
 
-/* Does nothing while a question is open. `secret` is NULL or outlives the probe. */
-void probe_ask(struct probe *probe, struct net *net, const char *address, struct secret *secret,
-               uint64_t patience_ms);
+/* Does nothing while a question is open. */
+void probe_ask(struct probe *probe, const struct probe_target *shard);
 
-/* A shard drops a follower that is silent for its timeout. */
+/* A shard drops one that stays and is silent for its timeout. */
 void probe_send_heartbeat(struct probe *probe);
 
 void probe_close(struct probe *probe);

@@ -94,6 +94,7 @@ void seat_take(const void *context)
 {
     const struct seat *seat = context;
     setenv("PSD_PS", seat->servers, true);
+    setenv("PSD_JOB", seat->job_name, true);
     setenv("PSD_SECRET_FILE", seat->secret_file, true);
     set_number("PSD_RANK", seat->job.index, true);
     set_number("PSD_WORKERS", seat->job.count, true);

@@ -12,7 +12,7 @@ struct share {
 struct seat {
     struct share job, host;  /* among all workers, and those of its host */
     struct share cpus, gpus; /* among those that the scheduler gave the same ones */
-    const char *servers, *secret_file;
+    const char *servers, *job_name, *secret_file;
 };
 
 /* Undoes the binding to one core that mpirun makes unasked. */

@@ -6,13 +6,14 @@
 
 #include "proto/address.h"
 #include "proto/base/log.h"
+#include "proto/job_name.h"
 
 #define HEARTBEAT_MS 500
 
 struct settings {
     char **program;          /* and its arguments; ends with NULL */
     int64_t shards, workers; /* of the whole job. 0: as the scheduler's tasks suggest */
-    const char *interface, *secret_file;
+    const char *job, *interface, *secret_file;
     uint64_t timeout_ms, step_timeout_ms;
     struct log log;
 

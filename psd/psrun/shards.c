@@ -93,29 +93,29 @@ int shard_process_start(struct shard_process *shard, uv_loop_t *loop, struct err
     return child_start(&shard->child, loop, &plan, error);
 }
 
-static void on_answer(struct probe *probe, const Pb__ShardReport *report UNUSED)
+static void on_answer(struct probe *probe, Pb__ShardReport *const *reports UNUSED,
+                      size_t count UNUSED)
 {
     CONTAINER_OF(probe, struct shard_process, probe)->answered = true;
 }
 
 void shard_process_ask(struct shard_process *shard, struct net *net)
 {
-    char address[ADDRESS_BYTES];
-    place_join_address(address, *shard->host ? shard->host : "127.0.0.1", (unsigned)shard->port);
+    struct probe_target target = {net, shard->settings, shard->trust->secret, ""};
+    place_join_address(target.address, *shard->host ? shard->host : "127.0.0.1",
+                       (unsigned)shard->port);
     shard->probe.answered = on_answer;
-    probe_ask(&shard->probe, net, address, shard->trust->secret,
-              settings_silence_ms(shard->settings));
+    probe_ask(&shard->probe, &target);
 }
 
-const char *shards_psctl_flags(const struct trust *trust, const char *servers)
+const char *shards_psctl_flags(const struct trust *trust, const char *servers, const char *job)
 {
-    static char flags[1024];
+    static char flags[2048];
     const char *quote = strchr(servers, '[') ? "'" : "";
-    if (trust_is_default(trust))
-        snprintf(flags, sizeof flags, "--ps %s%s%s", quote, servers, quote);
-    else
-        snprintf(flags, sizeof flags, "--secret-file %s --ps %s%s%s", shell_word(trust->file).text,
-                 quote, servers, quote);
+    bool own = trust_is_default(trust);
+    snprintf(flags, sizeof flags, "%s%s%s --ps %s%s%s", job_name_flag(job).text,
+             own ? "" : " --secret-file ", own ? "" : shell_word(trust->file).text, quote, servers,
+             quote);
     return flags;
 }
 
@@ -126,11 +126,13 @@ static void silence(const void *context UNUSED)
     dup2(fd, STDERR_FILENO);
 }
 
-int shards_order_checkpoint(struct child *psctl, const char *servers, const char *secret_file,
-                            struct error *error)
+int shards_order_checkpoint(struct child *psctl, const char *servers, const char *job,
+                            const char *secret_file, struct error *error)
 {
-    char *argv[] = {"psctl",         "checkpoint",        "--ps", (char *)servers,
-                    "--secret-file", (char *)secret_file, NULL};
+    struct error flag;
+    error_format(&flag, "--job=%s", job);
+    char *argv[] = {"psctl",         "checkpoint",    flag.text,           "--ps",
+                    (char *)servers, "--secret-file", (char *)secret_file, NULL};
     return child_start(psctl, NULL, &(struct child_plan){argv, .ours = true, .prepare = silence},
                        error);
 }

@@ -30,12 +30,12 @@ void shard_process_ask(struct shard_process *shard, struct net *net);
 /* The signal that stops a shard. */
 int shards_stop_signal(void);
 
-/* The flags by which psctl reaches the shards, to be pasted. Valid until the next call. */
-const char *shards_psctl_flags(const struct trust *trust, const char *servers);
+/* The flags by which psctl reaches that job, each after a space. Valid until the next call. */
+const char *shards_psctl_flags(const struct trust *trust, const char *servers, const char *job);
 
 /* Starts `psctl checkpoint`, without its output: the shards log the outcome, and a job that has
  * ended needs none. Returns an exit status. */
-int shards_order_checkpoint(struct child *psctl, const char *servers, const char *secret_file,
-                            struct error *error);
+int shards_order_checkpoint(struct child *psctl, const char *servers, const char *job,
+                            const char *secret_file, struct error *error);
 
 #endif
