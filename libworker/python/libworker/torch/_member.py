@@ -78,8 +78,8 @@ class Member(torch.optim.Optimizer):
         self._epoch_samples = self._order = 0  # which a Sampler sets
         self._has_backups = bool(options.get("aggregate"))
         servers = options["servers"] or os.environ.get("PSD_PS")
-        job = options.get("job") or os.environ.get("PSD_JOB") or "default"
-        self._place = (threading.current_thread(), servers, job)
+        self._job = options.get("job") or os.environ.get("PSD_JOB") or "default"
+        self._place = (threading.current_thread(), servers, self._job)
         self._sits_out = self._done = self._left = self._steps_inner = False
         self._needs_token = self._needs_values = False
         self._warned: set[str] = set()
@@ -333,7 +333,7 @@ class Member(torch.optim.Optimizer):
             raise
         if token is None:
             if self._worker.stale and not self._done:
-                self._releases.append(MissedEnd(self._model).settle)
+                self._releases.append(MissedEnd(self._model, self._job).settle)
             self._done = True
             return
         self._token = token

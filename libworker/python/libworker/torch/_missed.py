@@ -1,5 +1,7 @@
 """The model of a worker that was away when its job ended must not pass for the job's result."""
 
+import shlex
+
 import torch
 
 from libworker._errors import LostError
@@ -8,7 +10,8 @@ from libworker._errors import LostError
 class MissedEnd:
     """Makes model.state_dict() fail, until the script gives the model other values."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, job: str) -> None:
+        self._flag = "" if job == "default" else f" --job={shlex.quote(job)}"
         self._model = model
         self._versions: list[int] | None = None  # while the wrapper may still write them
         self._hook = model.register_state_dict_pre_hook(self._refuse)
@@ -24,5 +27,5 @@ class MissedEnd:
         if self._versions in (None, self._read_versions()):
             raise LostError(
                 "the job ended while this worker was away, so the model does not hold its final "
-                "values; save them from another worker, or with psctl export"
+                f"values; save them from another worker, or with psctl export{self._flag}"
             )
