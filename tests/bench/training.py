@@ -59,8 +59,8 @@ def measure(contender: str, name: str, precision: str, threads: int) -> tuple[fl
         result = Path(folder, "result.json")
         if contender == "worker":
             command = [str(program("worker")), "--cpus=1", f"--model={name}", f"--json={result}"]
-            command += [f"--batch-size={batch}", f"--untimed-steps={untimed}", f"--steps={timed}"]
-            command += ["--lr=0.01", "--log-level=warning"]
+            command += [f"--batch-size={batch}", f"--untimed-steps={untimed}"]
+            command += [f"--steps={untimed + timed}", "--lr=0.01", "--log-level=warning"]
         else:
             command = [sys.executable, __file__, "--models", name, f"--pytorch-to={result}"]
         command += [f"--threads={threads}", f"--precision={precision}"]

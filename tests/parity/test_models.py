@@ -2,6 +2,7 @@
 
 PSD_ALL_MODELS=1 adds the models that take much time and memory."""
 
+import copy
 import itertools
 import os
 
@@ -12,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from harness import program
 from harness.torch_models import torch_model
@@ -21,32 +23,31 @@ STD = torch.tensor([0.229, 0.224, 0.225])
 CLASSES = 12
 SMOOTHING = 0.1
 
-# Batch, channels, image size, and the largest relative error of a gradient. Rounding opens a few
-# ReLUs on one side that stay shut on the other, and a deep network magnifies each; PyTorch in
-# fp32 differs from itself in fp64 by a few percent there.
+# Batch, channels, image size, and the largest relative error of a gradient. Where a max pool has two
+# nearly equal inputs, rounding may pick either, and that moves the gradients by up to a percent.
 MODELS = {
     "cnn": (5, 1, 28, 1e-3),
     "lenet": (5, 3, 30, 1e-3),
-    "resnet20": (4, 3, 32, 2e-2),
-    "vgg16-cifar": (8, 1, 28, 5e-2),
+    "resnet20": (4, 3, 32, 2e-4),
+    "vgg16-cifar": (8, 1, 28, 2e-2),
     "alexnet": (2, 3, 99, 1e-2),
     "resnet18": (3, 3, 64, 2e-2),
-    "resnet50": (3, 3, 72, 1e-1),
-    "googlenet": (3, 3, 72, 1e-1),
-    "inception3": (3, 3, 139, 1.5e-1),
+    "resnet50": (3, 3, 72, 2e-2),
+    "googlenet": (3, 3, 72, 2e-2),
+    "inception3": (3, 3, 139, 2e-2),
 }
 if os.environ.get("PSD_ALL_MODELS"):
     MODELS |= {
-        "resnet32": (4, 3, 32, 5e-2),
-        "resnet56": (4, 3, 32, 5e-2),
-        "resnet110": (4, 3, 32, 5e-2),
+        "resnet32": (4, 3, 32, 2e-4),
+        "resnet56": (4, 3, 32, 2e-4),
+        "resnet110": (4, 3, 32, 2e-4),
         "vgg11": (2, 3, 224, 2e-2),
         "vgg16": (2, 3, 64, 2e-2),
         "vgg19": (2, 3, 64, 2e-2),
-        "resnet34": (3, 3, 64, 5e-2),
-        "resnet101": (3, 3, 72, 1e-1),
-        "resnet152": (3, 3, 72, 1e-1),
-        "inception-resnet-v2": (3, 3, 139, 1e-1),
+        "resnet34": (3, 3, 64, 2e-2),
+        "resnet101": (3, 3, 72, 2e-2),
+        "resnet152": (3, 3, 72, 2e-2),
+        "inception-resnet-v2": (3, 3, 139, 2e-2),
     }
 
 
@@ -92,6 +93,38 @@ def uneven_norms(model):
             values[f"{name}.running_mean"] = noise[2] - 0.5
             values[f"{name}.running_var"] = noise[3] + 1
     return values
+
+
+class ClearOfZero(TorchFunctionMode):
+    """A ReLU whose input is nearly zero opens on one side and stays shut on the other, which moves a
+    deep network's gradients by several percent. So this shifts the bias before each ReLU a little,
+    until zero lies in a wide gap among each channel's inputs."""
+
+    bias = None
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func in (functional.relu, torch.relu, torch.Tensor.relu):
+            x = args[0]
+            rows = x.detach().transpose(0, 1).flatten(1)
+            edges = functional.pad(rows.clamp(-0.02, 0.02), (1, 0), value=-0.02)
+            edges = functional.pad(edges, (0, 1), value=0.02).sort().values
+            widest = edges.diff().argmax(1, keepdim=True)
+            shift = -(edges.gather(1, widest) + edges.gather(1, widest + 1)).flatten() / 2
+            (slope,) = torch.autograd.grad(x.sum() / rows.shape[1], self.bias, retain_graph=True)
+            self.bias.data += shift / slope
+            x.data += shift.view(-1, *[1] * (x.dim() - 2))
+        return func(*args, **(kwargs or {}))
+
+
+def biases_clear_of_zero(model, images):
+    model, mode = copy.deepcopy(model).train(), ClearOfZero()
+    use_our_dropout_masks(model)
+    for module in model.modules():
+        if getattr(module, "bias", None) is not None:
+            module.register_forward_hook(lambda module, *_: setattr(mode, "bias", module.bias))
+    with mode:
+        model(images)
+    return {key: value.data for key, value in model.named_parameters() if key.endswith("bias")}
 
 
 def our_step(processes, folder, name, classes, given):
@@ -149,6 +182,9 @@ def test_a_step_matches_pytorch(processes, tmp_path, name):
         if key not in norms:
             check_start(variables[key], start.detach(), key)
     model.load_state_dict(variables, strict=True)
+    biases = biases_clear_of_zero(model, images)
+    model.load_state_dict(variables | biases, strict=True)
+    ours = our_step(processes, tmp_path, name, CLASSES, batch | norms | biases)
 
     with torch.no_grad():
         logits = model.eval()(images)

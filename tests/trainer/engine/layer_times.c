@@ -91,12 +91,13 @@ int main(int argc, char **argv)
     int64_t batch_size = 0;
     int64_t threads = 2;
     int64_t steps = 3;
-    bool plain = false;
+    bool plain = false, bf16 = false;
     const struct flag flags[] = {
         {"model", "NAME", "default resnet20", .string = &name},
         {"batch-size", "N", "default: the model's", .integer = &batch_size, .min = 1, .max = 65536},
         {"threads", "N", "default 2", .integer = &threads, .min = 1, .max = 1024},
         {"steps", "N", "default 3", .integer = &steps, .min = 1},
+        {"bf16", NULL, "in place of fp32, if the processor has it", .boolean = &bf16},
         {"plain", NULL, "leave all convolutions to oneDNN", .boolean = &plain},
         {0},
     };
@@ -111,7 +112,9 @@ int main(int argc, char **argv)
     timed.forward = forward;
     timed.backward = backward;
     struct error error;
-    struct device_options settings = {.plain = plain, .threads = (int)threads};
+    struct device_options settings = {.precision = bf16 ? PRECISION_BF16 : PRECISION_FP32,
+                                      .plain = plain,
+                                      .threads = (int)threads};
     struct device *device = timed.open(&settings, &error);
     if (device)
         device->backend = &timed;

@@ -44,8 +44,8 @@ static enum precision choose_precision(const struct device_options *options)
 {
     if (options->precision == PRECISION_BF16 && options->exact)
         return PRECISION_BF16;
-    return options->precision != PRECISION_FP32 && onednn_has_bf16() ? PRECISION_BF16
-                                                                     : PRECISION_FP32;
+    return options->precision != PRECISION_FP32 && onednn_has(ISA_BF16) ? PRECISION_BF16
+                                                                        : PRECISION_FP32;
 }
 
 static struct device *open_device(const struct device_options *options, struct error *error)

@@ -10,21 +10,22 @@ static int dense_forward(const struct job *job)
 {
     const struct op *op = job->op;
     const struct op_buffers *buffers = job->buffers;
-    return onednn_multiply(buffers->y, buffers->x, false, buffers->weight, true, op->in.n,
-                           op->out.c, op->in.c, job->error);
+    struct matrices to_output = {buffers->y, buffers->x, buffers->weight, false,
+                                 true,       op->in.n,   op->out.c,       op->in.c};
+    return onednn_multiply(&to_output, job->self->threads, job->error);
 }
 
 static int dense_backward(const struct job *job)
 {
     const struct op *op = job->op;
     const struct op_buffers *buffers = job->buffers;
-    if (op->needs_dx && onednn_multiply(buffers->dx, buffers->dy, false, buffers->weight, false,
-                                        op->in.n, op->in.c, op->out.c, job->error) < 0)
+    struct matrices to_input = {buffers->dx, buffers->dy, buffers->weight, false,
+                                false,       op->in.n,    op->in.c,        op->out.c};
+    struct matrices to_weights = {buffers->d_weight, buffers->dy, buffers->x, true, false,
+                                  op->out.c,         op->in.c,    op->in.n};
+    if (op->needs_dx && onednn_multiply(&to_input, job->self->threads, job->error) < 0)
         return -1;
-    if (!op->needs_d_variables)
-        return 0;
-    return onednn_multiply(buffers->d_weight, buffers->dy, true, buffers->x, false, op->out.c,
-                           op->in.c, op->in.n, job->error);
+    return op->needs_d_variables ? onednn_multiply(&to_weights, job->self->threads, job->error) : 0;
 }
 
 const struct kernel onednn_dense_kernel = {

@@ -18,13 +18,11 @@ cpu_lib = static_library(
   files(
     '../host.c',
     'cpu.c',
-    'dense.c',
     'dispatch.c',
     'kernel.c',
     'library_ops.c',
     'norm.c',
     'onednn.c',
-    'patches.c',
     'pool.c',
     'rows.c',
     'samples.c',

@@ -5,6 +5,8 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#define STRIP_UNIT 16 /* columns: a cache line of them */
+
 /* The versions differ in how memory and convolutions are described, and in nothing below that. */
 #if DNNL_VERSION_MAJOR >= 3
 
@@ -111,10 +113,11 @@ struct onednn_conv {
     size_t scratch_offset;
 };
 
-bool onednn_has_bf16(void)
+bool onednn_has(enum isa isa)
 {
-    return (dnnl_get_effective_cpu_isa() & dnnl_cpu_isa_avx512_core_bf16) ==
-           dnnl_cpu_isa_avx512_core_bf16;
+    static const unsigned bits[] = {dnnl_cpu_isa_avx2, dnnl_cpu_isa_avx512_core,
+                                    dnnl_cpu_isa_avx512_core_bf16};
+    return (dnnl_get_effective_cpu_isa() & bits[isa]) == bits[isa];
 }
 
 static int check(dnnl_status_t status, struct error *error)
@@ -123,13 +126,23 @@ static int check(dnnl_status_t status, struct error *error)
                                   : error_set(error, "oneDNN failed: %s", dnnl_status2str(status));
 }
 
-int onednn_multiply(float *c, const float *a, bool transpose_a, const float *b, bool transpose_b,
-                    int rows, int columns, int depth, struct error *error)
+/* Each thread takes a strip of columns. oneDNN's own split gains nothing from a second thread on
+ * a dense layer's few rows. */
+int onednn_multiply(const struct matrices *m, int threads, struct error *error)
 {
-    return check(dnnl_sgemm(transpose_a ? 'T' : 'N', transpose_b ? 'T' : 'N', rows, columns, depth,
-                            1, a, transpose_a ? rows : depth, b, transpose_b ? depth : columns, 0,
-                            c, columns),
-                 error);
+    int width = (int)round_up(divide_up((size_t)m->columns, (size_t)threads), STRIP_UNIT);
+    dnnl_status_t worst = dnnl_success;
+#pragma omp parallel for num_threads(threads) reduction(max : worst)
+    for (int first = 0; first < m->columns; first += width) {
+        const float *b = m->b + (size_t)first * (m->transpose_b ? (size_t)m->depth : 1);
+        dnnl_status_t status =
+            dnnl_sgemm(m->transpose_a ? 'T' : 'N', m->transpose_b ? 'T' : 'N', m->rows,
+                       m->columns - first < width ? m->columns - first : width, m->depth, 1, m->a,
+                       m->transpose_a ? m->rows : m->depth, b,
+                       m->transpose_b ? m->depth : m->columns, 0, m->c + first, m->columns);
+        worst = status > worst ? status : worst;
+    }
+    return check(worst, error);
 }
 
 static void create_engine(void)

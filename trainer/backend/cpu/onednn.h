@@ -6,12 +6,24 @@
 #include "proto/base/error.h"
 #include "trainer/backend/op.h"
 
-/* Whether the processor multiplies bf16 in hardware. */
-bool onednn_has_bf16(void);
+enum isa {
+    ISA_AVX2,
+    ISA_AVX512,
+    ISA_BF16, /* AVX-512 BF16 */
+};
+
+/* Whether the processor has these instructions, and ONEDNN_MAX_CPU_ISA allows them. */
+bool onednn_has(enum isa isa);
 
 /* c (rows x columns) = a * b, all dense and row-major. A transposed one is stored turned over. */
-int onednn_multiply(float *c, const float *a, bool transpose_a, const float *b, bool transpose_b,
-                    int rows, int columns, int depth, struct error *error);
+struct matrices {
+    float *c;
+    const float *a, *b;
+    bool transpose_a, transpose_b;
+    int rows, columns, depth;
+};
+
+int onednn_multiply(const struct matrices *matrices, int threads, struct error *error);
 
 enum conv_pass {
     CONV_FORWARD,    /* reads x and weight, writes y */

@@ -1,4 +1,4 @@
-/* The inner loops of our own convolutions. simd.c is compiled once for each width of vector. */
+/* The inner loops of winograd.c. simd.c is compiled once for each width of vector. */
 #ifndef PSD_TRAINER_CPU_SIMD_H
 #define PSD_TRAINER_CPU_SIMD_H
 
@@ -26,7 +26,6 @@ typedef void to_planes_fn(const float *const *pixels, float *planes, size_t plan
 typedef void from_planes_fn(float *const *pixels, const float *planes, size_t plane, size_t width);
 
 struct simd {
-    int lanes;
     void (*multiply)(const struct product *product);
 
     to_planes_fn *from_input;           /* 6x6 */
@@ -38,17 +37,5 @@ struct simd {
 };
 
 extern const struct simd simd_8, simd_16;
-
-/* The widest that this processor runs, or NULL. */
-static inline const struct simd *simd_best(void)
-{
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f"))
-        return &simd_16;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return &simd_8;
-#endif
-    return NULL;
-}
 
 #endif

@@ -1,4 +1,4 @@
-/* How our own convolutions share out their work. */
+/* How winograd.c shares out its work. */
 #ifndef PSD_TRAINER_CPU_SPLIT_H
 #define PSD_TRAINER_CPU_SPLIT_H
 

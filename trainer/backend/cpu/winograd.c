@@ -1,6 +1,7 @@
 /* 3x3 convolutions of stride 1 by Winograd's method, with a quarter of the multiplications. Each
  * tile of 4x4 outputs becomes 36 points, and each point one matrix product over the channels. A
  * task takes a few tiles all the way through, so the transformed data stays in the cache. */
+#include "trainer/backend/cpu/onednn.h"
 #include "trainer/backend/cpu/simd.h"
 #include "trainer/backend/cpu/split.h"
 
@@ -12,6 +13,7 @@
 
 /* A convolution from one tensor to another. That of dy to dx has the filter turned about. */
 struct direction {
+    const struct simd *simd;
     struct shape in, out;
     int pad_h, pad_w;
     bool turned, accumulate;
@@ -94,6 +96,7 @@ static struct direction direction_of(const struct cpu_op *self, bool turned)
 {
     const struct op *op = &self->op;
     struct direction direction = {
+        .simd = self->state,
         .in = turned ? op->out : op->in,
         .out = turned ? op->in : op->out,
         .pad_h = turned ? 2 - op->window.pad_h : op->window.pad_h,
@@ -132,14 +135,14 @@ static void transform_filters(const struct job *job, size_t panel, float *scratc
     const float *taps[TAPS];
     for (size_t tap = 0; tap < TAPS; tap++)
         taps[tap] = scratch + (direction->turned ? TAPS - 1 - tap : tap) * tap_stride;
-    simd_best()->from_filter(taps, job->shared + panel * width, filter_plane(job->op), width);
+    direction->simd->from_filter(taps, job->shared + panel * width, filter_plane(job->op), width);
 }
 
 /* `tensor` points at the first of `width` channels. `zeros` has as many. */
 static void transform_inputs(const struct direction *direction, const float *tensor, size_t width,
                              struct range tiles, struct planes to, float *zeros)
 {
-    const struct simd *simd = simd_best();
+    const struct simd *simd = direction->simd;
     struct tile tile = tile_at(direction->out, tiles.begin);
     for (size_t i = 0; i < tiles.count; i++, next_tile(&tile, direction->out)) {
         float *pixels[TILE_POINTS];
@@ -152,7 +155,7 @@ static void transform_inputs(const struct direction *direction, const float *ten
 
 static void convolve_tiles(const struct job *job, size_t index, float *scratch)
 {
-    const struct simd *simd = simd_best();
+    const struct simd *simd = job->self->state;
     const struct direction *direction = job->context;
     struct range tiles = range_at(direction->tiles, direction->block, index);
     size_t inputs = (size_t)direction->in.c;
@@ -207,12 +210,13 @@ static struct split gradient_split(const struct cpu_op *self)
 static void store_gradient(const struct job *job, const struct split_task *task, struct planes sums,
                            float *spare)
 {
+    const struct simd *simd = job->self->state;
     size_t width = task->columns.count;
     float *taps[TAPS];
     for (size_t tap = 0; tap < TAPS; tap++)
         taps[tap] = spare + tap * width;
     for (size_t row = 0; row < task->rows.count; row++) {
-        simd_best()->to_filter_gradient(taps, sums.data + row * sums.row, sums.plane, width);
+        simd->to_filter_gradient(taps, sums.data + row * sums.row, sums.plane, width);
         float *to = task->d_weight +
                     ((task->rows.begin + row) * (size_t)job->op->in.c + task->columns.begin) * TAPS;
         for (size_t c = 0; c < width; c++) {
@@ -224,7 +228,7 @@ static void store_gradient(const struct job *job, const struct split_task *task,
 
 static void sum_gradient(const struct job *job, size_t index, float *scratch)
 {
-    const struct simd *simd = simd_best();
+    const struct simd *simd = job->self->state;
     const struct op *op = job->op;
     struct direction direction = direction_of(job->self, false);
     struct split_task task = split_task(job, index);
@@ -279,11 +283,22 @@ static struct space direction_space(const struct cpu_op *self, bool turned)
                           max_u64(tiles, TAPS * (inputs + 1) * PANEL)};
 }
 
+/* It follows oneDNN, so that ONEDNN_MAX_CPU_ISA limits both. */
+static const struct simd *widest_simd(void)
+{
+#ifdef __x86_64__
+    if (onednn_has(ISA_AVX2))
+        return onednn_has(ISA_AVX512) ? &simd_16 : &simd_8;
+#endif
+    return NULL;
+}
+
 static bool winograd_prepare(struct cpu_op *self)
 {
     const struct op *op = &self->op;
     const struct window *window = &op->window;
-    if (!simd_best() || window->h != 3 || window->w != 3 || window->stride != 1 ||
+    self->state = (void *)widest_simd();
+    if (!self->state || window->h != 3 || window->w != 3 || window->stride != 1 ||
         window->pad_h > 2 || window->pad_w > 2 || op->in.c % PANEL != 0 || op->out.c % PANEL != 0)
         return false;
     /* It loses where tiles are half empty, or too few to repay the transform of the filters. */
