@@ -5,7 +5,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "trainer/data/data.h"
+#include "trainer/data/dataset.h"
+#include "trainer/data/loader.h"
 #include "trainer/data/record.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);

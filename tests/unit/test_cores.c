@@ -38,7 +38,7 @@ static void begin_long_job(uint64_t seed)
     run_to_step(100);
 }
 
-/* A buffer may still meet a larger frame than it has held, once. */
+/* The buffers of each connection may still grow once, with the first heartbeat. */
 static void a_step_allocates_nothing(void **state UNUSED)
 {
     sim_tracer.slices_came = NULL; /* fetching slices does allocate, ten times a second */
@@ -46,7 +46,8 @@ static void a_step_allocates_nothing(void **state UNUSED)
         begin_long_job(seed);
         uint64_t before = allocations - sim_allocations;
         run_to_step(400);
-        assert_in_range(allocations - sim_allocations - before, 0, 16);
+        assert_in_range(allocations - sim_allocations - before, 0,
+                        6 * focus->crew * world.shard_count + 8);
         scenario_end();
     }
 }

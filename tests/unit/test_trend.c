@@ -52,8 +52,8 @@ static void pass(int seconds, uint64_t steps, const int waits[WORKERS])
             scene.workers[i].samples += 8 * steps;
         }
         json_decref(scene.status);
-        scene.status =
-            status_merge(&(struct console){.terminals = &scene.terminal, .shards.count = 1});
+        scene.status = status_merge(
+            &(struct console){.job = DEFAULT_JOB, .terminals = &scene.terminal, .shards.count = 1});
         trend_begin(scene.status);
         trend_add(&scene.trend, &scene.terminal, scene.status);
         trend_judge(scene.status);
