@@ -19,8 +19,8 @@ struct allowance {
      * counts as at least this long, where 1 is the root mean square of all variables' lengths. */
     double least_length;
 
-    /* That of batch norm's own bias nearly cancels, so one ReLU that rounding flips can move it by a
-     * tenth. It counts as at least this long, where 1 is the length of its weight's gradient. */
+    /* That of batch norm's own bias nearly cancels, so one ReLU that rounding flips can move it by
+     * a tenth. It counts as at least this long, where 1 is the length of its weight's gradient. */
     double least_norm_bias;
 };
 
@@ -214,7 +214,8 @@ struct worst {
 
 /* Each variable by itself, since a few long gradients would hide the others in a sum. */
 static struct worst find_worst(const struct graph *graph, const struct outcome *got,
-                               const struct outcome *wanted, double least_square, double least_norm_bias)
+                               const struct outcome *wanted, double least_square,
+                               double least_norm_bias)
 {
     double previous_square = 0;
     struct worst worst = {"none", 0};
@@ -226,7 +227,8 @@ static struct worst find_worst(const struct graph *graph, const struct outcome *
             continue;
         measure(&distance, got->gradients + offset, wanted->gradients + offset, variable->count);
         if (is_norm_bias(graph, i))
-            distance.length = fmax(distance.length, least_norm_bias * least_norm_bias * previous_square);
+            distance.length =
+                fmax(distance.length, least_norm_bias * least_norm_bias * previous_square);
         previous_square = distance.length;
         if (variable->rank == 1)
             distance.length = fmax(distance.length, least_square);
@@ -250,7 +252,8 @@ static bool compare(const struct run *run, struct allowance allowance, const str
     }
     double mean_square = gradients.length / graph_variable_count(run->graph);
     struct worst worst = find_worst(run->graph, got, wanted,
-                                    allowance.least_length * allowance.least_length * mean_square, allowance.least_norm_bias);
+                                    allowance.least_length * allowance.least_length * mean_square,
+                                    allowance.least_norm_bias);
     double tolerance = test->gradient_tolerance > 0
                            ? fmin(test->gradient_tolerance, allowance.tolerance)
                            : allowance.tolerance;
@@ -268,7 +271,8 @@ static bool compare(const struct run *run, struct allowance allowance, const str
 int model_case_run(const struct model_case *test, const struct backend *backend,
                    const struct device_options *options, int steps, FILE *report)
 {
-    const struct device_options reference = {.precision = PRECISION_FP32, .plain = true, .threads = 1};
+    const struct device_options reference = {
+        .precision = PRECISION_FP32, .plain = true, .threads = 1};
     const struct model *model = model_find(test->model);
     struct graph_options shape = model_usual_options(model);
     shape.height = shape.width = test->image_size;
