@@ -58,6 +58,14 @@ struct byte_queue byte_queue_take(struct byte_queue *queue)
     return taken;
 }
 
+size_t spans_size(struct spans spans)
+{
+    size_t size = 0;
+    for (unsigned i = 0; i < spans.count; i++)
+        size += spans.parts[i].iov_len;
+    return size;
+}
+
 void spans_advance(struct spans *spans, size_t size)
 {
     while (size > 0) {

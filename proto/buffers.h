@@ -37,6 +37,7 @@ struct spans {
     unsigned count;
 };
 
+size_t spans_size(struct spans spans);
 void spans_advance(struct spans *spans, size_t size);
 
 #endif

@@ -151,9 +151,7 @@ static void drop_output(struct channel *channel)
 
 void channel_spill(struct channel *channel)
 {
-    size_t size = 0;
-    for (unsigned i = 0; i < channel->lent.count; i++)
-        size += channel->lent.parts[i].iov_len;
+    size_t size = spans_size(channel->lent);
     if (size == 0 || (uintptr_t)channel->lent.parts->iov_base - (uintptr_t)channel->spill <
                          channel->spill_capacity)
         return;
@@ -287,37 +285,27 @@ static bool in_payload(const struct channel *channel)
     return channel->unfilled.count > 0;
 }
 
-static struct iovec room_in(struct channel *channel, struct byte_queue *queue, size_t size)
+static struct spans room_in(struct channel *channel, struct byte_queue *queue, size_t size)
 {
-    if (byte_queue_reserve(queue, size))
-        return (struct iovec){queue->bytes + queue->end, size};
-    break_off(channel, "out of memory");
-    return (struct iovec){0};
+    if (!byte_queue_reserve(queue, size)) {
+        break_off(channel, "out of memory");
+        return (struct spans){0};
+    }
+    channel->room = (struct iovec){queue->bytes + queue->end, size};
+    return (struct spans){&channel->room, 1};
 }
 
-/* Nothing that waits is read over, so the queue never grows past a batch. */
-static struct iovec sealed_input(struct channel *channel)
-{
-    struct byte_queue *arrived = &channel->tls->arrived;
-    size_t size = channel->handshake.awaited == HANDSHAKE_DONE ? TLS_BATCH_BYTES : READ_AHEAD_BYTES;
-    return byte_queue_size(arrived) > 0 ? (struct iovec){0} : room_in(channel, arrived, size);
-}
-
-struct iovec channel_input(struct channel *channel)
+struct spans channel_input(struct channel *channel)
 {
     if (channel->closed || channel->paused || !channel->handler)
-        return (struct iovec){0};
-    if (channel->tls)
-        return sealed_input(channel);
-    if (in_payload(channel))
-        return channel->unfilled.parts[0];
-    return room_in(channel, &channel->in, READ_AHEAD_BYTES);
-}
-
-struct spans channel_scattered_input(const struct channel *channel)
-{
-    bool direct = !channel->closed && !channel->tls;
-    return direct && channel->unfilled.count > 1 ? channel->unfilled : (struct spans){0};
+        return (struct spans){0};
+    if (!channel->tls)
+        return in_payload(channel) ? channel->unfilled
+                                   : room_in(channel, &channel->in, READ_AHEAD_BYTES);
+    /* Nothing that waits is read over, so the queue never grows past a batch. */
+    struct byte_queue *arrived = &channel->tls->arrived;
+    size_t size = channel->handshake.awaited == HANDSHAKE_DONE ? TLS_BATCH_BYTES : READ_AHEAD_BYTES;
+    return byte_queue_size(arrived) > 0 ? (struct spans){0} : room_in(channel, arrived, size);
 }
 
 void *channel_scatter(struct channel *channel, struct gather *gather)
@@ -352,9 +340,8 @@ static bool open_input(struct channel *channel)
     if (!has_sealed_input(channel))
         return false;
     bool between = !in_payload(channel);
-    struct iovec room =
-        between ? room_in(channel, &channel->in, READ_AHEAD_BYTES) : (struct iovec){0};
-    struct spans ahead = {&room, room.iov_len > 0};
+    struct spans ahead =
+        between ? room_in(channel, &channel->in, READ_AHEAD_BYTES) : (struct spans){0};
     set_ciphering(channel, true);
     size_t size = tls_open(channel->tls, between ? &ahead : &channel->unfilled);
     set_ciphering(channel, false);

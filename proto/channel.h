@@ -84,6 +84,7 @@ struct channel {
     const char *broken; /* why output failed, until the loss is reported */
 
     struct byte_queue in;
+    struct iovec room; /* that was last offered in a queue */
     struct scratch scratch;
     struct frame frame;    /* header is NULL between frames */
     struct spans unfilled; /* of its payload */
@@ -169,12 +170,8 @@ void gather_add(struct gather *gather, const void *bytes, size_t size);
 
 /* ---- For shells. A channel starts as zeros. */
 
-/* Where the next bytes go. Empty while the channel is not reading. */
-struct iovec channel_input(struct channel *channel);
-
-/* The same as several ranges, within a payload that is scattered. Otherwise none. */
-struct spans channel_scattered_input(const struct channel *channel);
-
+/* Where the next bytes go. None while the channel is not reading. */
+struct spans channel_input(struct channel *channel);
 void channel_received(struct channel *channel, size_t size);
 
 /* Delivers one frame if there is one, and says whether to call again. */

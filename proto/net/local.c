@@ -1,18 +1,13 @@
 #include "proto/net/local.h"
 
 #include <fcntl.h>
-#include <inttypes.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "proto/net/process.h"
-
-#define ACCEPT_PAUSE_MS 100
 #define ROUTE "local"
 
 struct greeting {
@@ -73,16 +68,11 @@ void local_dial(struct socket *self, const char *name, int shared_fd)
 {
     snprintf(self->channel.peer, sizeof self->channel.peer, "@%.64s", name);
     snprintf(self->channel.route, sizeof self->channel.route, ROUTE);
-    forks_hold();
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    int status = fd < 0 ? -errno : greet(fd, name, shared_fd);
-    if (status == 0)
-        status = socket_open(self, fd, false);
-    else if (fd >= 0)
-        close(fd);
-    forks_allow();
-    if (status < 0)
+    int status = socket_renew(self, AF_UNIX);
+    if (status < 0 || (status = greet(self->fd, name, shared_fd)) < 0)
         socket_fail(self, uv_strerror(status));
+    else
+        socket_connected(self);
 }
 
 /* Only a file that cannot shrink is safe to map: touching a page that is gone would be SIGBUS. */
@@ -118,99 +108,30 @@ static void read_greeting(struct socket *self)
 {
     struct greeting greeting;
     greeting_init(&greeting);
-    int fd = self->greeting_fd;
-    ssize_t size = recvmsg(fd, &greeting.message, MSG_CMSG_CLOEXEC);
-    if (size < 0 && (errno == EAGAIN || errno == EINTR))
-        return;
-    socket_drop_stream(self);
-    self->greeting_fd = -1;
+    forks_hold();
+    int size = or_errno((int)recvmsg(self->fd, &greeting.message, MSG_CMSG_CLOEXEC));
     if (size > 0)
         take_rights(&self->channel, &greeting.message);
-    if (socket_open(self, fd, false) < 0)
-        socket_fail(self, "out of memory");
-}
-
-static void on_greeting(uv_poll_t *poll, int status UNUSED, int events UNUSED)
-{
-    struct socket *self = ((struct stream *)poll)->socket;
-    struct net *net = self->net;
-    net_enter(net);
-    forks_hold();
-    read_greeting(self);
     forks_allow();
-    net_leave(net);
+    if (size != UV_EAGAIN)
+        socket_connected(self);
 }
 
-static bool await_greeting(struct socket *self)
+bool local_admit(struct socket *self)
 {
-    struct stream *stream = socket_new_stream(self);
-    if (stream && uv_poll_init(&self->net->loop, &stream->poll, self->greeting_fd) == 0)
-        return uv_poll_start(&stream->poll, UV_READABLE, on_greeting) == 0;
-    free(stream);
-    self->stream = NULL;
-    return false;
-}
-
-static void on_connection(uv_poll_t *poll, int status, int events);
-
-static void resume_listening(uv_timer_t *timer)
-{
-    uv_poll_start(&CONTAINER_OF(timer, struct listener, pause)->poll, UV_READABLE, on_connection);
-}
-
-/* Returns NULL if there is nobody to accept. This does not leave it to libuv, which would read past
- * the greeting, and would hold the descriptor where a fork cannot find it. */
-static struct socket *accept_one(struct listener *listener)
-{
-    int fd = accept4(listener->net->local_listener_fd, NULL, NULL, SOCK_CLOEXEC);
-    if (fd < 0 && errno != EAGAIN && errno != EINTR && errno != ECONNABORTED) {
-        uv_poll_stop(&listener->poll); /* out of descriptors or memory, and it must not spin */
-        uv_timer_start(&listener->pause, resume_listening, ACCEPT_PAUSE_MS, 0);
-    }
-    struct socket *self = fd >= 0 && is_same_user(fd) ? socket_create(listener->net) : NULL;
-    if (!self) {
-        if (fd >= 0)
-            close(fd);
-        return NULL;
-    }
     snprintf(self->channel.peer, sizeof self->channel.peer, "this host");
     snprintf(self->channel.route, sizeof self->channel.route, ROUTE);
-    self->greeting_fd = fd;
-    if (await_greeting(self))
-        return self;
-    channel_close(&self->channel);
-    return NULL;
+    self->local = true;
+    socket_await(self, UV_READABLE, read_greeting);
+    return is_same_user(self->fd);
 }
 
-static void on_connection(uv_poll_t *poll, int status UNUSED, int events UNUSED)
+int local_listen(struct socket *self, const char *name)
 {
-    struct listener *listener = CONTAINER_OF(poll, struct listener, poll);
-    net_enter(listener->net);
-    forks_hold();
-    struct socket *self = accept_one(listener);
-    forks_allow();
-    if (self)
-        listener->accepted(listener, &self->channel);
-    net_leave(listener->net);
-}
-
-int net_listen_locally(struct listener *listener, struct error *error)
-{
-    snprintf(listener->address, sizeof listener->address, "@psd-%016" PRIx64, net_entropy());
-    listener->loopback = true;
     struct sockaddr_un address;
-    socklen_t size = abstract_address(&address, listener->address + 1);
-    struct net *net = listener->net;
-    forks_hold();
-    int fd = net->local_listener_fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    forks_allow();
-    int status =
-        fd < 0 || bind(fd, (struct sockaddr *)&address, size) < 0 || listen(fd, SOMAXCONN) < 0
-            ? -errno
-            : uv_poll_init(&net->loop, &listener->poll, fd);
-    if (status < 0)
-        return error_set(error, "cannot listen on a local socket: %s", uv_strerror(status));
-    uv_timer_init(&net->loop, &listener->pause);
-    resume_listening(&listener->pause);
-    return 0;
+    socklen_t size = abstract_address(&address, name);
+    int status = socket_renew(self, AF_UNIX);
+    if (status == 0)
+        status = or_errno(bind(self->fd, (struct sockaddr *)&address, size));
+    return status < 0 ? status : or_errno(listen(self->fd, SOMAXCONN));
 }

@@ -6,11 +6,11 @@
 
 #include "proto/net/socket.h"
 
-/* Listens on an abstract socket with a random name, for processes of this user. A loop has at most
- * one such listener. */
-int net_listen_locally(struct listener *listener, struct error *error);
-
-/* For net_dial(). */
+/* These two take a socket without a descriptor. The first returns a libuv error code. */
+int local_listen(struct socket *self, const char *name);
 void local_dial(struct socket *self, const char *name, int shared_fd);
+
+/* For a socket that was accepted. False if its peer is another user. */
+bool local_admit(struct socket *self);
 
 #endif

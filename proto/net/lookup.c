@@ -15,12 +15,13 @@
 #define PATIENCE_MS 30000
 
 struct lookup {
+    uv_timer_t timer; /* whose data is the socket */
     struct address address;
     void (*found)(struct socket *socket, struct addrinfo *addresses);
     uint64_t since_ms;
     bool started;
 
-    atomic_int holders; /* the socket, and the thread until it has set the two results */
+    atomic_int holders; /* the timer, and the thread until it has set the two results */
     int status;
     struct addrinfo *addresses;
 };
@@ -72,16 +73,21 @@ static void start_thread(struct lookup *lookup, struct net *net)
     net->running_lookups++;
 }
 
+static void on_closed(uv_handle_t *timer)
+{
+    let_go(CONTAINER_OF(timer, struct lookup, timer));
+}
+
 static void end_lookup(struct socket *socket)
 {
     socket->net->running_lookups -= socket->lookup->started;
-    let_go(socket->lookup);
+    uv_close((uv_handle_t *)&socket->lookup->timer, on_closed);
     socket->lookup = NULL;
 }
 
 static void on_poll(uv_timer_t *timer)
 {
-    struct socket *socket = ((struct stream *)timer)->socket;
+    struct socket *socket = timer->data;
     struct lookup *lookup = socket->lookup;
     struct net *net = socket->net;
     start_thread(lookup, net);
@@ -92,7 +98,6 @@ static void on_poll(uv_timer_t *timer)
         return;
     }
     net_enter(net);
-    socket_drop_stream(socket);
     if (answered && lookup->status == 0) {
         lookup->found(socket, lookup->addresses);
         lookup->addresses = NULL;
@@ -108,17 +113,15 @@ void lookup_begin(struct socket *socket, const struct address *address,
 {
     uv_loop_t *loop = &socket->net->loop;
     struct lookup *lookup = malloc(sizeof *lookup);
-    struct stream *stream = lookup ? socket_new_stream(socket) : NULL;
-    if (!stream) {
-        free(lookup);
+    if (!lookup) {
         socket_fail(socket, "out of memory");
         return;
     }
-    *lookup = (struct lookup){*address, found, uv_now(loop), .holders = 1};
+    *lookup = (struct lookup){{.data = socket}, *address, found, uv_now(loop), .holders = 1};
     socket->lookup = lookup;
     socket->end_lookup = end_lookup;
     socket->channel.dialling = "its name is being looked up";
     start_thread(lookup, socket->net);
-    uv_timer_init(loop, &stream->timer);
-    uv_timer_start(&stream->timer, on_poll, QUICK_POLL_MS, 0);
+    uv_timer_init(loop, &lookup->timer);
+    uv_timer_start(&lookup->timer, on_poll, QUICK_POLL_MS, 0);
 }

@@ -1,6 +1,7 @@
 #include "proto/net/net.h"
 
 #include <fcntl.h>
+#include <inttypes.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,6 +10,7 @@
 #include <unistd.h>
 
 #include "proto/base/descriptors.h"
+#include "proto/net/local.h"
 #include "proto/net/lookup.h"
 
 #define BACKLOG 4096
@@ -20,6 +22,7 @@
 #define CONNECT_TIMEOUT_MS 3500
 
 #define OWN_NAME_PAUSE_MS 250
+#define ACCEPT_PAUSE_MS 100
 
 #define BOOT_ID_BYTES 36
 #define HOST_TAG_BYTES 16
@@ -37,23 +40,25 @@ static struct sockaddr_storage unmapped(const struct sockaddr_storage *address)
     return plain;
 }
 
-static void sockaddr_text(const struct sockaddr_storage *address, char *text, size_t size)
-{
-    struct sockaddr_storage plain = unmapped(address);
-    char host[64] = "?", port[8] = "?";
-    getnameinfo((const struct sockaddr *)&plain, sizeof plain, host, sizeof host, port, sizeof port,
-                NI_NUMERICHOST | NI_NUMERICSERV);
-    snprintf(text, size, plain.ss_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
-}
+/* One end of a TCP socket. */
+struct endpoint {
+    char text[80];
+    bool loopback;
+};
 
-static bool sockaddr_is_loopback(const struct sockaddr_storage *address)
+static struct endpoint endpoint_of(int fd, bool own)
 {
-    struct sockaddr_storage plain = unmapped(address);
-    if (plain.ss_family == AF_INET6)
-        return IN6_IS_ADDR_LOOPBACK(&((const struct sockaddr_in6 *)&plain)->sin6_addr);
-    struct sockaddr_in v4;
-    memcpy(&v4, &plain, sizeof v4);
-    return ntohl(v4.sin_addr.s_addr) >> 24 == 127;
+    struct sockaddr_storage address = {0};
+    (own ? getsockname : getpeername)(fd, (struct sockaddr *)&address,
+                                      &(socklen_t){sizeof address});
+    address = unmapped(&address);
+    char host[64] = "?", port[8] = "?";
+    getnameinfo((const struct sockaddr *)&address, sizeof address, host, sizeof host, port,
+                sizeof port, NI_NUMERICHOST | NI_NUMERICSERV);
+    struct endpoint end = {.loopback = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0};
+    snprintf(end.text, sizeof end.text, address.ss_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host,
+             port);
+    return end;
 }
 
 static bool read_boot_id(char id[BOOT_ID_BYTES])
@@ -91,115 +96,76 @@ static void write_route(char route[ROUTE_BYTES], const char *client, const char 
     snprintf(route + 2 * HOST_TAG_BYTES, sizeof place.addresses + 1, " %s", place.addresses);
 }
 
-/* What is sent to the socket's own address never reaches a network card either. */
-static void find_route(struct socket *socket, const struct sockaddr_storage *peer, enum side side)
+static void set_option(int fd, int name, int value)
 {
-    struct channel *channel = &socket->channel;
-    struct sockaddr_storage own = {0};
-    socklen_t size = sizeof own;
-    if (getsockname(socket_fd(socket), (struct sockaddr *)&own, &size) < 0)
-        return;
-    char near[sizeof channel->peer];
-    sockaddr_text(&own, near, sizeof near);
-    size_t host_length = (size_t)(strrchr(near, ':') - near);
-    if (sockaddr_is_loopback(peer) || strncmp(near, channel->peer, host_length + 1) == 0)
-        write_route(channel->route, side == SIDE_CLIENT ? near : channel->peer,
-                    side == SIDE_CLIENT ? channel->peer : near);
+    setsockopt(fd, IPPROTO_TCP, name, &value, sizeof value);
 }
 
-/* Names the peer of a connected socket, and sets its options. Each only makes things faster, so a
- * kernel may refuse it. */
-static void tune(struct socket *socket, enum side side)
+/* Names the peer, and sets options. Each only makes things faster, so a kernel may refuse it. */
+static void tcp_connected(struct socket *self, enum side side)
 {
-    int fd = socket_fd(socket), unsent = UNSENT_BYTES;
-    struct sockaddr_storage peer = {0};
-    socklen_t size = sizeof peer;
-    getpeername(fd, (struct sockaddr *)&peer, &size);
-    sockaddr_text(&peer, socket->channel.peer, sizeof socket->channel.peer);
-    find_route(socket, &peer, side);
-    uv_tcp_nodelay(&socket->stream->tcp, 1);
-    setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &unsent, sizeof unsent);
-    if (sockaddr_is_loopback(&peer))
-        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    struct endpoint near = endpoint_of(self->fd, true), far = endpoint_of(self->fd, false);
+    snprintf(self->channel.peer, sizeof self->channel.peer, "%s", far.text);
+    /* What is sent to the socket's own address never reaches a network card either. */
+    size_t host_length = (size_t)(strrchr(near.text, ':') - near.text);
+    if (far.loopback || strncmp(near.text, far.text, host_length + 1) == 0)
+        write_route(self->channel.route, side == SIDE_CLIENT ? near.text : far.text,
+                    side == SIDE_CLIENT ? far.text : near.text);
+    set_option(self->fd, TCP_NODELAY, 1);
+    set_option(self->fd, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
+    if (far.loopback)
+        setsockopt(self->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);
+    socket_connected(self);
 }
 
-static void try_next_address(struct socket *socket, int last_status);
+/* ---- Dialling */
 
-/* 0 is the kernel's default. TCP_SYNCNT would not do: what a retry takes depends on the kernel. */
-static void set_patience(struct socket *socket, unsigned timeout_ms)
-{
-    setsockopt(socket_fd(socket), IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout_ms, sizeof timeout_ms);
-}
+static void try_next_address(struct socket *self, int last_status);
 
-/* With nobody listening, the kernel may pick the very port that is dialled, and connect the socket
- * to itself. */
-static bool reached_itself(uv_tcp_t *tcp)
+static void on_connect(struct socket *self)
 {
-    struct sockaddr_storage near = {0}, far = {0};
-    int near_size = sizeof near, far_size = sizeof far;
-    uv_tcp_getsockname(tcp, (struct sockaddr *)&near, &near_size);
-    uv_tcp_getpeername(tcp, (struct sockaddr *)&far, &far_size);
-    if (near_size != far_size || memcmp(&near, &far, (size_t)near_size) != 0)
-        return false;
-    int fd = -1;
-    struct linger at_once = {.l_onoff = 1};
-    uv_fileno((uv_handle_t *)tcp, &fd);
-    setsockopt(fd, SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once);
-    return true;
-}
-
-static void on_connect(uv_connect_t *request, int status)
-{
-    struct stream *stream = CONTAINER_OF(request, struct stream, connect);
-    struct socket *socket = stream->socket;
-    if (!socket)
-        return;
-    struct net *net = socket->net;
-    net_enter(net);
-    if (status == 0 && reached_itself(&stream->tcp))
-        status = UV_ECONNREFUSED;
-    if (status == 0) {
-        socket->channel.dialling = NULL;
-        set_patience(socket, 0);
-        tune(socket, SIDE_CLIENT);
-        socket_connected(socket);
-    } else {
-        try_next_address(socket, status);
+    int code = 0;
+    getsockopt(self->fd, SOL_SOCKET, SO_ERROR, &code, &(socklen_t){sizeof code});
+    /* With nobody listening, the kernel may pick the very port that is dialled, and connect the
+     * socket to itself. */
+    if (!code && strcmp(endpoint_of(self->fd, true).text, endpoint_of(self->fd, false).text) == 0) {
+        setsockopt(self->fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1},
+                   sizeof(struct linger));
+        code = ECONNREFUSED;
     }
-    net_leave(net);
+    if (code) {
+        try_next_address(self, -code);
+        return;
+    }
+    self->channel.dialling = NULL;
+    set_option(self->fd, TCP_USER_TIMEOUT, 0); /* the kernel's default */
+    tcp_connected(self, SIDE_CLIENT);
 }
 
-static int connect_to(struct socket *socket, const struct addrinfo *address)
+static int connect_to(struct socket *self, const struct addrinfo *address)
 {
-    struct stream *stream = socket_new_stream(socket);
-    if (!stream)
-        return UV_ENOMEM;
-    int status = uv_tcp_init_ex(&socket->net->loop, &stream->tcp, (unsigned)address->ai_family);
-    if (status < 0) {
-        free(stream);
-        socket->stream = NULL;
+    int status = socket_renew(self, address->ai_family);
+    if (status < 0)
         return status;
-    }
-    set_patience(socket, CONNECT_TIMEOUT_MS);
-    return uv_tcp_connect(&stream->connect, &stream->tcp, address->ai_addr, on_connect);
+    /* TCP_SYNCNT would not do: what a retry takes depends on the kernel. */
+    set_option(self->fd, TCP_USER_TIMEOUT, CONNECT_TIMEOUT_MS);
+    if (connect(self->fd, address->ai_addr, address->ai_addrlen) < 0 && errno != EINPROGRESS)
+        return -errno;
+    socket_await(self, UV_WRITABLE, on_connect);
+    return 0;
 }
 
 /* Of several failures, a refusal tells most: the host is there. */
-static void try_next_address(struct socket *socket, int last_status)
+static void try_next_address(struct socket *self, int last_status)
 {
-    while (last_status != 0) {
-        if (socket->dial_status != UV_ECONNREFUSED)
-            socket->dial_status = last_status;
-        socket_drop_stream(socket);
-        const struct addrinfo *address = socket->untried;
-        if (!address) {
-            socket_fail(socket, uv_strerror(socket->dial_status));
+    for (; last_status != 0; self->untried = self->untried->ai_next) {
+        if (self->dial_status != UV_ECONNREFUSED)
+            self->dial_status = last_status;
+        if (!self->untried) {
+            socket_fail(self, uv_strerror(self->dial_status));
             return;
         }
-        socket->untried = address->ai_next;
-        forks_hold();
-        last_status = connect_to(socket, address);
-        forks_allow();
+        last_status = connect_to(self, self->untried);
     }
 }
 
@@ -227,25 +193,54 @@ struct channel *net_dial(struct net *net, const struct address *address, int sha
     return &socket->channel;
 }
 
-static void on_connection(uv_stream_t *server, int status)
+/* ---- Listening */
+
+static void accept_one(struct socket *door);
+
+static void resume_listening(uv_timer_t *timer)
 {
-    struct listener *listener = CONTAINER_OF(server, struct listener, tcp);
-    struct net *net = listener->net;
-    net_enter(net);
-    struct socket *socket = status == 0 ? socket_create(net) : NULL;
+    socket_await(CONTAINER_OF(timer, struct listener, pause)->door, UV_READABLE, accept_one);
+}
+
+static void accept_one(struct socket *door)
+{
+    struct listener *listener = door->channel.owner;
     forks_hold();
-    struct stream *stream = socket ? socket_new_stream(socket) : NULL;
-    bool taken = stream && uv_tcp_init(&net->loop, &stream->tcp) == 0 &&
-                 uv_accept(server, &stream->stream) == 0;
+    int fd = or_errno(accept4(door->fd, NULL, NULL, SOCK_CLOEXEC));
+    struct socket *self = socket_of(door->net, fd);
     forks_allow();
-    if (taken) {
-        tune(socket, SIDE_SERVER);
-        socket_connected(socket);
-        listener->accepted(listener, &socket->channel);
-    } else if (socket) {
-        channel_close(&socket->channel);
+    if (fd < 0 && fd != UV_EAGAIN && fd != UV_ECONNABORTED) {
+        socket_await(door, 0, NULL); /* out of descriptors or memory, and it must not spin */
+        uv_timer_start(&listener->pause, resume_listening, ACCEPT_PAUSE_MS, 0);
     }
-    net_leave(net);
+    if (!self)
+        return;
+    if (!door->local)
+        tcp_connected(self, SIDE_SERVER);
+    if (door->local && !local_admit(self))
+        channel_close(&self->channel);
+    else
+        listener->accepted(listener, &self->channel);
+}
+
+static void open_door(struct listener *listener, struct socket *door)
+{
+    listener->door = door;
+    door->channel.owner = listener;
+    uv_timer_init(&listener->net->loop, &listener->pause);
+    resume_listening(&listener->pause);
+}
+
+int net_listen_locally(struct listener *listener, struct error *error)
+{
+    snprintf(listener->address, sizeof listener->address, "@psd-%016" PRIx64, net_entropy());
+    listener->loopback = true;
+    struct socket *door = socket_create(listener->net);
+    int status = door ? local_listen(door, listener->address + 1) : UV_ENOMEM;
+    if (status < 0)
+        return error_set(error, "cannot listen on a local socket: %s", uv_strerror(status));
+    open_door(listener, door);
+    return 0;
 }
 
 static int bind_to(const struct addrinfo *address)
@@ -328,10 +323,9 @@ int net_bind(const struct address *address, const char *flag, struct listener *l
     if (fd < 0)
         return error_set(error, "cannot listen on %s: %s%s%s", address->text, describe(fd),
                          advice(fd), fd == UV_EADDRINUSE ? flag : "");
-    struct sockaddr_storage bound = {0};
-    getsockname(fd, (struct sockaddr *)&bound, &(socklen_t){sizeof bound});
-    sockaddr_text(&bound, listener->address, sizeof listener->address);
-    listener->loopback = sockaddr_is_loopback(&bound);
+    struct endpoint bound = endpoint_of(fd, true);
+    snprintf(listener->address, sizeof listener->address, "%s", bound.text);
+    listener->loopback = bound.loopback;
     return fd;
 }
 
@@ -340,10 +334,9 @@ int net_listen(struct listener *listener, const struct address *address, struct 
     int fd = net_bind(address, "--listen", listener, error);
     if (fd < 0)
         return -1;
-    uv_tcp_init(&listener->net->loop, &listener->tcp);
-    int status = uv_tcp_open(&listener->tcp, fd);
-    if (status == 0)
-        status = uv_listen((uv_stream_t *)&listener->tcp, BACKLOG, on_connection);
-    return status ? error_set(error, "cannot listen on %s: %s", address->text, describe(status))
-                  : 0;
+    struct socket *door = socket_of(listener->net, fd);
+    if (!door)
+        return error_set(error, "cannot listen on %s: out of memory", address->text);
+    open_door(listener, door);
+    return 0;
 }

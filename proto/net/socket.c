@@ -1,6 +1,5 @@
-/* Reading and writing. A channel lends memory that may change while the peer is slow, so libuv
- * never holds it: writes are uv_try_write(), and when the kernel is full, a uv_write() of one
- * copied byte tells when it has room again. */
+/* A channel lends memory that may change while the peer is slow, and scatters and gathers its
+ * payloads. libuv's streams can do neither, so libuv only says when a descriptor is ready. */
 #include "proto/net/socket.h"
 
 #include <fcntl.h>
@@ -16,9 +15,8 @@
 #define WRITE_BUDGET_BYTES (1 * MIB)
 #define TURN_NS 1000000
 
+#define READS_AT_ONCE 32
 #define SMALLEST_REFERENCE_BYTES (64 * KIB)
-
-_Static_assert(sizeof(uv_buf_t) == sizeof(struct iovec), "libuv promises this on Unix");
 
 static void unlock(struct net *net)
 {
@@ -35,13 +33,9 @@ void net_enter(struct net *net)
 static void make_due(struct channel *channel)
 {
     struct socket *socket = CONTAINER_OF(channel, struct socket, channel);
-    struct net *net = socket->net;
-    if (socket->due)
-        return;
+    if (!socket->due)
+        STAILQ_INSERT_TAIL(&socket->net->due, socket, in_due);
     socket->due = true;
-    socket->next_due = NULL;
-    *(net->first_due ? &net->last_due->next_due : &net->first_due) = socket;
-    net->last_due = socket;
 }
 
 static void unlock_for_cipher(struct channel *channel, bool begins)
@@ -61,56 +55,59 @@ struct socket *socket_create(struct net *net)
     socket->channel.changed = make_due;
     socket->channel.ciphering = unlock_for_cipher;
     socket->net = net;
-    socket->greeting_fd = -1;
+    socket->fd = -1;
     forks_hold();
-    socket->next = net->sockets;
-    socket->link = &net->sockets;
-    if (socket->next)
-        socket->next->link = &socket->next;
-    net->sockets = socket;
+    LIST_INSERT_HEAD(&net->sockets, socket, in_net);
     forks_allow();
     return socket;
 }
 
-struct stream *socket_new_stream(struct socket *socket)
+static void free_poll(uv_handle_t *poll)
 {
-    socket->stream = calloc(1, sizeof *socket->stream);
-    if (socket->stream)
-        socket->stream->socket = socket;
-    return socket->stream;
+    free(poll);
 }
 
-static void free_stream(uv_handle_t *handle)
+/* Closes its descriptor and takes this one, which may be an error code. Returns such a code. */
+static int replace_fd(struct socket *socket, int fd)
 {
-    free(handle);
-}
-
-void socket_drop_stream(struct socket *socket)
-{
-    if (!socket->stream)
-        return;
-    socket->stream->socket = NULL;
-    forks_hold();
-    uv_close(&socket->stream->handle, free_stream);
-    socket->stream = NULL;
-    forks_allow();
-}
-
-int socket_open(struct socket *socket, int fd, bool tcp)
-{
-    struct stream *stream = socket_new_stream(socket);
-    int status = UV_ENOMEM;
-    if (stream && tcp) {
-        uv_tcp_init(&socket->net->loop, &stream->tcp);
-        status = uv_tcp_open(&stream->tcp, fd);
-    } else if (stream) {
-        uv_pipe_init(&socket->net->loop, &stream->pipe, 0);
-        status = uv_pipe_open(&stream->pipe, fd);
+    if (socket->poll) {
+        socket->poll->data = NULL;
+        uv_close((uv_handle_t *)socket->poll, free_poll);
     }
+    if (socket->fd >= 0)
+        close(socket->fd);
+    socket->fd = fd < 0 ? -1 : fd;
+    socket->events = 0;
+    socket->poll = NULL;
+    if (fd < 0)
+        return fd;
+    uv_poll_t *poll = malloc(sizeof *poll);
+    int status = poll ? uv_poll_init(&socket->net->loop, poll, fd) : UV_ENOMEM;
     if (status < 0)
-        close(fd);
+        free(poll);
     else
-        socket_connected(socket);
+        (socket->poll = poll)->data = socket;
+    return status;
+}
+
+struct socket *socket_of(struct net *net, int fd)
+{
+    struct socket *socket = fd < 0 ? NULL : socket_create(net);
+    if (socket && replace_fd(socket, fd) == 0)
+        return socket;
+    if (socket)
+        channel_close(&socket->channel);
+    else if (fd >= 0)
+        close(fd);
+    return NULL;
+}
+
+int socket_renew(struct socket *self, int family)
+{
+    self->local = family == AF_UNIX;
+    forks_hold();
+    int status = replace_fd(self, or_errno(socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0)));
+    forks_allow();
     return status;
 }
 
@@ -126,26 +123,15 @@ void socket_fail(struct socket *socket, const char *reason)
     make_due(&socket->channel);
 }
 
-int socket_fd(const struct socket *socket)
-{
-    int fd = -1;
-    uv_fileno(&socket->stream->handle, &fd);
-    return fd;
-}
-
 static void destroy(struct socket *socket)
 {
     /* A child that is about to exec may hold the descriptor too, and the peer must still see the
      * end. */
     if (socket->connected && !socket->moved)
-        shutdown(socket_fd(socket), SHUT_WR);
+        shutdown(socket->fd, SHUT_WR);
     forks_hold();
-    socket_drop_stream(socket);
-    if (socket->greeting_fd >= 0)
-        close(socket->greeting_fd);
-    *socket->link = socket->next;
-    if (socket->next)
-        socket->next->link = socket->link;
+    replace_fd(socket, -1);
+    LIST_REMOVE(socket, in_net);
     forks_allow();
     if (socket->lookup)
         socket->end_lookup(socket);
@@ -158,124 +144,80 @@ static void destroy(struct socket *socket)
 
 /* ---- Reading */
 
-static void choose_buffer(uv_handle_t *handle, size_t suggested UNUSED, uv_buf_t *buffer)
+/* Returns whether there may be more to read at once. */
+static bool read_once(struct socket *socket)
 {
-    struct socket *socket = ((struct stream *)handle)->socket;
-    net_enter(socket->net);
-    struct iovec input = channel_input(&socket->channel);
+    struct spans input = channel_input(&socket->channel);
+    size_t room = spans_size(input);
+    if (room == 0)
+        return false;
     unlock(socket->net);
-    *buffer = (uv_buf_t){input.iov_base, input.iov_len};
-}
-
-/* libuv reads into one range at a time, and a frame of small chunks has many. An error is left for
- * its next read to find. */
-static void read_scattered(struct socket *socket)
-{
-    struct spans input = channel_scattered_input(&socket->channel);
-    if (input.count == 0)
-        return;
-    unlock(socket->net);
-    ssize_t size = readv(socket_fd(socket), input.parts, (int)input.count);
+    ssize_t size = or_errno((int)readv(socket->fd, input.parts, (int)input.count));
     net_enter(socket->net);
     if (size > 0) {
         socket->net->bytes_received += (uint64_t)size;
         channel_received(&socket->channel, (size_t)size);
-    }
-}
-
-static void on_read(uv_stream_t *stream, ssize_t size, const uv_buf_t *buffer UNUSED)
-{
-    struct socket *socket = ((struct stream *)stream)->socket;
-    struct net *net = socket->net;
-    if (size == 0)
-        return;
-    net_enter(net);
-    make_due(&socket->channel);
-    if (size > 0) {
-        net->bytes_received += (uint64_t)size;
-        channel_received(&socket->channel, (size_t)size);
-        read_scattered(socket);
-    } else if (size != UV_ENOBUFS) {
+    } else if (size != UV_EAGAIN) {
         channel_lose(&socket->channel, LOSS_BROKEN,
-                     size == UV_EOF ? "the connection was closed" : uv_strerror((int)size));
+                     size == 0 ? "the connection was closed" : uv_strerror((int)size));
     }
-    net_leave(net);
+    return size == (ssize_t)room;
 }
 
-static void update_reading(struct socket *socket)
+static void on_ready(uv_poll_t *poll, int status, int events)
 {
-    bool wanted = !socket->channel.paused && !socket->yielded;
-    if (wanted == socket->reading)
-        return;
-    socket->reading = wanted;
-    if (wanted)
-        uv_read_start(&socket->stream->stream, choose_buffer, on_read);
-    else
-        uv_read_stop(&socket->stream->stream);
+    struct socket *socket = poll->data;
+    struct net *net = socket->net;
+    if (status < 0) { /* libuv has stopped polling, and the next system call tells why */
+        events = socket->events;
+        socket->events = 0;
+    }
+    socket->blocked &= !(events & UV_WRITABLE);
+    bool more = true;
+    for (int i = 0; more && i < READS_AT_ONCE && poll->data; i++) {
+        net_enter(net);
+        more = socket->reading && (events & UV_READABLE) && read_once(socket);
+        if (!socket->connected && !socket->channel.closed)
+            socket->prepare(socket);
+        make_due(&socket->channel);
+        net_leave(net);
+    }
+}
+
+void socket_await(struct socket *socket, int events, void (*prepare)(struct socket *socket))
+{
+    if (events != socket->events)
+        uv_poll_start(socket->poll, events, on_ready);
+    socket->events = events;
+    socket->prepare = prepare;
 }
 
 /* ---- Writing */
-
-static void on_writable(uv_write_t *request, int status)
-{
-    struct socket *socket = CONTAINER_OF(request, struct stream, write)->socket;
-    if (!socket)
-        return;
-    struct net *net = socket->net;
-    net_enter(net);
-    socket->blocked = false;
-    socket->mute = status < 0;
-    make_due(&socket->channel);
-    net_leave(net);
-}
-
-static void await_room(struct socket *socket)
-{
-    struct iovec parts[CHANNEL_MAX_OUTPUTS];
-    struct stream *stream = socket->stream;
-    if (channel_output(&socket->channel, parts) == 0)
-        return;
-    stream->nudge = *(const char *)parts[0].iov_base;
-    channel_sent(&socket->channel, 1);
-    socket->net->bytes_sent++;
-    uv_buf_t buffer = {&stream->nudge, 1};
-    socket->blocked = uv_write(&stream->write, &stream->stream, &buffer, 1, on_writable) == 0;
-    socket->mute = !socket->blocked;
-}
 
 static bool goes_by_reference(const struct socket *socket, struct iovec part)
 {
     const struct mapped_file *file = &socket->net->lendable;
     return part.iov_len >= SMALLEST_REFERENCE_BYTES &&
-           (uintptr_t)part.iov_base - (uintptr_t)file->base < file->size &&
-           socket->stream->handle.type == UV_TCP;
+           (uintptr_t)part.iov_base - (uintptr_t)file->base < file->size && !socket->local;
 }
 
 /* Writes the first range that goes by reference, or else all before it, and says how long that is.
  * Returns the bytes written or a libuv error. */
 static ssize_t write_parts(struct socket *socket, struct iovec *parts, unsigned count, size_t *size)
 {
-    const struct mapped_file *file = &socket->net->lendable;
-    unsigned copied = 0;
-    for (*size = 0; copied < count && !goes_by_reference(socket, parts[copied]); copied++)
-        *size += parts[copied].iov_len;
-    if (copied == count)
-        return uv_try_write(&socket->stream->stream, (const uv_buf_t *)parts, count);
-    ssize_t written = 0;
-    if (copied > 0) {
-        written =
-            sendmsg(socket_fd(socket), &(struct msghdr){.msg_iov = parts, .msg_iovlen = copied},
-                    MSG_MORE | MSG_NOSIGNAL);
-    } else {
-        off_t offset = (off_t)file->offset + ((const uint8_t *)parts->iov_base - file->base);
-        *size = parts->iov_len;
-        written = sendfile(socket_fd(socket), file->fd, &offset, *size);
-    }
-    if (written >= 0 || errno == EAGAIN)
-        return written < 0 ? UV_EAGAIN : written;
-    socket->net->lendable.size =
-        0; /* whether the call or the connection is at fault, copying tells */
-    return UV_EAGAIN;
+    struct mapped_file *file = &socket->net->lendable;
+    struct msghdr copied = {.msg_iov = parts};
+    while (copied.msg_iovlen < count && !goes_by_reference(socket, parts[copied.msg_iovlen]))
+        *size += parts[copied.msg_iovlen++].iov_len;
+    if (copied.msg_iovlen > 0)
+        return or_errno((int)sendmsg(socket->fd, &copied,
+                                     MSG_NOSIGNAL | (copied.msg_iovlen < count ? MSG_MORE : 0)));
+    off_t offset = (off_t)file->offset + ((const uint8_t *)parts->iov_base - file->base);
+    *size = parts->iov_len;
+    ssize_t written = sendfile(socket->fd, file->fd, &offset, *size);
+    if (written < 0 && errno != EAGAIN)
+        file->size = 0; /* whether the call or the connection is at fault, copying tells */
+    return written < 0 ? UV_EAGAIN : written;
 }
 
 /* Returns whether there may be more to write at once. */
@@ -300,9 +242,8 @@ static bool write_once(struct socket *socket)
     channel_sent(&socket->channel, sent);
     net->bytes_sent += sent;
     net->write_budget_bytes -= min_u64(net->write_budget_bytes, sent);
-    if (sent < size && !socket->channel.closed)
-        await_room(socket);
-    return sent == size;
+    socket->blocked = sent < size;
+    return !socket->blocked;
 }
 
 /* As much as the kernel takes, of a channel that is closed or muffled. */
@@ -341,12 +282,15 @@ static bool serve(struct socket *socket, uint64_t turn_end_ns)
     }
     if (!socket->connected)
         return false;
-    update_reading(socket);
-    if (socket->net->write_budget_bytes == 0)
-        return true;
-    if (write_once(socket))
+    socket->reading = !channel->paused && !socket->yielded;
+    bool out_of_budget = socket->net->write_budget_bytes == 0;
+    if (!out_of_budget && write_once(socket))
         make_due(channel);
-    return socket->yielded;
+    if (!socket->due)
+        socket_await(socket,
+                     (channel->paused ? 0 : UV_READABLE) | (socket->blocked ? UV_WRITABLE : 0),
+                     NULL);
+    return out_of_budget || socket->yielded;
 }
 
 /* Serves the due sockets in turn, a frame and a write each, so that a value leaves while it is
@@ -357,29 +301,30 @@ void net_leave(struct net *net)
     uint64_t turn_end_ns = monotonic_ns() + TURN_NS;
     bool postponed = false;
     do {
-        while (net->first_due) {
-            struct socket *socket = net->first_due;
-            net->first_due = socket->next_due;
+        for (struct socket *socket; (socket = STAILQ_FIRST(&net->due));) {
+            STAILQ_REMOVE_HEAD(&net->due, in_due);
             socket->due = false;
             if (serve(socket, turn_end_ns))
                 socket->postponed = postponed = true;
         }
         if (net->settled)
             net->settled(net);
-    } while (net->first_due);
-    for (struct socket *socket = net->sockets; postponed && socket; socket = socket->next) {
+    } while (!STAILQ_EMPTY(&net->due));
+    for (struct socket *socket = postponed ? LIST_FIRST(&net->sockets) : NULL; socket;
+         socket = LIST_NEXT(socket, in_net)) {
         if (socket->postponed)
             make_due(&socket->channel);
         socket->postponed = socket->yielded = false;
     }
-    if (net->first_due && !uv_is_closing((uv_handle_t *)&net->later))
+    if (!STAILQ_EMPTY(&net->due) && !uv_is_closing((uv_handle_t *)&net->later))
         uv_idle_start(&net->later, on_later);
     unlock(net);
 }
 
 void net_flush(struct net *net)
 {
-    for (struct socket *socket = net->first_due; socket; socket = socket->next_due) {
+    for (struct socket *socket = STAILQ_FIRST(&net->due); socket;
+         socket = STAILQ_NEXT(socket, in_due)) {
         socket->channel.muffled = true;
         write_queued(socket);
         socket->channel.muffled = false;
@@ -391,11 +336,9 @@ void net_flush(struct net *net)
 static void close_in_child(struct fork_guard *guard)
 {
     const struct net *net = CONTAINER_OF(guard, struct net, guard);
-    for (const struct socket *socket = net->sockets; socket; socket = socket->next) {
-        close(socket->stream ? socket_fd(socket) : -1);
-        close(socket->greeting_fd);
-    }
-    close(net->local_listener_fd);
+    for (struct socket *socket = LIST_FIRST(&net->sockets); socket;
+         socket = LIST_NEXT(socket, in_net))
+        close(socket->fd);
     const uv_loop_t *loop = &net->loop;
     const int own[] = {loop->backend_fd, loop->async_io_watcher.fd, loop->signal_pipefd[0],
                        loop->signal_pipefd[1], loop->emfile_fd};
@@ -405,7 +348,7 @@ static void close_in_child(struct fork_guard *guard)
 
 int net_init(struct net *net, struct error *error)
 {
-    *net = (struct net){.local_listener_fd = -1};
+    *net = (struct net){.due = STAILQ_HEAD_INITIALIZER(net->due)};
     reserve_standard_descriptors();
     forks_hold();
     int status = uv_loop_init(&net->loop);
@@ -427,18 +370,15 @@ static void close_handle(uv_handle_t *handle, void *context UNUSED)
 void net_stop(struct net *net)
 {
     net->settled = NULL;
-    for (struct socket *socket = net->sockets, *next = NULL; socket; socket = next) {
-        next = socket->next;
+    for (struct socket *socket = LIST_FIRST(&net->sockets), *next = NULL; socket; socket = next) {
+        next = LIST_NEXT(socket, in_net);
         channel_close(&socket->channel);
         write_queued(socket);
         destroy(socket);
-        net->first_due = NULL; /* or the next close would link itself to this freed socket */
+        STAILQ_INIT(&net->due); /* or the next close would link itself to this freed socket */
     }
     forks_hold();
     uv_walk(&net->loop, close_handle, NULL);
-    if (net->local_listener_fd >= 0)
-        close(net->local_listener_fd);
-    net->local_listener_fd = -1;
     forks_allow();
 }
 
@@ -451,30 +391,17 @@ void net_free(struct net *net)
     forks_allow();
 }
 
-static struct channel *move_socket(struct net *net, struct channel *from)
-{
-    struct socket *old = CONTAINER_OF(from, struct socket, channel);
-    int fd = fcntl(socket_fd(old), F_DUPFD_CLOEXEC, 0);
-    if (fd < 0)
-        return NULL;
-    struct socket *socket = socket_create(net);
-    if (!socket) {
-        close(fd);
-        return NULL;
-    }
-    if (socket_open(socket, fd, old->stream->handle.type == UV_TCP) < 0) {
-        channel_close(&socket->channel);
-        return NULL;
-    }
-    old->moved = true;
-    channel_move(&socket->channel, from);
-    return &socket->channel;
-}
-
 struct channel *net_move(struct net *net, struct channel *from)
 {
+    struct socket *old = CONTAINER_OF(from, struct socket, channel);
     forks_hold();
-    struct channel *moved = move_socket(net, from);
+    struct socket *socket = socket_of(net, fcntl(old->fd, F_DUPFD_CLOEXEC, 0));
     forks_allow();
-    return moved;
+    if (!socket)
+        return NULL;
+    old->moved = true;
+    socket->local = old->local;
+    socket_connected(socket);
+    channel_move(&socket->channel, from);
+    return &socket->channel;
 }

@@ -4,6 +4,7 @@
 #define PSD_PROTO_NET_SOCKET_H
 
 #include <pthread.h>
+#include <sys/queue.h>
 #include <uv.h>
 
 #include "proto/base/forks.h"
@@ -29,15 +30,14 @@ struct net {
     uint64_t bytes_sent, bytes_received;
 
     uv_idle_t later;
-    struct socket *sockets;
-    struct socket *first_due, *last_due;
+    LIST_HEAD(, socket) sockets;
+    STAILQ_HEAD(, socket) due;
     size_t write_budget_bytes;
     uint32_t running_lookups;
     struct fork_guard guard;
-    int local_listener_fd;
 };
 
-/* Until net_free(), a forked child closes the loop's descriptors, but for a TCP listener. */
+/* Until net_free(), a forked child closes the loop's descriptors. */
 int net_init(struct net *net, struct error *error);
 
 /* Every callback of the loop that calls a core does so between these two. net_leave() then handles
@@ -57,43 +57,21 @@ void net_free(struct net *net);
  * loop waits. The caller then closes `from`. NULL when out of memory or descriptors. */
 struct channel *net_move(struct net *net, struct channel *from);
 
-struct listener {
-    struct net *net;
-    void (*accepted)(struct listener *listener, struct channel *channel);
-    char address[ADDRESS_BYTES]; /* that it listens on */
-    bool loopback;
-    union {
-        uv_tcp_t tcp;
-        uv_poll_t poll;
-    };
-    uv_timer_t pause;
-};
-
 /* ---- For the files of proto/net, which connect sockets */
-
-/* Allocated apart from its socket, since each address that is tried needs a new one. */
-struct stream {
-    union {
-        uv_handle_t handle;
-        uv_stream_t stream;
-        uv_tcp_t tcp;
-        uv_pipe_t pipe;
-        uv_poll_t poll;   /* a local connection before its greeting */
-        uv_timer_t timer; /* while a name is looked up */
-    };
-    uv_connect_t connect;
-    uv_write_t write;
-    char nudge;
-    struct socket *socket; /* NULL once it is closing */
-};
 
 struct socket {
     struct channel channel;
     struct net *net;
-    struct socket *next, **link; /* in net->sockets */
-    struct socket *next_due;
-    struct stream *stream;
+    LIST_ENTRY(socket) in_net;
+    STAILQ_ENTRY(socket) in_due;
+
+    int fd;          /* or -1 */
+    uv_poll_t *poll; /* of that, and allocated apart, since libuv keeps it a little longer */
+    int events;      /* that are polled for */
+    void (*prepare)(struct socket *socket); /* gets them, if it carries no frames yet */
+
     bool due, postponed, connected, reading;
+    bool local;   /* and not TCP */
     bool yielded; /* its further frames wait for the next turn */
     bool blocked; /* until the kernel takes more */
     bool mute;    /* a write failed; reading tells the rest */
@@ -104,25 +82,31 @@ struct socket {
     struct lookup *lookup;
     void (*end_lookup)(struct socket *socket); /* set with `lookup` */
     struct addrinfo *addresses, *untried;
-    int greeting_fd;
 };
 
+/* NULL when out of memory. channel_close() frees it. */
 struct socket *socket_create(struct net *net);
 
-/* Gives the socket a stream whose handle the caller initialises. NULL when out of memory. Forks are
- * held from before a descriptor is made until the socket has it, and while such a handle is set up.
+/* The same with a descriptor, which it takes also on failure. Forks are held since that was made.
  */
-struct stream *socket_new_stream(struct socket *socket);
-void socket_drop_stream(struct socket *socket);
+struct socket *socket_of(struct net *net, int fd);
 
-/* Takes `fd`, also on failure. Returns a libuv error code. */
-int socket_open(struct socket *socket, int fd, bool tcp);
+/* Replaces its descriptor with a new one. Returns a libuv error code. */
+int socket_renew(struct socket *self, int family);
 
+/* Calls `prepare`, between net_enter() and net_leave(), whenever one of these UV_ events holds. */
+void socket_await(struct socket *socket, int events, void (*prepare)(struct socket *socket));
+
+/* It carries frames from now on. */
 void socket_connected(struct socket *socket);
 
 /* Reports the loss from net_leave(). `reason` is static. */
 void socket_fail(struct socket *socket, const char *reason);
 
-int socket_fd(const struct socket *socket);
+/* The result of a system call, or its failure as a libuv error code. */
+static inline int or_errno(int result)
+{
+    return result < 0 ? -errno : result;
+}
 
 #endif

@@ -57,7 +57,8 @@ static void ignore_change(struct channel *channel UNUSED)
 static void pour(struct channel *channel, const uint8_t *bytes, size_t size, size_t piece)
 {
     while (size > 0 && !channel->closed) {
-        struct iovec input = channel_input(channel);
+        struct spans room = channel_input(channel);
+        struct iovec input = room.count ? *room.parts : (struct iovec){0};
         size_t count = min_u64(min_u64(input.iov_len, piece), size);
         if (count == 0)
             abort(); /* an open channel that will not read */

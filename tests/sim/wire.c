@@ -178,7 +178,8 @@ static void accept_socket(struct socket *socket)
 static void read_once(struct socket *socket)
 {
     struct channel *channel = &socket->end->channel;
-    struct iovec input = channel_input(channel);
+    struct spans room = channel_input(channel);
+    struct iovec input = room.count ? *room.parts : (struct iovec){0};
     size_t size = min_u64(input.iov_len, socket->size);
     if (socket->deaf)
         return;
@@ -283,7 +284,8 @@ void wire_inject(struct end *end, const uint8_t *bytes, size_t size)
     struct channel *channel = &end->channel;
     if (channel->frame.header || channel->in.start < channel->in.end)
         return;
-    struct iovec input = channel_input(channel);
+    struct spans room = channel_input(channel);
+    struct iovec input = room.count ? *room.parts : (struct iovec){0};
     if (size == 0 || size > input.iov_len)
         return;
     memcpy(input.iov_base, bytes, size);

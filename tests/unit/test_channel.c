@@ -71,12 +71,12 @@ static void begin(struct party *party, struct secret *secret)
 static size_t feed(struct party *party, const void *bytes, size_t size)
 {
     size_t at = 0;
-    for (struct iovec input; at < size && (input = channel_input(&party->channel)).iov_len; at++) {
-        *(uint8_t *)input.iov_base = ((const uint8_t *)bytes)[at];
+    for (struct spans input; at < size && (input = channel_input(&party->channel)).count; at++) {
+        *(uint8_t *)input.parts->iov_base = ((const uint8_t *)bytes)[at];
         if (party->heard_size < sizeof party->heard)
             party->heard[party->heard_size] = ((const uint8_t *)bytes)[at];
         if (++party->heard_size == party->damaged)
-            *(uint8_t *)input.iov_base ^= 1;
+            *(uint8_t *)input.parts->iov_base ^= 1;
         channel_received(&party->channel, 1);
         while (channel_dispatch(&party->channel))
             continue;
@@ -203,8 +203,8 @@ static void check_nonsense(bool opened, const char *bytes, size_t size, const ch
         connect_with(NULL, NULL);
     else
         begin(&server, &secrets[0]);
-    struct iovec input = channel_input(&server.channel);
-    memcpy(input.iov_base, bytes, size);
+    struct spans input = channel_input(&server.channel);
+    memcpy(input.parts->iov_base, bytes, size);
     channel_received(&server.channel, size);
     channel_dispatch(&server.channel);
     assert_lost(&server, LOSS_NONSENSE, reason);
@@ -338,7 +338,7 @@ static void a_plain_frame_behind_the_proof_is_not_delivered(void **state UNUSED)
     carry(&server, &client, SIZE_MAX);
     send_text(&client, "slipped in");
     size_t size = channel_backlog_bytes(&client.channel);
-    memcpy(channel_input(&server.channel).iov_base, client.channel.out.bytes, size);
+    memcpy(channel_input(&server.channel).parts->iov_base, client.channel.out.bytes, size);
     channel_received(&server.channel, size);
     while (channel_dispatch(&server.channel))
         continue;
@@ -442,7 +442,7 @@ static void what_waits_in_the_cipher_survives_a_pause_and_a_move(void **state UN
     struct iovec parts[CHANNEL_MAX_OUTPUTS];
     assert_int_equal(channel_output(&client.channel, parts), 1);
     assert_false(channel_is_drained(&client.channel));
-    memcpy(channel_input(&server.channel).iov_base, parts[0].iov_base, parts[0].iov_len);
+    memcpy(channel_input(&server.channel).parts->iov_base, parts[0].iov_base, parts[0].iov_len);
     channel_received(&server.channel, parts[0].iov_len);
     assert_false(channel_dispatch(&server.channel));
     server.puts_off = false;
@@ -470,7 +470,7 @@ static void a_long_connection_changes_its_key(void **state UNUSED)
         channel_output(&client.channel, parts);
         usual = usual ? usual : parts[0].iov_len;
         longer += parts[0].iov_len > usual;
-        memcpy(channel_input(&server.channel).iov_base, parts[0].iov_base, parts[0].iov_len);
+        memcpy(channel_input(&server.channel).parts->iov_base, parts[0].iov_base, parts[0].iov_len);
         channel_received(&server.channel, parts[0].iov_len);
         channel_sent(&client.channel, parts[0].iov_len);
         channel_dispatch(&server.channel);
