@@ -100,14 +100,10 @@ static void begin_span(const struct exchange *exchange, const struct link *link,
         return;
     span_begin(exchange->config->tracer, span, kind,
                step < MAX_COUNTER ? step : exchange->requests->token.step, /* frozen, or async */
-               chunks_at(exchange->chunks, link, indexes[0])->variable);
-    span->shard = &link->control->remote;
-    span->lane = link->lane;
-    for (size_t i = 0; i < count; i++) {
-        const struct chunk *chunk = chunks_at(exchange->chunks, link, indexes[i]);
-        span->bytes += chunk->count * (uint32_t)sizeof(float);
-        span->several |= chunk->variable != span->variable;
-    }
+               NO_VARIABLE);
+    span->lane = (uint16_t)link->lane;
+    for (size_t i = 0; i < count; i++)
+        span_add_chunk(span, chunks_at(exchange->chunks, link, indexes[i]));
 }
 
 static void take_pushes(struct exchange *exchange, const struct link *link, enum chunk_queue queue,

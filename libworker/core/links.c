@@ -16,7 +16,7 @@ static void send_next(void *owner)
     const struct carried *all = link->set->carried, *sender = link->sender;
     if (sender && sender->traffic->sent)
         sender->traffic->sent(sender->owner, &link->out);
-    span_end(link->set->config->tracer, &link->out.span);
+    span_end(link->set->config->tracer, &link->out.span, &link->control->remote);
     link->sender = NULL;
     for (sender = all; link->linked && !link->sender && sender < all + TRAFFIC_KINDS; sender++)
         link->sender =
@@ -69,7 +69,7 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
         return -1;
     const struct carried *receiver = find_receiver(link, frame);
     receiver->traffic->receive(receiver->owner, link, frame->header, empty(&link->in));
-    span_end(link->set->config->tracer, &link->in.span);
+    span_end(link->set->config->tracer, &link->in.span, &link->control->remote);
     return 0;
 }
 

@@ -9,7 +9,7 @@ void membership_enter(struct membership *member, enum phase phase)
     if (phase == PHASE_CONNECTING && !member->join_span.begin_ns)
         span_begin(member->config->tracer, &member->join_span, SPAN_JOIN, 0, NO_VARIABLE);
     if (phase >= PHASE_RUNNING)
-        span_end(member->config->tracer, &member->join_span);
+        span_end(member->config->tracer, &member->join_span, NULL);
 }
 
 static struct reach *arena_reach(const struct membership *member)

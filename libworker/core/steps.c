@@ -34,7 +34,7 @@ void steps_forget(struct steps *steps, bool missed_end)
     steps->frozen_settled = steps->closing = steps->refreshing = false;
     steps->observed_steps = 0;
     if (steps->member->phase == PHASE_CLOSED)
-        span_end(steps->config->tracer, &steps->span);
+        span_end(steps->config->tracer, &steps->span, NULL);
 }
 
 /* ---- From step to step */
@@ -78,7 +78,7 @@ static void begin_step(struct steps *steps)
     const Pb__Token *token = &steps->requests->token;
     const lw_stats *stats = &steps->member->stats;
     requests_take_token(steps->requests);
-    span_end(steps->config->tracer, &steps->span);
+    span_end(steps->config->tracer, &steps->span, NULL);
     span_begin(steps->config->tracer, &steps->span, SPAN_STEP, token->step, NO_VARIABLE);
     settle_frozen(steps, token->step);
     exchange_begin_step(steps->exchange);
@@ -92,7 +92,7 @@ static void begin_step(struct steps *steps)
 static int be_done(struct steps *steps)
 {
     steps->done = steps->config->host->needs_poll = true;
-    span_end(steps->config->tracer, &steps->span);
+    span_end(steps->config->tracer, &steps->span, NULL);
     steps->caller = CALLER_OUTSIDE;
     membership_note_progress(steps->member, steps->requests->last.step,
                              steps->requests->last.position);

@@ -11,10 +11,10 @@ void waits_begin(struct waits *waits, int64_t variable, uint64_t now_ms)
     waits->several |= waits->active && waits->variable != variable;
     if (!waits->active) {
         waits->since_ms = waits->reminded_ms = now_ms;
-        span_begin(waits->config->tracer, &waits->span, SPAN_WAIT, requests->token.step,
-                   (uint32_t)variable);
-        waits->span.for_token =
-            requests->now.asked && !requests->now.has_last && steps->caller == CALLER_BETWEEN;
+        bool for_token = variable < 0 && requests->now.asked && !requests->now.has_last &&
+                         steps->caller == CALLER_BETWEEN;
+        span_begin(waits->config->tracer, &waits->span, for_token ? SPAN_TOKEN_WAIT : SPAN_WAIT,
+                   requests->token.step, (uint32_t)variable);
     }
     waits->active = true;
     waits->variable = variable;
@@ -25,7 +25,7 @@ void waits_end(struct waits *waits, int64_t variable)
 {
     waits->active &= waits->variable != variable;
     if (!waits->active)
-        span_end(waits->config->tracer, &waits->span);
+        span_end(waits->config->tracer, &waits->span, NULL);
 }
 
 static void remind_of_connections(const struct controls *controls, uint64_t seconds)

@@ -5,59 +5,82 @@
 #include <string.h>
 
 #include "libworker/trace/trace.h"
-#include "proto/lane_slice.h"
+
+/* A slice of a variable is named "BEFOREconv1.weight, ...", and any other `plain`. */
+static const struct {
+    const char *track, *before, *plain;
+} kinds[SPAN_KINDS] = {
+    [SPAN_JOIN] = {"joins", "", "join"},
+    [SPAN_STEP] = {"steps", "", "step"},
+    [SPAN_WAIT] = {"waits", "wait for ", "wait for the shards"},
+    [SPAN_TOKEN_WAIT] = {"waits", "", "wait for a token"},
+    [SPAN_PUSH] = {"push to shard", "", ""},
+    [SPAN_PULL] = {"pull from shard", "", ""},
+    [SPAN_ADD] = {"work", "add ", "update"},
+    [SPAN_UPDATE] = {"work", "update ", "update"},
+    [SPAN_LANE_WAIT] = {"waits", "", ""},
+};
 
 static struct exchange_tracer *self_of(struct tracer *tracer)
 {
     return CONTAINER_OF(tracer, struct exchange_tracer, tracer);
 }
 
-/* "BEFOREconv1.weight, ...", or `otherwise` if there is no such variable. */
-static uint16_t name_variable(struct exchange_tracer *self, const char *before, uint32_t variable,
-                              bool several, const char *otherwise)
+/* `answer` is the one that brought a lane's span. */
+static uint16_t name_span(struct exchange_tracer *self, const struct span *span,
+                          const Pb__Slices *answer)
 {
     char name[TRACE_NAME_BYTES];
-    if (variable >= self->spec->n_variables)
-        return trace_name(self->trace, otherwise);
-    stpcpy(stpcpy(stpcpy(name, before), self->spec->variables[variable]->name),
-           several ? ", ..." : "");
+    if (span->kind == SPAN_LANE_WAIT) {
+        snprintf(name, sizeof name, "wait for worker %u", span->worker);
+        for (size_t i = 0; i < answer->n_workers && i < answer->n_names; i++) {
+            if (answer->workers[i] == span->worker)
+                snprintf(name, sizeof name, "wait for worker %u (%s)", span->worker, answer->names[i]);
+        }
+    } else if (span->variable < self->spec->n_variables) {
+        char *end = stpcpy(name, kinds[span->kind].before);
+        stpcpy(stpcpy(end, self->spec->variables[span->variable]->name), span->several ? ", ..." : "");
+    } else {
+        return trace_name(self->trace, kinds[span->kind].plain);
+    }
     return trace_name(self->trace, name);
 }
 
 static uint16_t name_track(struct exchange_tracer *self, enum span_kind kind, uint32_t shard)
 {
-    static const char *const tracks[] = {
-        [SPAN_JOIN] = "joins",         [SPAN_STEP] = "steps",           [SPAN_WAIT] = "waits",
-        [SPAN_PUSH] = "push to shard", [SPAN_PULL] = "pull from shard",
-    };
     char name[80];
-    char *end = stpcpy(stpcpy(name, self->prefix), tracks[kind]);
+    char *end = stpcpy(stpcpy(name, self->prefix), kinds[kind].track);
     if (kind == SPAN_PUSH || kind == SPAN_PULL)
         snprintf(end, (size_t)(name + sizeof name - end), " %u", shard);
     return trace_name(self->trace, name);
 }
 
-static void span_ended(struct tracer *tracer, const struct span *span)
+/* With the lock held. A lane's span comes with its answer, and is timed by its shard's clock. */
+static void keep(struct exchange_tracer *self, const struct span *span, const struct remote *shard,
+                 const Pb__Slices *answer)
 {
-    struct exchange_tracer *self = self_of(tracer);
-    static const char *const names[] = {
-        [SPAN_JOIN] = "join", [SPAN_STEP] = "step", [SPAN_WAIT] = "wait for the shards",
-        [SPAN_PUSH] = "",     [SPAN_PULL] = "",
-    };
+    lw_trace *trace = self->trace;
+    int64_t ahead_ns = answer ? far_clock_latest(&trace->shards[shard->index].clock).offset_ns : 0;
     struct slice slice = {
-        .begin_ns = (int64_t)span->begin_ns,
-        .end_ns = (int64_t)monotonic_ns(),
+        .begin_ns = (int64_t)span->begin_ns - ahead_ns,
+        .end_ns = (int64_t)span->end_ns - ahead_ns,
         .step = span->kind == SPAN_JOIN ? -1 : (int64_t)span->step,
         .bytes = span->bytes,
-        .lane = span->shard && span->shard->lanes > 1 ? (uint8_t)(span->lane + 1) : 0,
+        .worker = span->worker,
+        .name = name_span(self, span, answer),
+        .track = name_track(self, span->kind, shard ? shard->index : 0),
+        .shard = answer ? (uint16_t)(shard->index + 1) : 0,
+        .lane = shard && shard->lanes > 1 ? (uint8_t)(span->lane + 1) : 0,
         .numbered = span->kind == SPAN_STEP,
     };
+    trace_keep(trace, slice);
+}
+
+static void span_ended(struct tracer *tracer, const struct span *span, const struct remote *shard)
+{
+    struct exchange_tracer *self = self_of(tracer);
     pthread_mutex_lock(&self->trace->lock);
-    slice.track = name_track(self, span->kind, span->shard ? span->shard->index : 0);
-    slice.name =
-        name_variable(self, span->kind == SPAN_WAIT ? "wait for " : "", span->variable,
-                      span->several, span->for_token ? "wait for a token" : names[span->kind]);
-    trace_keep(self->trace, slice);
+    keep(self, span, shard, NULL);
     pthread_mutex_unlock(&self->trace->lock);
 }
 
@@ -73,43 +96,7 @@ static void joined(struct tracer *tracer, uint32_t worker, struct point point)
     pthread_mutex_unlock(&trace->lock);
 }
 
-/* ---- The shards' slices. Nothing in them is trusted. */
-
-static uint16_t name_wait(lw_trace *trace, const Pb__Slices *answer, uint32_t worker)
-{
-    char name[TRACE_NAME_BYTES];
-    snprintf(name, sizeof name, "wait for worker %u", worker);
-    for (size_t i = 0; i < answer->n_workers && i < answer->n_names; i++) {
-        if (answer->workers[i] == worker)
-            snprintf(name, sizeof name, "wait for worker %u (%s)", worker, answer->names[i]);
-    }
-    return trace_name(trace, name);
-}
-
-static void keep_lane_slice(struct exchange_tracer *self, const struct remote *remote,
-                            const Pb__Slices *answer, const struct lane_slice *theirs)
-{
-    int64_t offset_ns = far_clock_latest(&self->trace->shards[remote->index].clock).offset_ns;
-    if (theirs->begin_ns > theirs->end_ns || theirs->end_ns > answer->answered_ns ||
-        theirs->step >= MAX_COUNTER || theirs->lane >= MAX_LANES)
-        return;
-    bool waits = theirs->kind == LANE_SLICE_WAIT, adds = theirs->kind == LANE_SLICE_ADD;
-    struct slice slice = {
-        .begin_ns = (int64_t)theirs->begin_ns - offset_ns,
-        .end_ns = (int64_t)theirs->end_ns - offset_ns,
-        .step = (int64_t)theirs->step,
-        .bytes = theirs->bytes,
-        .worker = theirs->worker,
-        .name = waits ? name_wait(self->trace, answer, theirs->worker)
-                      : name_variable(self, adds ? "add " : "update ", theirs->variable,
-                                      theirs->several, "update"),
-        .track = waits ? LANE_WAITS : LANE_WORK,
-        .lane = remote->lanes > 1 ? (uint8_t)(theirs->lane + 1) : 0,
-        .shard = (uint16_t)(remote->index + 1),
-    };
-    trace_keep(self->trace, slice);
-}
-
+/* Nothing in them is trusted. */
 static void slices_came(struct tracer *tracer, const struct remote *remote,
                         const Pb__Slices *answer, const uint8_t *payload, size_t size_bytes)
 {
@@ -133,10 +120,13 @@ static void slices_came(struct tracer *tracer, const struct remote *remote,
     far_clock_note(&shard->clock, (int64_t)answer->asked_ns, (int64_t)answer->heard_ns,
                    (int64_t)(now_ns - stay_ns));
     shard->lost += answer->lost;
-    struct lane_slice theirs;
+    struct span theirs;
     for (size_t at = 0; at + sizeof theirs <= size_bytes; at += sizeof theirs) {
         memcpy(&theirs, payload + at, sizeof theirs);
-        keep_lane_slice(self, remote, answer, &theirs);
+        if (theirs.kind >= SPAN_ADD && theirs.kind < SPAN_KINDS && theirs.lane < MAX_LANES &&
+            theirs.begin_ns <= theirs.end_ns && theirs.end_ns <= answer->answered_ns &&
+            theirs.step < MAX_COUNTER)
+            keep(self, &theirs, remote, answer);
     }
     pthread_mutex_unlock(&self->trace->lock);
 }
@@ -158,7 +148,8 @@ struct tracer *exchange_tracer_start(struct exchange_tracer *self, const Pb__Job
         trace->shard_count = shard_count;
         self->tracer.slices_came = slices_came;
     }
-    for (enum span_kind kind = SPAN_JOIN; kind <= SPAN_PULL; kind++) { /* to fix their order */
+    name_track(self, SPAN_ADD, 0); /* to fix the order of tracks */
+    for (enum span_kind kind = SPAN_JOIN; kind <= SPAN_PULL; kind++) {
         for (uint32_t shard = 0; shard < shard_count; shard++)
             name_track(self, kind, shard);
     }

@@ -214,14 +214,11 @@ static void name_row(struct writer *writer, const struct slice *slice, uint32_t 
                      unsigned row)
 {
     struct error name;
-    if (slice->shard)
-        error_format(&name, "%s", slice->track == LANE_WORK ? "work" : "waits");
-    else
-        error_format(&name, "%s", trace_text(writer->trace, slice->track));
+    error_format(&name, "%s", trace_text(writer->trace, slice->track));
     if (slice->lane)
-        error_format(&name, "%s, lane %d", name.text, slice->lane - 1);
+        error_append(&name, ", lane %d", slice->lane - 1);
     if (row > 0)
-        error_format(&name, "%s (%u)", name.text, row + 1);
+        error_append(&name, " (%u)", row + 1);
     put_name(writer, "thread", pid, tid, &name, tid);
 }
 
@@ -271,7 +268,7 @@ static void put_processes(struct writer *writer, size_t count)
             continue;
         error_format(&name, "%s", trace_text(trace, shard->name));
         if (shard->lost > 0)
-            error_format(&name, "%s, %" PRIu64 " slices dropped", name.text, shard->lost);
+            error_append(&name, ", %" PRIu64 " slices dropped", shard->lost);
         put_name(writer, "process", i + 1, 0, &name, WORKER_PIDS + i);
         put_format(
             writer,
@@ -287,7 +284,7 @@ static void put_processes(struct writer *writer, size_t count)
         error_format(&name, "worker (%s)", host);
     uint64_t dropped = trace->added - count + writer->crowded_out;
     if (dropped > 0)
-        error_format(&name, "%s, %" PRIu64 " slices dropped", name.text, dropped);
+        error_append(&name, ", %" PRIu64 " slices dropped", dropped);
     put_name(writer, "process", writer->pid, 0, &name, trace->worker % WORKER_PIDS);
 }
 

@@ -15,18 +15,12 @@
 #define TRACE_TEXT_BYTES (4 * MIB) /* of all names */
 #define TRACE_NAME_BYTES 320       /* of one, with its zero */
 
-/* The tracks of a shard. */
-enum {
-    LANE_WORK,
-    LANE_WAITS,
-};
-
 struct slice {
     int64_t begin_ns, end_ns; /* by this host's clock */
     int64_t step;             /* or -1 */
     uint32_t bytes, worker;   /* 0 where they do not apply */
     uint16_t name;
-    uint16_t track; /* this process's: its name */
+    uint16_t track; /* its name */
     uint16_t shard; /* 0 for this process, else 1 + the shard's number */
     uint8_t lane;   /* 1 + its number where a track has one for each lane, else 0 */
     bool numbered;  /* the step is part of its name */

@@ -16,6 +16,10 @@ void error_format_list(struct error *error, const char *format, va_list argument
     PRINTF_LIKE(2, 0);
 void error_prepend(struct error *error, const char *format, ...) PRINTF_LIKE(2, 3);
 
+/* Goes on with the sentence. */
+#define error_append(error, format, ...)                                                           \
+    error_format(error, "%s" format, (error)->text, __VA_ARGS__)
+
 /* Sets the sentence and yields -1: `return error_set(error, "...")`. */
 #define error_set(...) (error_format(__VA_ARGS__), -1)
 

@@ -2,10 +2,6 @@
 #include "psd/job/lanes.h"
 
 #include <stdatomic.h>
-#include <stdlib.h>
-
-#include "proto/pages.h"
-#include "psd/lane/trace_ring.h"
 
 struct call {
     void (*run)(struct call *call);
@@ -13,15 +9,13 @@ struct call {
     uint32_t index;
     struct lane *lane;
 
-    uint32_t worker, count, room;
+    uint32_t worker;
     uint64_t number;
     bool flag;
     const char *text;
     const void *given;
     void *object;
     struct point point;
-    struct peer_report *reports;
-    struct traffic traffic;
     enum snapshot_state state;
 };
 
@@ -69,13 +63,10 @@ static void start(struct call *call)
 bool lanes_start(struct lanes *lanes, struct tensors *live)
 {
     const struct shard_config *shard = lanes->env->config;
-    lanes->narrowed_bytes = live->job.spec->wire ? live->elements * sizeof *lanes->narrowed : 0;
-    lanes->narrowed = live->job.spec->wire ? pages_alloc(lanes->narrowed_bytes) : NULL;
-    bool failed = live->job.spec->wire && !lanes->narrowed;
+    bool failed = false;
     while (!failed && lanes->count < shard->lane_count) {
         struct lane_config config = {
             .live = live,
-            .narrowed = lanes->narrowed,
             .index = lanes->count,
             .lane_count = shard->lane_count,
             .log = lanes->env->log,
@@ -95,34 +86,15 @@ bool lanes_start(struct lanes *lanes, struct tensors *live)
     return !failed;
 }
 
-static void add_traffic(struct call *call)
-{
-    traffic_add(&call->traffic, lane_traffic(call->lane));
-}
-
-struct traffic lanes_traffic(struct lanes *lanes)
-{
-    struct call call = {add_traffic, .traffic = lanes->past_traffic};
-    on_each(lanes, &call);
-    return call.traffic;
-}
-
 static void stop(struct call *call)
 {
-    add_traffic(call);
     lane_destroy(call->lane);
 }
 
 void lanes_stop(struct lanes *lanes)
 {
-    struct call call = {stop, .traffic = lanes->past_traffic};
-    lanes_trace(lanes, false);
-    on_each(lanes, &call);
-    lanes->past_traffic = call.traffic;
+    on_each(lanes, &(struct call){.run = stop});
     lanes->count = 0;
-    if (lanes->narrowed)
-        pages_free(lanes->narrowed, lanes->narrowed_bytes);
-    lanes->narrowed = NULL;
 }
 
 static void attach(struct call *call)
@@ -142,28 +114,22 @@ bool lanes_attach(struct lanes *lanes, uint32_t lane, uint32_t worker, const cha
 
 static void detach(struct call *call)
 {
-    lane_detach(call->lane, call->worker, call->text, call->reports);
+    lane_detach(call->lane, call->object, call->text);
 }
 
-void lanes_detach(struct lanes *lanes, uint32_t worker, const char *farewell, peer_report_fn last,
-                  void *context)
+void lanes_detach(struct lanes *lanes, Pb__WorkerReport *record, const char *farewell)
 {
-    for (uint32_t i = 0; i < lanes->count; i++) {
-        struct peer_report report = {0};
-        on_one(lanes, i,
-               &(struct call){detach, .worker = worker, .text = farewell, .reports = &report});
-        last(context, &report);
-    }
+    on_each(lanes, &(struct call){detach, .object = record, .text = farewell});
 }
 
-static void take_loss(struct call *call)
+static void find_loss(struct call *call)
 {
-    call->worker = lane_take_loss(call->lane, call->object, call->reports);
+    call->worker = lane_find_loss(call->lane, call->object);
 }
 
-uint32_t lanes_take_loss(struct lanes *lanes, struct error *reason, struct peer_report *last)
+uint32_t lanes_find_loss(struct lanes *lanes, struct error *reason)
 {
-    struct call call = {take_loss, .object = reason, .reports = last};
+    struct call call = {find_loss, .object = reason};
     for (uint32_t i = 0; i < lanes->count && !call.worker; i++)
         on_one(lanes, i, &call);
     return call.worker;
@@ -234,29 +200,14 @@ void lanes_progress(struct lanes *lanes, struct point *point)
     on_each(lanes, &(struct call){progress, .object = point});
 }
 
-static void keep_report(void *context, const struct peer_report *report)
+static void report(struct call *call)
 {
-    struct call *call = context;
-    if (call->count < call->room)
-        call->reports[call->count++] = *report;
+    lane_report(call->lane, call->given, (uint32_t)call->number);
 }
 
-static void collect_reports(struct call *call)
+void lanes_report(struct lanes *lanes, Pb__WorkerReport *const *records, uint32_t count)
 {
-    call->count = 0;
-    lane_report(call->lane, keep_report, call);
-}
-
-void lanes_report(struct lanes *lanes, uint32_t most_peers, peer_report_fn report, void *context)
-{
-    struct call call = {collect_reports, .room = most_peers};
-    call.reports = calloc(most_peers, sizeof *call.reports);
-    for (uint32_t i = 0; call.reports && i < lanes->count; i++) {
-        on_one(lanes, i, &call);
-        for (uint32_t k = 0; k < call.count; k++)
-            report(context, &call.reports[k]);
-    }
-    free(call.reports);
+    on_each(lanes, &(struct call){report, .given = records, .number = count});
 }
 
 static void trace(struct call *call)
@@ -264,16 +215,9 @@ static void trace(struct call *call)
     lane_trace(call->lane, call->object);
 }
 
-void lanes_trace(struct lanes *lanes, bool on)
+void lanes_trace(struct lanes *lanes, struct trace_ring *ring)
 {
-    for (uint32_t i = 0; i < lanes->count; i++) {
-        struct trace_ring *old = lanes->rings[i];
-        if (on == (old != NULL))
-            continue;
-        lanes->rings[i] = on ? trace_ring_create() : NULL;
-        on_one(lanes, i, &(struct call){trace, .object = lanes->rings[i]});
-        trace_ring_destroy(old);
-    }
+    on_each(lanes, &(struct call){trace, .object = ring});
 }
 
 static void destroy_tensors(struct call *call)

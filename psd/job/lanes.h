@@ -10,15 +10,8 @@ struct lanes {
     const struct job_env *env;
     uint32_t count; /* that run */
     struct lane *each[MAX_LANES];
-    struct trace_ring *rings[MAX_LANES]; /* NULL while nobody reads them */
-    uint16_t *narrowed;
-    size_t narrowed_bytes;
-    struct traffic past_traffic; /* of lanes that have stopped */
     _Atomic bool woken;
 };
-
-/* Gets a worker's report from one lane, on the job's thread. */
-typedef void (*peer_report_fn)(void *context, const struct peer_report *report);
 
 bool lanes_start(struct lanes *lanes, struct tensors *live);
 void lanes_stop(struct lanes *lanes);
@@ -30,20 +23,16 @@ void lanes_wake(struct lanes *lanes);
 /* These do on every lane what lane.h says of one. */
 bool lanes_attach(struct lanes *lanes, uint32_t lane, uint32_t worker, const char *name,
                   struct channel *channel);
-void lanes_detach(struct lanes *lanes, uint32_t worker, const char *farewell, peer_report_fn last,
-                  void *context);
-uint32_t lanes_take_loss(struct lanes *lanes, struct error *reason, struct peer_report *last);
+void lanes_detach(struct lanes *lanes, Pb__WorkerReport *record, const char *farewell);
+uint32_t lanes_find_loss(struct lanes *lanes, struct error *reason);
 void lanes_tick(struct lanes *lanes, uint64_t awake_ms);
 void lanes_set_roster(struct lanes *lanes, const Pb__Roster *roster);
 void lanes_barrier(struct lanes *lanes, uint64_t serial, struct point point, struct tensors *copy);
 enum snapshot_state lanes_copy_some(struct lanes *lanes);
 void lanes_seal(struct lanes *lanes, bool sealed);
 void lanes_progress(struct lanes *lanes, struct point *point);
-void lanes_report(struct lanes *lanes, uint32_t most_peers, peer_report_fn report, void *context);
-void lanes_trace(struct lanes *lanes, bool on);
-
-/* Since the shard started. */
-struct traffic lanes_traffic(struct lanes *lanes);
+void lanes_report(struct lanes *lanes, Pb__WorkerReport *const *records, uint32_t count);
+void lanes_trace(struct lanes *lanes, struct trace_ring *ring);
 
 /* Unmapping large ones takes too long for the job's thread. They may be NULL. */
 void lanes_destroy_tensors(struct lanes *lanes, struct tensors *tensors);

@@ -75,6 +75,7 @@ static void send_state(struct job_parts *job, struct session *session)
 /* Keeps the values. */
 static void stop_generation(struct job_parts *job, const char *reason)
 {
+    watches_update(&job->watches, 0); /* the lanes' last counts */
     roster_drop_queue(&job->roster);
     barriers_cancel(&job->barriers);
     generation_stop(&job->generation);

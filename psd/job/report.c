@@ -8,26 +8,23 @@
 
 /* ---- Waits */
 
-static bool holds_up(const struct session *session)
+/* Adds the session to those who hold up the job, if it has long done so. Whoever has the lead does
+ * too, though it is no worker yet. */
+static void name_holder(const struct job_parts *job, const struct session *session, uint32_t *count,
+                        struct error *text)
 {
-    if (!session->worker && !session_leads(session))
-        return false;
-    return session->channel->silent_ms >= LONG_WAIT_MS ||
-           (session->worker && session->worker->watch->awaited_ms >= LONG_WAIT_MS);
-}
-
-static void describe_holder(const struct job_parts *job, const struct session *session,
-                            struct error *text)
-{
-    const struct worker *worker = session->worker;
-    error_format(text, "%s%sworker %u (%s)", text->text, text->text[0] ? ", " : "",
-                 worker ? worker->id : 0, session->name);
-    if (!worker || session->channel->silent_ms >= LONG_WAIT_MS)
-        error_format(text, "%s, silent for %" PRIu64 " s and evicted at %g s", text->text,
-                     session->channel->silent_ms / 1000, job->env.config->timeout_ms / 1000.0);
+    static const Pb__WorkerReport none;
+    const Pb__WorkerReport *record = session->worker ? &session->worker->watch->record : &none;
+    uint64_t silent_ms = record->id || session_leads(session) ? session->channel->silent_ms : 0;
+    if (max_u64(silent_ms, record->awaited_ms) < LONG_WAIT_MS || ++*count > NAMED_WORKERS)
+        return;
+    error_append(text, "%sworker %u (%s), ", *count > 1 ? ", " : "", record->id, session->name);
+    if (silent_ms >= LONG_WAIT_MS)
+        error_append(text, "silent for %" PRIu64 " s and evicted at %g s", silent_ms / 1000,
+                     job->env.config->timeout_ms / 1000.0);
     else
-        error_format(text, "%s, alive but in step %" PRIu64 " for %" PRIu64 " s", text->text,
-                     worker->watch->step, worker->watch->awaited_ms / 1000);
+        error_append(text, "alive but in step %" PRIu64 " for %" PRIu64 " s", record->awaited_step,
+                     record->awaited_ms / 1000);
 }
 
 static uint32_t count_missing(const struct job_parts *job)
@@ -55,12 +52,10 @@ struct error report_wait(const struct job_parts *job)
                      job->roster.queue->member_count, job->roster.queue->member_count + missing);
     if (text.text[0])
         return text;
-    EACH_SESSION(session, &job->sessions) {
-        if (holds_up(session) && count++ < NAMED_WORKERS)
-            describe_holder(job, session, &text);
-    }
+    EACH_SESSION(session, &job->sessions)
+        name_holder(job, session, &count, &text);
     if (count > NAMED_WORKERS)
-        error_format(&text, "%s, and %u more", text.text, count - NAMED_WORKERS);
+        error_append(&text, ", and %u more", count - NAMED_WORKERS);
     return text;
 }
 
@@ -80,38 +75,6 @@ void report_heartbeats(struct job_parts *job, const char *awaited, bool busy)
 }
 
 /* ---- Status */
-
-/* `furthest` is queue_furthest(). */
-static void describe_worker(const struct queue *queue, uint64_t furthest,
-                            const struct worker *worker, Pb__WorkerReport *report)
-{
-    const struct watch *watch = worker->watch;
-    struct channel *channel = worker->session->channel;
-    pb__worker_report__init(report);
-    report->id = worker->id;
-    report->name = worker->session->name;
-    report->address = channel ? channel->peer : "";
-    report->expelled = worker->expulsion != NULL;
-    report->observer = worker->observer;
-    report->mapped = watch->mapped;
-    if (worker->enlisted && worker->member.first_step != NO_STEP)
-        report->lag = furthest - min_u64(furthest, queue_progress(queue, &worker->member));
-    report->samples_per_second = watch->samples_per_second;
-    report->awaited = watch->awaited;
-    report->awaited_ms = watch->awaited_ms;
-    report->silent_ms = channel ? channel->silent_ms : 0;
-    report->late = watch->late;
-    report->rejected = watch->rejected;
-    report->gradient_bytes = watch->counts.traffic.gradient_bytes;
-    report->value_bytes = watch->counts.traffic.value_bytes;
-    report->samples = worker->member.issued_samples;
-    report->steps = watch->counts.steps;
-    report->waited_ns = watch->counts.waited_ns;
-    report->timed_steps = watch->counts.timed_steps;
-    report->step_ns = watch->counts.step_ns;
-    report->probes = watch->counts.probes;
-    report->stale_updates = watch->counts.stale_updates;
-}
 
 static void describe_job(const struct job_parts *job, Pb__ShardReport *report)
 {
@@ -133,8 +96,8 @@ static void describe_job(const struct job_parts *job, Pb__ShardReport *report)
     report->variables = live->layout.variable_count;
     report->parameters = live->layout.parameters;
     report->value_bytes = live->elements * sizeof(float);
-    report->late = job->watches.now.late;
-    report->rejected = job->watches.now.rejected;
+    report->late = report->totals->late - job->watches.earlier.late;
+    report->rejected = report->totals->rejected - job->watches.earlier.rejected;
     report->evictions = job->roster.evictions;
     report->aggregate = live->job.spec->aggregate;
     report->checkpoint_ns = job->barriers.whole_ns;
@@ -143,15 +106,15 @@ static void describe_job(const struct job_parts *job, Pb__ShardReport *report)
 
 static Pb__Totals count_totals(struct job_parts *job)
 {
-    struct traffic traffic = lanes_traffic(&job->lanes);
+    Pb__WorkerReport sum = watches_sum(&job->watches);
     Pb__Totals totals = PB__TOTALS__INIT;
-    totals.gradient_bytes = traffic.gradient_bytes;
-    totals.value_bytes = traffic.value_bytes;
+    totals.gradient_bytes = sum.gradient_bytes;
+    totals.value_bytes = sum.value_bytes;
     totals.generations = job->generation.count;
     totals.joins = job->roster.all_joins;
     totals.evictions = job->roster.all_evictions;
-    totals.late = job->watches.all_late;
-    totals.rejected = job->watches.all_rejected;
+    totals.late = sum.late;
+    totals.rejected = sum.rejected;
     totals.checkpoints = job->barriers.checkpoints;
     totals.failed_checkpoints = job->barriers.failed_checkpoints;
     totals.n_steps = STEP_BUCKETS;
@@ -174,8 +137,7 @@ static bool write_report(struct job_parts *job, bool listed, bool with_workers,
 {
     const struct roster *roster = &job->roster;
     const struct queue *queue = roster->queue;
-    if (with_workers)
-        watches_update(&job->watches, 0);
+    watches_update(&job->watches, 0);
     Pb__Totals totals = count_totals(job);
     Pb__Point point = point_message(roster_furthest_point(roster));
     if (job->generation.phase == PB__PHASE__READY && queue && queue->rostered > 0 &&
@@ -187,26 +149,14 @@ static bool write_report(struct job_parts *job, bool listed, bool with_workers,
     report.checkpoint = &checkpoint;
     report.totals = &totals;
     describe_job(job, &report);
-    Pb__WorkerReport *workers = calloc(roster->count + 1, sizeof *workers);
-    report.workers = calloc(roster->count + 1, sizeof(Pb__WorkerReport *));
-    bool room = workers && report.workers;
-    uint64_t furthest = queue ? queue_furthest(queue) : 0;
-    for (uint32_t i = 0; room && i < roster->count; i++) {
-        describe_worker(queue, furthest, roster->workers[i], &workers[i]);
-        report.workers[i] = &workers[i];
-        report.late += workers[i].late;
-        report.rejected += workers[i].rejected;
-        totals.late += workers[i].late;
-        totals.rejected += workers[i].rejected;
-    }
-    report.n_workers = with_workers ? roster->count : 0;
+    Pb__WorkerReport *records[MAX_WORKERS];
+    report.workers = records;
+    for (uint32_t i = 0; with_workers && i < roster->count; i++)
+        records[report.n_workers++] = &roster->workers[i]->watch->record;
     Pb__JobReports list = PB__JOB_REPORTS__INIT;
     list.n_jobs = 1;
     list.jobs = &(Pb__ShardReport *){&report};
-    room = room && append(listed ? &list.base : &report.base, out);
-    free(report.workers);
-    free(workers);
-    return room;
+    return append(listed ? &list.base : &report.base, out);
 }
 
 bool report_list(struct job_parts *job, bool with_workers, struct byte_queue *out)

@@ -16,6 +16,10 @@ struct worker {
     const char *expulsion; /* why, while that is being told */
     uint64_t linked_lanes; /* a bit each */
     struct member member;
+    struct slice_reader {
+        bool reads;
+        uint64_t cursor;
+    } reader; /* slices.c writes this */
 };
 
 struct roster {

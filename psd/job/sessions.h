@@ -6,7 +6,7 @@
 
 #include "proto/point.h"
 #include "psd/job/env.h"
-#include "psd/lane/waits.h"
+#include "psd/lane/ledger.h"
 
 struct worker;
 

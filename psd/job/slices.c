@@ -2,50 +2,34 @@
 
 #include <stdlib.h>
 
-#include "psd/lane/trace_ring.h"
-
 #define NAMED_WORKERS 64 /* in one answer */
 
-struct slice_reader {
-    struct slice_reader *next;
-    const struct worker *worker;
-    uint64_t cursors[MAX_LANES];
-};
-
-static struct slice_reader **find(struct slices *slices, const struct worker *worker)
-{
-    struct slice_reader **link = &slices->readers;
-    while (*link && (*link)->worker != worker)
-        link = &(*link)->next;
-    return link;
-}
-
-/* A worker's first reading only finds its place. */
-static void read_rings(struct slices *slices, const struct worker *worker,
-                       struct trace_reading *reading)
+/* A worker's first reading only finds its place. The caller frees the spans. */
+static struct span *read_ring(struct slices *slices, struct slice_reader *reader, size_t *count,
+                              uint64_t *lost)
 {
     struct lanes *lanes = slices->roster->generation->lanes;
-    struct slice_reader **link = find(slices, worker);
-    if (!*link) {
-        *link = calloc(1, sizeof **link);
-        if (!*link)
-            return;
-        (*link)->worker = worker;
-        lanes_trace(lanes, true);
-        reading = NULL;
-    }
-    for (uint32_t i = 0; i < lanes->count; i++) {
-        if (lanes->rings[i])
-            trace_ring_read(lanes->rings[i], &(*link)->cursors[i], reading);
-    }
+    if (!slices->ring && (slices->ring = trace_ring_create(lanes->count)))
+        lanes_trace(lanes, slices->ring);
+    if (!slices->ring)
+        return NULL;
+    uint64_t before = reader->cursor;
+    struct span *spans = trace_ring_read(slices->ring, &reader->cursor, count);
+    if (reader->reads)
+        *lost = reader->cursor - before - *count;
+    else
+        *count = 0;
+    slices->readers += !reader->reads;
+    reader->reads = true;
+    return spans;
 }
 
-static void name_awaited(const struct roster *roster, const struct trace_reading *reading,
+static void name_awaited(const struct roster *roster, const struct span *spans, size_t count,
                          Pb__Slices *answer)
 {
-    for (size_t i = 0; i < reading->count && answer->n_workers < NAMED_WORKERS; i++) {
-        uint32_t id = reading->slices[i].worker;
-        bool wanted = reading->slices[i].kind == LANE_SLICE_WAIT;
+    for (size_t i = 0; i < count && answer->n_workers < NAMED_WORKERS; i++) {
+        uint32_t id = spans[i].worker;
+        bool wanted = spans[i].kind == SPAN_LANE_WAIT;
         for (size_t j = 0; wanted && j < answer->n_workers; j++)
             wanted = answer->workers[j] != id;
         struct worker *worker = wanted ? roster_find(roster, id) : NULL;
@@ -69,24 +53,20 @@ void slices_answer(struct slices *slices, struct session *session, const Pb__Hea
     answer.heard_ns = config->now_ns();
     answer.workers = workers;
     answer.names = names;
-    struct trace_reading reading = {0};
-    if (session->worker)
-        read_rings(slices, session->worker, &reading);
-    name_awaited(slices->roster, &reading, &answer);
-    answer.lost = reading.lost;
+    size_t count = 0;
+    struct span *spans =
+        session->worker ? read_ring(slices, &session->worker->reader, &count, &answer.lost) : NULL;
+    name_awaited(slices->roster, spans, count, &answer);
     answer.answered_ns = config->now_ns();
-    channel_send_copy(session->channel, &answer.base, reading.slices,
-                      reading.count * sizeof *reading.slices);
-    free(reading.slices);
+    channel_send_copy(session->channel, &answer.base, spans, count * sizeof *spans);
+    free(spans);
 }
 
 void slices_forget(struct slices *slices, const struct worker *worker)
 {
-    struct slice_reader **link = find(slices, worker), *reader = *link;
-    if (!reader)
+    if (!worker->reader.reads || --slices->readers > 0)
         return;
-    *link = reader->next;
-    free(reader);
-    if (!slices->readers)
-        lanes_trace(slices->roster->generation->lanes, false);
+    lanes_trace(slices->roster->generation->lanes, NULL);
+    free(slices->ring);
+    slices->ring = NULL;
 }

@@ -7,7 +7,8 @@
 
 struct slices {
     struct roster *roster;
-    struct slice_reader *readers;
+    struct trace_ring *ring; /* NULL while it has no readers */
+    uint32_t readers;
 };
 
 /* Answers the Heartbeat, if it asks for Slices. */

@@ -1,5 +1,6 @@
-/* How each worker keeps up, and how long the job's steps take. Lanes see most of that. The token
- * queue sees the rest: all of it in async mode, and the waits of a deterministic job. */
+/* Keeps each worker's record, and how long the job's steps take. The lanes' ledgers count into a
+ * record, and so does one of the token queue's: in async mode, where lanes see no steps, and in a
+ * deterministic job, where they read a gradient only in its turn and cannot tell who was late. */
 #ifndef PSD_JOB_WATCH_H
 #define PSD_JOB_WATCH_H
 
@@ -10,48 +11,41 @@
 /* The upper bounds of all buckets but the last, which has none. */
 extern const uint32_t step_bucket_ms[STEP_BUCKETS - 1];
 
-/* Of one worker. Starts as zeros. */
+/* Of one worker. */
 struct watch {
-    bool mapped, awaited;
-    uint64_t step, awaited_step, awaited_ms;
-    uint64_t late, rejected;
-    uint64_t counted_samples;
-    double samples_per_second;
-    struct worker_counts counts; /* as of the last watches_update() */
-    struct traffic lanes_sum;    /* during that */
-    uint64_t token_ns;           /* async: when it got the token that it holds, or 0 */
-    struct delays delays;
-    struct arrival held_for;
+    Pb__WorkerReport record; /* as of the last watches_update() */
+    struct account account;
+    uint64_t timed_step;      /* 1 + the one that `awaited_ms` is of, or 0 */
+    uint64_t counted_samples; /* in `samples_per_second` */
 };
 
 struct watches {
     struct roster *roster;
+    struct ledger ledger;
+    uint64_t opened_ns; /* sync: when the newest step was given out, or 0 */
 
     /* Since the shard started. Steps go by their duration, and only shard 0 has them. */
     uint64_t steps[STEP_BUCKETS], step_ns;
-    uint64_t all_late, all_rejected; /* of workers that have gone */
-
-    struct generation_watch {
-        uint64_t late, rejected;     /* the same */
-        struct arrival last_asks[2]; /* sync: by the step's parity */
-        uint64_t opened_ns;          /* sync: when the newest step was given out, or 0 */
-        uint64_t charged_ns;         /* the queue's waits are counted until then */
-    } now;
+    Pb__WorkerReport gone;    /* the bytes and dropped steps of all who have gone, */
+    Pb__WorkerReport earlier; /* and of those in earlier generations */
 };
 
+/* When the token queue has started, and when a generation's last worker has been removed. */
+void watches_start(struct watches *watches);
 void watches_clear(struct watches *watches);
 
-/* Asks the lanes. `elapsed_ms` is 0 between ticks. */
+/* Brings the records up to date. `elapsed_ms` is 0 between ticks. */
 void watches_update(struct watches *watches, uint64_t elapsed_ms);
 
-/* Takes one lane's report on the watch's worker. */
-void watch_merge(void *watch, const struct peer_report *peer);
-void watch_note_rejected(struct watch *watch);
+/* The bytes and dropped steps of all workers since the shard started. */
+Pb__WorkerReport watches_sum(const struct watches *watches);
 
 /* Each comes before the queue hears of the event. */
+void watches_note_coming(struct watches *watches, struct worker *worker);
 void watches_note_opening(struct watches *watches);
-void watches_note_ask(struct watches *watches, struct worker *worker, uint64_t own_ns, bool again);
+void watches_note_ask(struct watches *watches, struct worker *worker, uint64_t own_ns);
 void watches_note_going(struct watches *watches, struct worker *worker);
+void watch_note_rejected(struct watch *watch);
 
 /* It gets a token, or hears that there is none. Returns `room` filled in, or NULL. */
 Pb__Delays *watches_note_answer(struct watches *watches, struct worker *worker, bool last,

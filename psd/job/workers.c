@@ -43,6 +43,7 @@ bool workers_start_queue(struct job_parts *job)
     static const struct queue_hooks hooks = {on_opening, on_token, on_last};
     if (!roster_start_queue(&job->roster, &hooks, job))
         return false;
+    watches_start(&job->watches);
     if (job->ending.stop_requested)
         queue_stop(job->roster.queue, job->env.clock->now_ms);
     return true;
@@ -55,7 +56,7 @@ static void detach(struct job_parts *job, struct worker *worker, uint64_t used,
                    enum log_level level, const char *how)
 {
     struct worker gone = *worker;
-    lanes_detach(&job->lanes, worker->id, worker->expulsion, watch_merge, worker->watch);
+    lanes_detach(&job->lanes, &worker->watch->record, worker->expulsion);
     slices_forget(&job->slices, worker);
     watches_note_going(&job->watches, worker);
     roster_remove(&job->roster, worker, used);
@@ -101,13 +102,9 @@ void workers_expel(void *job, struct worker *worker, const char *reason)
 void workers_poll(struct job_parts *job)
 {
     struct error reason;
-    struct peer_report last;
-    for (uint32_t id = 0; (id = lanes_take_loss(&job->lanes, &reason, &last));) {
-        struct worker *worker = roster_find(&job->roster, id);
-        if (!worker)
-            continue;
+    for (uint32_t id = 0; (id = lanes_find_loss(&job->lanes, &reason));) {
+        struct worker *worker = roster_find(&job->roster, id); /* or no lane would have it */
         struct session *session = worker->session;
-        watch_merge(worker->watch, &last);
         workers_evict(job, worker, reason.text);
         error_prepend(&reason, "psd lost a data connection of this worker");
         session_end(session, false, reason.text);
@@ -156,13 +153,14 @@ static void attach(struct job_parts *job, struct session *session, const Pb__Att
         session_end(session, true, "the job has reached the limit of 4096 workers");
         return;
     }
-    struct watch *watch = calloc(1, sizeof *watch);
+    struct watch *watch = malloc(sizeof *watch);
     struct worker *worker = watch ? roster_add(&job->roster, session, id, attach, watch) : NULL;
     if (!worker) {
         free(watch);
         session_end(session, false, "psd is out of memory");
         return;
     }
+    watches_note_coming(&job->watches, worker);
     if (worker->stores)
         custody_note_promise(&job->custody);
     if (!worker->observer)
@@ -221,10 +219,10 @@ static int receive_from_member(struct job_parts *job, struct worker *worker,
         return note_broken(job, worker, frame->header, error);
     if (!ask && frame->type != MESSAGE_FLUSHED)
         return frame_unexpected(frame, error);
-    if (ask || worker->member.asking) {
-        watches_note_ask(&job->watches, worker, ask ? ask->own_ns : 0, !ask);
+    if (ask)
+        watches_note_ask(&job->watches, worker, ask->own_ns);
+    if (ask || worker->member.asking)
         queue_ask(job->roster.queue, &worker->member, !ask || ask->flushed, job->env.clock->now_ms);
-    }
     return 0;
 }
 

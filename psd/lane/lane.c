@@ -95,43 +95,40 @@ bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct ch
     return true;
 }
 
-static struct peer_report describe_peer(const struct peer *peer)
+/* The link to the worker's connection in the list of lost ones, or that list's end. */
+static struct connection **find_lost(struct lane *lane, uint32_t worker)
 {
-    const struct meter *meter = &peer->meter;
-    const struct account *account = &meter->account;
-    return (struct peer_report){
-        .worker = peer->id,
-        .mapped = peer->port.transport->mapped,
-        .late_steps = meter->late_steps,
-        .counts = {meter->traffic, account->steps, account->waited_ns, account->timed_steps,
-                   account->step_ns, meter->probes, meter->stale_updates},
-    };
+    struct connection **link = &lane->lost;
+    while (*link && (*link)->peer.id != worker)
+        link = &(*link)->next_lost;
+    return link;
 }
 
-void lane_detach(struct lane *lane, uint32_t worker, const char *farewell, struct peer_report *last)
+void lane_detach(struct lane *lane, Pb__WorkerReport *record, const char *farewell)
 {
-    struct peer *peer = peers_find(&lane->peers, worker);
-    if (!peer)
+    struct peer *peer = peers_find(&lane->peers, record->id);
+    struct connection **lost = find_lost(lane, record->id);
+    if (peer) {
+        if (farewell)
+            channel_refuse(peer->port.channel, false, "%s", farewell);
+        else
+            channel_close(peer->port.channel);
+        remove_peer(lane, peer);
+    } else if (*lost) {
+        peer = &(*lost)->peer;
+        *lost = (*lost)->next_lost;
+    } else {
         return;
-    if (farewell)
-        channel_refuse(peer->port.channel, false, "%s", farewell);
-    else
-        channel_close(peer->port.channel);
-    remove_peer(lane, peer);
-    *last = describe_peer(peer);
+    }
+    ledger_report(&lane->pace.ledger, &peer->meter.account, 0, record);
     free_connection(peer);
 }
 
-uint32_t lane_take_loss(struct lane *lane, struct error *reason, struct peer_report *last)
+uint32_t lane_find_loss(const struct lane *lane, struct error *reason)
 {
-    struct connection *connection = lane->lost;
-    if (!connection)
-        return 0;
-    *reason = connection->loss;
-    *last = describe_peer(&connection->peer);
-    lane->lost = connection->next_lost;
-    free_connection(&connection->peer);
-    return last->worker;
+    if (lane->lost)
+        *reason = lane->lost->loss;
+    return lane->lost ? lane->lost->peer.id : 0;
 }
 
 void lane_tick(struct lane *lane, uint64_t awake_ms, uint64_t limit_ms)
@@ -185,7 +182,7 @@ enum snapshot_state lane_snapshot_state(const struct lane *lane)
 
 void lane_trace(struct lane *lane, struct trace_ring *ring)
 {
-    pace_trace(&lane->pace, ring);
+    lane->pace.ledger.ring = ring;
 }
 
 void lane_progress(const struct lane *lane, struct point *point)
@@ -193,23 +190,15 @@ void lane_progress(const struct lane *lane, struct point *point)
     point_raise(point, lane->slots.reach.step, lane->slots.reach.position);
 }
 
-void lane_report(struct lane *lane, void (*report)(void *context, const struct peer_report *),
-                 void *context)
+void lane_report(struct lane *lane, Pb__WorkerReport *const *records, uint32_t count)
 {
+    uint64_t horizon = lane->keeper.sealed ? 0 : lane->slots.reach.step;
     ledger_catch_up(&lane->pace.ledger);
-    for (uint32_t i = 0; i < lane->peers.count; i++) {
-        const struct peer *peer = lane->peers.at[i];
-        struct peer_report described = describe_peer(peer);
-        described.step =
-            ledger_awaited_step(&lane->pace.ledger, &peer->meter.account, lane->slots.reach.step);
-        described.awaited = described.step != NEVER && !lane->keeper.sealed;
-        report(context, &described);
+    for (uint32_t i = 0; i < count; i++) {
+        struct peer *peer = peers_find(&lane->peers, records[i]->id);
+        if (peer)
+            ledger_report(&lane->pace.ledger, &peer->meter.account, horizon, records[i]);
     }
-}
-
-struct traffic lane_traffic(const struct lane *lane)
-{
-    return lane->pace.traffic;
 }
 
 /* ---- The lane */
@@ -239,11 +228,9 @@ struct lane *lane_create(const struct lane_config *config)
 
 void lane_destroy(struct lane *lane)
 {
-    struct error reason;
-    struct peer_report last;
-    while (lane_take_loss(lane, &reason, &last))
-        continue;
-    pace_trace(&lane->pace, NULL);
+    while (lane->lost)
+        lane_detach(lane, &(Pb__WorkerReport){.id = lane->lost->peer.id}, NULL);
+    lane_trace(lane, NULL);
     while (lane->peers.count > 0) {
         struct peer *peer = lane->peers.at[lane->peers.count - 1];
         channel_close(peer->port.channel);

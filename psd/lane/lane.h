@@ -7,30 +7,19 @@
 #include "proto/base/log.h"
 #include "proto/channel.h"
 #include "proto/tensors.h"
-#include "psd/lane/counts.h"
 
 struct lane;
 struct trace_ring;
 
 struct lane_config {
     struct tensors *live; /* the lane touches only its own chunks, and starts at their step */
-    uint16_t *narrowed;   /* not used */
     uint32_t index, lane_count;
     const struct log *log;
     uint64_t (*now_ns)(void), (*thread_cpu_ns)(void);
 
-    /* Asks for a call of lane_take_loss(), lane_copy_some() and lane_snapshot_state(). */
+    /* Asks for a call of lane_find_loss(), lane_copy_some() and lane_snapshot_state(). */
     void (*wake)(void *context);
     void *context;
-};
-
-struct peer_report {
-    uint32_t worker;
-    bool mapped;
-    bool awaited;  /* by the lane's oldest open step, */
-    uint64_t step; /* which is this */
-    uint64_t late_steps;
-    struct worker_counts counts;
 };
 
 struct lane *lane_create(const struct lane_config *config);
@@ -41,13 +30,12 @@ void lane_destroy(struct lane *lane);
 /* Takes over the worker's connection, or closes it and returns false when out of memory. */
 bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct channel *channel);
 
-/* The worker abstains from now on. Its gradients that arrived whole still count. `last` gets its
- * final report, if it was here. It is told `farewell`, unless that is NULL. */
-void lane_detach(struct lane *lane, uint32_t worker, const char *farewell,
-                 struct peer_report *last);
+/* The worker abstains from now on. Its gradients that arrived whole still count. Its record gets
+ * the final counts, if it was here. It is told `farewell`, unless that is NULL. */
+void lane_detach(struct lane *lane, Pb__WorkerReport *record, const char *farewell);
 
-/* Returns a worker whose connection was lost, and why, or 0. That worker is detached already. */
-uint32_t lane_take_loss(struct lane *lane, struct error *reason, struct peer_report *last);
+/* Returns a worker whose connection was lost, and why, until that one is detached; or 0. */
+uint32_t lane_find_loss(const struct lane *lane, struct error *reason);
 
 /* Speaks on each idle connection, and loses those that have been silent for `limit_ms`. */
 void lane_tick(struct lane *lane, uint64_t awake_ms, uint64_t limit_ms);
@@ -79,10 +67,7 @@ enum snapshot_state lane_snapshot_state(const struct lane *lane);
 /* Raises the point's step and position to the furthest that any worker has reached. */
 void lane_progress(const struct lane *lane, struct point *point);
 
-void lane_report(struct lane *lane, void (*report)(void *context, const struct peer_report *),
-                 void *context);
-
-/* With all the peers that it has had. */
-struct traffic lane_traffic(const struct lane *lane);
+/* Enters what it has seen of each of these workers in its record. */
+void lane_report(struct lane *lane, Pb__WorkerReport *const *records, uint32_t count);
 
 #endif

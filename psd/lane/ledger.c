@@ -3,8 +3,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "proto/base/util.h"
-
 /* A longer gap between two calls of ledger_catch_up() means that this process stood still. That is
  * no worker's fault. */
 #define LONGEST_GAP_NS ((uint64_t)3000000000)
@@ -24,7 +22,7 @@ static void charge(const struct ledger *ledger, struct account *account, uint64_
 {
     bool awake = now_ns - max_u64(ledger->opened_ns, ledger->caught_up_ns) < LONGEST_GAP_NS;
     if (awake && ledger->open && !ledger->blind && owes(ledger, account))
-        account->waited_ns += now_ns - max_u64(ledger->opened_ns, account->charged_ns);
+        account->counts.waited_ns += now_ns - max_u64(ledger->opened_ns, account->charged_ns);
     account->charged_ns = now_ns;
 }
 
@@ -64,10 +62,10 @@ static void open_step(struct ledger *ledger, uint64_t next_step, uint64_t now_ns
 }
 
 /* `last` made the last delivery, or is NULL if the step lacks only what would not have counted. */
-static bool close_if_delivered(struct ledger *ledger, struct account *last)
+static void close_if_delivered(struct ledger *ledger, struct account *last)
 {
     if (!ledger->open || (ledger->owing > 0 && (!ledger->quota || ledger->made < ledger->quota)))
-        return false;
+        return;
     ledger->open = false;
     uint64_t second_ns = 0, holding_ns = 0;
     for (struct account *account = ledger->accounts; account; account = account->next) {
@@ -85,7 +83,11 @@ static bool close_if_delivered(struct ledger *ledger, struct account *last)
     }
     if (last)
         last->untold.holding_ns += holding_ns;
-    return last && ledger->last.at_ns > ledger->opened_ns;
+    if (last && ledger->ring && ledger->last.at_ns > ledger->opened_ns)
+        trace_ring_add(ledger->ring,
+                       (struct span){ledger->opened_ns, ledger->last.at_ns, ledger->next_step - 1,
+                                     ledger->last.worker, NO_VARIABLE, .lane = ledger->lane,
+                                     .kind = SPAN_LANE_WAIT});
 }
 
 void ledger_add(struct ledger *ledger, struct account *account, uint32_t worker, const char *name,
@@ -115,11 +117,11 @@ void ledger_enroll(struct ledger *ledger, struct account *account, uint64_t firs
     ledger->owing += owes(ledger, account);
 }
 
-bool ledger_deliver(struct ledger *ledger, struct account *account, uint64_t step, bool pushed,
+void ledger_deliver(struct ledger *ledger, struct account *account, uint64_t step, bool pushed,
                     uint64_t own_ns)
 {
     if (step < account->next_step)
-        return false;
+        return;
     uint64_t now_ns = ledger->now_ns(), needed = step + 1 - min_u64(step + 1, ledger->slack);
     bool counts = pushed || !has_backups(ledger);
     if (counts && needed > ledger->next_step)
@@ -131,28 +133,28 @@ bool ledger_deliver(struct ledger *ledger, struct account *account, uint64_t ste
         charge(ledger, account, now_ns);
         ledger->last = account->latest;
         ledger->made++;
-        account->steps++;
+        account->counts.steps++;
     }
     if (counts && account->began_ns) {
-        account->timed_steps++;
-        account->step_ns += now_ns - account->began_ns;
+        account->counts.timed_steps++;
+        account->counts.step_ns += now_ns - account->began_ns;
     }
     ledger->owing -= owes(ledger, account) && step + 1 >= ledger->next_step;
     account->next_step = step + 1;
     account->began_ns = now_ns;
     account->waits = in_time && needed == ledger->next_step;
     account->has_news |= !in_time;
-    return close_if_delivered(ledger, in_time ? account : NULL);
+    close_if_delivered(ledger, in_time ? account : NULL);
 }
 
-bool ledger_remove(struct ledger *ledger, struct account *account)
+void ledger_remove(struct ledger *ledger, struct account *account)
 {
     bool awaited = !has_backups(ledger);
     *account->link = account->next;
     if (account->next)
         account->next->link = account->link;
     if (account->next_step == NEVER)
-        return false;
+        return;
     ledger->last = account->latest;
     ledger->last.at_ns = ledger->now_ns();
     ledger->last.own_ns = NEVER; /* its loop never got there */
@@ -160,7 +162,7 @@ bool ledger_remove(struct ledger *ledger, struct account *account)
         charge(ledger, account, ledger->last.at_ns);
     ledger->enrolled--;
     ledger->owing -= owes(ledger, account);
-    return close_if_delivered(ledger, awaited ? account : NULL);
+    close_if_delivered(ledger, awaited ? account : NULL);
 }
 
 void ledger_release(const struct ledger *ledger, struct account *account)
@@ -179,13 +181,34 @@ void ledger_catch_up(struct ledger *ledger)
     ledger->caught_up_ns = now_ns;
 }
 
-uint64_t ledger_awaited_step(const struct ledger *ledger, const struct account *account,
-                             uint64_t horizon)
+static void raise_to(uint64_t *count, uint64_t value)
 {
-    if (ledger->open)
-        return owes(ledger, account) ? ledger->next_step - 1 : NEVER;
-    uint64_t step = max_u64(account->next_step, ledger->next_step);
-    return step < horizon ? step : NEVER;
+    *count = max_u64(*count, value);
+}
+
+/* Ledgers see the same steps side by side, so the highest of their counts is the worker's. Only
+ * bytes add up, and those are handed over. */
+void ledger_report(const struct ledger *ledger, struct account *account, uint64_t horizon,
+                   Pb__WorkerReport *record)
+{
+    Pb__WorkerReport *counts = &account->counts;
+    record->gradient_bytes += counts->gradient_bytes;
+    record->value_bytes += counts->value_bytes;
+    counts->gradient_bytes = counts->value_bytes = 0;
+    raise_to(&record->late, counts->late);
+    raise_to(&record->steps, counts->steps);
+    raise_to(&record->waited_ns, counts->waited_ns);
+    raise_to(&record->timed_steps, counts->timed_steps);
+    raise_to(&record->step_ns, counts->step_ns);
+    raise_to(&record->probes, counts->probes);
+    raise_to(&record->stale_updates, counts->stale_updates);
+    record->mapped |= account->latest.way == WAY_MEMORY;
+    uint64_t step =
+        ledger->open ? ledger->next_step - 1 : max_u64(account->next_step, ledger->next_step);
+    if (step < horizon && step >= account->next_step) {
+        record->awaited_step = record->awaited ? min_u64(record->awaited_step, step) : step;
+        record->awaited = true;
+    }
 }
 
 Pb__Delays ledger_tell(struct account *account)

@@ -1,6 +1,7 @@
 /* Who delivered which step when, and who waited for whom. A lane keeps a ledger of the gradients
  * that reach it, and the token queue one of the asks, for the jobs whose waits lanes cannot see.
- * All that is said of a wait, to a worker or to an operator, is read from these.
+ * All that is said of a wait is read from these: a worker is told Delays, an operator gets a
+ * WorkerReport, and a timeline a span.
  *
  * A worker that has delivered a step waits until the others have delivered it too, or with a slack
  * an earlier one. That step is then open, and each who owes it is waited for. Being last is not
@@ -11,9 +12,7 @@
 #ifndef PSD_LANE_LEDGER_H
 #define PSD_LANE_LEDGER_H
 
-#include <stdbool.h>
-
-#include "proto/psd.pb-c.h"
+#include "psd/lane/trace_ring.h"
 
 #define NEVER UINT64_MAX
 #define WORKER_NAME_BYTES 80
@@ -42,7 +41,7 @@ struct account {
     uint64_t began_ns;   /* when it could go on with its next step, or 0 if that is unknown */
     uint64_t charged_ns; /* `waited_ns` covers the time until then */
 
-    uint64_t steps, waited_ns, timed_steps, step_ns; /* as in WorkerReport */
+    Pb__WorkerReport counts; /* the keeper adds bytes, staleness and late steps */
 
     bool has_news; /* a step has ended for it since it was told */
     Pb__Delays untold;
@@ -55,6 +54,8 @@ struct ledger {
     uint32_t quota; /* deliveries that suffice for a step, or 0 for all */
     uint64_t slack; /* steps by which a worker may lead; NEVER for any number */
     bool blind;     /* deliveries are seen in turn and not as they come, so nobody is blamed */
+    struct trace_ring *ring; /* NULL while nobody reads it */
+    uint16_t lane;
 
     struct account *accounts;
     uint32_t enrolled;
@@ -72,11 +73,12 @@ void ledger_add(struct ledger *ledger, struct account *account, uint32_t worker,
 /* The worker owes every step from this one on. Only an account's first call counts. */
 void ledger_enroll(struct ledger *ledger, struct account *account, uint64_t first_step);
 
-/* The worker is done with `step` and all before it, having pushed something or else abstained.
- * This and the next return whether others have waited for it, from `opened_ns` to `last.at_ns`. */
-bool ledger_deliver(struct ledger *ledger, struct account *account, uint64_t step, bool pushed,
+/* The worker is done with `step` and all before it, having pushed something or else abstained. */
+void ledger_deliver(struct ledger *ledger, struct account *account, uint64_t step, bool pushed,
                     uint64_t own_ns);
-bool ledger_remove(struct ledger *ledger, struct account *account);
+
+/* The account can still be reported afterwards. */
+void ledger_remove(struct ledger *ledger, struct account *account);
 
 /* For a wait that is for no step: the worker has been held until the ledger's last delivery, and
  * goes on now. */
@@ -85,9 +87,10 @@ void ledger_release(const struct ledger *ledger, struct account *account);
 /* Counts the waits that are under way until now. Due every second or so. */
 void ledger_catch_up(struct ledger *ledger);
 
-/* The step in which the worker holds up the job, or NEVER. Those below `horizon` have begun. */
-uint64_t ledger_awaited_step(const struct ledger *ledger, const struct account *account,
-                             uint64_t horizon);
+/* Enters the account in its worker's record, as every ledger of the shard does. The job is held up
+ * only by steps below `horizon`, which have begun. */
+void ledger_report(const struct ledger *ledger, struct account *account, uint64_t horizon,
+                   Pb__WorkerReport *record);
 
 /* What the worker has not been told yet. Valid until the ledger's next call. */
 Pb__Delays ledger_tell(struct account *account);

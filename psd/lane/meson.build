@@ -12,6 +12,5 @@ lane_sources = files(
   'sum.c',
   'trace_ring.c',
   'transport.c',
-  'waits.c',
   'work.c',
 )

@@ -8,9 +8,8 @@ void pace_init(struct pace *pace, const struct holdings *holdings, uint32_t lane
     const Pb__Job *spec = holdings->spec;
     *pace = (struct pace){
         .holdings = holdings,
-        .lane = lane,
         .thread_cpu_ns = thread_cpu_ns,
-        .ledger = {.now_ns = now_ns, .quota = spec->aggregate, .blind = spec->deterministic},
+        .ledger = {.now_ns = now_ns, .quota = spec->aggregate, .blind = spec->deterministic, .lane = (uint16_t)lane},
     };
     for (uint32_t i = holdings->count; i-- > 0;) {
         if (rule_of(holdings->at[i].chunk)) {
@@ -19,47 +18,6 @@ void pace_init(struct pace *pace, const struct holdings *holdings, uint32_t lane
         }
     }
 }
-
-/* ---- Tracing */
-
-void pace_trace(struct pace *pace, struct trace_ring *ring)
-{
-    pace->ring = ring;
-}
-
-static void trace_wait(const struct pace *pace)
-{
-    const struct ledger *ledger = &pace->ledger;
-    if (pace->ring)
-        trace_ring_add(pace->ring,
-                       (struct lane_slice){ledger->opened_ns, ledger->last.at_ns,
-                                           ledger->next_step - 1, ledger->last.worker, UINT32_MAX,
-                                           .lane = (uint16_t)pace->lane, .kind = LANE_SLICE_WAIT});
-}
-
-void meter_trace_work(const struct meter *meter, const Pb__Work *work, uint64_t begin_ns,
-                      bool updated)
-{
-    const struct pace *pace = meter->pace;
-    const struct holding *holdings = pace->holdings->at;
-    struct lane_slice slice = {
-        .begin_ns = begin_ns,
-        .end_ns = pace->ledger.now_ns(),
-        .step = work->step,
-        .worker = meter->account.latest.worker,
-        .variable = work->n_pushes ? holdings[work->pushes[0]].chunk->variable : UINT32_MAX,
-        .lane = (uint16_t)pace->lane,
-        .kind = updated ? LANE_SLICE_UPDATE : LANE_SLICE_ADD,
-    };
-    for (size_t i = 0; i < work->n_pushes; i++) {
-        slice.bytes += (uint32_t)holding_bytes(&holdings[work->pushes[i]]);
-        slice.several |= holdings[work->pushes[i]].chunk->variable != slice.variable;
-    }
-    if (work->n_pushes > 0 || updated)
-        trace_ring_add(pace->ring, slice);
-}
-
-/* ---- Meters */
 
 static uint64_t cpu_ns(const struct pace *pace)
 {
@@ -80,17 +38,9 @@ void meter_enroll(struct meter *meter, uint64_t first_step)
         ledger_enroll(&meter->pace->ledger, &meter->account, first_step);
 }
 
-void meter_stop(struct meter *meter)
-{
-    if (ledger_remove(&meter->pace->ledger, &meter->account))
-        trace_wait(meter->pace);
-}
-
 static void deliver(struct meter *meter, uint64_t step)
 {
-    if (ledger_deliver(&meter->pace->ledger, &meter->account, step, meter->pushes > 0,
-                       meter->own_ns))
-        trace_wait(meter->pace);
+    ledger_deliver(&meter->pace->ledger, &meter->account, step, meter->pushes > 0, meter->own_ns);
     meter->pushes = 0;
 }
 
@@ -105,29 +55,39 @@ void meter_note_work(struct meter *meter, const Pb__Work *work)
     meter->step = work->step;
 }
 
+void meter_trace_work(const struct meter *meter, const Pb__Work *work, uint64_t begin_ns,
+                      bool updated)
+{
+    const struct ledger *ledger = &meter->pace->ledger;
+    struct span span = {begin_ns, ledger->now_ns(), work->step, meter->account.latest.worker,
+                        NO_VARIABLE, .lane = ledger->lane, .kind = updated ? SPAN_UPDATE : SPAN_ADD};
+    for (size_t i = 0; i < work->n_pushes; i++)
+        span_add_chunk(&span, meter->pace->holdings->at[work->pushes[i]].chunk);
+    if (work->n_pushes > 0 || updated)
+        trace_ring_add(ledger->ring, span);
+}
+
 void meter_note_push(struct meter *meter, const struct holding *holding, size_t size_bytes,
                      bool late)
 {
-    struct pace *pace = meter->pace;
-    meter->traffic.gradient_bytes += size_bytes;
-    pace->traffic.gradient_bytes += size_bytes;
+    Pb__WorkerReport *counts = &meter->account.counts;
+    counts->gradient_bytes += size_bytes;
     if (late && meter->after_late_step <= meter->step) {
-        meter->late_steps++;
+        counts->late++;
         meter->after_late_step = meter->step + 1;
     }
-    if (holding == pace->probe) {
+    if (holding == meter->pace->probe) {
         meter->probed = true;
-        meter->probes++;
-        meter->stale_updates += *holding->updates - meter->seen_updates;
+        counts->probes++;
+        counts->stale_updates += *holding->updates - meter->seen_updates;
     }
-    if (++meter->pushes == pace->pushable)
+    if (++meter->pushes == meter->pace->pushable)
         deliver(meter, meter->step);
 }
 
 void meter_note_value(struct meter *meter, const struct holding *holding, size_t size_bytes)
 {
-    meter->traffic.value_bytes += size_bytes;
-    meter->pace->traffic.value_bytes += size_bytes;
+    meter->account.counts.value_bytes += size_bytes;
     if (size_bytes > 0 && holding == meter->pace->probe)
         meter->seen_updates = *holding->updates;
 }

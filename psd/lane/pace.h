@@ -1,25 +1,20 @@
 /* What a lane measures of its peers: the bytes that each moves, how stale its gradients are, its
- * deliveries for the ledger, and the slices of a trace. A chunk costs a few additions.
+ * deliveries for the ledger, and the spans of a trace. A chunk costs a few additions.
  *
  * A peer has delivered a sync step when it has pushed, or abstained from, all of the lane's chunks.
  */
 #ifndef PSD_LANE_PACE_H
 #define PSD_LANE_PACE_H
 
-#include "psd/lane/counts.h"
 #include "psd/lane/holding.h"
 #include "psd/lane/ledger.h"
-#include "psd/lane/trace_ring.h"
 
 struct pace {
     const struct holdings *holdings;
-    uint32_t lane;
     uint64_t (*thread_cpu_ns)(void); /* may be NULL */
     struct ledger ledger;
-    struct traffic traffic;
     uint32_t pushable;           /* chunks that take gradients */
     const struct holding *probe; /* the first of them, by which staleness is measured */
-    struct trace_ring *ring;     /* NULL while nobody reads it */
 };
 
 /* One peer's part. */
@@ -30,9 +25,7 @@ struct meter {
     uint32_t pushes; /* so far */
     uint64_t own_ns; /* as it last said */
 
-    struct traffic traffic;
-    uint64_t late_steps, after_late_step; /* each counts once, however many chunks it had */
-    uint64_t probes, stale_updates;
+    uint64_t after_late_step; /* a late step counts once, however many chunks it had */
     uint64_t seen_updates; /* of the probe, in the value that it was sent last */
     bool probed;           /* since it was told of its delays */
     uint64_t told_cpu_ns;
@@ -40,12 +33,10 @@ struct meter {
 
 void pace_init(struct pace *pace, const struct holdings *holdings, uint32_t lane,
                uint64_t (*now_ns)(void), uint64_t (*thread_cpu_ns)(void));
-void pace_trace(struct pace *pace, struct trace_ring *ring);
 
 void meter_start(struct meter *meter, struct pace *pace, uint32_t worker, const char *name,
                  bool mapped);
 void meter_enroll(struct meter *meter, uint64_t first_step);
-void meter_stop(struct meter *meter);
 
 /* A Work frame is about to be taken. The second is for one that has been, while there is a ring. */
 void meter_note_work(struct meter *meter, const Pb__Work *work);

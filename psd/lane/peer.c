@@ -183,7 +183,7 @@ uint32_t peers_remove(struct peers *peers, struct peer *peer)
     uint32_t rank = rank_of(peers, peer->id);
     memmove(&peers->at[rank], &peers->at[rank + 1],
             (--peers->count - rank) * sizeof(struct peer *));
-    meter_stop(&peer->meter);
+    ledger_remove(&peers->pace->ledger, &peer->meter.account);
     end_reading(peer);
     free_peer(peer);
     return rank;

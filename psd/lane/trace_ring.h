@@ -1,28 +1,17 @@
-/* The newest slices of what one lane did, for the workers that write a timeline. The lane adds and
- * the job's thread reads, since asking a busy lane would hold up the tokens. Any thread may call.
- */
+/* The newest spans of what a job's lanes did, for the workers that write a timeline. The lanes add
+ * and the job's thread reads, since asking a busy lane would hold up the tokens. Any thread may
+ * call. */
 #ifndef PSD_LANE_TRACE_RING_H
 #define PSD_LANE_TRACE_RING_H
 
-#include <stddef.h>
+#include "proto/span.h"
 
-#include "proto/lane_slice.h"
+/* NULL when out of memory. Free it with free(). */
+struct trace_ring *trace_ring_create(uint32_t lane_count);
+void trace_ring_add(struct trace_ring *ring, struct span span);
 
-struct trace_ring;
-
-/* Starts as zeros. The reader frees `slices`. */
-struct trace_reading {
-    struct lane_slice *slices;
-    size_t count;
-    uint64_t lost; /* overwritten before they were read */
-};
-
-struct trace_ring *trace_ring_create(void);
-void trace_ring_destroy(struct trace_ring *ring); /* which may be NULL */
-
-void trace_ring_add(struct trace_ring *ring, struct lane_slice slice);
-
-/* Appends what was added since `cursor` to `reading`, unless that is NULL, and moves the cursor. */
-void trace_ring_read(struct trace_ring *ring, uint64_t *cursor, struct trace_reading *reading);
+/* Returns the spans that were added since `*cursor` and are still there, which the caller frees.
+ * Moves the cursor past all, also those that were overwritten. */
+struct span *trace_ring_read(struct trace_ring *ring, uint64_t *cursor, size_t *count);
 
 #endif

@@ -109,7 +109,7 @@ int work_receive(struct work_stream *stream, const struct frame *frame, struct e
     const struct meter *meter = &stream->peer->meter;
     if (frame->payload_size == 0 && check_work(stream, frame, error) < 0)
         return -1;
-    if (!meter->pace->ring)
+    if (!meter->pace->ledger.ring)
         return take_work(stream, frame, error);
     uint64_t begin_ns = meter->pace->ledger.now_ns(), updates = stream->slots->updates;
     int result = take_work(stream, frame, error);

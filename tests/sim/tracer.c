@@ -1,5 +1,4 @@
 /* A tracer for some of the trainers, so that every fault also meets the code behind a timeline. */
-#include "proto/lane_slice.h"
 #include "tests/sim/sim.h"
 
 static uint64_t now_ns(void)
@@ -7,13 +6,13 @@ static uint64_t now_ns(void)
     return world.now_us * 1000;
 }
 
-static void span_ended(struct tracer *tracer UNUSED, const struct span *span)
+static void span_ended(struct tracer *tracer UNUSED, const struct span *span, const struct remote *shard)
 {
     bool frame = span->kind == SPAN_PUSH || span->kind == SPAN_PULL;
-    require(span->begin_ns <= now_ns(), "a span ends before it begins");
+    require(span->begin_ns <= span->end_ns, "a span ends before it begins");
     require(span->variable == NO_VARIABLE ? !frame : span->variable < focus->spec.n_variables,
             "a span names variable %u", span->variable);
-    require(!frame || (span->shard->index < focus->layout->shard_count && span->bytes > 0),
+    require(!frame || (shard->index < focus->layout->shard_count && span->bytes > 0),
             "a frame's span has no shard or no bytes");
 }
 
@@ -27,7 +26,7 @@ static void slices_came(struct tracer *tracer UNUSED, const struct remote *shard
 {
     require(answer->asked_ns <= answer->heard_ns && answer->answered_ns <= now_ns(),
             "Slices came before they were asked for");
-    struct lane_slice slice;
+    struct span slice;
     for (size_t at = 0; at + sizeof slice <= size_bytes; at += sizeof slice) {
         memcpy(&slice, payload + at, sizeof slice);
         require(slice.begin_ns <= slice.end_ns && slice.end_ns <= answer->answered_ns &&

@@ -35,10 +35,11 @@ static void begin_long_job(uint64_t seed)
     focus->spec.total_samples = 0;
     world.checkpoints = false;
     world.errand_odds = 0;
+    world.compute_us = 50 * MS; /* so that each connection has carried a heartbeat by then */
     run_to_step(100);
 }
 
-/* The buffers of each connection may still grow once, with the first heartbeat. */
+/* A buffer may still meet a larger frame than it has held, once. */
 static void a_step_allocates_nothing(void **state UNUSED)
 {
     sim_tracer.slices_came = NULL; /* fetching slices does allocate, ten times a second */
@@ -47,7 +48,7 @@ static void a_step_allocates_nothing(void **state UNUSED)
         uint64_t before = allocations - sim_allocations;
         run_to_step(400);
         assert_in_range(allocations - sim_allocations - before, 0,
-                        6 * focus->crew * world.shard_count + 8);
+                        16);
         scenario_end();
     }
 }
