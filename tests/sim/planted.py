@@ -1,0 +1,140 @@
+#!/usr/bin/env python3
+"""Plants bugs in a copy of the cores, one at a time, and fails unless CI's seeds catch each."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+SEEDS = "1500"
+
+
+class Bug(NamedTuple):
+    name: str
+    file: str
+    right: str
+    wrong: str
+
+
+BUGS = (
+    Bug(
+        "a dead worker's slice is given out again",
+        "psd/job/queue.c",
+        "return !ticket->issued;",
+        "return true;",
+    ),
+    Bug(
+        "three gradients are added in any order",
+        "psd/lane/slot.c",
+        "commutes = slots->peers->count <= 2;",
+        "commutes = true;",
+    ),
+    Bug(
+        "max_staleness allows one step more",
+        "psd/job/queue.c",
+        "member->clock >= slowest_clock(queue) + bound",
+        "member->clock > slowest_clock(queue) + bound",
+    ),
+    Bug(
+        "no copy on write for a slow reader",
+        "psd/lane/peer.c",
+        "channel_spill(peers->at[i]->port.channel);",
+        "",
+    ),
+    Bug(
+        "the youngest worker's settings are used",
+        "psd/lane/sum.c",
+        "gradient->worker < sum->setter",
+        "gradient->worker > sum->setter",
+    ),
+    Bug(
+        "a gradient that is one step late counts",
+        "psd/lane/slot.h",
+        "step < slots->at[index].version",
+        "step + 1 < slots->at[index].version",
+    ),
+    Bug(
+        "a rollback takes the oldest checkpoint",
+        "libworker/core/plan.c",
+        "point_before(newest->point, part->point)",
+        "point_before(part->point, newest->point)",
+    ),
+    Bug(
+        "a wait for a connection is not logged",
+        "libworker/core/waits.c",
+        "remind_of_connections(joining->controls, seconds);",
+        "return;",
+    ),
+    Bug(
+        "Link ignores the stamp",
+        "psd/job/job.c",
+        "link->stamp == parts->generation.stamp",
+        "link->stamp",
+    ),
+    Bug(
+        "Reset ignores changes since the Query",
+        "psd/job/recovery.c",
+        "session->seen_changes != job->sessions.changes || ",
+        "",
+    ),
+    Bug(
+        "a push may overtake its roster",
+        "psd/lane/work.c",
+        "work->roster > slots->peers->roster_version || ",
+        "",
+    ),
+    Bug(
+        "chunks do not close when a worker goes",
+        "psd/lane/slot.c",
+        "cursor > rank;\n        settle(slots, i);",
+        "cursor > rank;",
+    ),
+    Bug(
+        "a worker that loses a shard keeps its shared pages",
+        "libworker/core/membership.c",
+        "grants_open && host",
+        "false && host",
+    ),
+    Bug(
+        "a push may overtake a checkpoint's barrier",
+        "psd/lane/work.c",
+        " || work->barrier > slots->keeper->serial",
+        "",
+    ),
+)
+
+
+def first_failure(tree: Path) -> str | None:
+    subprocess.run(["ninja", "-C", tree / "build", "tests/sim/sim"], check=True, capture_output=True)
+    command = [str(tree / "build/tests/sim/sim"), "1", SEEDS]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    said = re.search(r"^seed \d+\b.*", run.stderr, re.M)
+    return said[0] if said else None
+
+
+def main() -> int:
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        tree = Path(folder, "psd")
+        shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".git", "build", "build-*"))
+        options = ["-Dtests=true", "-Dtrainer=disabled", "-Dcuda=disabled"]
+        subprocess.run(["meson", "setup", "build", *options], cwd=tree, check=True, capture_output=True)
+        if failure := first_failure(tree):
+            sys.exit(f"the cores fail as they are: {failure}")
+        for bug in BUGS:
+            source = (ROOT / bug.file).read_text()
+            (tree / bug.file).write_text(source.replace(bug.right, bug.wrong))
+            failure = first_failure(tree)
+            (tree / bug.file).write_text(source)
+            missed += failure is None
+            print(f"{bug.name}: {failure or 'MISSED'}", flush=True)
+    print(f"{len(BUGS) - missed} of {len(BUGS)} caught")
+    return missed > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
