@@ -1,7 +1,6 @@
 /* A worker's values and gradients: two page-aligned arenas, end to end, that a shard on the same
  * host can map. */
-#ifndef LW_ARENA_H
-#define LW_ARENA_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -32,5 +31,3 @@ void arenas_disown(const struct arenas *arenas);
 
 /* `arenas` may be zeros. */
 void arenas_free(struct arenas *arenas);
-
-#endif

@@ -1,7 +1,6 @@
 /* What a worker is told before it joins: its options, groups and variables, checked and turned into
  * the description of a job. Functions return LW_E* codes. */
-#ifndef LW_DECLARATION_H
-#define LW_DECLARATION_H
+#pragma once
 
 #include "libworker/groups.h"
 #include "proto/address.h"
@@ -42,5 +41,3 @@ int declaration_check_variable(const struct declaration *declaration, int variab
 
 /* Before joining. */
 int declaration_check(const struct declaration *declaration, struct error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* The I/O thread: the libuv shell around a client. */
-#ifndef LW_DRIVER_H
-#define LW_DRIVER_H
+#pragma once
 
 #include "libworker/arena.h"
 #include "libworker/core/client.h"
@@ -31,5 +30,3 @@ void driver_kick(struct driver *driver);
 
 /* With the lock held, which it releases meanwhile. The client is gone afterwards. */
 void driver_stop(struct driver *driver);
-
-#endif

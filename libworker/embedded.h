@@ -1,7 +1,6 @@
 /* A shard inside the worker's process, for a job without servers. It runs psd's own code on threads
  * of its own, and only this user on this host can reach it. */
-#ifndef LW_EMBEDDED_H
-#define LW_EMBEDDED_H
+#pragma once
 
 #include "proto/base/error.h"
 #include "proto/base/log.h"
@@ -15,5 +14,3 @@ const char *embedded_address(const struct embedded *embedded);
 
 /* `embedded` may be NULL. */
 void embedded_stop(struct embedded *embedded);
-
-#endif

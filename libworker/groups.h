@@ -1,7 +1,6 @@
 /* A worker's groups of variables: the optimizer that each was declared with, which is part of the
  * job, and the tuning that its next push takes. Functions return LW_E* codes. */
-#ifndef LW_GROUPS_H
-#define LW_GROUPS_H
+#pragma once
 
 #include "libworker/libworker.h"
 #include "proto/spec.h"
@@ -20,5 +19,3 @@ void groups_free(struct groups *groups);
 int groups_check(const struct groups *groups, int group, struct error *error);
 int groups_tune(struct groups *groups, int group, const lw_optimizer *given, struct error *error);
 int groups_set_rate(struct groups *groups, int group, double rate, struct error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the public functions share: the worker, its lock, the order of calls, and waiting. */
-#ifndef LW_HANDLE_H
-#define LW_HANDLE_H
+#pragma once
 
 #include "libworker/declaration.h"
 #include "libworker/driver.h"
@@ -128,5 +127,3 @@ static inline bool wait_again(lw_worker *worker, int *result, uint64_t *since_ns
         *result = misplaced(worker, "the end of this wait");
     return worker->stage != ABORTED;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Addresses as people type them: host:port, [v6]:port, :port, and @name for a local socket. */
-#ifndef PSD_PROTO_ADDRESS_H
-#define PSD_PROTO_ADDRESS_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -20,5 +19,3 @@ int address_parse(struct address *address, const char *text, struct error *error
 
 /* A list of shards, separated by commas. The caller frees the result. */
 struct address *address_parse_list(const char *text, uint32_t *count, struct error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* A set of small numbers that yields its lowest first: the send queue of chunks. */
-#ifndef PSD_PROTO_BITSET_H
-#define PSD_PROTO_BITSET_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdlib.h>
@@ -49,5 +48,3 @@ static inline uint32_t bitset_pop(struct bitset *set)
     set->count--;
     return lowest;
 }
-
-#endif

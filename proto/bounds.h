@@ -1,6 +1,5 @@
 /* The limits of the protocol. Each is checked before anything of that size is allocated. */
-#ifndef PSD_PROTO_BOUNDS_H
-#define PSD_PROTO_BOUNDS_H
+#pragma once
 
 #include <stdint.h>
 
@@ -44,5 +43,3 @@ static inline uint64_t data_timeout_ms(uint32_t timeout_ms)
 {
     return timeout_ms + 2 * (uint64_t)heartbeat_ms(timeout_ms);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Where a channel's bytes wait: in a queue that grows, or in ranges of somebody else's memory. */
-#ifndef PSD_PROTO_BUFFERS_H
-#define PSD_PROTO_BUFFERS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -39,5 +38,3 @@ struct spans {
 
 size_t spans_size(struct spans spans);
 void spans_advance(struct spans *spans, size_t size);
-
-#endif

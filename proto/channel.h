@@ -7,8 +7,7 @@
  * A frame is "psd", a type byte, the sizes of header and payload as little-endian 32-bit numbers, a
  * protobuf header and a raw payload. Where the handshake turns to TLS, the shell moves its records,
  * and neither it nor the core sees a difference. */
-#ifndef PSD_PROTO_CHANNEL_H
-#define PSD_PROTO_CHANNEL_H
+#pragma once
 
 #include <stdbool.h>
 #include <sys/uio.h>
@@ -186,5 +185,3 @@ void channel_move(struct channel *to, struct channel *from);
 
 void channel_lose(struct channel *channel, enum loss loss, const char *reason);
 void channel_free(struct channel *channel);
-
-#endif

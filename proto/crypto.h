@@ -1,8 +1,7 @@
 /* OpenSSL's primitives, in a library context of our own. A host program's use of OpenSSL, its forks
  * and its exit neither disturb them nor are disturbed. Any thread may call, but not while it holds
  * forks. Each function returns false if OpenSSL fails. */
-#ifndef PSD_PROTO_CRYPTO_H
-#define PSD_PROTO_CRYPTO_H
+#pragma once
 
 #include <openssl/types.h>
 #include <stdbool.h>
@@ -32,5 +31,3 @@ bool crypto_stretch(uint8_t key[KEY_BYTES], const void *text, size_t size);
 bool crypto_public_key(uint8_t public_key[KEY_BYTES], const uint8_t private_key[KEY_BYTES]);
 bool crypto_agree(uint8_t shared[KEY_BYTES], const uint8_t private_key[KEY_BYTES],
                   const uint8_t peer_key[KEY_BYTES]);
-
-#endif

@@ -4,8 +4,7 @@
  *
  * The proofs and the key for TLS come from the secret, from all that was said, and from an X25519
  * exchange. So nothing that was said can be changed, and a capture is of no use for guessing. */
-#ifndef PSD_PROTO_HANDSHAKE_H
-#define PSD_PROTO_HANDSHAKE_H
+#pragma once
 
 #include "proto/crypto.h"
 #include "proto/message.h"
@@ -76,5 +75,3 @@ static inline void handshake_end(struct handshake *handshake)
 {
     handshake->awaited = HANDSHAKE_DONE;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The name by which workers and psctl find one of a shard's jobs. */
-#ifndef PSD_PROTO_JOB_NAME_H
-#define PSD_PROTO_JOB_NAME_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -17,5 +16,3 @@ bool job_name_is_default(const char *name);
 
 /* What a suggested command needs to reach the job: " --job NAME", or nothing. */
 struct shell_word job_name_flag(const char *name);
-
-#endif

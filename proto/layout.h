@@ -6,8 +6,7 @@
  * every stretch of the model. Each of a shard's arrays of optimizer state holds, end to end, the
  * chunks that have room in it. Checkpoints rely on these rules: changing them makes a new format.
  */
-#ifndef PSD_PROTO_LAYOUT_H
-#define PSD_PROTO_LAYOUT_H
+#pragma once
 
 #include "proto/spec.h"
 #include "proto/wire.h"
@@ -85,22 +84,3 @@ static inline const struct wire *chunk_wire(const struct chunk *chunk, const str
 {
     return chunk->kind == VARIABLE_TRAINED ? wire : &wires[WIRE_FP32];
 }
-
-static inline size_t chunk_payload_bytes(const struct chunk *chunk, const struct wire *wire)
-{
-    return chunk_wire(chunk, wire)->size_bytes(chunk->count);
-}
-
-/* Whether the chunk crosses the network as bf16, in a job that asks for that. */
-static inline bool chunk_narrows(const struct chunk *chunk)
-{
-    return chunk->kind == VARIABLE_TRAINED;
-}
-
-/* Its size in a payload. A bf16 chunk is padded so that a float may follow. */
-static inline size_t chunk_wire_bytes(const struct chunk *chunk, bool bf16)
-{
-    return bf16 && chunk_narrows(chunk) ? round_up(chunk->count, 2) * 2 : (size_t)chunk->count * 4;
-}
-
-#endif

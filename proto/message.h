@@ -1,6 +1,5 @@
 /* The kinds of frame. A kind's number is on the wire, so it never changes. */
-#ifndef PSD_PROTO_MESSAGE_H
-#define PSD_PROTO_MESSAGE_H
+#pragma once
 
 #include "proto/bounds.h"
 #include "proto/psd.pb-c.h"
@@ -79,5 +78,3 @@ struct message_kind {
 /* Each returns NULL if there is no such kind. */
 const struct message_kind *message_kind_of_type(unsigned type);
 const struct message_kind *message_kind_of(const ProtobufCMessage *message);
-
-#endif

@@ -1,6 +1,5 @@
 /* Large zeroed buffers straight from the kernel, on huge pages where it has them. */
-#ifndef PSD_PROTO_PAGES_H
-#define PSD_PROTO_PAGES_H
+#pragma once
 
 #include <stddef.h>
 
@@ -9,5 +8,3 @@ void *pages_alloc(size_t size_bytes);
 
 /* `pages` may be NULL. */
 void pages_free(void *pages, size_t size_bytes);
-
-#endif

@@ -1,6 +1,5 @@
 /* Tensors on the wire: one Piece for each chunk, in order. */
-#ifndef PSD_PROTO_PIECE_H
-#define PSD_PROTO_PIECE_H
+#pragma once
 
 #include "proto/channel.h"
 #include "proto/tensors.h"
@@ -14,5 +13,3 @@ void piece_send(const struct tensors *tensors, uint32_t index, unsigned array_co
  * initial one. The tensors' state is still zeros there. */
 int piece_store(struct tensors *tensors, uint32_t index, const struct frame *frame,
                 struct error *error);
-
-#endif

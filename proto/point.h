@@ -1,6 +1,5 @@
 /* A place in the history of a job, as a plain value. */
-#ifndef PSD_PROTO_POINT_H
-#define PSD_PROTO_POINT_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -131,5 +130,3 @@ static inline bool part_serves(struct part file, struct part wanted)
         file.point.step = wanted.point.step;
     return part_equal(file, wanted);
 }
-
-#endif

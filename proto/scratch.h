@@ -1,7 +1,6 @@
 /* A bounded bump allocator for unpacking protobuf messages. Once it has grown to the size that its
  * messages need, it allocates nothing more. */
-#ifndef PSD_PROTO_SCRATCH_H
-#define PSD_PROTO_SCRATCH_H
+#pragma once
 
 #include <protobuf-c/protobuf-c.h>
 
@@ -17,5 +16,3 @@ void *scratch_unpack(struct scratch *scratch, const ProtobufCMessageDescriptor *
                      const void *bytes, size_t size, size_t limit_bytes);
 
 void scratch_free(struct scratch *scratch);
-
-#endif

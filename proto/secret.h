@@ -1,6 +1,5 @@
 /* The secret that both ends of a connection must hold, and its file. */
-#ifndef PSD_PROTO_SECRET_H
-#define PSD_PROTO_SECRET_H
+#pragma once
 
 #include <limits.h>
 #include <stdbool.h>
@@ -39,5 +38,3 @@ void secret_refresh(struct secret *secret);
  * that shard itself, both are one pointer. */
 void secret_advise(const struct secret *secret, const struct address *shard,
                    const struct address *first, bool first_agrees, struct error *advice);
-
-#endif

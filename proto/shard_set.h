@@ -1,7 +1,6 @@
 /* The shards behind a list of addresses, as a worker or psctl sees them. Each says which of how
  * many it is, so the list may be in any order. */
-#ifndef PSD_PROTO_SHARD_SET_H
-#define PSD_PROTO_SHARD_SET_H
+#pragma once
 
 #include "proto/address.h"
 #include "proto/base/text.h"
@@ -66,5 +65,3 @@ void shard_set_send_stored(const struct shard_set *set, struct point end);
  * Want, Evicted or Saved, and returns whether the frame was one. When every shard has Saved a
  * barrier, they are all told that it is Settled, and `settled_serial` becomes its serial. */
 bool shard_set_relay(struct shard_set *set, struct remote *from, const struct frame *frame);
-
-#endif

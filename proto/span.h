@@ -1,7 +1,6 @@
 /* A stretch of a timeline: what a worker or a lane did, and when. A lane's lie like this in the
  * payload of a Slices frame. */
-#ifndef PSD_PROTO_SPAN_H
-#define PSD_PROTO_SPAN_H
+#pragma once
 
 #include "proto/layout.h"
 
@@ -15,8 +14,8 @@ enum span_kind {
     SPAN_PUSH,       /* a frame, until the kernel has its last byte */
     SPAN_PULL,       /* a frame, from its header to its last byte */
 
-    SPAN_ADD,       /* a lane took a frame of the worker's gradients, which closed no chunk's step */
-    SPAN_UPDATE,    /* took one that did, and ran the optimizer */
+    SPAN_ADD,    /* a lane took a frame of the worker's gradients, which closed no chunk's step */
+    SPAN_UPDATE, /* took one that did, and ran the optimizer */
     SPAN_LANE_WAIT, /* from a step's first whole delivery to its last, which was the worker's */
     SPAN_KINDS,
 };
@@ -41,5 +40,3 @@ static inline void span_add_chunk(struct span *span, const struct chunk *chunk)
     span->several |= chunk->variable != span->variable;
     span->bytes += chunk->count * (uint32_t)sizeof(float);
 }
-
-#endif

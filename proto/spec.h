@@ -1,6 +1,5 @@
 /* The description of a job: checking it, unpacking it, and naming how two differ. */
-#ifndef PSD_PROTO_SPEC_H
-#define PSD_PROTO_SPEC_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -77,5 +76,3 @@ int spec_compare_terms(const Pb__Job *ours, const Pb__Job *theirs, struct error 
 int spec_compare_settings(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference);
 int spec_compare_shared_settings(const Pb__Job *ours, const Pb__Job *theirs,
                                  struct error *difference);
-
-#endif

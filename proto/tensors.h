@@ -1,7 +1,6 @@
 /* Everything that one shard holds of a job at one moment: its live state, a snapshot of that, or
  * the contents of a checkpoint file. */
-#ifndef PSD_PROTO_TENSORS_H
-#define PSD_PROTO_TENSORS_H
+#pragma once
 
 #include "proto/layout.h"
 #include "proto/point.h"
@@ -62,5 +61,3 @@ void tensors_destroy(struct tensors *tensors);
 /* Copies one chunk between two copies of the same part of the same model, as far as `to` has
  * its arrays. */
 void tensors_copy_chunk(struct tensors *to, const struct tensors *from, const struct chunk *chunk);
-
-#endif

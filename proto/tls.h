@@ -1,7 +1,6 @@
 /* One end of a TLS 1.3 connection with a pre-shared key, without I/O: plain bytes are sealed into
  * one queue, and opened from another. One thread uses it at a time, and that may change. */
-#ifndef PSD_PROTO_TLS_H
-#define PSD_PROTO_TLS_H
+#pragma once
 
 #include "proto/bounds.h"
 #include "proto/buffers.h"
@@ -45,5 +44,3 @@ static inline bool tls_has_input(const struct tls *tls)
 {
     return tls->holds_more || byte_queue_size(&tls->arrived) > 0;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* What an optimizer is told: its kind, which is fixed, and its tuning, which every step may change.
  * The arithmetic is in psd/optimizer. */
-#ifndef PSD_PROTO_TUNING_H
-#define PSD_PROTO_TUNING_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -72,5 +71,3 @@ static inline const union tuning *work_tuning(const Pb__Work *work, size_t push)
 {
     return (const union tuning *)work->tunings + work->tuned[push];
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The formats in which gradients and values cross the network. A new one is a row of the table in
  * wire.c. */
-#ifndef PSD_PROTO_WIRE_H
-#define PSD_PROTO_WIRE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -26,5 +25,3 @@ struct wire {
 
 /* A job's trained variables travel in `wires[spec->wire]`; see chunk_wire(). */
 extern const struct wire wires[WIRE_KINDS];
-
-#endif

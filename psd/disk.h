@@ -1,6 +1,5 @@
 /* The checkpoint folder of psd: carries out each job's requests in order, off the event loop. */
-#ifndef PSD_DISK_H
-#define PSD_DISK_H
+#pragma once
 
 #include "psd/server.h"
 
@@ -19,5 +18,3 @@ int disk_init(struct disk *disk, const char *folder, const struct shard_config *
 
 /* Prepares the folder, and tells the server's shard what it holds. */
 int disk_open(struct disk *disk, struct error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* What psd may use of this machine, or of its container. */
-#ifndef PSD_MACHINE_H
-#define PSD_MACHINE_H
+#pragma once
 
 #include <stdint.h>
 
@@ -9,5 +8,3 @@ uint64_t machine_memory_bytes(void);
 
 /* Raises the limit of open files as far as an ordinary user can. */
 void machine_raise_file_limit(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* The libuv shell around a shard: one event loop for control connections, and one for each lane. */
-#ifndef PSD_SERVER_H
-#define PSD_SERVER_H
+#pragma once
 
 #include "proto/net/net.h"
 #include "psd/shard/shard.h"
@@ -40,5 +39,3 @@ void server_stop(struct server *server);
 
 /* `server` may be zeros. */
 void server_close(struct server *server);
-
-#endif

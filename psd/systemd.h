@@ -1,7 +1,6 @@
 /* Tells a service manager that psd is ready, alive or stopping, by the protocol of sd_notify(3).
  * Without NOTIFY_SOCKET in the environment all of it does nothing. */
-#ifndef PSD_SYSTEMD_H
-#define PSD_SYSTEMD_H
+#pragma once
 
 #include "psd/server.h"
 
@@ -17,5 +16,3 @@ struct systemd {
 void systemd_ready(struct systemd *systemd, struct server *server, const struct log *log);
 
 void systemd_stopping(struct systemd *systemd);
-
-#endif

@@ -1,7 +1,6 @@
 /* Why a worker waited: what each step took its caller, which the shards are told, and the sums of
  * what they tell of its delays. */
-#ifndef LW_CORE_CAUSES_H
-#define LW_CORE_CAUSES_H
+#pragma once
 
 #include "libworker/core/config.h"
 
@@ -38,5 +37,3 @@ void causes_note_link(struct causes *causes, uint32_t link, uint32_t shard,
 
 void causes_note_own_time(struct causes *causes, uint64_t serial, uint64_t clock_ns);
 void causes_take(struct causes *causes, lw_waits *waits);
-
-#endif

@@ -1,7 +1,6 @@
 /* The table of a worker's chunks: which values it holds, which are on their way, and what each link
  * has yet to send. Nothing here touches a channel. */
-#ifndef LW_CORE_CHUNKS_H
-#define LW_CORE_CHUNKS_H
+#pragma once
 
 #include "libworker/core/links.h"
 
@@ -77,5 +76,3 @@ void chunks_arrive(struct chunks *chunks, const struct link *link, uint32_t inde
                    uint64_t step);
 void chunks_note_got(struct chunks *chunks, const struct link *link, uint32_t index);
 void chunks_await(struct chunks *chunks, int64_t variable);
-
-#endif

@@ -5,8 +5,7 @@
  * any thread that holds the client's lock. One that cannot finish returns CLIENT_WAIT, and is
  * repeated when `progressed` has been set. The channels' thread calls client_poll() after every
  * event, and whenever `needs_poll` is set. */
-#ifndef LW_CORE_CLIENT_H
-#define LW_CORE_CLIENT_H
+#pragma once
 
 #include "libworker/core/config.h"
 
@@ -55,5 +54,3 @@ int client_leave(struct client *client, bool finished, struct error *error);
 
 /* lw_kept(). Leaves `text` as it is if they keep none. */
 void client_kept(const struct client *client, struct error *text);
-
-#endif

@@ -1,8 +1,7 @@
 /* The parts of a client, from the bottom up. Each is written by the file of its name alone, which
  * calls and reads only the parts that stand before it here. client.c puts them together, and
  * passes its callers on to them. */
-#ifndef LW_CORE_CLIENT_STATE_H
-#define LW_CORE_CLIENT_STATE_H
+#pragma once
 
 #include "libworker/core/events.h"
 
@@ -27,5 +26,3 @@ struct client {
     void *arrays[8]; /* of the parts, which last as long as the client */
     unsigned array_count;
 };
-
-#endif

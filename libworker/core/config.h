@@ -1,6 +1,5 @@
 /* What a client is given, and every part of it reads. */
-#ifndef LW_CORE_CONFIG_H
-#define LW_CORE_CONFIG_H
+#pragma once
 
 #include "libworker/core/tracer.h"
 #include "libworker/libworker.h"
@@ -42,5 +41,3 @@ struct client_config {
     struct tracer *tracer; /* may be NULL */
     struct client_host *host;
 };
-
-#endif

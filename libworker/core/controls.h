@@ -1,7 +1,6 @@
 /* A worker's control connections, one to each shard: dialling, heartbeats, the news that it carries
  * from shard to shard, and fetching the shards' slices for a tracer. */
-#ifndef LW_CORE_CONTROLS_H
-#define LW_CORE_CONTROLS_H
+#pragma once
 
 #include "libworker/core/membership.h"
 
@@ -62,5 +61,3 @@ void control_expect(struct control *control, bool expected);
 
 /* Sends a message whose answer is expected. */
 void control_request(struct control *control, const ProtobufCMessage *message);
-
-#endif

@@ -1,7 +1,6 @@
 /* The top of the channels' thread: hands frames and the time to the parts of a client, and ends the
  * membership when a connection is lost. */
-#ifndef LW_CORE_EVENTS_H
-#define LW_CORE_EVENTS_H
+#pragma once
 
 #include "libworker/core/leaving.h"
 #include "libworker/core/waits.h"
@@ -25,5 +24,3 @@ uint64_t events_poll(struct events *events, uint64_t now_ms);
 
 /* Closes every connection without a word. */
 void events_hang_up(struct events *events);
-
-#endif

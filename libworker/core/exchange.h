@@ -1,7 +1,6 @@
 /* The traffic of dense variables: gradients out in Work frames, and Values in. The frames of two
  * steps may be on their way at once. Only `exchange_traffic` touches a channel. */
-#ifndef LW_CORE_EXCHANGE_H
-#define LW_CORE_EXCHANGE_H
+#pragma once
 
 #include "libworker/core/chunks.h"
 #include "libworker/core/requests.h"
@@ -50,5 +49,3 @@ void exchange_push(struct exchange *exchange, uint32_t variable);
 void exchange_end_step(struct exchange *exchange, bool pushed_all);
 
 void exchange_note_late(struct exchange *exchange, uint64_t step);
-
-#endif

@@ -1,7 +1,6 @@
 /* From connections to the roster. One worker at a time holds shard 0's lead; it asks every shard
  * for its state, starts or recovers the job if need be, and attaches. */
-#ifndef LW_CORE_JOINING_H
-#define LW_CORE_JOINING_H
+#pragma once
 
 #include "libworker/core/exchange.h"
 #include "libworker/core/plan.h"
@@ -31,5 +30,3 @@ int joining_advance(struct joining *joining, uint64_t now_ms);
 
 int joining_receive(struct joining *joining, struct control *from, const struct frame *frame,
                     struct error *error);
-
-#endif

@@ -1,7 +1,6 @@
 /* The end of a job, and of a worker's part in it: telling every shard of both, and that the final
  * values are stored. */
-#ifndef LW_CORE_LEAVING_H
-#define LW_CORE_LEAVING_H
+#pragma once
 
 #include "libworker/core/steps.h"
 
@@ -31,5 +30,3 @@ void leaving_miss_end(struct leaving *leaving, struct point end);
 uint64_t leaving_advance(struct leaving *leaving, uint64_t now_ms);
 
 void leaving_forget(struct leaving *leaving);
-
-#endif

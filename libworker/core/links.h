@@ -1,7 +1,6 @@
 /* A worker's data connections, one to each lane of each shard. They know nothing of what they
  * carry: each kind of traffic brings a table of functions. */
-#ifndef LW_CORE_LINKS_H
-#define LW_CORE_LINKS_H
+#pragma once
 
 #include "libworker/core/controls.h"
 #include "libworker/core/transports.h"
@@ -62,5 +61,3 @@ void links_note_news(struct links *links, uint32_t number);
 void links_wake(struct links *links);
 
 void links_tick(struct links *links, uint64_t awake_ms);
-
-#endif

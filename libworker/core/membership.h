@@ -1,7 +1,6 @@
 /* Where a worker stands in its job. It is a member from the id that shard 0 gives it until it loses
  * any connection, and then joins again under a new id. */
-#ifndef LW_CORE_MEMBERSHIP_H
-#define LW_CORE_MEMBERSHIP_H
+#pragma once
 
 #include "libworker/core/config.h"
 
@@ -55,5 +54,3 @@ void membership_note_reach(struct membership *member, uint64_t step, uint64_t po
 
 /* What lw_get_stats() is to say of the job. */
 void membership_note_progress(struct membership *member, uint64_t steps, uint64_t samples);
-
-#endif

@@ -1,7 +1,6 @@
 /* What the worker that holds the lead makes of the shards' states: join the job, start one, or
  * recover it. This is the only place that decides so, and it changes nothing but the views. */
-#ifndef LW_CORE_PLAN_H
-#define LW_CORE_PLAN_H
+#pragma once
 
 #include "proto/shard_set.h"
 #include "proto/spec.h"
@@ -67,5 +66,3 @@ struct plan {
 
 void plan_make(struct plan *plan, const struct planner *planner, struct view *views,
                uint32_t count);
-
-#endif

@@ -1,7 +1,6 @@
 /* What a worker asks of the token queue on shard 0, and the answers. Only requests_send() touches a
  * channel. */
-#ifndef LW_CORE_REQUESTS_H
-#define LW_CORE_REQUESTS_H
+#pragma once
 
 #include "libworker/core/causes.h"
 #include "libworker/core/controls.h"
@@ -48,5 +47,3 @@ void requests_observe(struct requests *requests, uint64_t step, uint64_t positio
 void requests_use_token(struct requests *requests);
 
 void requests_forget(struct requests *requests);
-
-#endif

@@ -1,6 +1,5 @@
 /* What became of the job's final values, and the commands with which the user gets them. */
-#ifndef LW_CORE_RESULTS_H
-#define LW_CORE_RESULTS_H
+#pragma once
 
 #include "libworker/core/leaving.h"
 
@@ -9,5 +8,3 @@ void results_describe_kept(const struct leaving *leaving, struct error *text);
 
 /* The result of lw_finish(). Sets *unstored if the last checkpoint failed, and warns of it once. */
 int results_judge(const struct leaving *leaving, bool *unstored, struct error *error);
-
-#endif

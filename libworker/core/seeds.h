@@ -1,7 +1,6 @@
 /* The values that a worker gives to shards that have none: its initial ones, those in its arena, or
  * those of a checkpoint that other shards wrote, which it fetches first. */
-#ifndef LW_CORE_SEEDS_H
-#define LW_CORE_SEEDS_H
+#pragma once
 
 #include "libworker/core/config.h"
 #include "proto/tensors.h"
@@ -29,5 +28,3 @@ int seeds_receive(struct seeds *seeds, const struct frame *frame, struct error *
 void seeds_send(struct seeds *seeds, const struct remote *shard, bool from_arena);
 
 void seeds_forget(struct seeds *seeds);
-
-#endif

@@ -1,7 +1,6 @@
 /* The training loop as the client sees it: where the caller is, and which of its calls are in
  * order. The functions are those of client.h, and none of them touches a channel. */
-#ifndef LW_CORE_STEPS_H
-#define LW_CORE_STEPS_H
+#pragma once
 
 #include "libworker/core/exchange.h"
 
@@ -62,5 +61,3 @@ static inline uint64_t steps_opening(const struct steps *steps)
 
 /* The membership has ended, and with `missed_end` so has the job, without this worker. */
 void steps_forget(struct steps *steps, bool missed_end);
-
-#endif

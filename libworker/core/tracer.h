@@ -1,6 +1,5 @@
 /* Where a client reports what it does, for a timeline. The host supplies the time. */
-#ifndef LW_CORE_TRACER_H
-#define LW_CORE_TRACER_H
+#pragma once
 
 #include "proto/shard_set.h"
 #include "proto/span.h"
@@ -33,5 +32,3 @@ static inline void span_end(struct tracer *tracer, struct span *span, const stru
     }
     span->begin_ns = 0;
 }
-
-#endif

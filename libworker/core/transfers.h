@@ -1,8 +1,7 @@
 /* A variable's optimizer state on its way from the shards, or its value and state on their way to
  * them. The data lies in a buffer of the library's, since a call may be given up half-way. It
  * travels a chunk at a time, in Get, Got and Put frames. */
-#ifndef LW_CORE_TRANSFERS_H
-#define LW_CORE_TRANSFERS_H
+#pragma once
 
 #include "libworker/core/steps.h"
 
@@ -40,5 +39,3 @@ extern const struct link_traffic transfers_traffic;
 int transfers_await(struct transfers *transfers, uint32_t variable, bool put,
                     struct transfer **ended, struct error *error);
 void transfers_begin(struct transfers *transfers, struct transfer *transfer);
-
-#endif

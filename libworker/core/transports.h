@@ -1,7 +1,6 @@
 /* The ways in which tensors get between a worker and a lane. Their headers always travel as frames.
  * A new way is a row of the table in transports.c. */
-#ifndef LW_CORE_TRANSPORTS_H
-#define LW_CORE_TRANSPORTS_H
+#pragma once
 
 #include "libworker/core/tracer.h"
 #include "proto/wire.h"
@@ -44,5 +43,3 @@ enum {
 };
 
 extern const struct link_transport link_transports[LINK_TRANSPORTS];
-
-#endif

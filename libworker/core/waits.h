@@ -1,7 +1,6 @@
 /* Nobody waits in silence: while the training loop waits, the log says for what, every few seconds.
  */
-#ifndef LW_CORE_WAITS_H
-#define LW_CORE_WAITS_H
+#pragma once
 
 #include "libworker/core/joining.h"
 #include "libworker/core/transfers.h"
@@ -24,5 +23,3 @@ void waits_begin(struct waits *waits, int64_t variable, uint64_t now_ms);
 void waits_end(struct waits *waits, int64_t variable);
 
 void waits_remind(struct waits *waits, uint64_t now_ms);
-
-#endif

@@ -1,6 +1,5 @@
 /* Another host's clock, as round trips tell it. Nothing here reads a clock. */
-#ifndef LW_TRACE_CLOCK_H
-#define LW_TRACE_CLOCK_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -29,5 +28,3 @@ struct clock_reading far_clock_latest(const struct far_clock *clock);
 
 /* What the other clock read at a local time. It follows the drift between readings. */
 int64_t far_clock_at(const struct far_clock *clock, int64_t local_ns);
-
-#endif

@@ -35,11 +35,13 @@ static uint16_t name_span(struct exchange_tracer *self, const struct span *span,
         snprintf(name, sizeof name, "wait for worker %u", span->worker);
         for (size_t i = 0; i < answer->n_workers && i < answer->n_names; i++) {
             if (answer->workers[i] == span->worker)
-                snprintf(name, sizeof name, "wait for worker %u (%s)", span->worker, answer->names[i]);
+                snprintf(name, sizeof name, "wait for worker %u (%s)", span->worker,
+                         answer->names[i]);
         }
     } else if (span->variable < self->spec->n_variables) {
         char *end = stpcpy(name, kinds[span->kind].before);
-        stpcpy(stpcpy(end, self->spec->variables[span->variable]->name), span->several ? ", ..." : "");
+        stpcpy(stpcpy(end, self->spec->variables[span->variable]->name),
+               span->several ? ", ..." : "");
     } else {
         return trace_name(self->trace, kinds[span->kind].plain);
     }

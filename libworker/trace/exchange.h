@@ -1,6 +1,5 @@
 /* The tracer of one worker: it turns what the client and its shards report into slices. */
-#ifndef LW_TRACE_EXCHANGE_H
-#define LW_TRACE_EXCHANGE_H
+#pragma once
 
 #include "libworker/core/tracer.h"
 #include "libworker/libworker.h"
@@ -15,5 +14,3 @@ struct exchange_tracer {
 /* Returns the tracer for a client's config, or NULL if there is no trace. `spec` outlives it. */
 struct tracer *exchange_tracer_start(struct exchange_tracer *self, const Pb__Job *spec,
                                      uint32_t shard_count);
-
-#endif

@@ -1,6 +1,5 @@
 /* The inside of an lw_trace: a ring of slices, and their names. */
-#ifndef LW_TRACE_TRACE_H
-#define LW_TRACE_TRACE_H
+#pragma once
 
 #include <pthread.h>
 #include <sys/types.h>
@@ -68,5 +67,3 @@ static inline void trace_keep(lw_trace *trace, struct slice slice)
 {
     trace->slices[trace->added++ % TRACE_SLICES] = slice;
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* Writes a file under a temporary name and then renames it, so that a crash or a full disk leaves
  * either the old file or the whole new one. A symbolic link is followed. A device or a pipe, such
  * as /dev/stdout, is written directly. Errors name the path. */
-#ifndef PSD_BASE_ATOMIC_FILE_H
-#define PSD_BASE_ATOMIC_FILE_H
+#pragma once
 
 #include "proto/base/error.h"
 
@@ -36,5 +35,3 @@ int make_folders(const char *path, struct error *error);
 
 /* Makes the folder's entries durable. Returns -1 and sets errno on failure. */
 int sync_folder(const char *path);
-
-#endif

@@ -1,6 +1,5 @@
 /* Conversion between float and bfloat16, vectorised for the processor at hand. */
-#ifndef PSD_BASE_BF16_H
-#define PSD_BASE_BF16_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -30,5 +29,3 @@ static inline float bf16_to_float(uint16_t value)
 /* The same over arrays, which must not overlap. */
 void bf16_narrow(uint16_t *to, const float *from, size_t count);
 void bf16_widen(float *to, const uint16_t *from, size_t count);
-
-#endif

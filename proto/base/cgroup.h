@@ -1,8 +1,7 @@
 /* The limits that this process's control groups set, as in a container, a systemd unit or a Slurm
  * job. Both versions of cgroups are read, and the limit of any enclosing group applies too. Each
  * function returns UINT64_MAX where there is no limit. */
-#ifndef PSD_BASE_CGROUP_H
-#define PSD_BASE_CGROUP_H
+#pragma once
 
 #include <stdint.h>
 
@@ -13,5 +12,3 @@ uint64_t cgroup_free_bytes(void);
 
 /* The quota of processor time, in cores, rounded up. */
 uint64_t cgroup_cores(void);
-
-#endif

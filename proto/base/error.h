@@ -1,7 +1,6 @@
 /* A function that can fail returns -1 or NULL, and leaves one sentence in the caller's
  * `struct error`. The sentence names the cause and, where there is one, the next step. */
-#ifndef PSD_BASE_ERROR_H
-#define PSD_BASE_ERROR_H
+#pragma once
 
 #include <stdarg.h>
 
@@ -25,5 +24,3 @@ void error_prepend(struct error *error, const char *format, ...) PRINTF_LIKE(2, 
 
 /* Puts "context: " before the sentence and yields -1. */
 #define error_wrap(...) (error_prepend(__VA_ARGS__), -1)
-
-#endif

@@ -17,8 +17,7 @@
  * so a flag that means something else to another program needs a `variable` of its own. Kubernetes
  * sets PSD_PORT and PSD_SERVICE_HOST beside a service called psd, so other PSD_ variables are never
  * an error, and no flag's name may end in "port" or "host". */
-#ifndef PSD_BASE_FLAGS_H
-#define PSD_BASE_FLAGS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdio.h>
@@ -106,5 +105,3 @@ int flags_choose(const char *what, const char *word, const char *const *names, s
 enum flags_result flags_parse(struct command *command, int argc, char *const *argv,
                               struct error *error);
 void flags_print_help(const struct command *command, FILE *out);
-
-#endif

@@ -1,7 +1,6 @@
 /* What a forked child must let go of. A child that kept a socket open would hide its parent's death
  * from the peer, so whoever owns descriptors has a guard, which closes them in the child. */
-#ifndef PSD_BASE_FORKS_H
-#define PSD_BASE_FORKS_H
+#pragma once
 
 #include <sys/types.h>
 
@@ -24,5 +23,3 @@ void fork_guard_add(struct fork_guard *guard, void (*in_child)(struct fork_guard
 
 /* `guard` may be zeros. */
 void fork_guard_remove(struct fork_guard *guard);
-
-#endif

@@ -1,6 +1,5 @@
 /* The user's own folders for psd, by the XDG Base Directory Specification. */
-#ifndef PSD_BASE_HOME_H
-#define PSD_BASE_HOME_H
+#pragma once
 
 #include <limits.h>
 
@@ -16,5 +15,3 @@ int home_folder(enum home_kind kind, char path[PATH_MAX], struct error *error);
 
 /* As make_folders(), but if the last one is new, only its owner may enter it. */
 int make_private_folder(const char *path, struct error *error);
-
-#endif

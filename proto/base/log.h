@@ -1,6 +1,5 @@
 /* Log lines go to a sink that the owner chooses, so that library code never prints. */
-#ifndef PSD_BASE_LOG_H
-#define PSD_BASE_LOG_H
+#pragma once
 
 #include "proto/base/util.h"
 
@@ -33,5 +32,3 @@ void log_to_stderr(void *context, int level, const char *line);
 
 /* "error", "warning", "info" and "debug", then NULL. */
 extern const char *const log_level_names[];
-
-#endif

@@ -1,8 +1,7 @@
 /* Files in the safetensors format: a 64-bit length, a JSON header of that length, and the tensors
  * end to end, all little-endian. The reader trusts nothing in the file; the writer replaces a file
  * only with a whole one. */
-#ifndef PSD_BASE_SAFETENSORS_H
-#define PSD_BASE_SAFETENSORS_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -88,5 +87,3 @@ int safetensors_write(const char *path, const struct stored_tensor *tensors, siz
  * then writes the tensors' bytes in the same order, and commits the file. */
 int safetensors_write_header(struct atomic_file *file, const struct stored_tensor *tensors,
                              size_t count, const struct metadata *metadata, struct error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* Arithmetic shorthands and the monotonic clock. */
-#ifndef PSD_BASE_UTIL_H
-#define PSD_BASE_UTIL_H
+#pragma once
 
 #include <stddef.h>
 #include <stdint.h>
@@ -52,5 +51,3 @@ static inline uint64_t random_next(uint64_t *state)
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB;
     return bits ^ (bits >> 31);
 }
-
-#endif

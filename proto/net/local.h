@@ -1,8 +1,7 @@
 /* Abstract Unix sockets between processes of one user. They exist only within one network
  * namespace, so reaching one proves that the peer is on this host. The dialler first sends one
  * byte, which may carry a sealed memfd for the listener to map. */
-#ifndef PSD_PROTO_NET_LOCAL_H
-#define PSD_PROTO_NET_LOCAL_H
+#pragma once
 
 #include "proto/net/socket.h"
 
@@ -12,5 +11,3 @@ void local_dial(struct socket *self, const char *name, int shared_fd);
 
 /* For a socket that was accepted. False if its peer is another user. */
 bool local_admit(struct socket *self);
-
-#endif

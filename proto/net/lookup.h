@@ -2,8 +2,7 @@
  * thread that nobody joins: a resolver that hangs holds up neither the loop's end nor the process's
  * exit, as it would in libuv's pool. The thread touches only its `struct lookup`, which a timer of
  * the loop polls. */
-#ifndef PSD_PROTO_NET_LOOKUP_H
-#define PSD_PROTO_NET_LOOKUP_H
+#pragma once
 
 #include "proto/net/socket.h"
 
@@ -14,5 +13,3 @@ const char *lookup_failure(int status);
 /* Returns at once. Unless the socket is closed first, it then fails, or `found` takes the list. */
 void lookup_begin(struct socket *socket, const struct address *address,
                   void (*found)(struct socket *socket, struct addrinfo *addresses));
-
-#endif

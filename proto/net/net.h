@@ -1,7 +1,6 @@
 /* The libuv shell around channels: dialling and listening. With socket.h, which has the loop, and
  * process.h, this is all that a program needs of proto/net. */
-#ifndef PSD_PROTO_NET_H
-#define PSD_PROTO_NET_H
+#pragma once
 
 #include "proto/address.h"
 #include "proto/base/log.h"
@@ -36,5 +35,3 @@ int net_listen_locally(struct listener *listener, struct error *error);
  * `loopback`. An error names `flag` as the way to another address. */
 int net_bind(const struct address *address, const char *flag, struct listener *listener,
              struct error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the shells need of their process: threads, a name and random bits. */
-#ifndef PSD_PROTO_NET_PROCESS_H
-#define PSD_PROTO_NET_PROCESS_H
+#pragma once
 
 #include <pthread.h>
 
@@ -16,5 +15,3 @@ void net_process_name(char *name, size_t size);
 
 /* Random bits from the kernel. */
 uint64_t net_entropy(void);
-
-#endif

@@ -1,7 +1,6 @@
 /* An event loop that moves the bytes of channels over TCP and local sockets. Everything in
  * proto/net runs on the loop's thread, and with its lock held if it has one. */
-#ifndef PSD_PROTO_NET_SOCKET_H
-#define PSD_PROTO_NET_SOCKET_H
+#pragma once
 
 #include <pthread.h>
 #include <sys/queue.h>
@@ -108,5 +107,3 @@ static inline int or_errno(int result)
 {
     return result < 0 ? -errno : result;
 }
-
-#endif

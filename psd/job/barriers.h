@@ -3,8 +3,7 @@
  * Shard 0 names the step in a Barrier before it gives out that step's first token, and has one open
  * at a time. Whoever hears a Barrier carries it to the other shards, and whoever has heard Saved
  * from all of them tells them that it is Settled. */
-#ifndef PSD_JOB_BARRIERS_H
-#define PSD_JOB_BARRIERS_H
+#pragma once
 
 #include "psd/job/fetches.h"
 
@@ -55,5 +54,3 @@ void barriers_abandon(struct barriers *barriers);
 /* Only later barriers count for `tried_since_mark`. The second goes back to before those. */
 void barriers_mark(struct barriers *barriers);
 void barriers_rewind(struct barriers *barriers);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the jobs of one shard share: its memory and its connections. */
-#ifndef PSD_JOB_BUDGET_H
-#define PSD_JOB_BUDGET_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -46,5 +45,3 @@ void budget_count_workers(struct budget *budget, int change);
 /* How many workers the connections suffice for. The second words the refusal of one more. */
 uint32_t budget_max_seats(const struct budget *budget);
 void budget_describe_seats(const struct budget *budget, struct error *text);
-
-#endif

@@ -1,8 +1,7 @@
 /* An ended job's values stay until they are stored: in the last checkpoint, by a worker that said
  * it would, or by psctl. Only a signal or --restart discards them before that. A job with neither
  * checkpoints nor such a worker has asked for nothing to be stored. */
-#ifndef PSD_JOB_CUSTODY_H
-#define PSD_JOB_CUSTODY_H
+#pragma once
 
 #include "psd/job/barriers.h"
 #include "psd/job/roster.h"
@@ -32,5 +31,3 @@ void custody_note_stored(struct custody *custody, struct point point);
 /* Writes the last file again if it failed: now, or once in a timeout. */
 void custody_retry(struct custody *custody);
 void custody_tick(struct custody *custody);
-
-#endif

@@ -1,7 +1,6 @@
 /* When a job closes on this shard: after psctl stop, a signal or --exit-when-done. It first tries
  * for a last checkpoint. This module only decides, and job.c acts. */
-#ifndef PSD_JOB_ENDING_H
-#define PSD_JOB_ENDING_H
+#pragma once
 
 #include "psd/job/custody.h"
 #include "psd/job/schedule.h"
@@ -40,5 +39,3 @@ bool ending_has_closed(struct ending *ending, int *status);
 
 /* Whether nothing is left to wait for but that the job's values be stored. */
 bool ending_is_held_up(const struct ending *ending);
-
-#endif

@@ -1,6 +1,5 @@
 /* What a job is given by the shard that it runs on, and the shard by its shell. */
-#ifndef PSD_JOB_ENV_H
-#define PSD_JOB_ENV_H
+#pragma once
 
 #include "proto/base/log.h"
 #include "proto/channel.h"
@@ -59,5 +58,3 @@ struct job_env {
     const char *name;
     const struct log *log; /* whose lines name the job */
 };
-
-#endif

@@ -1,6 +1,5 @@
 /* Sends a snapshot or a checkpoint's file to psctl, or to a worker that deals it anew. */
-#ifndef PSD_JOB_FETCHES_H
-#define PSD_JOB_FETCHES_H
+#pragma once
 
 #include "psd/job/files.h"
 #include "psd/job/sessions.h"
@@ -26,5 +25,3 @@ void fetches_loaded(struct fetches *fetches, struct session *fetcher, struct ten
 bool fetches_send_piece(struct fetches *fetches, struct session *session);
 
 void fetches_forget_session(struct fetches *fetches, const struct session *session);
-
-#endif

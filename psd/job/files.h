@@ -1,6 +1,5 @@
 /* A job's checkpoint files on this shard, and the saves and the load that are under way. */
-#ifndef PSD_JOB_FILES_H
-#define PSD_JOB_FILES_H
+#pragma once
 
 #include "psd/job/snapshots.h"
 #include "psd/store/catalog.h"
@@ -35,5 +34,3 @@ static inline bool files_are_busy(const struct files *files, const struct snapsh
 {
     return files->saves || files->loading || snapshots->seals > 0 || snapshots->of_files > 0;
 }
-
-#endif

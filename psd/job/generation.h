@@ -1,8 +1,7 @@
 /* A job's values, and the phase that they are in. Each start or recovery is a generation:
  *
  *     EMPTY -> LOADING -> READY -> ENDED -> EMPTY, and from any of them to LOADING at a Reset */
-#ifndef PSD_JOB_GENERATION_H
-#define PSD_JOB_GENERATION_H
+#pragma once
 
 #include "psd/job/lanes.h"
 
@@ -82,5 +81,3 @@ static inline struct part generation_part(const struct generation *generation, s
 {
     return part_at(point, generation->env->config->index, generation->env->config->count);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* One named job on one shard, as a state machine without I/O. It outlasts each training run of that
  * name, and knows nothing of the other jobs but the budget that it shares with them. */
-#ifndef PSD_JOB_H
-#define PSD_JOB_H
+#pragma once
 
 #include "psd/job/env.h"
 
@@ -62,5 +61,3 @@ void job_yield_memory(struct job *job, const uint64_t *unless_held);
 
 /* Frees its values and ends its connections. Unless the shard `exits`, it is as new afterwards. */
 void job_close(struct job *job, bool exits);
-
-#endif

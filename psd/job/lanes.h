@@ -1,7 +1,6 @@
 /* A job's lanes, as its own thread sees them. Each call crosses to the lanes' threads and waits
  * there. None is on the hot path. */
-#ifndef PSD_JOB_LANES_H
-#define PSD_JOB_LANES_H
+#pragma once
 
 #include "psd/job/env.h"
 #include "psd/lane/lane.h"
@@ -36,5 +35,3 @@ void lanes_trace(struct lanes *lanes, struct trace_ring *ring);
 
 /* Unmapping large ones takes too long for the job's thread. They may be NULL. */
 void lanes_destroy_tensors(struct lanes *lanes, struct tensors *tensors);
-
-#endif

@@ -1,7 +1,6 @@
 /* A training loop that hangs goes on sending heartbeats. Shard 0 evicts it once the job has stood
  * still for it much longer than a step takes, and much sooner after a request to stop. */
-#ifndef PSD_JOB_OVERDUE_H
-#define PSD_JOB_OVERDUE_H
+#pragma once
 
 #include "psd/job/ending.h"
 
@@ -21,5 +20,3 @@ void overdue_clear(struct overdue *overdue);
 void overdue_tick(struct overdue *overdue, uint64_t awake_ms,
                   void (*expel)(void *context, struct worker *worker, const char *reason),
                   void *context);
-
-#endif

@@ -1,7 +1,6 @@
 /* A job is made of these, each of which uses only those above it and is written by its own module.
  * report.c, workers.c, recovery.c and job.c work across them. */
-#ifndef PSD_JOB_PARTS_H
-#define PSD_JOB_PARTS_H
+#pragma once
 
 #include "psd/job/overdue.h"
 #include "psd/job/slices.h"
@@ -24,5 +23,3 @@ struct job_parts {
     struct ending ending;
     struct overdue overdue;
 };
-
-#endif

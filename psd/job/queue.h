@@ -1,7 +1,6 @@
 /* The token queue of shard 0: it fixes each step's roster, and gives out steps and slices of the
  * data stream. It does no I/O, and calls its hooks from within its own functions. */
-#ifndef PSD_JOB_QUEUE_H
-#define PSD_JOB_QUEUE_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -106,5 +105,3 @@ void queue_visit_awaited(const struct queue *queue, void (*visit)(struct member 
  * has not asked for the step that another has, whether or not the job has backups. */
 void queue_visit_laggards(const struct queue *queue, void (*visit)(struct member *, void *context),
                           void *context);
-
-#endif

@@ -1,7 +1,6 @@
 /* Starting, restoring and ending a job's generations. A shard decides none of this: the worker that
  * holds the lead looks at all shards, and tells each where its values are to come from. */
-#ifndef PSD_JOB_RECOVERY_H
-#define PSD_JOB_RECOVERY_H
+#pragma once
 
 #include "psd/job/parts.h"
 
@@ -20,5 +19,3 @@ void recovery_end(struct job_parts *job, struct point point);
 
 /* Ends the generation and frees its values. Its workers are told the reason. */
 void recovery_free(struct job_parts *job, const char *reason);
-
-#endif

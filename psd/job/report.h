@@ -1,6 +1,5 @@
 /* A job that stands still explains itself: in the log, in heartbeats and to psctl status. */
-#ifndef PSD_JOB_REPORT_H
-#define PSD_JOB_REPORT_H
+#pragma once
 
 #include "psd/job/parts.h"
 
@@ -15,5 +14,3 @@ bool report_list(struct job_parts *job, bool with_workers, struct byte_queue *ou
 
 void report_status(struct job_parts *job, struct session *asker);
 void report_to_followers(struct job_parts *job);
-
-#endif

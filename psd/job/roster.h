@@ -1,6 +1,5 @@
 /* The workers of one generation and, on shard 0, its token queue. */
-#ifndef PSD_JOB_ROSTER_H
-#define PSD_JOB_ROSTER_H
+#pragma once
 
 #include "psd/job/generation.h"
 #include "psd/job/queue.h"
@@ -74,5 +73,3 @@ static inline struct worker *worker_of(struct member *member)
 {
     return CONTAINER_OF(member, struct worker, member);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* When shard 0 sets a barrier: for a checkpoint that is due, or because somebody wants one. */
-#ifndef PSD_JOB_SCHEDULE_H
-#define PSD_JOB_SCHEDULE_H
+#pragma once
 
 #include "psd/job/barriers.h"
 #include "psd/job/roster.h"
@@ -34,5 +33,3 @@ void schedule_send_news(struct schedule *schedule, struct session *session);
 
 /* psctl carries the news of this generation from now on. */
 void schedule_subscribe(struct schedule *schedule, struct session *session);
-
-#endif

@@ -1,6 +1,5 @@
 /* A job's control connections, and the line in which they wait for the lead. */
-#ifndef PSD_JOB_SESSIONS_H
-#define PSD_JOB_SESSIONS_H
+#pragma once
 
 #include <sys/queue.h>
 
@@ -87,5 +86,3 @@ static inline bool session_carries(const struct session *session, uint64_t stamp
 {
     return stamp && session->news_stamp == stamp;
 }
-
-#endif

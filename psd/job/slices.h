@@ -1,7 +1,6 @@
 /* Tells the workers that write a timeline what the lanes did. The lanes keep that only while such a
  * worker is in the job. */
-#ifndef PSD_JOB_SLICES_H
-#define PSD_JOB_SLICES_H
+#pragma once
 
 #include "psd/job/roster.h"
 
@@ -15,5 +14,3 @@ struct slices {
 void slices_answer(struct slices *slices, struct session *session, const Pb__Heartbeat *heartbeat);
 
 void slices_forget(struct slices *slices, const struct worker *worker);
-
-#endif

@@ -1,12 +1,12 @@
 /* The job's tensors as they are at one step, for checkpoints and exports: a copy or, where
  * --max-memory leaves no room for one or the job is over, the live tensors themselves. */
-#ifndef PSD_JOB_SNAPSHOTS_H
-#define PSD_JOB_SNAPSHOTS_H
+#pragma once
 
 #include "psd/job/generation.h"
 
-#define OWN_SERIAL (FINAL_SERIAL - 1) /* of the barrier that a shard sets itself as a job closes   \
-                                       */
+#define OWN_SERIAL                                                                                 \
+    (FINAL_SERIAL - 1) /* of the barrier that a shard sets itself as a job closes                  \
+                        */
 
 /* A save and several fetches may hold one at once. */
 struct snapshot {
@@ -39,5 +39,3 @@ struct snapshot *snapshot_in_place(struct snapshots *snapshots, struct part part
 
 struct snapshot *snapshot_hold(struct snapshot *snapshot);
 void snapshot_release(struct snapshot *snapshot); /* which may be NULL */
-
-#endif

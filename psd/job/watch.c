@@ -55,7 +55,8 @@ void watches_note_opening(struct watches *watches)
     if (!queue->spec->async)
         watches->opened_ns = now_ns(watches);
     for (uint32_t i = 0; keeps_ledger(queue) && watches->ledger.enrolled < queue->rostered &&
-                         i < queue->member_count; i++) {
+                         i < queue->member_count;
+         i++) {
         struct member *member = queue->members[i];
         if (member->first_step != NO_STEP)
             ledger_enroll(&watches->ledger, &worker_of(member)->watch->account,

@@ -1,8 +1,7 @@
 /* Keeps each worker's record, and how long the job's steps take. The lanes' ledgers count into a
  * record, and so does one of the token queue's: in async mode, where lanes see no steps, and in a
  * deterministic job, where they read a gradient only in its turn and cannot tell who was late. */
-#ifndef PSD_JOB_WATCH_H
-#define PSD_JOB_WATCH_H
+#pragma once
 
 #include "psd/job/roster.h"
 
@@ -50,5 +49,3 @@ void watch_note_rejected(struct watch *watch);
 /* It gets a token, or hears that there is none. Returns `room` filled in, or NULL. */
 Pb__Delays *watches_note_answer(struct watches *watches, struct worker *worker, bool last,
                                 Pb__Delays *room);
-
-#endif

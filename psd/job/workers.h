@@ -1,6 +1,5 @@
 /* What a job's workers say and are told: attaching, tokens, leaving and eviction. */
-#ifndef PSD_JOB_WORKERS_H
-#define PSD_JOB_WORKERS_H
+#pragma once
 
 #include "psd/job/parts.h"
 
@@ -25,5 +24,3 @@ void workers_poll(struct job_parts *job);
 
 /* Evicts all without a word to the log, and ends the sessions of all who were workers. */
 void workers_drop_all(struct job_parts *job, const char *reason);
-
-#endif

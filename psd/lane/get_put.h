@@ -1,7 +1,6 @@
 /* Get and Put on one connection: a worker reads a chunk's optimizer state, or overwrites the chunk
  * before its first update. Neither is on the hot path. */
-#ifndef PSD_LANE_GET_PUT_H
-#define PSD_LANE_GET_PUT_H
+#pragma once
 
 #include "psd/lane/slot.h"
 
@@ -22,5 +21,3 @@ int get_put_receive(struct get_put *stream, const struct frame *frame, struct er
 
 /* After peer_begin_frame(): answers a Get, if one waits. */
 void get_put_send(struct get_put *stream);
-
-#endif

@@ -1,7 +1,6 @@
 /* The chunks that one lane holds of its shard's tensors. Everywhere in a lane, and on its
  * connections, a chunk goes by its index here. */
-#ifndef PSD_LANE_HOLDING_H
-#define PSD_LANE_HOLDING_H
+#pragma once
 
 #include "proto/tensors.h"
 #include "psd/optimizer/optimizer.h"
@@ -42,5 +41,3 @@ static inline size_t holding_bytes(const struct holding *holding)
 
 /* Renews `encoded`. */
 void holding_encode(const struct holding *holding);
-
-#endif

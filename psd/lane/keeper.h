@@ -1,7 +1,6 @@
 /* A lane's part of a snapshot. It keeps each chunk as it is on reaching the snapshot's step: in a
  * copy or, if that borrows the live tensors, by letting no later gradient in. */
-#ifndef PSD_LANE_KEEPER_H
-#define PSD_LANE_KEEPER_H
+#pragma once
 
 #include "psd/lane/holding.h"
 
@@ -42,5 +41,3 @@ void keeper_seal(struct keeper *keeper, bool sealed);
 
 /* Whether the chunk must stay as it is. */
 bool keeper_pins(const struct keeper *keeper, uint32_t index);
-
-#endif

@@ -1,8 +1,7 @@
 /* A lane owns some of a shard's chunks and one data connection to each worker. It adds gradients,
  * applies the optimizer and answers with values. It does no I/O, and takes no lock but that of a
  * trace's ring: every function here runs on the lane's own thread. */
-#ifndef PSD_LANE_H
-#define PSD_LANE_H
+#pragma once
 
 #include "proto/base/log.h"
 #include "proto/channel.h"
@@ -69,5 +68,3 @@ void lane_progress(const struct lane *lane, struct point *point);
 
 /* Enters what it has seen of each of these workers in its record. */
 void lane_report(struct lane *lane, Pb__WorkerReport *const *records, uint32_t count);
-
-#endif

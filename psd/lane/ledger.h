@@ -9,8 +9,7 @@
  * own loop took longer.
  *
  * A delivery reads the clock once, and only a step's first and last walk the accounts. */
-#ifndef PSD_LANE_LEDGER_H
-#define PSD_LANE_LEDGER_H
+#pragma once
 
 #include "psd/lane/trace_ring.h"
 
@@ -94,5 +93,3 @@ void ledger_report(const struct ledger *ledger, struct account *account, uint64_
 
 /* What the worker has not been told yet. Valid until the ledger's next call. */
 Pb__Delays ledger_tell(struct account *account);
-
-#endif

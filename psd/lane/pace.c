@@ -9,7 +9,10 @@ void pace_init(struct pace *pace, const struct holdings *holdings, uint32_t lane
     *pace = (struct pace){
         .holdings = holdings,
         .thread_cpu_ns = thread_cpu_ns,
-        .ledger = {.now_ns = now_ns, .quota = spec->aggregate, .blind = spec->deterministic, .lane = (uint16_t)lane},
+        .ledger = {.now_ns = now_ns,
+                   .quota = spec->aggregate,
+                   .blind = spec->deterministic,
+                   .lane = (uint16_t)lane},
     };
     for (uint32_t i = holdings->count; i-- > 0;) {
         if (rule_of(holdings->at[i].chunk)) {
@@ -59,8 +62,13 @@ void meter_trace_work(const struct meter *meter, const Pb__Work *work, uint64_t 
                       bool updated)
 {
     const struct ledger *ledger = &meter->pace->ledger;
-    struct span span = {begin_ns, ledger->now_ns(), work->step, meter->account.latest.worker,
-                        NO_VARIABLE, .lane = ledger->lane, .kind = updated ? SPAN_UPDATE : SPAN_ADD};
+    struct span span = {begin_ns,
+                        ledger->now_ns(),
+                        work->step,
+                        meter->account.latest.worker,
+                        NO_VARIABLE,
+                        .lane = ledger->lane,
+                        .kind = updated ? SPAN_UPDATE : SPAN_ADD};
     for (size_t i = 0; i < work->n_pushes; i++)
         span_add_chunk(&span, meter->pace->holdings->at[work->pushes[i]].chunk);
     if (work->n_pushes > 0 || updated)

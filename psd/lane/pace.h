@@ -3,8 +3,7 @@
  *
  * A peer has delivered a sync step when it has pushed, or abstained from, all of the lane's chunks.
  */
-#ifndef PSD_LANE_PACE_H
-#define PSD_LANE_PACE_H
+#pragma once
 
 #include "psd/lane/holding.h"
 #include "psd/lane/ledger.h"
@@ -26,8 +25,8 @@ struct meter {
     uint64_t own_ns; /* as it last said */
 
     uint64_t after_late_step; /* a late step counts once, however many chunks it had */
-    uint64_t seen_updates; /* of the probe, in the value that it was sent last */
-    bool probed;           /* since it was told of its delays */
+    uint64_t seen_updates;    /* of the probe, in the value that it was sent last */
+    bool probed;              /* since it was told of its delays */
     uint64_t told_cpu_ns;
 };
 
@@ -52,5 +51,3 @@ void meter_note_value(struct meter *meter, const struct holding *holding, size_t
 
 /* Once a step returns `room` filled in, and otherwise NULL. */
 Pb__Delays *meter_delays(struct meter *meter, Pb__Delays *room);
-
-#endif

@@ -1,7 +1,6 @@
 /* The workers on a lane: which steps each takes part in, which chunks it has pushed, and which
  * values are due to it. */
-#ifndef PSD_LANE_PEER_H
-#define PSD_LANE_PEER_H
+#pragma once
 
 #include "proto/bitset.h"
 #include "psd/lane/pace.h"
@@ -91,5 +90,3 @@ bool peer_add_value(struct peer *peer, Pb__Values *values);
 
 /* Adds the chunk's optimizer state to the frame. */
 void peer_add_state(struct peer *peer, uint32_t index);
-
-#endif

@@ -1,8 +1,7 @@
 /* Blocks of one size that serve in turn as receive buffers and as accumulators. A block is reserved
  * for each user beforehand, so taking one cannot fail, and the last one given back is taken next,
  * so the few that are busy stay in the cache. */
-#ifndef PSD_LANE_POOL_H
-#define PSD_LANE_POOL_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -53,5 +52,3 @@ void pool_repay(struct pool *pool, struct loan **loan); /* which may be NULL, an
 
 /* The inbox gets another block if this one is lent. */
 void inbox_end_frame(struct inbox *inbox);
-
-#endif

@@ -1,7 +1,6 @@
 /* What a lane does with a chunk whose step has closed. A new kind of variable is a row of the table
  * in rule.c. */
-#ifndef PSD_LANE_RULE_H
-#define PSD_LANE_RULE_H
+#pragma once
 
 #include "psd/lane/holding.h"
 
@@ -24,5 +23,3 @@ struct rule {
 
 /* NULL for a chunk that takes no gradients. */
 const struct rule *rule_of(const struct chunk *chunk);
-
-#endif

@@ -1,7 +1,6 @@
 /* The steps of each chunk: it collects gradients until nobody owes one or it has enough, is closed
  * by its rule, and offers the new value. In async mode each gradient is a step of its own. */
-#ifndef PSD_LANE_SLOT_H
-#define PSD_LANE_SLOT_H
+#pragma once
 
 #include "proto/base/log.h"
 #include "psd/lane/keeper.h"
@@ -58,5 +57,3 @@ void slot_pull(struct slots *slots, uint32_t index, struct peer *peer);
 
 /* Due before the chunk is written: snapshots and slow readers take what they need of it. */
 void slot_before_change(struct slots *slots, uint32_t index);
-
-#endif

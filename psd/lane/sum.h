@@ -1,8 +1,7 @@
 /* The gradients of each chunk's open step. The first is not added to anything: it stays where it
  * arrived, with its weight still to be applied. The last is added by the chunk's rule. So with two
  * workers a gradient is read once and never copied. */
-#ifndef PSD_LANE_SUM_H
-#define PSD_LANE_SUM_H
+#pragma once
 
 #include "psd/lane/pool.h"
 #include "psd/lane/rule.h"
@@ -48,5 +47,3 @@ void sum_empty(struct sums *sums, uint32_t index);
 
 /* The worker's arena is about to go away. */
 void sum_release(struct sums *sums, uint32_t index, uint32_t worker);
-
-#endif

@@ -1,8 +1,7 @@
 /* The newest spans of what a job's lanes did, for the workers that write a timeline. The lanes add
  * and the job's thread reads, since asking a busy lane would hold up the tokens. Any thread may
  * call. */
-#ifndef PSD_LANE_TRACE_RING_H
-#define PSD_LANE_TRACE_RING_H
+#pragma once
 
 #include "proto/span.h"
 
@@ -13,5 +12,3 @@ void trace_ring_add(struct trace_ring *ring, struct span span);
 /* Returns the spans that were added since `*cursor` and are still there, which the caller frees.
  * Moves the cursor past all, also those that were overwritten. */
 struct span *trace_ring_read(struct trace_ring *ring, uint64_t *cursor, size_t *count);
-
-#endif

@@ -1,7 +1,6 @@
 /* How tensors pass between a lane and one worker: in the payloads of frames, or through the
  * worker's arenas where those are mapped. The frames' headers are the same either way. */
-#ifndef PSD_LANE_TRANSPORT_H
-#define PSD_LANE_TRANSPORT_H
+#pragma once
 
 #include "proto/channel.h"
 #include "psd/lane/sum.h"
@@ -42,5 +41,3 @@ static inline size_t port_payload_bytes(const struct port *port, const struct ho
         return 0;
     return exact ? holding_bytes(holding) : holding->wire->size_bytes(holding->chunk->count);
 }
-
-#endif

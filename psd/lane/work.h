@@ -1,6 +1,5 @@
 /* The frames of the hot path on one connection: Work in, and Values out. */
-#ifndef PSD_LANE_WORK_H
-#define PSD_LANE_WORK_H
+#pragma once
 
 #include "psd/lane/slot.h"
 
@@ -16,5 +15,3 @@ int work_receive(struct work_stream *stream, const struct frame *frame, struct e
 
 /* After peer_begin_frame(). Returns false if no value is due. */
 bool work_send_values(struct work_stream *stream);
-
-#endif

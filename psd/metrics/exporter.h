@@ -1,6 +1,5 @@
 /* psd --metrics, on the control loop: it starts the thread of routes.h, and hands it reports. */
-#ifndef PSD_METRICS_EXPORTER_H
-#define PSD_METRICS_EXPORTER_H
+#pragma once
 
 #include "psd/metrics/routes.h"
 #include "psd/server.h"
@@ -30,5 +29,3 @@ int exporter_start(struct exporter *exporter, struct error *error);
 
 /* Before server_close(). `exporter` may be zeros, or have failed to open. */
 void exporter_close(struct exporter *exporter);
-
-#endif

@@ -1,7 +1,6 @@
 /* libevent's HTTP server, with what it lacks: bounds on the number of clients and on a connection's
  * whole time. Everything here runs on the thread of its loop. */
-#ifndef PSD_METRICS_HTTP_H
-#define PSD_METRICS_HTTP_H
+#pragma once
 
 #include <event2/buffer.h>
 #include <event2/event.h>
@@ -35,5 +34,3 @@ void http_put_off(struct http *http, struct evhttp_request *request);
 
 /* All share the bytes of `body`. */
 void http_answer_waiting(struct http *http, const char *type, struct evbuffer *body);
-
-#endif

@@ -1,6 +1,5 @@
 /* A shard's metrics in Prometheus' text format, version 0.0.4. docs/monitoring.md lists them. */
-#ifndef PSD_METRICS_PAGE_H
-#define PSD_METRICS_PAGE_H
+#pragma once
 
 #include <event2/buffer.h>
 
@@ -12,5 +11,3 @@
  * reports' clock. Returns false when out of memory. */
 bool page_write(struct evbuffer *out, const struct shard_config *config,
                 const Pb__JobReports *reports, uint64_t started_ns);
-
-#endif

@@ -1,7 +1,6 @@
 /* The thread of psd --metrics. It answers /healthz by itself. For /metrics it asks the control loop
  * for a report, at most ten a second however many clients there are, and writes the page. */
-#ifndef PSD_METRICS_ROUTES_H
-#define PSD_METRICS_ROUTES_H
+#pragma once
 
 #include <uv.h>
 
@@ -34,5 +33,3 @@ void routes_close(struct routes *routes);
 
 /* The thread's function. It returns at the end of the pipe of deliveries. */
 void *routes_run(void *routes);
-
-#endif

@@ -2,8 +2,7 @@
  * chunk. Every variant (AVX-512, AVX2, portable) gives the same bits for every element, wherever in
  * a chunk it lies, so results depend neither on the layout nor on the processor. No pointer needs
  * more than its type's alignment. */
-#ifndef PSD_OPTIMIZER_H
-#define PSD_OPTIMIZER_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -54,5 +53,3 @@ const struct kernels *kernels_best(void);
 
 /* A variant by name, or NULL if the processor or the build lacks it. */
 const struct kernels *kernels_named(const char *name);
-
-#endif

@@ -1,7 +1,6 @@
 /* The widest vector of floats that the compiler's flags allow, and the few operations on it that C
  * has no operator for. Each is exact or correctly rounded, so the width never changes a result. */
-#ifndef PSD_OPTIMIZER_VECTOR_H
-#define PSD_OPTIMIZER_VECTOR_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -105,5 +104,3 @@ INLINE bool vector_any(words vector, uint32_t bits)
         all |= vector[lane];
     return (all & bits) != 0;
 }
-
-#endif

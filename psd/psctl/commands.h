@@ -1,6 +1,5 @@
 /* The commands of psctl that act on a job, after console_survey(). Results go to stdout. */
-#ifndef PSD_PSCTL_COMMANDS_H
-#define PSD_PSCTL_COMMANDS_H
+#pragma once
 
 #include "psd/psctl/console.h"
 
@@ -9,5 +8,3 @@ int command_export(struct console *console, const char *path, struct error *erro
 void print_exported(struct point point, const char *path);
 int command_evict(struct console *console, uint32_t worker, struct error *error);
 int command_stop(struct console *console, struct error *error);
-
-#endif

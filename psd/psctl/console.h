@@ -1,6 +1,5 @@
 /* psctl's connections to the shards, driven by blocking waits. */
-#ifndef PSD_PSCTL_CONSOLE_H
-#define PSD_PSCTL_CONSOLE_H
+#pragma once
 
 #include "proto/base/log.h"
 #include "proto/net/net.h"
@@ -83,5 +82,3 @@ static inline struct terminal *console_shard(const struct console *console, uint
 {
     return CONTAINER_OF(console->shards.by_index[index], struct terminal, remote);
 }
-
-#endif

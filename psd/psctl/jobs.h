@@ -1,6 +1,5 @@
 /* The jobs that the shards know, by the lists that console_survey() has brought. */
-#ifndef PSD_PSCTL_JOBS_H
-#define PSD_PSCTL_JOBS_H
+#pragma once
 
 #include <jansson.h>
 
@@ -21,5 +20,3 @@ struct error jobs_describe(const struct console *console, bool held);
 /* Fails, naming those that exist, if no shard knows the console's job. The job `default` is only
  * missed beside others. */
 int jobs_check_known(const struct console *console, struct error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* A job that no longer runs: its final values are in the shards' memory, or only in their files. */
-#ifndef PSD_PSCTL_RESTING_H
-#define PSD_PSCTL_RESTING_H
+#pragma once
 
 #include "psd/psctl/console.h"
 
@@ -10,5 +9,3 @@ bool resting_is_so(const struct console *console);
 /* The newest point that every shard has: in a file or, with `in_memory`, there. */
 int resting_find(const struct console *console, bool in_memory, struct point *point,
                  struct error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* A job's status: the shards' reports, merged into one JSON object. All text is made from that. */
-#ifndef PSD_PSCTL_STATUS_H
-#define PSD_PSCTL_STATUS_H
+#pragma once
 
 #include <jansson.h>
 
@@ -58,5 +57,3 @@ static inline void raise_real(json_t *object, const char *key, double value)
     if (value > real_at(object, key) || !known_at(object, key))
         json_object_set_new(object, key, json_real(value));
 }
-
-#endif

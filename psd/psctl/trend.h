@@ -1,6 +1,5 @@
 /* What a job has done lately: rates from the counters in successive reports, and its stragglers. */
-#ifndef PSD_PSCTL_TREND_H
-#define PSD_PSCTL_TREND_H
+#pragma once
 
 #include "psd/psctl/status.h"
 
@@ -27,5 +26,3 @@ void trend_add(struct trend *trend, const struct terminal *terminal, json_t *sta
 void trend_judge(json_t *status);
 
 void trend_free(struct trend *trend);
-
-#endif

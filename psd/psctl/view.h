@@ -1,6 +1,5 @@
 /* One frame of psctl status --watch, as text. */
-#ifndef PSD_PSCTL_VIEW_H
-#define PSD_PSCTL_VIEW_H
+#pragma once
 
 #include <stdio.h>
 
@@ -19,5 +18,3 @@ struct view {
 
 /* The status has been through trend_judge(). */
 void view_print(struct view *view, const json_t *status);
-
-#endif

@@ -1,10 +1,7 @@
 /* psctl status --watch: a frame every second, until a signal or the end of its pipe. */
-#ifndef PSD_PSCTL_WATCH_H
-#define PSD_PSCTL_WATCH_H
+#pragma once
 
 #include "psd/psctl/console.h"
 
 /* Needs only console_init(), and rides out lost shards. */
 int watch_run(struct console *console, bool json, struct error *error);
-
-#endif

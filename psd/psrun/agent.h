@@ -1,6 +1,5 @@
 /* The part of every task that starts and stops its own shards and workers, as the chief says. */
-#ifndef PSD_PSRUN_AGENT_H
-#define PSD_PSRUN_AGENT_H
+#pragma once
 
 #include "psd/psrun/shards.h"
 #include "psd/psrun/uplink.h"
@@ -42,5 +41,3 @@ void agent_interrupt(struct agent *agent, int number, bool everywhere);
 
 /* Passes a signal on to this task's workers, and with `shards` to those too. */
 void agent_signal(struct agent *agent, int number, bool shards);
-
-#endif

@@ -1,7 +1,6 @@
 /* The part of task 0 that sees the whole job. It deals out the work, takes every task through the
  * exchange of note.h, and decides the exit status. It starts no process. */
-#ifndef PSD_PSRUN_CHIEF_H
-#define PSD_PSRUN_CHIEF_H
+#pragma once
 
 #include "psd/psrun/outcome.h"
 #include "psd/psrun/place.h"
@@ -53,5 +52,3 @@ void chief_send_heartbeats(struct chief *chief);
 
 /* Whether task 0 should stay a moment, for others to hear the verdict. */
 bool chief_lingers(const struct chief *chief);
-
-#endif

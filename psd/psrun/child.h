@@ -1,8 +1,7 @@
 /* The processes that psrun starts. None outlives it, and neither does what they start in turn:
  * each leads a process group, which a keeper process kills even if psrun gets SIGKILL. Only a child
  * with a `last_signal` is then left to end by itself. */
-#ifndef PSD_PSRUN_CHILD_H
-#define PSD_PSRUN_CHILD_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -51,5 +50,3 @@ bool child_is_frozen(const struct child *child);
 /* If the child has just ended: kills what it left behind, and gives its status as a shell would,
  * with a phrase such as "was killed by signal 9 (Killed)". Otherwise -1. */
 int child_reap(struct child *child, struct error *how);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * Worker i runs in task i modulo the number of tasks. The shards go in turn to the hosts that have
  * no worker or, if there are none, to all hosts; a host's first task runs them. */
-#ifndef PSD_PSRUN_DEAL_H
-#define PSD_PSRUN_DEAL_H
+#pragma once
 
 #include <jansson.h>
 
@@ -44,5 +43,3 @@ void deal_address(const struct deal *deal, int shard, int task, char text[ADDRES
 
 /* The same for all shards, as for --ps. */
 json_t *deal_servers(const struct deal *deal, int task);
-
-#endif

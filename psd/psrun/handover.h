@@ -2,8 +2,7 @@
  *
  * mpirun vouches for who publishes a value, but its daemons talk in the clear. So the token goes to
  * each task under a key that the two agree on by X25519, and an eavesdropper learns nothing. */
-#ifndef PSD_PSRUN_HANDOVER_H
-#define PSD_PSRUN_HANDOVER_H
+#pragma once
 
 #include "psd/psrun/trust.h"
 
@@ -20,5 +19,3 @@ struct handover {
 /* Every task calls it once, and then has task 0's `card` and token. If a task has not called it
  * within `patience_ms`, this ends the process with an error. */
 int handover_run(const struct handover *own, uint64_t patience_ms, struct error *error);
-
-#endif

@@ -21,8 +21,7 @@
  *
  * Both ends send heartbeats, and take silence for a loss.
  * No task exits before the verdict, because mpirun kills all others when one fails. */
-#ifndef PSD_PSRUN_NOTE_H
-#define PSD_PSRUN_NOTE_H
+#pragma once
 
 #include <jansson.h>
 
@@ -45,5 +44,3 @@ struct note_handler {
 /* A channel's `receive`, by a table that ends with {0}. It ignores heartbeats. */
 int note_receive(const struct note_handler *handlers, void *owner, const struct frame *frame,
                  struct error *error);
-
-#endif

@@ -1,7 +1,6 @@
 /* Keeps the shards, once no worker is left, until every job's values are somewhere else too. It
  * asks every shard, in rounds. */
-#ifndef PSD_PSRUN_OUTCOME_H
-#define PSD_PSRUN_OUTCOME_H
+#pragma once
 
 #include "psd/psrun/deal.h"
 #include "psd/psrun/place.h"
@@ -28,5 +27,3 @@ int outcome_init(struct outcome *outcome, struct error *error);
 /* Several times a second, until it returns true: the shards may go. Unstored values hold them only
  * if they are `needed`, and nothing does if the job is `hurried`. */
 bool outcome_tick(struct outcome *outcome, bool needed, bool hurried);
-
-#endif

@@ -1,6 +1,5 @@
 /* Passes a child's output on in whole lines, so that those of several children never mix. */
-#ifndef PSD_PSRUN_OUTPUT_H
-#define PSD_PSRUN_OUTPUT_H
+#pragma once
 
 #include <uv.h>
 
@@ -23,5 +22,3 @@ void output_set_pulse(void (*pulse)(void *context), void *context);
 
 /* log_to_stderr(), with the same limit on waiting. */
 void output_log(void *context, int level, const char *line);
-
-#endif

@@ -1,7 +1,6 @@
 /* Where this process stands among the scheduler's tasks, and how they find each other: task 0
  * listens, and the others dial it. Without a scheduler there is one task. */
-#ifndef PSD_PSRUN_PLACE_H
-#define PSD_PSRUN_PLACE_H
+#pragma once
 
 #include "proto/net/net.h"
 #include "psd/psrun/trust.h"
@@ -35,5 +34,3 @@ int place_meet(struct place *place, const struct settings *settings, struct list
 
 /* Writes host:port, or [host]:port. */
 void place_join_address(char text[ADDRESS_BYTES], const char *host, unsigned port);
-
-#endif

@@ -1,7 +1,6 @@
 /* What psrun needs of Open MPI: values that one task publishes and another reads. libpmix is loaded
  * only now, so nobody else has to install it. Values may cross the network in the clear. */
-#ifndef PSD_PSRUN_PMIX_H
-#define PSD_PSRUN_PMIX_H
+#pragma once
 
 #include "proto/base/error.h"
 
@@ -18,5 +17,3 @@ int pmix_read(int task, const char *name, void *bytes, size_t size, struct error
 
 /* Leaves no thread. */
 void pmix_close(void);
-
-#endif

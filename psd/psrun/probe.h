@@ -1,6 +1,5 @@
 /* Asks a shard for its report on one job, or on all. */
-#ifndef PSD_PSRUN_PROBE_H
-#define PSD_PSRUN_PROBE_H
+#pragma once
 
 #include "proto/net/net.h"
 #include "psd/psrun/settings.h"
@@ -35,5 +34,3 @@ void probe_ask(struct probe *probe, const struct probe_target *shard);
 void probe_send_heartbeat(struct probe *probe);
 
 void probe_close(struct probe *probe);
-
-#endif

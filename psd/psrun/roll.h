@@ -3,8 +3,7 @@
  * One that was in a job to its end may be saving or evaluating, and has all the time it takes.
  * One that was evicted for hanging, or that `psctl stop` found outside the job, has nothing to do.
  */
-#ifndef PSD_PSRUN_ROLL_H
-#define PSD_PSRUN_ROLL_H
+#pragma once
 
 #include "proto/bounds.h"
 #include "psd/psrun/probe.h"
@@ -37,5 +36,3 @@ int roll_check_quorum(struct followed_job *job, const Pb__ShardReport *report, i
 
 /* Why the rank should be ended now, or NULL. */
 const char *roll_dismissal(const struct roll *roll, int rank);
-
-#endif

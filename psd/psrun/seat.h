@@ -1,6 +1,5 @@
 /* A worker's share of its host, and the environment that tells it. */
-#ifndef PSD_PSRUN_SEAT_H
-#define PSD_PSRUN_SEAT_H
+#pragma once
 
 #include "psd/psrun/place.h"
 
@@ -24,5 +23,3 @@ int seat_gpu_mark(const struct place *place);
 
 /* Sets the variables of this process for a `struct seat`. */
 void seat_take(const void *context);
-
-#endif

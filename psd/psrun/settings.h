@@ -1,6 +1,5 @@
 /* What the command line asks of psrun. */
-#ifndef PSD_PSRUN_SETTINGS_H
-#define PSD_PSRUN_SETTINGS_H
+#pragma once
 
 #include <string.h>
 
@@ -38,5 +37,3 @@ static inline uint64_t settings_silence_ms(const struct settings *settings)
 {
     return max_u64(settings->timeout_ms, 4 * (uint64_t)HEARTBEAT_MS);
 }
-
-#endif

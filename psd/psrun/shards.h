@@ -1,6 +1,5 @@
 /* The psd processes of one task. Each keeps its port from before it starts to the job's end. */
-#ifndef PSD_PSRUN_SHARDS_H
-#define PSD_PSRUN_SHARDS_H
+#pragma once
 
 #include "psd/psrun/child.h"
 #include "psd/psrun/probe.h"
@@ -37,5 +36,3 @@ const char *shards_psctl_flags(const struct trust *trust, const char *servers, c
  * ended needs none. Returns an exit status. */
 int shards_order_checkpoint(struct child *psctl, const char *servers, const char *job,
                             const char *secret_file, struct error *error);
-
-#endif

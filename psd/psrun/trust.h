@@ -3,8 +3,7 @@
  *
  * A private token is enough by itself. Slurm's can be guessed, so there the tasks need the same
  * user's secret. */
-#ifndef PSD_PSRUN_TRUST_H
-#define PSD_PSRUN_TRUST_H
+#pragma once
 
 #include "proto/secret.h"
 #include "psd/psrun/settings.h"
@@ -51,5 +50,3 @@ static inline bool trust_is_default(const struct trust *trust)
 {
     return trust->secret && trust->secret->by_default;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A task's connection to the chief: finding its door, and noticing when it falls silent. */
-#ifndef PSD_PSRUN_UPLINK_H
-#define PSD_PSRUN_UPLINK_H
+#pragma once
 
 #include "psd/psrun/note.h"
 #include "psd/psrun/place.h"
@@ -33,5 +32,3 @@ static inline struct channel *uplink_channel(const struct uplink *uplink)
 
 /* `lost` is not called. */
 void uplink_close(struct uplink *uplink);
-
-#endif

@@ -1,6 +1,5 @@
 /* Connections that have not yet said what they are for: the handshake, and the first frame. */
-#ifndef PSD_SHARD_GUESTS_H
-#define PSD_SHARD_GUESTS_H
+#pragma once
 
 #include <sys/queue.h>
 
@@ -26,5 +25,3 @@ void guests_drop_all(struct guests *guests, const char *reason);
 /* Tells of a closed connection, but not of a flood of them. With `repeats`, its client waits, and
  * so tries again and again. */
 void guests_log(struct guests *guests, const char *peer, const char *reason, bool repeats);
-
-#endif

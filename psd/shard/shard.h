@@ -4,8 +4,7 @@
  *
  * Everything here is called on one thread, which also serves the control connections. Each lane may
  * have a thread of its own. */
-#ifndef PSD_SHARD_H
-#define PSD_SHARD_H
+#pragma once
 
 #include "psd/job/env.h"
 
@@ -52,5 +51,3 @@ void shard_terminate(struct shard *shard);
 
 /* NULL if it knows no such job. */
 struct job *shard_find(const struct shard *shard, const char *name);
-
-#endif

@@ -1,6 +1,5 @@
 /* What a shard knows of one named job's files, and which of them it keeps. It does no I/O. */
-#ifndef PSD_STORE_CATALOG_H
-#define PSD_STORE_CATALOG_H
+#pragma once
 
 #include "psd/store/requests.h"
 
@@ -43,5 +42,3 @@ void catalog_abandon(struct catalog *catalog, struct part part);
 
 void catalog_set_aside(struct catalog *catalog);
 void catalog_free(struct catalog *catalog);
-
-#endif

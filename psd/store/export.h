@@ -1,6 +1,5 @@
 /* Joining the shards' parts into one file of named variables. Every call blocks. */
-#ifndef PSD_STORE_EXPORT_H
-#define PSD_STORE_EXPORT_H
+#pragma once
 
 #include "proto/base/log.h"
 #include "proto/tensors.h"
@@ -16,5 +15,3 @@ int checkpoint_export(const char *path, struct tensors *const *parts, uint32_t c
 int checkpoint_export_folders(const char *path, const char *const *folders, size_t folder_count,
                               const char *job, const struct log *log, struct point *point,
                               struct error *error);
-
-#endif

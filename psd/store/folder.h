@@ -1,8 +1,7 @@
 /* A folder of checkpoints, which several shards may share. The files of the job `default` lie in
  * it, and those of another in jobs/NAME. Only files with our names are ever read, moved or deleted.
  * Every call blocks, and may run on any thread. */
-#ifndef PSD_STORE_FOLDER_H
-#define PSD_STORE_FOLDER_H
+#pragma once
 
 #include "proto/base/log.h"
 #include "psd/store/format.h"
@@ -55,5 +54,3 @@ int checkpoint_scan(const char *root, const struct scan *scan, struct error *err
  * in folder_of_id(), which no scan looks into. */
 int checkpoint_remove(const char *folder, struct part part, struct error *error);
 int checkpoint_set_aside(const char *root, const char *name, struct part part, struct error *error);
-
-#endif

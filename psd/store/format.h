@@ -1,6 +1,5 @@
 /* One checkpoint file: its name, and its contents as docs/checkpoints.md describes them. */
-#ifndef PSD_STORE_FORMAT_H
-#define PSD_STORE_FORMAT_H
+#pragma once
 
 #include <limits.h>
 
@@ -48,5 +47,3 @@ int checkpoint_write(const char *folder, const struct tensors *tensors, struct e
  * position is taken from the file. */
 enum part_state checkpoint_read(const char *folder, struct part part, uint64_t max_bytes,
                                 struct tensors **tensors, struct error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* What a shard asks of its checkpoint folder. psd/disk.c and the simulation each provide one. */
-#ifndef PSD_STORE_REQUESTS_H
-#define PSD_STORE_REQUESTS_H
+#pragma once
 
 #include "proto/tensors.h"
 
@@ -23,5 +22,3 @@ struct shard_disk {
     const char *folder; /* for workers to name */
     bool named; /* by the user, so any worker resumes from it. Otherwise it only recovers a job */
 };
-
-#endif

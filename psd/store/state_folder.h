@@ -1,8 +1,7 @@
 /* The user's state folder, where checkpoints go unless psd is given another place. It has a folder
  * of checkpoints for each job. Any number of shards, of any jobs and hosts, may share it. Every
  * call blocks. */
-#ifndef PSD_STORE_STATE_FOLDER_H
-#define PSD_STORE_STATE_FOLDER_H
+#pragma once
 
 #include "psd/store/folder.h"
 
@@ -33,5 +32,3 @@ void state_folder_prune(const char *root, const struct log *log,
 
 /* If `folder` is a job's, it is never pruned from now on. */
 void state_folder_keep(const char *folder);
-
-#endif

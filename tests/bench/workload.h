@@ -2,8 +2,7 @@
  *
  * Values start at zero, and each worker pushes the same gradients at every step. They differ by
  * worker, variable and element, and are small whole numbers, so the final values are exact. */
-#ifndef PSD_BENCH_WORKLOAD_H
-#define PSD_BENCH_WORKLOAD_H
+#pragma once
 
 #include <stdio.h>
 
@@ -26,5 +25,3 @@ void workload_check(const float *value, size_t count, size_t variable, int64_t w
 
 /* Prints the member "ends_ns" of a JSON object: when each step ended, by the monotonic clock. */
 void workload_print_ends(const uint64_t *ends_ns, size_t count);
-
-#endif

@@ -173,7 +173,9 @@ static size_t make_payload(struct input *input, enum message_type type, uint8_t 
     if ((type == MESSAGE_RESET || type == MESSAGE_STATE) && insider)
         return pack_job(input, to);
     const struct chunk *chunk = &focus->layout->chunks[kind / 4 % focus->layout->chunk_count];
-    size_t size = kind % 4 == 3 ? input_take(input) : chunk_wire_bytes(chunk, kind % 4 == 2);
+    size_t size = kind % 4 == 3
+                      ? input_take(input)
+                      : chunk_wire(chunk, &wires[kind % 4 == 2])->size_bytes(chunk->count);
     if ((type == MESSAGE_PUT || type == MESSAGE_GOT) && kind % 4 == 1)
         size *= 1 + input_take(input) % MAX_TENSOR_ARRAYS;
     memset(to, input_take(input), size);

@@ -1,8 +1,7 @@
 /* Frames that a fuzzer makes up, for a job that runs in the simulation. Its input is a seed and a
  * list of moves. A header's fields are filled from the schema, mostly with small numbers and with
  * the job's own, so that a frame gets past the first checks. */
-#ifndef PSD_TESTS_FORGERY_H
-#define PSD_TESTS_FORGERY_H
+#pragma once
 
 #include "tests/sim/sim.h"
 
@@ -31,5 +30,3 @@ void forgery_strike(struct input *input, struct process *process);
 void forgery_end(void);
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
-
-#endif

@@ -79,7 +79,7 @@ static bool same_bits(float a, float b)
 
 static float as_sent(float value, uint32_t chunk)
 {
-    bool narrow = focus->spec.wire && chunk_narrows(&focus->layout->chunks[chunk]);
+    bool narrow = focus->spec.wire && focus->layout->chunks[chunk].kind == VARIABLE_TRAINED;
     return narrow ? bf16_to_float(bf16_from_float(value)) : value;
 }
 

@@ -4,8 +4,7 @@
  * and the optimizer's kernels, and so reads off which gradients each update is made of. It checks
  * them against what the workers pushed, computes the update from its own records, and compares the
  * bits with the shard's, with every worker's and with every checkpoint's. */
-#ifndef PSD_TESTS_SIM_MODEL_H
-#define PSD_TESTS_SIM_MODEL_H
+#pragma once
 
 #include "tests/sim/sim.h"
 
@@ -132,5 +131,3 @@ bool samples_add(uint64_t *set, const lw_token *token);
 
 void updates_start(void);
 void updates_stop(void);
-
-#endif

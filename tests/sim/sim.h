@@ -15,8 +15,7 @@
  *   faults.c    what goes wrong
  *   scenario.c  the cluster and the jobs of a seed
  *   operator.c  who sees a job to its end */
-#ifndef PSD_TESTS_SIM_H
-#define PSD_TESTS_SIM_H
+#pragma once
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -423,5 +422,3 @@ struct habits operator_habits(void);
 
 /* A call has failed. That is right only if nothing else could be done. */
 void operator_judge_refusal(const struct client *client, int code, const char *reason);
-
-#endif

@@ -6,7 +6,8 @@ static uint64_t now_ns(void)
     return world.now_us * 1000;
 }
 
-static void span_ended(struct tracer *tracer UNUSED, const struct span *span, const struct remote *shard)
+static void span_ended(struct tracer *tracer UNUSED, const struct span *span,
+                       const struct remote *shard)
 {
     bool frame = span->kind == SPAN_PUSH || span->kind == SPAN_PULL;
     require(span->begin_ns <= span->end_ns, "a span ends before it begins");

@@ -1,6 +1,5 @@
 /* A description of a job for tests: plain SGD, and variables that are added one by one. */
-#ifndef PSD_TESTS_JOBS_H
-#define PSD_TESTS_JOBS_H
+#pragma once
 
 #include <stdio.h>
 
@@ -44,5 +43,3 @@ static inline void test_job_add(struct test_job *job, uint64_t rows, uint64_t co
     variable->n_shape = 2;
     variable->shape = job->shapes[at];
 }
-
-#endif

@@ -47,8 +47,7 @@ static void a_step_allocates_nothing(void **state UNUSED)
         begin_long_job(seed);
         uint64_t before = allocations - sim_allocations;
         run_to_step(400);
-        assert_in_range(allocations - sim_allocations - before, 0,
-                        16);
+        assert_in_range(allocations - sim_allocations - before, 0, 16);
         scenario_end();
     }
 }

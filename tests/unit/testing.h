@@ -1,6 +1,5 @@
 /* cmocka with the headers that it needs, two more assertions, and a scratch folder. */
-#ifndef PSD_TESTS_TESTING_H
-#define PSD_TESTS_TESTING_H
+#pragma once
 
 #include <ftw.h>
 #include <math.h>
@@ -70,5 +69,3 @@ static inline int scratch_leave(void **state)
     free(*state);
     return result;
 }
-
-#endif

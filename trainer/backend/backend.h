@@ -4,8 +4,7 @@
  * thread. Queueing returns nothing: the first failure sticks to the device, and every later
  * stream_finish() and event_finish() reports it. Any thread may call any function, but a stream has
  * one user at a time; a back end selects the device itself, in each call. */
-#ifndef PSD_TRAINER_BACKEND_H
-#define PSD_TRAINER_BACKEND_H
+#pragma once
 
 #include "trainer/backend/op_math.h"
 
@@ -160,6 +159,4 @@ const struct backend *backend_cuda(struct error *error);
 
 #ifdef __cplusplus
 }
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* The entries of the table that are the same for all devices in the host's own memory. */
-#ifndef PSD_TRAINER_HOST_H
-#define PSD_TRAINER_HOST_H
+#pragma once
 
 #include "proto/base/error.h"
 #include "trainer/backend/backend.h"
@@ -15,5 +14,3 @@ void host_unpin(struct device *device, void *memory);
 
 /* calloc() with an error. */
 void *host_zeroed(size_t bytes, struct error *error);
-
-#endif

@@ -3,8 +3,7 @@
  * Activations and their gradients are dense NHWC arrays in the device's precision, 64-byte aligned.
  * Variables and their gradients are always float, in PyTorch's memory order, 64-byte aligned. Sums
  * are taken in float or better. Gradients are overwritten, unless a field says otherwise. */
-#ifndef PSD_TRAINER_OP_H
-#define PSD_TRAINER_OP_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -156,5 +155,3 @@ static inline double op_flops(const struct op *op)
         return 2 * outputs * op->filter_channels * op->window.h * op->window.w;
     return op->kind == OP_DENSE ? 2 * outputs * op->in.c : 0;
 }
-
-#endif

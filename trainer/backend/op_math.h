@@ -1,6 +1,5 @@
 /* Arithmetic on which all back ends must agree. It compiles as C, and as CUDA for both sides. */
-#ifndef PSD_TRAINER_OP_MATH_H
-#define PSD_TRAINER_OP_MATH_H
+#pragma once
 
 #include "trainer/backend/op.h"
 
@@ -96,5 +95,3 @@ OP_MATH float rule_apply(const struct rule *rule, float value, float gradient, f
     }
     return value - rule->learning_rate * change;
 }
-
-#endif

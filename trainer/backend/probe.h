@@ -1,7 +1,6 @@
 /* A probe times the work on one stream, for one track of --trace. It has one user at a time, as the
  * stream has. A NULL probe does nothing, and is what there is without a trace. */
-#ifndef PSD_TRAINER_PROBE_H
-#define PSD_TRAINER_PROBE_H
+#pragma once
 
 #include "trainer/backend/backend.h"
 
@@ -24,5 +23,3 @@ static inline void probe_end(struct probe *probe, struct stream *stream, const c
     if (probe)
         probe->mark(probe, stream, name);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The command line of `worker`, as it was typed. Defaults that depend on the model, the data or the
  * devices are settled in task.c, recipe.c and devices.c. */
-#ifndef TRAINER_COMMAND_OPTIONS_H
-#define TRAINER_COMMAND_OPTIONS_H
+#pragma once
 
 #include "proto/base/flags.h"
 #include "proto/base/text.h"
@@ -68,5 +67,3 @@ void options_parse(struct options *options, int argc, char **argv);
 
 /* What a suggested command needs to reach the job: " --job NAME", or nothing. */
 struct shell_word options_job_flag(const struct options *options);
-
-#endif

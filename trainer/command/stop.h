@@ -1,8 +1,7 @@
 /* SIGINT and SIGTERM ask the worker to leave after the step that it is in. Another, a second or
  * more later, kills it.
  */
-#ifndef TRAINER_COMMAND_STOP_H
-#define TRAINER_COMMAND_STOP_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -15,5 +14,3 @@ bool stop_requested(void);
 
 /* True some seconds after the request: for waits whose end is worth a little patience. */
 bool stop_overdue(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* The geometry of one sample: which part of its image is shown, and how. */
-#ifndef PSD_DATA_AUGMENT_H
-#define PSD_DATA_AUGMENT_H
+#pragma once
 
 #include "trainer/data/data.h"
 #include "trainer/data/resize.h"
@@ -15,5 +14,3 @@ struct framing {
  * photograph shows its centre and any other image the whole of itself. */
 struct framing augment_frame(const struct loader_options *options, int64_t position, int width,
                              int height, bool photograph);
-
-#endif

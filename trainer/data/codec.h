@@ -1,6 +1,5 @@
 /* One kind of image file. Its functions are those of image.h. */
-#ifndef TRAINER_DATA_CODEC_H
-#define TRAINER_DATA_CODEC_H
+#pragma once
 
 #include "trainer/data/resize.h"
 
@@ -16,5 +15,3 @@ struct codec {
     int (*decode)(const uint8_t *bytes, size_t size, struct view *view, struct buffer *buffer,
                   struct picture *picture, struct error *error);
 };
-
-#endif

@@ -5,8 +5,7 @@
  * epoch p / N, and its augmentation depends on the seed and p alone. So any loader on any host
  * gives the same bytes for a sample, whatever its slices and threads. The test stream is the test
  * set in order, once, with no augmentation. */
-#ifndef PSD_DATA_DATA_H
-#define PSD_DATA_DATA_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -68,5 +67,3 @@ static inline float luma(float red, float green, float blue)
 {
     return 0.299F * red + 0.587F * green + 0.114F * blue;
 }
-
-#endif

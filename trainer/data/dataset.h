@@ -1,6 +1,5 @@
 /* Opens a data set through its format, and works out what all formats tell about themselves. */
-#ifndef TRAINER_DATA_DATASET_H
-#define TRAINER_DATA_DATASET_H
+#pragma once
 
 #include "proto/base/log.h"
 #include "trainer/data/data.h"
@@ -28,5 +27,3 @@ int64_t dataset_broken(const struct dataset *dataset);
 
 /* After its loaders. `dataset` may be NULL. */
 void dataset_close(struct dataset *dataset);
-
-#endif

@@ -1,8 +1,7 @@
 /* Finds the image and the label of a tf.train.Example where it lies in a file. A protobuf library
  * would need the whole message; this steps over the image, so that indexing reads a page or two of
  * each record. */
-#ifndef PSD_DATA_EXAMPLE_H
-#define PSD_DATA_EXAMPLE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -36,5 +35,3 @@ struct example {
 /* Parses the message between two offsets of the file. */
 int example_parse(struct window *window, uint64_t at, uint64_t end, struct example *example,
                   struct error *error);
-
-#endif

@@ -1,7 +1,6 @@
 /* Looking at files and folders before their format is known. A call that hangs is told of through
  * stalls.h. */
-#ifndef PSD_DATA_FILES_H
-#define PSD_DATA_FILES_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -72,5 +71,3 @@ int entry_sniff(struct entry *entry, struct error *error);
 bool has_extension(const char *name, const char *extensions);
 
 #define IMAGE_EXTENSIONS "jpg jpeg jpe jfif png"
-
-#endif

@@ -1,7 +1,6 @@
 /* What a data format supplies, and the data set that it fills in. A new format is one file that
  * defines a `struct format`, and one line in the table of survey.c. */
-#ifndef PSD_DATA_FORMAT_H
-#define PSD_DATA_FORMAT_H
+#pragma once
 
 #include <stdatomic.h>
 
@@ -120,5 +119,3 @@ void dataset_progress(struct dataset *dataset, const char *unit, size_t number, 
 /* Counts the image, and the first time logs `reason`. Any thread may call it. */
 void dataset_mark_broken(struct dataset *dataset, struct split *split, int64_t index,
                          const struct error *reason);
-
-#endif

@@ -1,7 +1,6 @@
 /* JPEG and PNG images, told apart by their first bytes and decoded to RGB as Pillow's
  * convert("RGB") does: alpha, gamma, colour profiles and EXIF rotation are ignored. */
-#ifndef PSD_DATA_IMAGE_H
-#define PSD_DATA_IMAGE_H
+#pragma once
 
 #include "trainer/data/codec.h"
 
@@ -15,5 +14,3 @@ int image_read_header(const uint8_t *bytes, size_t size, struct image_header *he
  * smaller scale, and changes the view to show the same of `picture`. */
 int image_decode(const uint8_t *bytes, size_t size, struct view *view, struct buffer *buffer,
                  struct picture *picture, struct error *error);
-
-#endif

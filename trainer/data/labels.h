@@ -1,7 +1,6 @@
 /* Which numbers are labels. Files count from 0 or from 1 and don't say how far, so the range comes
  * from labels.txt if there is one, and else from the labels themselves. */
-#ifndef TRAINER_DATA_LABELS_H
-#define TRAINER_DATA_LABELS_H
+#pragma once
 
 #include "trainer/data/format.h"
 
@@ -13,5 +12,3 @@ int labels_settle(struct dataset *dataset, const struct survey *survey, int usua
 /* The same for labels that were places in one-hot lists, which leave no doubt about the range. */
 int labels_settle_one_hot(struct dataset *dataset, const struct survey *survey, int classes,
                           struct error *error);
-
-#endif

@@ -1,7 +1,6 @@
 /* Whether the folders of a data set are its classes or its splits. Names alone cannot tell, since
  * "train" is a class beside "car" and "boat", so what the folders hold counts too. */
-#ifndef PSD_DATA_LAYOUT_H
-#define PSD_DATA_LAYOUT_H
+#pragma once
 
 #include "trainer/data/format.h"
 
@@ -14,5 +13,3 @@ struct layout {
 /* Fails where the folders can be read in two ways. Free the roots even after a failure. */
 int layout_find(struct layout *layout, const struct survey *survey, const struct log *log,
                 struct error *error);
-
-#endif

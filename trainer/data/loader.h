@@ -1,6 +1,5 @@
 /* A loader turns slices of a data set's streams into batches, ahead of time where it can. */
-#ifndef TRAINER_DATA_LOADER_H
-#define TRAINER_DATA_LOADER_H
+#pragma once
 
 #include "trainer/data/dataset.h"
 
@@ -56,5 +55,3 @@ struct loader_stats loader_stats(const struct loader *loader);
 
 /* `loader` may be NULL. */
 void loader_destroy(struct loader *loader);
-
-#endif

@@ -1,6 +1,5 @@
 /* The names of classes, in the order of their numbers. A name is any bytes but zero. */
-#ifndef PSD_DATA_NAMES_H
-#define PSD_DATA_NAMES_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -30,5 +29,3 @@ uint32_t class_names_digest(const struct class_names *names);
 
 /* Leaves it empty. */
 void class_names_free(struct class_names *names);
-
-#endif

@@ -1,7 +1,6 @@
 /* The framing of TFRecord files, which TensorBoard's event files share. A record is a header (the
  * payload's length and the length's checksum), the payload, and a footer (its checksum). */
-#ifndef PSD_DATA_RECORD_H
-#define PSD_DATA_RECORD_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -27,5 +26,3 @@ bool record_read_header(const uint8_t header[RECORD_HEADER_BYTES], uint64_t *siz
 
 /* True if the footer, which follows the `size` bytes of `payload`, matches them. */
 bool record_payload_intact(const uint8_t *payload, size_t size);
-
-#endif

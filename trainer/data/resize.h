@@ -1,7 +1,6 @@
 /* Bilinear resizing of 8-bit images that averages when it shrinks, as Pillow's does. The arithmetic
  * is in integers, so that every processor gives the same bytes. */
-#ifndef PSD_DATA_RESIZE_H
-#define PSD_DATA_RESIZE_H
+#pragma once
 
 #include "trainer/data/files.h"
 
@@ -29,5 +28,3 @@ int resize(const struct picture *picture, const struct view *view, uint8_t *out,
 /* The same without vector instructions, as other processors get it. */
 int resize_portable(const struct picture *picture, const struct view *view, uint8_t *out,
                     struct buffer *buffer, struct error *error);
-
-#endif

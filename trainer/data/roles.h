@@ -1,7 +1,6 @@
 /* What a name says that a file or folder is for. Case never matters. A word ends at anything but a
  * letter and before a capital, and may be a compound such as "testset" or "traindata". */
-#ifndef PSD_DATA_ROLES_H
-#define PSD_DATA_ROLES_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -52,5 +51,3 @@ enum role role_of_twin(const char *name, const char *training);
 
 /* True if "test" or "val" is anywhere in it, if only as in "contest". */
 bool role_hinted(const char *name);
-
-#endif

@@ -1,6 +1,5 @@
 /* Makes one sample of a stream: reads its image, decodes it, and frames it. */
-#ifndef PSD_DATA_SAMPLE_H
-#define PSD_DATA_SAMPLE_H
+#pragma once
 
 #include "trainer/data/format.h"
 
@@ -14,5 +13,3 @@ void workspace_free(struct workspace *workspace);
 /* Writes the image and the label, which is -1 if the image is broken. options->channels is set. */
 int sample_make(struct dataset *dataset, const struct loader_options *options, int64_t position,
                 struct workspace *workspace, uint8_t *image, int32_t *label, struct error *error);
-
-#endif

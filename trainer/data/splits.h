@@ -1,7 +1,6 @@
 /* Which split each file of a data set belongs to, by its name and those of its neighbours. Class
  * folders have layout.c instead. */
-#ifndef TRAINER_DATA_SPLITS_H
-#define TRAINER_DATA_SPLITS_H
+#pragma once
 
 #include "trainer/data/format.h"
 
@@ -12,5 +11,3 @@ int survey_assign_splits(struct survey *survey, const struct log *log, struct er
  * test files are left alone, since they often lack labels. So is whatever would repeat the images
  * of other files: "trainval" beside "train", or else "val" beside "trainval". */
 int survey_split_of(const struct survey *survey, const struct entry *entry);
-
-#endif

@@ -1,7 +1,6 @@
 /* Storage may hang, and a thread that waits for it can say nothing. So each call that may block is
  * listed while it lasts, and a watcher names the file every few seconds. */
-#ifndef PSD_DATA_STALLS_H
-#define PSD_DATA_STALLS_H
+#pragma once
 
 #include <pthread.h>
 #include <semaphore.h>
@@ -31,5 +30,3 @@ struct stall_watcher {
 
 int stall_watcher_start(struct stall_watcher *watcher, const struct log *log, struct error *error);
 void stall_watcher_stop(struct stall_watcher *watcher);
-
-#endif

@@ -1,7 +1,6 @@
 /* The training stream as pure functions of a seed and a sample's position. Workers of one job and
  * resumed jobs rely on these giving the same answers. */
-#ifndef PSD_DATA_STREAM_H
-#define PSD_DATA_STREAM_H
+#pragma once
 
 #include <stdint.h>
 
@@ -11,5 +10,3 @@ int64_t stream_image(uint64_t seed, int64_t position, int64_t count);
 
 /* A state for random_next() that is this sample's own. */
 uint64_t stream_random_state(uint64_t seed, int64_t position);
-
-#endif

@@ -1,6 +1,5 @@
 /* From the path that a user gave to a folder and its format, or to the reason why there is none. */
-#ifndef TRAINER_DATA_SURVEY_H
-#define TRAINER_DATA_SURVEY_H
+#pragma once
 
 #include "trainer/data/format.h"
 
@@ -11,5 +10,3 @@ void survey_free(struct survey *survey);
 
 /* An entry that is named like a test set and could hold one, in whatever format, or NULL. */
 const struct entry *survey_possible_test(const struct survey *survey);
-
-#endif

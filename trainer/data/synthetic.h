@@ -1,7 +1,6 @@
 /* Synthetic data: sample p is image p % SYNTHETIC_PERIOD of a pool of noise. The pool goes on for
  * one batch past that period, so that every slice lies in it in one piece. */
-#ifndef PSD_DATA_SYNTHETIC_H
-#define PSD_DATA_SYNTHETIC_H
+#pragma once
 
 #include "trainer/data/data.h"
 
@@ -17,5 +16,3 @@ struct dataset *dataset_synthetic(int classes, int64_t train_count, struct error
 void synthetic_fill(uint8_t *pool, size_t images, size_t image_bytes, uint64_t seed);
 
 int32_t synthetic_label(int64_t position, int classes, uint64_t seed);
-
-#endif

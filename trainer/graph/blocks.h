@@ -1,6 +1,5 @@
 /* Lays out blocks of memory in one arena, so that blocks whose lives overlap never do. */
-#ifndef PSD_TRAINER_BLOCKS_H
-#define PSD_TRAINER_BLOCKS_H
+#pragma once
 
 #include <stddef.h>
 
@@ -14,5 +13,3 @@ struct block {
 
 /* Sets every offset and *arena_bytes. Returns -1 when out of memory. */
 int blocks_place(struct block *blocks, int count, size_t *arena_bytes);
-
-#endif

@@ -1,6 +1,5 @@
 /* The plain structures with which a graph is described. */
-#ifndef TRAINER_GRAPH_DESCRIPTION_H
-#define TRAINER_GRAPH_DESCRIPTION_H
+#pragma once
 
 #include "trainer/backend/op.h"
 
@@ -38,5 +37,3 @@ struct layer_style {
     bool zero_biases;
     float norm_epsilon;
 };
-
-#endif

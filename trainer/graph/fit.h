@@ -1,6 +1,5 @@
 /* Plans within the memory that a device has left. */
-#ifndef PSD_TRAINER_FIT_H
-#define PSD_TRAINER_FIT_H
+#pragma once
 
 #include "trainer/graph/plan.h"
 
@@ -8,5 +7,3 @@
  * and which batch size fits. */
 struct plan *plan_create_within(const struct graph *graph, struct device *device, int batch_size,
                                 bool training, size_t room_bytes, struct error *error);
-
-#endif

@@ -1,8 +1,7 @@
 /* A graph describes a network: its variables and layers, for one image size and any batch size.
  * A model builds it (layers.h), and an instance runs it on one device (instance.h). Once it has an
  * instance it is read-only, and any number of instances and threads may share it. */
-#ifndef PSD_TRAINER_GRAPH_H
-#define PSD_TRAINER_GRAPH_H
+#pragma once
 
 #include "proto/base/error.h"
 #include "trainer/graph/description.h"
@@ -39,5 +38,3 @@ struct op graph_op(const struct graph *graph, int index, int batch_size, int cha
 
 /* The op_flops() of one image: forward alone, or with the backward pass. */
 double graph_flops(const struct graph *graph, bool training);
-
-#endif

@@ -6,8 +6,7 @@
  *
  * Training and evaluation queue their work on the instance's stream. On the CPU it is done when
  * they return; elsewhere instance_score() waits for it. */
-#ifndef PSD_TRAINER_INSTANCE_H
-#define PSD_TRAINER_INSTANCE_H
+#pragma once
 
 #include "trainer/backend/probe.h"
 #include "trainer/graph/graph.h"
@@ -94,5 +93,3 @@ bool instance_loss_is_finite(const struct instance *instance);
 
 /* After instance_evaluate(): waits, and copies samples x classes logits to the host. */
 int instance_logits(struct instance *instance, float *logits, struct error *error);
-
-#endif

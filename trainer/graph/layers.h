@@ -1,7 +1,6 @@
 /* What a model builds its graph with. Tensors are numbers: a layer takes one and returns another.
  * Layers report no errors; graph_build() does, at the end. */
-#ifndef PSD_TRAINER_LAYERS_H
-#define PSD_TRAINER_LAYERS_H
+#pragma once
 
 #include "trainer/graph/graph.h"
 
@@ -66,5 +65,3 @@ int layer_concat(struct graph *graph, const int *parts, int count);
 
 /* Takes every stride-th row and column, and pads the channels with zeros on both sides. */
 int layer_subsample(struct graph *graph, int x, int stride, int channels);
-
-#endif

@@ -1,6 +1,5 @@
 /* The inside of a graph, shared by the files of this folder. */
-#ifndef PSD_TRAINER_NETWORK_H
-#define PSD_TRAINER_NETWORK_H
+#pragma once
 
 #include "trainer/graph/description.h"
 
@@ -43,5 +42,3 @@ struct graph {
     char scope[VARIABLE_NAME_BYTES];
     bool too_small, out_of_memory;
 };
-
-#endif

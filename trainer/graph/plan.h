@@ -1,7 +1,6 @@
 /* A plan is the list of calls that runs a graph at one batch size, and the place in an arena of
  * every buffer that they use. It holds no memory of the device itself. */
-#ifndef PSD_TRAINER_PLAN_H
-#define PSD_TRAINER_PLAN_H
+#pragma once
 
 #include "trainer/backend/backend.h"
 #include "trainer/graph/blocks.h"
@@ -59,5 +58,3 @@ void plan_destroy(struct plan *plan); /* accepts NULL */
 /* A quick lower bound of a plan's arena_bytes: that of its tensors alone. 0 when out of memory. */
 size_t plan_tensor_bytes(const struct graph *graph, struct device *device, int batch_size,
                          bool training);
-
-#endif

@@ -1,7 +1,6 @@
 /* A program queues the calls of a plan on a stream. Where the back end can record, a stretch of
  * calls that comes a second time is recorded, and replayed from then on. */
-#ifndef PSD_TRAINER_PROGRAM_H
-#define PSD_TRAINER_PROGRAM_H
+#pragma once
 
 #include "trainer/backend/probe.h"
 #include "trainer/graph/plan.h"
@@ -36,5 +35,3 @@ void program_free(struct program *program);
  * each call, or one for all that a recording holds. */
 void program_run(struct program *program, struct stream *stream, const struct addresses *addresses,
                  int first, int end, struct probe *probe);
-
-#endif

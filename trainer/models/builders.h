@@ -1,10 +1,7 @@
 /* One function for each family of models. */
-#ifndef PSD_TRAINER_BUILDERS_H
-#define PSD_TRAINER_BUILDERS_H
+#pragma once
 
 #include "trainer/graph/layers.h"
 
 graph_builder build_alexnet, build_cnn, build_googlenet, build_inception3, build_inception_resnet,
     build_lenet, build_resnet, build_resnet_cifar, build_vgg, build_vgg_cifar;
-
-#endif

@@ -1,6 +1,5 @@
 /* The table of models. A model is a short function that adds layers to a graph. */
-#ifndef PSD_TRAINER_MODEL_H
-#define PSD_TRAINER_MODEL_H
+#pragma once
 
 #include "trainer/graph/graph.h"
 
@@ -37,5 +36,3 @@ struct graph_options model_usual_options(const struct model *model);
  * small for it get an error that names the smallest size that works. */
 struct graph *model_build(const struct model *model, const struct graph_options *options,
                           struct error *error);
-
-#endif

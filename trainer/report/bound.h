@@ -1,6 +1,5 @@
 /* What bounded a run, from where its time went, and what to try. */
-#ifndef TRAINER_REPORT_BOUND_H
-#define TRAINER_REPORT_BOUND_H
+#pragma once
 
 #include "proto/base/text.h"
 
@@ -43,5 +42,3 @@ struct bound {
 
 /* `spent->seconds` is above 0. */
 struct bound bound_find(const struct time_spent *spent, const struct setting *setting);
-
-#endif

@@ -1,7 +1,6 @@
 /* The worker's two streams: results on stdout, the log on stderr, and below both, when stderr is a
  * terminal, one progress line that is redrawn in place. Any thread may call. */
-#ifndef TRAINER_REPORT_CONSOLE_H
-#define TRAINER_REPORT_CONSOLE_H
+#pragma once
 
 #include "proto/base/util.h"
 
@@ -16,5 +15,3 @@ void console_log(void *context, int level, const char *line);
 void console_progress(const char *label, double fraction, double seconds_left);
 
 void console_end_progress(void);
-
-#endif

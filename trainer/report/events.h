@@ -1,6 +1,5 @@
 /* An event file for TensorBoard, holding curves. */
-#ifndef TRAINER_REPORT_EVENTS_H
-#define TRAINER_REPORT_EVENTS_H
+#pragma once
 
 #include "proto/base/error.h"
 
@@ -16,5 +15,3 @@ int events_add(struct events *events, int64_t step, const char *tag, double valu
 
 /* Fails unless all that was added is stored. */
 int events_sync(struct events *events, struct error *error);
-
-#endif

@@ -1,7 +1,6 @@
 /* What a run tells: the log that tf_cnn_benchmarks users know, --json and --logdir. One thread at a
  * time calls it. */
-#ifndef TRAINER_REPORT_REPORT_H
-#define TRAINER_REPORT_REPORT_H
+#pragma once
 
 #include "proto/base/error.h"
 #include "proto/base/log.h"
@@ -67,5 +66,3 @@ json_t *report_text(const char *text);
 
 /* At the end: fails if any TensorBoard event is lost. */
 int report_check_events(struct report *report, struct error *error);
-
-#endif

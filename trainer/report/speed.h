@@ -1,6 +1,5 @@
 /* The three figures of a step line, as tf_cnn_benchmarks defines them, in constant memory. */
-#ifndef TRAINER_REPORT_SPEED_H
-#define TRAINER_REPORT_SPEED_H
+#pragma once
 
 #include <stdint.h>
 
@@ -26,5 +25,3 @@ void speed_add(struct speed *speed, int64_t images, double seconds);
 
 /* Zeros before the first step. */
 struct speed_figures speed_figures(const struct speed *speed);
-
-#endif

@@ -1,6 +1,5 @@
 /* The trainer's own tracks of --trace. libworker adds those of the exchange and the shards. */
-#ifndef TRAINER_REPORT_TIMELINE_H
-#define TRAINER_REPORT_TIMELINE_H
+#pragma once
 
 #include "trainer/backend/probe.h"
 
@@ -22,5 +21,3 @@ struct probe *timeline_host_probe(const struct timeline *timeline, const char *w
 
 /* Waits for the probe's last slice, and frees it. Accepts NULL. */
 void timeline_close_probe(struct probe *probe);
-
-#endif

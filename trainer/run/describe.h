@@ -1,6 +1,5 @@
 /* A run's settings, as the header of its log and as JSON. */
-#ifndef TRAINER_RUN_DESCRIBE_H
-#define TRAINER_RUN_DESCRIBE_H
+#pragma once
 
 #include "trainer/run/run.h"
 
@@ -10,5 +9,3 @@ void run_describe(struct run *run);
 
 /* Reports what bounded the run. */
 void run_conclude(struct run *run, const struct time_spent *spent);
-
-#endif

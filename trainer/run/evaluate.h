@@ -1,7 +1,6 @@
 /* Evaluation on the test set: during training, after it, of a file, or of a job that others train.
  */
-#ifndef TRAINER_RUN_EVALUATE_H
-#define TRAINER_RUN_EVALUATE_H
+#pragma once
 
 #include "trainer/run/run.h"
 
@@ -12,5 +11,3 @@ int run_evaluate_only(struct run *run, struct error *error); /* --eval */
 int run_evaluate_midway(struct run *run, struct team *team, const lw_token *token,
                         struct error *error);
 int run_evaluate_final(struct run *run, struct error *error);
-
-#endif

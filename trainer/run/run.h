@@ -1,6 +1,5 @@
 /* One run of `worker`, from its parts being ready to its last line of results. */
-#ifndef TRAINER_RUN_RUN_H
-#define TRAINER_RUN_RUN_H
+#pragma once
 
 #include "trainer/data/stalls.h"
 #include "trainer/report/report.h"
@@ -46,5 +45,3 @@ void run_trace(const struct run *run, const char *track, const char *name, uint6
 /* Logs the error and makes the exit status 1, for a failure after which the other results
  * are still worth having. */
 void run_fail_later(struct run *run, const struct error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* --save, and where the model goes when that fails. */
-#ifndef TRAINER_RUN_SAVE_H
-#define TRAINER_RUN_SAVE_H
+#pragma once
 
 #include "trainer/run/run.h"
 
@@ -11,5 +10,3 @@ int run_save(struct run *run, struct team *team, struct error *error);
  * leaves them with the shards and this fails, or it stores them elsewhere and the run fails later.
  */
 int run_save_last(struct run *run, struct error *error);
-
-#endif

@@ -1,7 +1,6 @@
 /* Which class of a saved model each class of the data is. Names decide. Where either side lacks
  * them, position does, and the log says so. */
-#ifndef TRAINER_TASK_CLASSES_H
-#define TRAINER_TASK_CLASSES_H
+#pragma once
 
 #include "trainer/data/dataset.h"
 
@@ -28,5 +27,3 @@ int classes_match_to_score(const struct saved_head *head, const struct dataset *
                            struct error *error);
 int classes_match_to_train(const struct saved_head *head, const struct class_names *data,
                            const struct log *log, int **places, struct error *error);
-
-#endif

@@ -1,7 +1,6 @@
 /* How a job trains: the flags, and for the rest a recipe that suits the model and the job's length.
  * Nothing here depends on this worker's batch or devices, so unequal workers agree on it. */
-#ifndef TRAINER_TASK_RECIPE_H
-#define TRAINER_TASK_RECIPE_H
+#pragma once
 
 #include "trainer/command/options.h"
 #include "trainer/data/dataset.h"
@@ -30,5 +29,3 @@ void recipe_choose(struct recipe *recipe, const struct options *options, const s
 double recipe_peak_rate(const struct recipe *recipe, const lw_token *token, int64_t batch);
 struct progress recipe_progress(const struct recipe *recipe, const lw_token *token, int64_t batch);
 double recipe_rate(const struct recipe *recipe, const lw_token *token, int64_t batch);
-
-#endif

@@ -1,7 +1,6 @@
 /* What a worker is to learn: the data, the model built for it, the values that it starts from, and
  * the recipe. */
-#ifndef TRAINER_TASK_TASK_H
-#define TRAINER_TASK_TASK_H
+#pragma once
 
 #include "trainer/task/classes.h"
 #include "trainer/task/recipe.h"
@@ -34,5 +33,3 @@ int task_batch_size(const struct task *task, bool on_cpu);
 
 /* The job as libworker needs it, but for this worker's batch. */
 lw_options task_job(const struct task *task);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * Patterns are shell wildcards with commas between them. A pattern matches a variable's whole name
  * or the part before one of its dots, so "layer4" stands for all that lies in it. */
-#ifndef TRAINER_TASK_WEIGHTS_H
-#define TRAINER_TASK_WEIGHTS_H
+#pragma once
 
 #include "proto/base/log.h"
 #include "proto/base/safetensors.h"
@@ -43,5 +42,3 @@ bool weights_saved_input(const struct safetensors *file, struct graph_options *o
  * the file lacks the graph's head, or `exclude` matches that. */
 bool weights_saved_head(const struct graph *graph, const struct safetensors *file,
                         const char *exclude, struct saved_head *head);
-
-#endif

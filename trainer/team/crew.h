@@ -1,7 +1,6 @@
 /* A fixed set of threads that all run one function at a time. Member 0 is the caller, and each
  * other member is always the same thread, which matters to OpenMP and to caches. */
-#ifndef TRAINER_TEAM_CREW_H
-#define TRAINER_TEAM_CREW_H
+#pragma once
 
 #include "proto/base/error.h"
 
@@ -14,5 +13,3 @@ void crew_destroy(struct crew *crew); /* accepts NULL */
 
 /* Returns when every member has, with the error of the first that failed. */
 int crew_run(struct crew *crew, crew_work work, void *context, struct error *error);
-
-#endif

@@ -1,6 +1,5 @@
 /* Chooses and opens a worker's devices, and the update method that suits them. */
-#ifndef TRAINER_TEAM_DEVICES_H
-#define TRAINER_TEAM_DEVICES_H
+#pragma once
 
 #include "trainer/command/options.h"
 
@@ -27,5 +26,3 @@ struct devices {
 int devices_open(struct devices *devices, const struct options *options, gpu_source gpus,
                  const struct log *log, struct error *error);
 void devices_close(struct devices *devices);
-
-#endif

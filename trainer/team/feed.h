@@ -1,7 +1,6 @@
 /* Brings a loader's batches to one device. A device on the host's memory reads them where they lie.
  * Any other has two buffers, so that the next batch is copied while this one is in use. */
-#ifndef TRAINER_TEAM_FEED_H
-#define TRAINER_TEAM_FEED_H
+#pragma once
 
 #include "trainer/data/loader.h"
 #include "trainer/graph/instance.h"
@@ -38,5 +37,3 @@ int feed_take(struct feed *feed, struct slice slice, struct device_batch *batch,
 int feed_copy_ahead(struct feed *feed, struct error *error);
 
 int64_t feed_wait_ns(const struct feed *feed);
-
-#endif

@@ -1,7 +1,6 @@
 /* A team is the devices that act as one worker: each has a thread, an instance of the model and its
  * input, and they share one update. One thread creates and drives it, and is its first device's. */
-#ifndef TRAINER_TEAM_TEAM_H
-#define TRAINER_TEAM_TEAM_H
+#pragma once
 
 #include "trainer/task/settings.h"
 #include "trainer/team/devices.h"
@@ -55,5 +54,3 @@ int team_evaluate(struct team *team, int part, int parts, struct score *score, s
 int64_t team_input_wait_ns(const struct team *team, enum data_split split);
 
 void score_add(struct score *sum, const struct score *score);
-
-#endif

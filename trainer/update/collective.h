@@ -1,6 +1,5 @@
 /* Sums and copies between the devices of one host. */
-#ifndef TRAINER_UPDATE_COLLECTIVE_H
-#define TRAINER_UPDATE_COLLECTIVE_H
+#pragma once
 
 #include "trainer/update/method.h"
 
@@ -26,5 +25,3 @@ void collective_share(struct update *update, int owner, struct place range, enum
 /* Between one device and the host. Nothing moves where the device works in that very memory. */
 void collective_upload(struct update *update, int device, struct place range);
 void collective_download(struct update *update, int device, struct place range, float *host);
-
-#endif

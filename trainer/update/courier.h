@@ -1,6 +1,5 @@
 /* A thread that takes buckets in turn, so that a device's own thread never waits for a copy. */
-#ifndef TRAINER_UPDATE_COURIER_H
-#define TRAINER_UPDATE_COURIER_H
+#pragma once
 
 #include "trainer/update/placement.h"
 
@@ -21,5 +20,3 @@ void courier_post(struct courier *courier, struct bucket bucket);
 
 /* Waits for every errand. After one has failed no other runs, and this reports it. */
 int courier_drain(struct courier *courier, struct error *error);
-
-#endif

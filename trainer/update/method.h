@@ -3,8 +3,7 @@
  * A method only queues work, for all devices at once: values travel on each device's `inbound`
  * stream and gradients on its `outbound` one. update.c orders those streams against the compute
  * streams, and calls each function from one thread at a time. */
-#ifndef TRAINER_UPDATE_METHOD_H
-#define TRAINER_UPDATE_METHOD_H
+#pragma once
 
 #include "trainer/report/timeline.h"
 #include "trainer/update/options.h"
@@ -99,5 +98,3 @@ float *replica_zeros(struct replica *replica, size_t count, struct error *error)
 
 /* Only once every device's forward pass is done. */
 bool update_losses_are_finite(const struct update *update);
-
-#endif

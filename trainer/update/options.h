@@ -1,6 +1,5 @@
 /* What an update is made for: its devices, its method and its job. */
-#ifndef TRAINER_UPDATE_OPTIONS_H
-#define TRAINER_UPDATE_OPTIONS_H
+#pragma once
 
 #include "trainer/backend/backend.h"
 #include "trainer/graph/graph.h"
@@ -50,5 +49,3 @@ struct update_options {
 
     bool will_store; /* the caller saves the final values before update_finish() */
 };
-
-#endif

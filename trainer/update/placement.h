@@ -1,7 +1,6 @@
 /* Where variables lie in a flat buffer of values or of gradients, and which of them are neighbours
  * that one copy or one pass can treat together. */
-#ifndef TRAINER_UPDATE_PLACEMENT_H
-#define TRAINER_UPDATE_PLACEMENT_H
+#pragma once
 
 #include "trainer/graph/graph.h"
 
@@ -53,5 +52,3 @@ bool placement_next(const struct placement *placement, struct range_walk *walk,
 
 /* One of `parts` nearly equal slices. Those of a short range may be empty. */
 struct place range_slice(struct place range, int part, int parts);
-
-#endif

@@ -1,7 +1,6 @@
 /* A job with no shard: its values and optimizer stay on the devices, and its tokens are counted out
  * here. The host never waits for an update; the devices' streams do. */
-#ifndef TRAINER_UPDATE_RESIDENT_H
-#define TRAINER_UPDATE_RESIDENT_H
+#pragma once
 
 #include "trainer/update/method.h"
 
@@ -9,5 +8,3 @@ extern const struct home resident_home;
 
 /* Queues the optimizer for a range on a device that holds its mean gradient. */
 void resident_apply(struct update *update, int device, struct place range);
-
-#endif

@@ -1,7 +1,6 @@
 /* Learning-rate schedules. A schedule is a pure function of the job's progress, so every worker
  * finds the same rate for a step, whenever it joined and however often the job was rolled back. */
-#ifndef TRAINER_UPDATE_SCHEDULE_H
-#define TRAINER_UPDATE_SCHEDULE_H
+#pragma once
 
 #include "proto/base/error.h"
 
@@ -37,5 +36,3 @@ int schedule_parse(struct schedule *schedule, const char *text, struct error *er
 
 /* The step's rate as a share of the peak rate. */
 double schedule_factor(const struct schedule *schedule, struct progress progress);
-
-#endif

@@ -1,12 +1,9 @@
 /* A job on shards, named or embedded: all of the trainer's calls to libworker. Devices copy
  * straight to and from its arenas, which are pinned for them, or compute in them. */
-#ifndef TRAINER_UPDATE_SHARDS_H
-#define TRAINER_UPDATE_SHARDS_H
+#pragma once
 
 #include "trainer/update/method.h"
 
 extern const struct home shards_home;
 
 int shards_finish(struct update *update, struct error *error);
-
-#endif

@@ -8,8 +8,7 @@
  * In a step each device's own thread calls update_set_samples(), then update_need_values() for
  * every bucket, then update_gradients_ready() for every bucket. The other calls come from one
  * thread, between steps, starting with update_losses_known(). Failures return -1. */
-#ifndef TRAINER_UPDATE_UPDATE_H
-#define TRAINER_UPDATE_UPDATE_H
+#pragma once
 
 #include "trainer/update/options.h"
 
@@ -70,5 +69,3 @@ int update_finish(struct update *update, struct error *error);
 
 /* Leaves without finishing. Returns lw_kept()'s sentence, or NULL if no shard keeps the values. */
 const char *update_abort(struct update *update);
-
-#endif

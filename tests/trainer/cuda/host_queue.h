@@ -1,8 +1,7 @@
 /* The CUDA back end's operations and kernels, run on the host. This is no stand-in for CUDA: the
  * kernels are the product's own functions, called thread by thread, and plain loops do what cuDNN
  * and cuBLAS are asked to do. It shows that the requests and our arithmetic are right, no more. */
-#ifndef PSD_TESTS_HOST_QUEUE_H
-#define PSD_TESTS_HOST_QUEUE_H
+#pragma once
 
 #include "trainer/backend/backend.h"
 
@@ -17,5 +16,3 @@ const struct backend *host_queue_backend(struct host_queue_settings settings);
 
 /* The name of a kernel that has not yet run in one of its formats, or NULL. */
 const char *host_queue_kernel_not_run(void);
-
-#endif

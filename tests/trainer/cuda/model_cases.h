@@ -1,6 +1,5 @@
 /* Whole training steps of a model on a back end, against the CPU back end in fp32. */
-#ifndef PSD_TESTS_MODEL_CASES_H
-#define PSD_TESTS_MODEL_CASES_H
+#pragma once
 
 #include "trainer/backend/backend.h"
 
@@ -22,5 +21,3 @@ struct model_case {
  * options->plain. Writes one line, and returns 0 or 1. */
 int model_case_run(const struct model_case *test, const struct backend *backend,
                    const struct device_options *options, int steps, FILE *report);
-
-#endif

@@ -1,6 +1,5 @@
 /* Streams, events, pinned copies and sums between two devices, as the update methods use them. */
-#ifndef PSD_TESTS_STREAM_CASE_H
-#define PSD_TESTS_STREAM_CASE_H
+#pragma once
 
 #include "trainer/backend/backend.h"
 
@@ -9,5 +8,3 @@
 /* The second device is number `peer_index`. Writes one line, and returns 0 or 1. */
 int stream_case_run(const struct backend *backend, const struct device_options *options,
                     int peer_index, FILE *report);
-
-#endif

@@ -1,6 +1,5 @@
 /* Small data sets written into the working directory, and ways to look at what they load as. */
-#ifndef PSD_TESTS_DATA_FIXTURES_H
-#define PSD_TESTS_DATA_FIXTURES_H
+#pragma once
 
 #include "tests/unit/testing.h"
 #include "trainer/data/loader.h"
@@ -42,5 +41,3 @@ int load_all(struct dataset *dataset, enum data_split split, int count, int *val
 
 /* The message with which loading the split's first epoch fails. */
 const char *load_failure(struct dataset *dataset, enum data_split split);
-
-#endif

@@ -1,7 +1,6 @@
 /* One list of cases for every back end. Each operation must agree with the plain fp32 CPU back end,
  * its gradients with finite differences, and it must keep to its buffers and to op.h. */
-#ifndef PSD_TESTS_OP_CASES_H
-#define PSD_TESTS_OP_CASES_H
+#pragma once
 
 #include "trainer/backend/backend.h"
 
@@ -16,5 +15,3 @@ int op_cases_run(const struct backend *backend, const struct device_options *opt
 struct op_case;
 int op_cases_run_these(const struct backend *backend, const struct device_options *options,
                        const struct op_case *cases, size_t count, FILE *report);
-
-#endif

@@ -1,6 +1,5 @@
 /* The parts of op_cases.h: the list, and one operation run on one device. */
-#ifndef PSD_TESTS_OP_TRIAL_H
-#define PSD_TESTS_OP_TRIAL_H
+#pragma once
 
 #include "proto/base/error.h"
 #include "trainer/backend/backend.h"
@@ -60,5 +59,3 @@ void *must_allocate(size_t count, size_t size);
 
 /* Between -1 and 1, and exact in bf16. */
 float random_value(uint64_t *state);
-
-#endif

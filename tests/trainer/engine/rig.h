@@ -1,6 +1,5 @@
 /* A model on a device in the host's memory, with its variables and a batch of noise. */
-#ifndef PSD_TESTS_RIG_H
-#define PSD_TESTS_RIG_H
+#pragma once
 
 #include "trainer/graph/instance.h"
 #include "trainer/models/model.h"
@@ -20,5 +19,3 @@ struct rig {
 int rig_open(struct rig *rig, struct graph *graph, struct device *device,
              const struct instance_options *options, struct error *error);
 void rig_close(struct rig *rig);
-
-#endif

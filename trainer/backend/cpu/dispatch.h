@@ -1,6 +1,5 @@
 /* Finds the kernel for an operation, and gives it its workspace and its type of activations. */
-#ifndef PSD_TRAINER_CPU_DISPATCH_H
-#define PSD_TRAINER_CPU_DISPATCH_H
+#pragma once
 
 #include "trainer/backend/backend.h"
 
@@ -10,5 +9,3 @@ struct prepared_op *dispatch_prepare(const struct device_options *options, const
 void dispatch_release(struct prepared_op *prepared);
 int dispatch_run(const struct prepared_op *prepared, const struct op_buffers *buffers,
                  bool backward, struct error *error);
-
-#endif

@@ -1,7 +1,6 @@
 /* How the CPU back end runs an operation. A kernel cuts its work into tasks whose results do not
  * depend on which thread takes them, so every run gives the same bits. */
-#ifndef PSD_TRAINER_CPU_KERNEL_H
-#define PSD_TRAINER_CPU_KERNEL_H
+#pragma once
 
 #include "proto/base/bf16.h"
 #include "proto/base/error.h"
@@ -101,5 +100,3 @@ static inline size_t pixel_count(struct shape shape)
 {
     return (size_t)shape.n * (size_t)shape.h * (size_t)shape.w;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* All that we use of oneDNN, the same for its versions 2 and 3. Its work runs on the team that
  * threads_use() has set, which must be the same when a convolution is made and when it runs. */
-#ifndef PSD_TRAINER_CPU_ONEDNN_H
-#define PSD_TRAINER_CPU_ONEDNN_H
+#pragma once
 
 #include "proto/base/error.h"
 #include "trainer/backend/op.h"
@@ -39,5 +38,3 @@ struct onednn_conv *onednn_conv_create(const struct op *op, enum conv_pass pass,
 void onednn_conv_destroy(struct onednn_conv *conv); /* accepts NULL */
 int onednn_conv_run(struct onednn_conv *conv, const void *x, const float *weight, const void *y,
                     void *workspace, struct error *error);
-
-#endif

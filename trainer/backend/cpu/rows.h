@@ -1,8 +1,7 @@
 /* Passes that treat each channel alike see a tensor as long rows of whole pixels, with their
  * per-channel numbers repeated to the length of a row. So one plain loop is vectorised well,
  * however few or odd the channels are. */
-#ifndef PSD_TRAINER_CPU_ROWS_H
-#define PSD_TRAINER_CPU_ROWS_H
+#pragma once
 
 #include "trainer/backend/cpu/kernel.h"
 
@@ -37,5 +36,3 @@ void rows_map(const struct job *job, const struct rows *rows, row_pass *pass);
 
 /* Leaves the totals of row.first at sums[c], and those of row.second at sums[channels + c]. */
 void rows_reduce(const struct job *job, const struct rows *rows, row_pass *pass);
-
-#endif

@@ -1,6 +1,5 @@
 /* The inner loops of winograd.c. simd.c is compiled once for each width of vector. */
-#ifndef PSD_TRAINER_CPU_SIMD_H
-#define PSD_TRAINER_CPU_SIMD_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -37,5 +36,3 @@ struct simd {
 };
 
 extern const struct simd simd_8, simd_16;
-
-#endif

@@ -1,6 +1,5 @@
 /* How winograd.c shares out its work. */
-#ifndef PSD_TRAINER_CPU_SPLIT_H
-#define PSD_TRAINER_CPU_SPLIT_H
+#pragma once
 
 #include "trainer/backend/cpu/kernel.h"
 
@@ -45,5 +44,3 @@ size_t split_shared_floats(const struct op *op, const struct split *split);
 /* Runs the tasks, with the split as job.context, and adds up the parts. */
 void split_run(const struct job *job, const struct split *split, job_task *task);
 struct split_task split_task(const struct job *job, size_t index);
-
-#endif

@@ -1,6 +1,5 @@
 /* Compute threads. They are OpenMP's, so that oneDNN and our own loops share one team. */
-#ifndef PSD_TRAINER_CPU_THREADS_H
-#define PSD_TRAINER_CPU_THREADS_H
+#pragma once
 
 #include <stddef.h>
 
@@ -10,5 +9,3 @@ void threads_use(int threads);
 /* Runs tasks 0 to count - 1, each on whichever thread is free; `thread` is below `threads`. */
 void threads_run(int threads, size_t count,
                  void (*task)(const void *context, size_t index, int thread), const void *context);
-
-#endif

@@ -1,6 +1,5 @@
 /* A convolution as the back end puts it to cuDNN. */
-#ifndef PSD_CUDA_CONV_PROBLEM_H
-#define PSD_CUDA_CONV_PROBLEM_H
+#pragma once
 
 #include "trainer/backend/op.h"
 
@@ -32,5 +31,3 @@ struct conv_problem conv_problem_of(const struct op *op, enum conv_pass pass, bo
 
 /* Whether the operation ever runs the pass. */
 bool conv_has_pass(const struct op *op, enum conv_pass pass);
-
-#endif

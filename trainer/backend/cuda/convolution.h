@@ -1,10 +1,7 @@
 /* Chooses among cuDNN's plans by running them, keeps the choice for equal problems, and runs it. */
-#ifndef TRAINER_BACKEND_CUDA_CONVOLUTION_H
-#define TRAINER_BACKEND_CUDA_CONVOLUTION_H
+#pragma once
 
 #include "trainer/backend/cuda/device.h"
 
 /* Frees what convolution_prepare() has made for this GPU. */
 void convolutions_free(struct gpu *gpu);
-
-#endif

@@ -1,7 +1,6 @@
 /* A GPU, as the files that call CUDA share them. Functions without a comment are
  * entries of the table in backend.h. */
-#ifndef PSD_CUDA_DEVICE_H
-#define PSD_CUDA_DEVICE_H
+#pragma once
 
 #include "trainer/backend/cuda/plan.h"
 #include "trainer/backend/cuda/queue.h"
@@ -46,5 +45,3 @@ void *gpu_allocate(struct device *device, size_t bytes, struct error *error);
 void gpu_free(struct device *device, void *memory);
 int gpu_pin(struct device *device, void *memory, size_t bytes, struct error *error);
 void gpu_unpin(struct device *device, void *memory);
-
-#endif

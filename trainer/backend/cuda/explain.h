@@ -1,6 +1,5 @@
 /* Sentences for a GPU that cannot be had. `visible` is CUDA_VISIBLE_DEVICES, or NULL. */
-#ifndef PSD_CUDA_EXPLAIN_H
-#define PSD_CUDA_EXPLAIN_H
+#pragma once
 
 #include "proto/base/error.h"
 
@@ -23,5 +22,3 @@ int check_gpu_support(const struct gpu_support *gpu, struct error *error);
 
 /* 0 if there is a GPU of that number among `count`. */
 int check_gpu_index(int index, int count, const char *visible, struct error *error);
-
-#endif

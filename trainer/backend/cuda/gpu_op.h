@@ -1,6 +1,5 @@
 /* A prepared operation, and what the files that queue its passes share. */
-#ifndef TRAINER_BACKEND_CUDA_GPU_OP_H
-#define TRAINER_BACKEND_CUDA_GPU_OP_H
+#pragma once
 
 #include "proto/base/error.h"
 #include "trainer/backend/cuda/queue.h"
@@ -45,5 +44,3 @@ static inline size_t array_bytes(const struct gpu_op *op, struct shape shape)
 typedef int gpu_op_prepare(struct gpu_op *op, struct op_needs *needs, struct error *error);
 typedef void gpu_op_pass(struct stream *stream, const struct gpu_op *op,
                          const struct op_buffers *buffers);
-
-#endif

@@ -1,6 +1,5 @@
 /* The operations of op.h, each as a few kernels and library calls. */
-#ifndef PSD_CUDA_OPS_H
-#define PSD_CUDA_OPS_H
+#pragma once
 
 #include "proto/base/error.h"
 #include "trainer/backend/cuda/queue.h"
@@ -15,5 +14,3 @@ void gpu_backward(struct stream *stream, struct prepared_op *prepared,
                   const struct op_buffers *buffers);
 void gpu_sum(struct stream *stream, const struct weighted_sum *sum);
 void gpu_optimize(struct stream *stream, const struct rule_pass *pass);
-
-#endif

@@ -1,6 +1,5 @@
 /* OP_AFFINE and OP_BATCH_NORM, from the kernels of kernels/channelwise.h. */
-#ifndef TRAINER_BACKEND_CUDA_OPS_CHANNELWISE_H
-#define TRAINER_BACKEND_CUDA_OPS_CHANNELWISE_H
+#pragma once
 
 #include "trainer/backend/cuda/gpu_op.h"
 
@@ -10,5 +9,3 @@ gpu_op_pass gpu_affine_forward, gpu_norm_forward, gpu_channelwise_backward;
 /* to += from, for two arrays of activations. */
 void queue_add(struct stream *stream, const struct gpu_op *op, struct shape shape, void *to,
                const void *from);
-
-#endif

@@ -1,7 +1,6 @@
 /* cuDNN execution plans for one pass of one convolution, through the backend API.
  * Planning touches no GPU: it works from a handle or from the mere description of a device. */
-#ifndef PSD_CUDA_PLAN_H
-#define PSD_CUDA_PLAN_H
+#pragma once
 
 #include "proto/base/error.h"
 #include "trainer/backend/cuda/conv_problem.h"
@@ -69,5 +68,3 @@ int plan_bind(const struct conv_buffers *buffers, cudnnBackendDescriptor_t *pack
 
 /* 0 for success; else -1, with cuDNN's own account of what `what` ran into. */
 int check_cudnn(cudnnStatus_t status, const char *what, struct error *error);
-
-#endif

@@ -1,7 +1,6 @@
 /* All that the operations (ops*.c) ask of a GPU. They know nothing else of CUDA, so the tests run
  * them on the host, with loops in the place of these functions. Failures stick to the device. */
-#ifndef PSD_CUDA_QUEUE_H
-#define PSD_CUDA_QUEUE_H
+#pragma once
 
 #include "trainer/backend/cuda/conv_problem.h"
 #include "trainer/backend/cuda/kernels/list.h"
@@ -54,5 +53,3 @@ struct convolution *convolution_prepare(struct device *device, const struct conv
 
 void queue_convolution(struct stream *stream, struct convolution *convolution,
                        const struct conv_buffers *buffers);
-
-#endif

@@ -1,6 +1,5 @@
 /* Streams and events, the work that needs no library, and recordings as CUDA graphs. */
-#ifndef TRAINER_BACKEND_CUDA_STREAM_H
-#define TRAINER_BACKEND_CUDA_STREAM_H
+#pragma once
 
 #include "trainer/backend/cuda/device.h"
 
@@ -42,5 +41,3 @@ bool record_begin(struct stream *stream);
 struct recording *record_end(struct stream *stream);
 void recording_replay(struct stream *stream, struct recording *recording);
 void recording_destroy(struct recording *recording);
-
-#endif

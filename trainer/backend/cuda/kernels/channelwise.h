@@ -3,8 +3,7 @@
  * These are bound by memory, so each tensor is read as seldom as it can be: once for the sums and
  * once for the result. The ReLU leaves one bit for each element, which spares backward reading y.
  * Sums go through fixed partial sums and no atomics, so they are the same from run to run. */
-#ifndef PSD_CUDA_KERNELS_CHANNELWISE_H
-#define PSD_CUDA_KERNELS_CHANNELWISE_H
+#pragma once
 
 #include "trainer/backend/cuda/kernels/thread.h"
 
@@ -347,5 +346,3 @@ KERNEL_CODE void unscale_body(const struct unscale_args *a, struct thread t, str
         }
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Kernels that move elements into another order or type, with a thread for each group written. */
-#ifndef PSD_CUDA_KERNELS_LAYOUT_H
-#define PSD_CUDA_KERNELS_LAYOUT_H
+#pragma once
 
 #include "trainer/backend/cuda/kernels/thread.h"
 
@@ -185,5 +184,3 @@ KERNEL_CODE void unplace_body(const struct place_args *a, struct thread t, struc
         dy = load_group(a->from, group_at(a->out, p.n, h, w, source, f), f);
     copy_group(a->to, at, dy, f);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The list of kernels, from which kernels.cu makes GPU functions and the tests make host loops. */
-#ifndef PSD_CUDA_KERNELS_LIST_H
-#define PSD_CUDA_KERNELS_LIST_H
+#pragma once
 
 #include "trainer/backend/cuda/kernels/channelwise.h"
 #include "trainer/backend/cuda/kernels/layout.h"
@@ -55,6 +54,4 @@ const void *kernel_function(enum kernel kernel, struct format format);
 
 #ifdef __cplusplus
 }
-#endif
-
 #endif

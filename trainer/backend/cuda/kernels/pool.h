@@ -1,7 +1,6 @@
 /* Pooling, with a thread for each group of the result. Backward gathers from the windows that
  * cover a place, so it needs neither atomics nor a cleared dx. */
-#ifndef PSD_CUDA_KERNELS_POOL_H
-#define PSD_CUDA_KERNELS_POOL_H
+#pragma once
 
 #include "trainer/backend/cuda/kernels/thread.h"
 
@@ -171,5 +170,3 @@ KERNEL_CODE void average_unpool_body(const struct pool_args *a, struct thread t,
     }
     store_group(a->to, at, sum, f);
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* What a kernel is made of. Each is one function that does one thread's share of one phase, with a
  * barrier between phases, and uses nothing else of CUDA. So it also compiles as plain C, and the
  * tests run it on the host thread by thread, with the launch's real geometry. */
-#ifndef PSD_CUDA_KERNELS_THREAD_H
-#define PSD_CUDA_KERNELS_THREAD_H
+#pragma once
 
 #include "trainer/backend/op_math.h"
 
@@ -167,5 +166,3 @@ KERNEL_CODE uint32_t group_at(struct shape shape, int n, int h, int w, int group
 {
     return (((uint32_t)n * shape.h + h) * shape.w + w) * (shape.c / f.lanes) + group;
 }
-
-#endif

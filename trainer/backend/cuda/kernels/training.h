@@ -1,6 +1,5 @@
 /* Dropout, the loss, sums of gradients and the optimizer. */
-#ifndef PSD_CUDA_KERNELS_TRAINING_H
-#define PSD_CUDA_KERNELS_TRAINING_H
+#pragma once
 
 #include "trainer/backend/backend.h"
 #include "trainer/backend/cuda/kernels/thread.h"
@@ -147,5 +146,3 @@ KERNEL_CODE void optimize_body(const struct rule_pass *a, struct thread t, struc
     if (a->second)
         a->second[at] = second;
 }
-
-#endif
