@@ -10,12 +10,13 @@ Usage: deploy/setup.sh [build|deb|demo|gpu|test|lint|bench|packages]
   deb       build, and what deploy/debian/build.sh packages it with
   demo      build, and Fashion-MNIST
   gpu       demo, and what deploy/gpu-check builds its tests with
-  test      demo, and a Python environment with pytest and PyTorch (about 6 GB)
+  test      demo, a Python environment with pytest and PyTorch, and two models (about 7 GB)
   lint      test, and the linters
   bench     test, and a Python environment with TensorFlow (about 2 GB)
   packages  test, and what tests/packages/run.sh makes and checks chroots with
 
-Python environments go under ${XDG_CACHE_HOME:-~/.cache}/psd. The CUDA toolkit is never installed.
+Python environments and models go under ${XDG_CACHE_HOME:-~/.cache}/psd.
+The CUDA toolkit is never installed.
 END
 }
 
@@ -97,6 +98,19 @@ END
     "$python" -m pip install --quiet --disable-pip-version-check --no-compile -r "$2" >&2
 }
 
+# The tests run where there is no network.
+fetch_models() {
+    local model
+    for model; do
+        [[ ! -e $cache/models/${model/\//--}.fetched ]] || continue
+        say "fetching $model from Hugging Face into $cache/models"
+        "$cache/venv/bin/hf" download --quiet --cache-dir "$cache/models" "$model" \
+            --include model.safetensors --include 'config.json' --include 'tokenizer*' \
+            --include generation_config.json >/dev/null
+        touch "$cache/models/${model/\//--}.fetched"
+    done
+}
+
 purpose=${1:-build}
 (($# <= 1)) || purpose=wrong
 case $purpose in
@@ -119,6 +133,7 @@ esac
 
 if [[ $purpose == @(test|lint|bench|packages) ]]; then
     install_python "$cache/venv" "$root/tests/requirements.txt"
+    fetch_models timm/resnet18.a1_in1k distilbert/distilgpt2
 fi
 if [[ $purpose == bench ]]; then
     install_python "$cache/venv-tensorflow" "$root/tests/bench/requirements.txt"

@@ -17,7 +17,7 @@ endforeach
 
 optimizer_lib = static_library(
   'optimizer',
-  'optimizer.c',
+  'variants.c',
   schema[1],
   objects: optimizer_objects,
   dependencies: base_dep,

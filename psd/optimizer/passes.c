@@ -3,12 +3,11 @@
  * Each loop is written once, over `const` switches, and inlined for every setting of them, so none
  * is tested inside it. A tail is padded to a whole vector and takes the same loop. Together with
  * -ffp-contract=off, that gives an element the same bits at any place and any vector width. */
-#include "psd/optimizer/passes.h"
-
 #include <math.h>
 
 #include "proto/base/bf16.h"
 #include "proto/base/util.h"
+#include "psd/optimizer/optimizer.h"
 #include "psd/optimizer/vector.h"
 
 enum {

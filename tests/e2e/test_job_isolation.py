@@ -7,6 +7,7 @@ import signal
 import sys
 
 import pytest
+from safetensors import safe_open
 
 import libworker
 from harness import ROOT, counting, psctl, wait_until
@@ -120,7 +121,6 @@ def test_jobs_share_max_memory(processes):
         first.next_step()
         counting.push_ones(first, 1)
         assert (first.next_step().joins, values(first, 1)) == (1, {-1})
-    psctl.exported(processes, "--job", "first", "--ps", shards.servers)
     with join(shards.servers, shapes, job="second") as second:
         assert second.next_step().step == 0
 
@@ -132,8 +132,11 @@ def test_a_released_folder_is_the_default_job_and_takes_others(processes, tmp_pa
         count(worker, 2)
         assert worker.next_step() is None
     listing = processes.run("psctl", "jobs", "--json", "--ps", shards.servers).stdout
-    steps = {job["name"]: job["checkpoint_step"] for job in json.loads(listing)["jobs"]}
-    assert steps == {"default": 3, "new": 2}
+    assert [job["name"] for job in json.loads(listing)["jobs"]] == ["default", "new"]
+    for name, step in (("default", "3"), ("new", "2")):
+        processes.run("psctl", "export", "out", "--job", name, "--from", "saved")
+        with safe_open(tmp_path / "out", "numpy") as exported:
+            assert exported.metadata()["step"] == step
 
 
 def test_a_signal_checkpoints_every_job(processes):

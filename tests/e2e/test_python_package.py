@@ -34,6 +34,8 @@ def test_the_binding_matches_the_header(processes, tmp_path):
         struct = getattr(_native, f"{name.title()}Struct")
         facts = [f"sizeof(lw_{name}) == {ctypes.sizeof(struct)}"]
         for field, kind in struct._fields_:
+            if field == "reserved":  # in C, a union of that and the members before it
+                continue
             facts.append(f"offsetof(lw_{name}, {field}) == {getattr(struct, field).offset}")
             facts.append(f"sizeof(((lw_{name} *)0)->{field}) == {ctypes.sizeof(kind)}")
         lines += [f'_Static_assert({fact}, "{fact}");' for fact in facts]

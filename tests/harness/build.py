@@ -22,6 +22,11 @@ _PROGRAMS = {
 os.environ["LIBWORKER_LIBRARY"] = str(BUILD / "libworker/libworker.so")
 os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT / "libworker/python"), str(ROOT / "tests")])
 
+# deploy/setup.sh has fetched the pretrained models.
+_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+os.environ.setdefault("HF_HUB_CACHE", str(_cache / "psd/models"))
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 # The secret and the default checkpoints stay out of the real home folder. Children share these.
 if "PSD_TEST_HOME" not in os.environ:
     _home = os.environ["PSD_TEST_HOME"] = tempfile.mkdtemp(prefix="psd-home-")

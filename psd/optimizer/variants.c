@@ -1,8 +1,9 @@
-#include "psd/optimizer/optimizer.h"
-
+/* Chooses among the variants that passes.c defines, one for each time that it is compiled. */
 #include <string.h>
 
-#include "psd/optimizer/passes.h"
+#include "psd/optimizer/optimizer.h"
+
+extern const struct kernels kernels_portable, kernels_avx2, kernels_avx512;
 
 const struct kernels *kernels_named(const char *name)
 {
