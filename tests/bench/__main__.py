@@ -99,6 +99,12 @@ def parse_arguments() -> argparse.Namespace:
         metavar="TEXT",
         help="--psd-flags='--threads 2'",
     )
+    add(
+        "--beside",
+        type=lambda text: Path(text).resolve(),
+        metavar="BUILD",
+        help="in loopback, also run psd as built there, as from an earlier commit",
+    )
     return parser.parse_intermixed_args()
 
 
@@ -128,6 +134,7 @@ def main() -> None:
                     chosen.models,
                     tensorflow,
                     chosen.psd_flags,
+                    chosen.beside,
                 )
             )
 

@@ -14,7 +14,7 @@ from typing import Any
 from unittest import mock
 
 from bench.models import Model
-from harness import Host, Process, Processes, Shards, program, wait_until
+from harness import BUILD, Host, Process, Processes, Shards, program, wait_until
 
 UNTIMED_STEPS = 3
 DEADLINE_S = 900
@@ -30,6 +30,7 @@ class Job:
     workers: Sequence[Host | None]
     shards: Sequence[Host | None]
     psd_flags: Sequence[str] = ()
+    build: Path = BUILD
 
     @property
     def steps(self) -> int:
@@ -91,6 +92,7 @@ def collect(workers: Sequence[Process], others: Sequence[Process] = ()) -> Resul
 
 def start_shards(processes: Processes, job: Job, *flags: object) -> Shards:
     hosts = [host for host in job.shards if host]
+    processes.build = job.build
     return processes.shards(len(job.shards), *flags, *job.psd_flags, hosts=hosts)
 
 
@@ -98,7 +100,7 @@ def start_worker(
     processes: Processes, job: Job, shards: Shards, rank: int, *flags: object
 ) -> Process:
     return processes.start(
-        program("tests/bench/bench_worker"),
+        program("tests/bench/bench_worker", job.build),
         *_common_flags(processes, job, rank),
         *("--ps", shards.servers, "--transport", "tcp", *flags),
         host=job.workers[rank],

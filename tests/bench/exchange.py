@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from bench import contenders
-from bench.contenders import Job
+from bench.contenders import Job, Result
 from bench.models import Model, emulated_resnet50
 from bench.session import (
     Figures,
@@ -36,22 +37,33 @@ def loopback(session: Session) -> None:
             + speedup(figures, "psd-bf16", "gloo", None)
             + speedup(figures, "psd-shared", "gloo", 3)
             + speedup(figures, "psd-shared", "floor-shared", None)
+            + [it for name in figures for it in speedup(figures, name, f"{name}, beside", None)]
         )
 
 
 def _loopback_figures(session: Session, job: Job) -> Figures:
     short = dataclasses.replace(job, timed_steps=min(job.timed_steps, 50))
-    runs = {
-        "psd-tcp": lambda: contenders.psd(job).median_ms,
+    ours: dict[str, Callable[[Job], Result]] = {
+        "psd-tcp": contenders.psd,
+        "psd-bf16": lambda job: contenders.psd(job, "--wire", "bf16"),
+        "psd-shared": contenders.psd_shared,
+    }
+
+    def step_ms(name: str, build: Path) -> float:
+        return ours[name](dataclasses.replace(job, build=build)).median_ms
+
+    runs: dict[str, Callable[[], float]] = {
+        **{name: functools.partial(step_ms, name, job.build) for name in ours},
         "floor-tcp": lambda: contenders.floor(job).median_ms,
-        "psd-bf16": lambda: contenders.psd(job, "--wire", "bf16").median_ms,
         "gloo": lambda: contenders.gloo(job).median_ms,
-        "psd-shared": lambda: contenders.psd_shared(job).median_ms,
         "floor-shared": lambda: contenders.floor(job, "--shared").median_ms,
     }
     if session.tensorflow:
         runs["tensorflow"] = lambda: contenders.tensorflow(short).median_ms
-    return session.take_turns(session.chosen(runs))
+    runs = session.chosen(runs)
+    if other := session.beside:
+        runs |= {f"{it}, beside": functools.partial(step_ms, it, other) for it in ours if it in runs}
+    return session.take_turns(runs)
 
 
 def _on_gigabit(session: Session, job: Job, bf16: bool) -> Figures:

@@ -4,6 +4,7 @@ import dataclasses
 import statistics
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from bench.contenders import Job
 from bench.models import Model
@@ -21,6 +22,7 @@ class Session:
     models: Sequence[str]
     tensorflow: bool
     psd_flags: Sequence[str]
+    beside: Path | None = None
 
     def job(self, model: Model, steps: int, workers: Sequence[Host], shards: Sequence[Host]) -> Job:
         return Job(model, self.steps or steps, workers, shards, self.psd_flags)
