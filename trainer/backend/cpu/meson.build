@@ -23,6 +23,7 @@ cpu_lib = static_library(
     'library_ops.c',
     'norm.c',
     'onednn.c',
+    'patches.c',
     'pool.c',
     'rows.c',
     'samples.c',

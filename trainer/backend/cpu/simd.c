@@ -232,6 +232,7 @@ static void to_filter_gradient(float *const *pixels, const float *planes, size_t
 }
 
 const struct simd TABLE = {
+    .lanes = LANES,
     .multiply = multiply,
     .from_input = from_input,
     .from_filter = from_filter,

@@ -1,8 +1,10 @@
-/* The inner loops of winograd.c. simd.c is compiled once for each width of vector. */
+/* The inner loops of our own convolutions. simd.c is compiled once for each width of vector. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
+
+#include "trainer/backend/cpu/onednn.h"
 
 #define PANEL 16 /* columns that are multiplied together; all widths are multiples of it */
 
@@ -25,6 +27,7 @@ typedef void to_planes_fn(const float *const *pixels, float *planes, size_t plan
 typedef void from_planes_fn(float *const *pixels, const float *planes, size_t plane, size_t width);
 
 struct simd {
+    int lanes;
     void (*multiply)(const struct product *product);
 
     to_planes_fn *from_input;           /* 6x6 */
@@ -36,3 +39,13 @@ struct simd {
 };
 
 extern const struct simd simd_8, simd_16;
+
+/* The widest that runs here, or NULL. It follows oneDNN, so that ONEDNN_MAX_CPU_ISA limits both. */
+static inline const struct simd *simd_best(void)
+{
+#ifdef __x86_64__
+    if (onednn_has(ISA_AVX2))
+        return onednn_has(ISA_AVX512) ? &simd_16 : &simd_8;
+#endif
+    return NULL;
+}

@@ -1,4 +1,4 @@
-/* How winograd.c shares out its work. */
+/* How our own convolutions share out their work. */
 #pragma once
 
 #include "trainer/backend/cpu/kernel.h"

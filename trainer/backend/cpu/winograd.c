@@ -1,7 +1,6 @@
 /* 3x3 convolutions of stride 1 by Winograd's method, with a quarter of the multiplications. Each
  * tile of 4x4 outputs becomes 36 points, and each point one matrix product over the channels. A
  * task takes a few tiles all the way through, so the transformed data stays in the cache. */
-#include "trainer/backend/cpu/onednn.h"
 #include "trainer/backend/cpu/simd.h"
 #include "trainer/backend/cpu/split.h"
 
@@ -283,21 +282,11 @@ static struct space direction_space(const struct cpu_op *self, bool turned)
                           max_u64(tiles, TAPS * (inputs + 1) * PANEL)};
 }
 
-/* It follows oneDNN, so that ONEDNN_MAX_CPU_ISA limits both. */
-static const struct simd *widest_simd(void)
-{
-#ifdef __x86_64__
-    if (onednn_has(ISA_AVX2))
-        return onednn_has(ISA_AVX512) ? &simd_16 : &simd_8;
-#endif
-    return NULL;
-}
-
 static bool winograd_prepare(struct cpu_op *self)
 {
     const struct op *op = &self->op;
     const struct window *window = &op->window;
-    self->state = (void *)widest_simd();
+    self->state = (void *)simd_best();
     if (!self->state || window->h != 3 || window->w != 3 || window->stride != 1 ||
         window->pad_h > 2 || window->pad_w > 2 || op->in.c % PANEL != 0 || op->out.c % PANEL != 0)
         return false;
