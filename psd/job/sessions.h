@@ -39,7 +39,7 @@ struct sessions {
 
 /* The loop may end its own session, and no other. */
 #define EACH_SESSION(session, sessions)                                                            \
-    for (struct session *session = TAILQ_FIRST(&(sessions)->open), *next_##session;                \
+    for (struct session * (session) = TAILQ_FIRST(&(sessions)->open), *next_##session;             \
          (next_##session = (session) ? TAILQ_NEXT(session, link) : NULL), (session);               \
          (session) = next_##session)
 

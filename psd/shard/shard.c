@@ -30,7 +30,7 @@ struct shard {
 };
 
 #define EACH_ENTRY(entry, shard)                                                                   \
-    for (struct entry *entry = (shard)->jobs; (entry) < (shard)->jobs + (shard)->job_count;        \
+    for (struct entry * (entry) = (shard)->jobs; (entry) < (shard)->jobs + (shard)->job_count;     \
          (entry)++)
 
 /* ---- The end of the process */

@@ -62,7 +62,9 @@ def _loopback_figures(session: Session, job: Job) -> Figures:
         runs["tensorflow"] = lambda: contenders.tensorflow(short).median_ms
     runs = session.chosen(runs)
     if other := session.beside:
-        runs |= {f"{it}, beside": functools.partial(step_ms, it, other) for it in ours if it in runs}
+        runs |= {
+            f"{it}, beside": functools.partial(step_ms, it, other) for it in ours if it in runs
+        }
     return session.take_turns(runs)
 
 

@@ -55,7 +55,9 @@ def test_eight_jobs_give_their_own_bits_while_one_is_killed_and_one_frozen(proce
     runs[FROZEN].thaw()
     assert digest(runs[FROZEN]) == alone[FROZEN]
     assert digest(fit(processes, shards.servers, KILLED)) == alone[KILLED]
-    evictions = [line for shard in shards for line in shard.stderr.splitlines() if "evicted" in line]
+    evictions = [
+        line for shard in shards for line in shard.stderr.splitlines() if "evicted" in line
+    ]
     assert all(f"[job {KILLED}] " in line for line in evictions)
 
 
@@ -99,9 +101,11 @@ def test_a_job_that_cannot_be_stored_holds_up_no_other(processes, tmp_path):
     shards = processes.shards(2, "--checkpoint-dir", "saved")
     (tmp_path / "saved/jobs").mkdir()
     (tmp_path / "saved/jobs/bad").touch()
-    with pytest.raises(libworker.UnstoredError), join(shards.servers, job="bad", steps=2) as worker:
+    with contextlib.closing(join(shards.servers, job="bad", steps=2)) as worker:
         count(worker, 2)
         assert worker.next_step() is None
+        with pytest.raises(libworker.UnstoredError):
+            worker.finish()
     with join(shards.servers, job="good", steps=3) as worker:
         count(worker, 3)
         assert worker.next_step() is None

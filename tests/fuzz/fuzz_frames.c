@@ -58,10 +58,10 @@ static void pour(struct channel *channel, const uint8_t *bytes, size_t size, siz
 {
     while (size > 0 && !channel->closed) {
         struct spans room = channel_input(channel);
-        struct iovec input = room.count ? *room.parts : (struct iovec){0};
-        size_t count = min_u64(min_u64(input.iov_len, piece), size);
-        if (count == 0)
+        if (room.count == 0)
             abort(); /* an open channel that will not read */
+        struct iovec input = *room.parts;
+        size_t count = min_u64(min_u64(input.iov_len, piece), size);
         memcpy(input.iov_base, bytes, count);
         channel_received(channel, count);
         bytes += count;

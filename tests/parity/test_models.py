@@ -23,8 +23,8 @@ STD = torch.tensor([0.229, 0.224, 0.225])
 CLASSES = 12
 SMOOTHING = 0.1
 
-# Batch, channels, image size, and the largest relative error of a gradient. Where a max pool has two
-# nearly equal inputs, rounding may pick either, and that moves the gradients by up to a percent.
+# Batch, channels, image size, and the largest relative error of a gradient. Where a max pool has
+# two nearly equal inputs, rounding may pick either, and that moves the gradients by up to a percent.
 MODELS = {
     "cnn": (5, 1, 28, 1e-3),
     "lenet": (5, 3, 30, 1e-3),
@@ -96,9 +96,9 @@ def uneven_norms(model):
 
 
 class ClearOfZero(TorchFunctionMode):
-    """A ReLU whose input is nearly zero opens on one side and stays shut on the other, which moves a
-    deep network's gradients by several percent. So this shifts the bias before each ReLU a little,
-    until zero lies in a wide gap among each channel's inputs."""
+    """A ReLU whose input is nearly zero opens on one side and stays shut on the other, which moves
+    a deep network's gradients by several percent. So this shifts the bias before each ReLU a
+    little, until zero lies in a wide gap among each channel's inputs."""
 
     bias = None
 

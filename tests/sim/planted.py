@@ -109,7 +109,9 @@ BUGS = (
 
 
 def first_failure(tree: Path) -> str | None:
-    subprocess.run(["ninja", "-C", tree / "build", "tests/sim/sim"], check=True, capture_output=True)
+    subprocess.run(
+        ["ninja", "-C", tree / "build", "tests/sim/sim"], check=True, capture_output=True
+    )
     command = [str(tree / "build/tests/sim/sim"), "1", SEEDS]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     said = re.search(r"^seed \d+\b.*", run.stderr, re.M)
@@ -122,7 +124,9 @@ def main() -> int:
         tree = Path(folder, "psd")
         shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".git", "build", "build-*"))
         options = ["-Dtests=true", "-Dtrainer=disabled", "-Dcuda=disabled"]
-        subprocess.run(["meson", "setup", "build", *options], cwd=tree, check=True, capture_output=True)
+        subprocess.run(
+            ["meson", "setup", "build", *options], cwd=tree, check=True, capture_output=True
+        )
         if failure := first_failure(tree):
             sys.exit(f"the cores fail as they are: {failure}")
         for bug in BUGS:
