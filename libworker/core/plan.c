@@ -318,10 +318,11 @@ static bool compare_with_held(struct survey *survey, bool *same_terms)
         return WAIT(survey, "the job's own workers, which may be coming back, since %s",
                     change->text);
     return differs &&
-           REFUSE(survey, "this worker differs from the job on the shards: %s. Match that job, %s",
+           REFUSE(survey,
+                  "this worker differs from the job on the shards: %s. Match that job, %s"
+                  "or name another with --job",
                   difference.text,
-                  live ? "which has live workers, or use other shards"
-                       : "or discard it with --restart");
+                  live ? "which has live workers, " : "discard it with --restart, ");
 }
 
 static bool compare_with_stored(struct survey *survey, const struct view *view)
@@ -332,8 +333,8 @@ static bool compare_with_stored(struct survey *survey, const struct view *view)
                    spec_compare_model(&survey->plan->spec, stored.spec, &difference) < 0;
     spec_free(&stored);
     return differs && REFUSE(survey,
-                             "the checkpoints of %s are of another model: %s. Give psd another "
-                             "--checkpoint-dir, " RESTART_ADVICE,
+                             "the checkpoints of %s are of another model: %s. Name another job "
+                             "with --job, " RESTART_ADVICE,
                              view->address, difference.text);
 }
 
