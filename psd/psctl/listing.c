@@ -12,12 +12,14 @@ static json_t *describe_job(const struct console *console, const char *name)
     static const Pb__ShardReport nothing = PB__SHARD_REPORT__INIT;
     const Pb__ShardReport *reports[MAX_SHARDS];
     bool held = jobs_is_held(console, name);
+    bool has_files = false;
     uint64_t holders = 0, workers = 0, memory_bytes = 0;
     for (uint32_t i = 0; i < console->shards.count; i++) {
         const Pb__ShardReport *job = jobs_find(&console->terminals[i], name);
         reports[i] = job ? job : console->terminals[i].list ? &nothing : NULL;
         holders += job && (!held || job->phase != PB__PHASE__EMPTY);
         workers = max_u64(workers, job ? job->worker_count : 0);
+        has_files |= job && job->has_files;
         memory_bytes += job ? job->memory_bytes : 0;
     }
     json_t *job = status_of(console, name, reports);
@@ -25,6 +27,7 @@ static json_t *describe_job(const struct console *console, const char *name)
     json_object_set_new(job, "worker_count", json_integer((json_int_t)workers));
     json_object_set_new(job, "shard_count", json_integer((json_int_t)holders));
     json_object_set_new(job, "memory_bytes", json_integer((json_int_t)memory_bytes));
+    json_object_set_new(job, "has_files", json_boolean(has_files));
     if (!held && console_check(console, &(struct error){0}) == 0)
         json_object_set_new(job, "state", json_string("idle"));
     return job;
@@ -61,7 +64,10 @@ static void print_table(const json_t *jobs, uint32_t shards)
         printf("%s%*s  %-21s", name, width - count_characters(name), "", string_at(job, "state"));
         print_cell(job, "step", string_at(job, "job"));
         print_cell(job, "steps", true);
-        print_cell(job, "checkpoint_step", true);
+        if (!string_at(job, "job") && json_is_true(json_object_get(job, "has_files")))
+            printf(" %10s", "on disk");
+        else
+            print_cell(job, "checkpoint_step", true);
         print_cell(job, "worker_count", true);
         printf(" %10.1f", real_at(job, "memory_bytes") / MIB);
         if (integer_at(job, "shard_count") < shards)

@@ -40,6 +40,11 @@ def test_each_command_acts_on_its_own_job(processes):
     assert facts == {"default": ("running", 1), "a": ("running", 1), "short": ("idle", 0)}
     table = processes.run("psctl", "jobs", *ps).stdout
     assert re.search(r"^a +running +\d+ ", table, re.MULTILINE) and "only" not in table
+    assert re.search(r"^short +idle .* on disk ", table, re.MULTILINE)
+    with pytest.raises(libworker.RefusedError, match="live workers, or name another with --job"):
+        join(shards.servers, [(1,)], job="a")
+    with pytest.raises(libworker.RefusedError, match="Name another job with --job"):
+        join(shards.servers, [(1,)], job="short")
     status = psctl.status(processes, shards.servers, "--job", "a")
     assert (status["name"], status["job"]) == ("a", jobs["a"]["job"]) and status["step"] >= 5
     assert "Job: a, " in processes.run("psctl", "status", *ps, env={"PSD_JOB": "a"}).stdout
