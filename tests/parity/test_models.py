@@ -24,7 +24,7 @@ CLASSES = 12
 SMOOTHING = 0.1
 
 # Batch, channels, image size, and the largest relative error of a gradient. Where a max pool has
-# two nearly equal inputs, rounding may pick either, and that moves the gradients by up to a percent.
+# two nearly equal inputs, rounding may pick either, and that moves the gradients by up to 1%.
 MODELS = {
     "cnn": (5, 1, 28, 1e-3),
     "lenet": (5, 3, 30, 1e-3),

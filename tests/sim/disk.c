@@ -29,6 +29,7 @@ struct task {
     struct part part;
     const struct tensors *tensors;
     struct file *file;
+    uint64_t asked_us;
 };
 
 /* When there are fewer shards than before, their operator gathers the files. */
@@ -147,17 +148,17 @@ static void write_file(struct server *server, const struct task *task)
             "checkpoints pile up");
 }
 
-/* `replaced`: its shard has begun another job. */
-static void remove_file(struct file *file, bool replaced)
+/* `replaced`: its shard has begun another job. Files that came after it `asked_us` do not count. */
+static void remove_file(struct file *file, bool replaced, uint64_t asked_us)
 {
     bool initial = file->tensors->part.initial;
     require(focus->harmed || initial || count_files(file) > 2,
             "a shard keeps fewer than two checkpoints");
     uint64_t job = file->tensors->part.point.job;
-    struct point before = newest(job, UINT64_MAX, CUT);
+    struct point before = newest(job, asked_us + 1, CUT);
     file->health = GONE;
     require(focus->lost_folder || (initial && replaced) ||
-                point_equal(before, newest(job, UINT64_MAX, CUT)),
+                point_equal(before, newest(job, asked_us + 1, CUT)),
             "a shard deletes a file of the newest whole checkpoint, of step %" PRIu64, before.step);
 }
 
@@ -184,7 +185,8 @@ static void on_task(struct timer *timer)
         shard_loaded(server->shard, focus->name, NULL,
                      file ? "a file is damaged" : "a file is gone", true);
     } else if (task->kind == REMOVE && file) {
-        remove_file(file, task->part.point.job != server_job(server)->generation.start.job);
+        remove_file(file, task->part.point.job != server_job(server)->generation.start.job,
+                    task->asked_us);
     } else if (file) {
         file->health = GONE;
     }
@@ -197,6 +199,7 @@ static void submit(struct shard_disk *requests, const char *name, struct task wa
     struct tenancy *disk = tenancy_of(CONTAINER_OF(requests, struct server, disk));
     struct task *task = sim_alloc(sizeof *task);
     *task = wanted;
+    task->asked_us = world.now_us;
     if (!disk->first)
         timer_arm(&disk->timer, below(world.disk_us));
     *(disk->first ? &disk->last->next : &disk->first) = task;
