@@ -12,6 +12,7 @@ struct entry {
     struct job *job;
     uint64_t used_ms;
     bool closed; /* since the signal */
+    int status;  /* with which it last closed */
 };
 
 struct shard {
@@ -25,8 +26,8 @@ struct shard {
     uint32_t job_count, job_room;
 
     bool signalled, exited;
-    bool done; /* --exit-when-done, and a job is */
-    int status;
+    bool done;  /* --exit-when-done, and a job is */
+    int status; /* of the jobs that are forgotten */
 };
 
 #define EACH_ENTRY(entry, shard)                                                                   \
@@ -49,8 +50,10 @@ static void exit_now(struct shard *shard)
 {
     shard->exited = true;
     guests_drop_all(&shard->guests, EXIT_REASON);
-    EACH_ENTRY(entry, shard)
+    EACH_ENTRY(entry, shard) {
         job_close(entry->job, true);
+        shard->status |= entry->status;
+    }
     shard->config.host->exit(shard->config.host, shard->status);
 }
 
@@ -60,10 +63,13 @@ static void on_closed(void *owner, struct job *job, int status, bool stopped)
     shard->done |= shard->config.exit_when_done;
     bool wanted = shard->signalled || shard->done || (stopped && job == shard->jobs[0].job);
     bool exits = wanted && !is_busy(shard, job);
-    if (status && (exits || shard->signalled || shard->done))
-        shard->status = status;
-    EACH_ENTRY(entry, shard)
-        entry->closed |= shard->signalled && entry->job == job;
+    EACH_ENTRY(entry, shard) {
+        if (entry->job != job)
+            continue;
+        if (shard->signalled ? status != 0 : exits || shard->done)
+            entry->status = status;
+        entry->closed |= shard->signalled;
+    }
     if (exits)
         exit_now(shard);
     else
@@ -158,6 +164,7 @@ static struct job *add_job(struct shard *shard, const char *name)
 static void remove_job(struct shard *shard, struct entry *entry)
 {
     struct job *job = entry->job;
+    shard->status |= entry->status;
     struct entry *end = shard->jobs + --shard->job_count;
     memmove(entry, entry + 1, (size_t)(end - entry) * sizeof *entry);
     job_destroy(job);

@@ -164,3 +164,16 @@ def test_exit_when_done_waits_for_the_last_job(processes):
         count(long, 3)
         assert (long.next_step().joins, values(long)) == (1, {-3})
     shard.wait()
+
+
+def test_a_deserted_job_that_then_finishes_is_no_failure(processes):
+    flags = ("--exit-when-done", "--timeout", 0.5, "--checkpoint-dir", "saved")
+    (shard,) = shards = processes.shards(1, *flags)
+    with join(shards.servers, job="long"):
+        with contextlib.closing(join(shards.servers, job="short")) as deserter:
+            count(deserter, 1)
+        shard.wait_for("staying for the other jobs")
+        with join(shards.servers, job="short") as worker:
+            count(worker, 1)
+        shard.wait_for("staying for the other jobs", 2)
+    shard.wait()

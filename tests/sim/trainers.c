@@ -113,7 +113,8 @@ static void check_plan(const struct trainer *trainer)
             "%s seeds a shard with old values, and gives no other worker the chance",
             trainer->process.name);
     require(!plan->state_lost || !world.checkpoints || spec_is_in_values(&focus->spec) ||
-                focus->disk_harmed || focus->restarted || plan->point.step == 0,
+                focus->disk_harmed || focus->restarted || plan->point.step == 0 ||
+                (world.named_folder && model_job_count() > 1) /* which took its initial files */,
             "%s seeds a shard whose optimizer state should be in a checkpoint",
             trainer->process.name);
     sim_cases[CASE_REDEAL] += plan->foreign_parts > 0;

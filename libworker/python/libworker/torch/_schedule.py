@@ -147,7 +147,7 @@ class Schedule:
         if 0 < record["order"] <= 2**31 and record["order"] != order:
             raise RefusedError(
                 "this worker differs from the job on the shards: its loader has another seed, "
-                "shuffle or length of the data set. Match that job, or use other shards"
+                "shuffle or length of the data set. Match that job, or name another with job="
             )
 
     def push(self) -> None:
