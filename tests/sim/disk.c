@@ -132,6 +132,8 @@ static uint32_t count_files(const struct file *like)
 static void write_file(struct server *server, const struct task *task)
 {
     struct file *replaced = find(server, task->part), *file = task->file;
+    /* One that is written again has been there all along. */
+    file->written_us = replaced && replaced->health == SOUND ? replaced->written_us : world.now_us;
     if (replaced)
         replaced->health = GONE;
     file->tensors = copy_tensors(task->tensors);
@@ -139,7 +141,6 @@ static void write_file(struct server *server, const struct task *task)
          i++)
         model_check_stored(file->tensors, i, file->versions[file->tensors->numbers[i]]);
     file->folder = server->index;
-    file->written_us = world.now_us;
     file->next = focus->files;
     focus->files = file;
     /* Two are kept, and a few more when a worker leaves before its news has gone out. */
