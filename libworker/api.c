@@ -1,4 +1,4 @@
-/* The public functions, but for those of state.c. */
+/* The public functions, but for those of collectives.c, held.c and state.c. */
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -141,6 +141,41 @@ static int create_arenas(lw_worker *worker)
     return result;
 }
 
+static int embed(lw_worker *worker, const struct embedding *how)
+{
+    worker->embedded =
+        embedded_start(how, &worker->log, worker->declaration.secret, &worker->error);
+    if (!worker->embedded)
+        return -1;
+    return address_parse(&worker->embedded_address, embedded_address(worker->embedded),
+                         &worker->error);
+}
+
+int lw_host_shard(lw_worker *worker, int index, int count, const char *listen,
+                  const char *secret_file)
+{
+    struct address address;
+    int result = enter(worker, __func__, DECLARING);
+    if (result == LW_OK && (worker->embedded || index < 0 || index >= count || count > MAX_SHARDS))
+        result = error_set(&worker->error,
+                           "a worker hosts one shard, numbered from 0, of at most %d", MAX_SHARDS);
+    if (result == LW_OK && listen)
+        result = address_parse(&address, listen, &worker->error);
+    struct embedding how = {(uint32_t)index, (uint32_t)count, listen ? &address : NULL,
+                            secret_file};
+    if (result == LW_OK && embed(worker, &how) < 0)
+        result = LW_ESYSTEM;
+    return leave(worker, result);
+}
+
+int lw_hosted_workers(lw_worker *worker)
+{
+    int result = enter(worker, __func__, DECLARING | JOINING | JOINED);
+    if (result == LW_OK && worker->embedded)
+        result = (int)embedded_workers(worker->embedded);
+    return leave(worker, result);
+}
+
 static int start(lw_worker *worker)
 {
     struct declaration *declaration = &worker->declaration;
@@ -150,12 +185,10 @@ static int start(lw_worker *worker)
                     (uint32_t)max_u64(declaration->address_count, 1), error) < 0 ||
         create_arenas(worker) < 0)
         return LW_ENOMEM;
-    if (!declaration->addresses) {
-        worker->embedded = embedded_start(&worker->log, declaration->secret, error);
-        if (!worker->embedded ||
-            address_parse(&worker->embedded_address, embedded_address(worker->embedded), error) < 0)
-            return LW_ESYSTEM;
-    }
+    if (!declaration->addresses && !worker->embedded &&
+        embed(worker, &(struct embedding){.count = 1}) < 0)
+        return LW_ESYSTEM;
+    worker->joiner = pthread_self();
     struct client_config config = {
         .spec = &declaration->spec,
         .layout = &worker->layout,
@@ -166,6 +199,7 @@ static int start(lw_worker *worker)
         .tunings = declaration->groups.tunings,
         .name = worker->name,
         .job = declaration->job,
+        .seat = declaration->seat,
         .samples = (uint64_t)options->samples,
         .quorum = (uint32_t)options->workers,
         .restart = options->restart != 0,
@@ -317,7 +351,8 @@ int lw_drop_step(lw_worker *worker)
 int lw_set_samples(lw_worker *worker, int64_t samples)
 {
     int result = enter(worker, __func__, JOINED);
-    if (result == LW_OK && (samples < 1 || (uint64_t)samples > MAX_SAMPLES))
+    if (result == LW_OK &&
+        (samples < !spec_is_held(&worker->declaration.spec) || (uint64_t)samples > MAX_SAMPLES))
         result =
             error_set(&worker->error, "a step weighs 1 to 2^31 samples; for none, push nothing");
     if (result == LW_OK)
@@ -362,7 +397,7 @@ size_t lw_arena_bytes(lw_worker *worker)
 
 const char *lw_embedded_address(lw_worker *worker)
 {
-    bool has_one = enter(worker, __func__, JOINED) == LW_OK && worker->embedded;
+    bool has_one = enter(worker, __func__, DECLARING | JOINED) == LW_OK && worker->embedded;
     leave(worker, LW_OK);
     return has_one ? worker->embedded_address.text : NULL;
 }
@@ -427,18 +462,28 @@ static void note_kept(lw_worker *worker)
         client_kept(worker->driver.client, &worker->kept);
 }
 
-int lw_finish(lw_worker *worker)
+static int take_leave(lw_worker *worker, const char *call, enum farewell farewell)
 {
-    int result = enter(worker, __func__, JOINED);
+    int result = enter(worker, call, JOINED);
     if (result < 0)
         return leave(worker, result);
     uint64_t since_ns = 0;
     do
-        result = client_leave(worker->driver.client, true, &worker->error);
+        result = client_leave(worker->driver.client, farewell, &worker->error);
     while (wait_again(worker, &result, &since_ns));
-    if (result != LW_EAGAIN)
+    if (result != LW_EAGAIN && result != LW_STORE)
         note_kept(worker);
     return leave(worker, result);
+}
+
+int lw_finish(lw_worker *worker)
+{
+    return take_leave(worker, __func__, FAREWELL_FINISH);
+}
+
+int lw_leave(lw_worker *worker)
+{
+    return take_leave(worker, __func__, FAREWELL_LEAVE);
 }
 
 void lw_abort(lw_worker *worker)
@@ -451,7 +496,7 @@ void lw_abort(lw_worker *worker)
     pthread_cond_broadcast(&worker->progress);
     if (first && worker->driver.client) {
         struct error ignored;
-        while (client_leave(worker->driver.client, false, &ignored) == CLIENT_WAIT)
+        while (client_leave(worker->driver.client, FAREWELL_HURRY, &ignored) == CLIENT_WAIT)
             wait_until(worker, 0);
         note_kept(worker);
         gather_stats(worker);

@@ -6,7 +6,7 @@
 #include <string.h>
 
 _Static_assert((int)LW_TRAINED == VARIABLE_TRAINED && (int)LW_AVERAGED == VARIABLE_AVERAGED &&
-                   (int)LW_FROZEN == VARIABLE_FROZEN,
+                   (int)LW_FROZEN == VARIABLE_FROZEN && (int)LW_HELD == VARIABLE_HELD,
                "the public numbers are those of the protocol");
 _Static_assert(LW_EINVAL == -1, "error_set() yields LW_EINVAL");
 
@@ -263,8 +263,28 @@ int declaration_add_setting(struct declaration *declaration, const char *name, c
     return LW_OK;
 }
 
+int declaration_set_seat(struct declaration *declaration, uint64_t world, int rank, int size,
+                         struct error *error)
+{
+    if (size < 1 || size > MAX_WORKERS || rank < 0 || rank >= size)
+        return error_set(error,
+                         "there is no rank %d among %d; a world has 1 to %d, numbered from 0", rank,
+                         size, MAX_WORKERS);
+    uint64_t mixed = world ^ (uint64_t)size << 48;
+    declaration->seat = (struct seat){random_next(&mixed) | 1, (uint32_t)rank, (uint32_t)size};
+    return LW_OK;
+}
+
 int declaration_check(const struct declaration *declaration, struct error *error)
 {
+    size_t count = declaration->spec.n_variables;
+    if (declaration->seat.world && count > 0)
+        return error_set(error, "fixed ranks have no variables; make another worker for those");
+    if (!declaration->seat.world && count == 0)
+        return error_set(error, "a job must declare 1 to %d variables, and this one has 0",
+                         MAX_VARIABLES);
+    if (declaration->options.observer && spec_has_calls(&declaration->spec))
+        return error_set(error, "an observer needs variables that the shards keep");
     if (spec_check(&declaration->spec, error) < 0)
         return LW_EINVAL;
     if (pb__job__get_packed_size(&declaration->spec) + 64 > MAX_JOB_BYTES)

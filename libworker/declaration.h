@@ -5,6 +5,7 @@
 #include "libworker/groups.h"
 #include "proto/address.h"
 #include "proto/bounds.h"
+#include "proto/call.h"
 #include "proto/job_name.h"
 #include "proto/secret.h"
 #include "proto/spec.h"
@@ -16,6 +17,7 @@ struct declaration {
     struct secret *secret; /* NULL, or the next */
     struct secret held_secret;
 
+    struct seat seat;
     Pb__Job spec;
     struct groups groups;
     char data[MAX_NAME_BYTES + 2];
@@ -36,6 +38,8 @@ int declaration_set_group(struct declaration *declaration, int variable, int gro
 int declaration_add_setting(struct declaration *declaration, const char *name, const char *value,
                             struct error *error);
 
+int declaration_set_seat(struct declaration *declaration, uint64_t world, int rank, int size,
+                         struct error *error);
 int declaration_check_variable(const struct declaration *declaration, int variable,
                                struct error *error);
 

@@ -1,6 +1,7 @@
 #include "libworker/embedded.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "psd/server.h"
 
@@ -12,19 +13,32 @@ struct embedded {
     struct log log;
     pthread_t thread;
     uv_sem_t stopped;
+    struct secret secret;
+    uv_prepare_t counter;
+    _Atomic uint32_t workers;
 };
+
+static void count_workers(uv_prepare_t *counter)
+{
+    struct embedded *embedded = CONTAINER_OF(counter, struct embedded, counter);
+    if (embedded->server.shard)
+        embedded->workers = shard_count_workers(embedded->server.shard);
+}
 
 /* Closing writes to sockets, so it belongs on a thread that takes no SIGPIPE. */
 static void *serve(void *argument)
 {
     struct embedded *embedded = argument;
+    uv_prepare_init(&embedded->server.net.loop, &embedded->counter);
+    uv_prepare_start(&embedded->counter, count_workers);
     server_run(&embedded->server);
     uv_sem_wait(&embedded->stopped);
     server_close(&embedded->server);
     return NULL;
 }
 
-struct embedded *embedded_start(const struct log *log, struct secret *secret, struct error *error)
+struct embedded *embedded_start(const struct embedding *how, const struct log *log,
+                                struct secret *secret, struct error *error)
 {
     struct embedded *embedded = calloc(1, sizeof *embedded);
     if (!embedded) {
@@ -35,20 +49,24 @@ struct embedded *embedded_start(const struct log *log, struct secret *secret, st
     embedded->log = *log;
     if (log->level == LOG_INFO)
         embedded->log.level = LOG_WARNING;
-    forks_hold(); /* this reads the cgroup's files */
+    forks_hold(); /* these read files */
     uint32_t lane_count = server_default_lanes();
+    int opened = how->listen ? secret_open(&embedded->secret, how->secret_file, SECRET_FOR_SERVER,
+                                           &secret, error)
+                             : 0;
     forks_allow();
     struct shard_config config = {
-        .count = 1,
+        .index = how->index,
+        .count = how->count,
         .lane_count = lane_count,
-        .timeout_ms = TIMEOUT_MS,
+        .timeout_ms = how->listen ? DEFAULT_TIMEOUT_MS : TIMEOUT_MS,
         .step_timeout_ms = DEFAULT_STEP_TIMEOUT_MS,
         .max_bytes = UINT64_MAX,
         .secret = secret,
         .log = &embedded->log,
     };
     uv_sem_init(&embedded->stopped, 0);
-    if (server_open(&embedded->server, config, NULL, error) == 0 &&
+    if (opened == 0 && server_open(&embedded->server, config, how->listen, error) == 0 &&
         net_thread_start(&embedded->thread, "psd", serve, embedded, error) == 0)
         return embedded;
     error_prepend(error, "cannot start the embedded shard");
@@ -60,7 +78,13 @@ struct embedded *embedded_start(const struct log *log, struct secret *secret, st
 
 const char *embedded_address(const struct embedded *embedded)
 {
-    return embedded->server.local.address;
+    const struct server *server = &embedded->server;
+    return server->tcp.address[0] ? server->tcp.address : server->local.address;
+}
+
+uint32_t embedded_workers(const struct embedded *embedded)
+{
+    return embedded->workers;
 }
 
 void embedded_stop(struct embedded *embedded)
@@ -71,5 +95,6 @@ void embedded_stop(struct embedded *embedded)
     uv_sem_post(&embedded->stopped);
     pthread_join(embedded->thread, NULL);
     uv_sem_destroy(&embedded->stopped);
+    explicit_bzero(&embedded->secret, sizeof embedded->secret);
     free(embedded);
 }

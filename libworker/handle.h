@@ -25,6 +25,7 @@ struct lw_worker {
     pthread_mutex_t lock;
     pthread_cond_t progress;
     pid_t pid;
+    pthread_t joiner;
     enum stage stage;
     int failure; /* final, from before there is a client */
     struct error error;
@@ -81,8 +82,13 @@ static inline int enter(lw_worker *worker, const char *call, unsigned stages)
 static inline int enter_with(lw_worker *worker, const char *call, int variable)
 {
     int result = enter(worker, call, JOINED);
-    return result < 0 ? result
-                      : declaration_check_variable(&worker->declaration, variable, &worker->error);
+    if (result == LW_OK)
+        result = declaration_check_variable(&worker->declaration, variable, &worker->error);
+    if (result == LW_OK && spec_is_held(&worker->declaration.spec))
+        return error_set(&worker->error,
+                         "%s is not for variables that are LW_HELD; those stay with the caller",
+                         call);
+    return result;
 }
 
 static inline int leave(lw_worker *worker, int result)

@@ -32,16 +32,18 @@ typedef struct lw_trace lw_trace;
 
 enum lw_result {
     LW_OK = 0,
-    LW_DONE = 1,      /* lw_next_step: the job has ended */
-    LW_EINVAL = -1,   /* a wrong argument or option; the worker is unharmed */
-    LW_EORDER = -2,   /* a call out of order; the worker is unharmed */
-    LW_EAGAIN = -3,   /* options.wait_ms ran out; repeat the call to go on waiting */
-    LW_ENOMEM = -4,   /* out of memory */
-    LW_EREFUSED = -5, /* wrong shards, another job or a wrong secret; final */
-    LW_ESYSTEM = -6,  /* the operating system refused something; final */
-    LW_ELOST = -7,    /* lw_get_state, lw_set_state: a shard is lost; the worker is unharmed */
-    LW_EBROKEN = -8,  /* its steps stay not finite, and it has left the job */
-    LW_EUNSTORED = -9 /* lw_finish: the last checkpoint is not in psd's --checkpoint-dir */
+    LW_DONE = 1,       /* lw_next_step: the job has ended */
+    LW_STORE = 2,      /* lw_finish, lw_leave: call lw_store, and then the same again */
+    LW_EINVAL = -1,    /* a wrong argument or option; the worker is unharmed */
+    LW_EORDER = -2,    /* a call out of order; the worker is unharmed */
+    LW_EAGAIN = -3,    /* options.wait_ms ran out; repeat the call to go on waiting */
+    LW_ENOMEM = -4,    /* out of memory */
+    LW_EREFUSED = -5,  /* wrong shards, another job or a wrong secret; final */
+    LW_ESYSTEM = -6,   /* the operating system refused something; final */
+    LW_ELOST = -7,     /* a shard or a root is lost during this call; the worker is unharmed */
+    LW_EBROKEN = -8,   /* its steps stay not finite, and it has left the job */
+    LW_EUNSTORED = -9, /* lw_finish: the last checkpoint is not in psd's --checkpoint-dir */
+    LW_ECALL = -10     /* workers disagree about a collective, or a fixed rank is lost; final */
 };
 
 enum lw_mode {
@@ -52,7 +54,8 @@ enum lw_mode {
 enum lw_variable_kind {
     LW_TRAINED,  /* the optimizer applies the mean gradient */
     LW_AVERAGED, /* the value becomes the mean of what was pushed */
-    LW_FROZEN    /* sent once, and never pushed */
+    LW_FROZEN,   /* sent once, and never pushed */
+    LW_HELD      /* the workers keep and update it: see lw_store(). Then all of a job's are */
 };
 
 enum lw_optimizer_kind {
@@ -70,7 +73,31 @@ enum lw_transport {
 
 enum lw_wire {
     LW_FP32,
-    LW_BF16 /* trained variables travel as bf16; shards keep and add fp32 */
+    LW_BF16 /* trained variables and large sums travel as bf16; shards keep and add fp32 */
+};
+
+enum lw_type {
+    LW_F32,
+    LW_F64,
+    LW_F16,
+    LW_BFLOAT16,
+    LW_U8,
+    LW_I8,
+    LW_I16,
+    LW_I32,
+    LW_I64
+};
+
+/* Integers wrap around. Infinities and NaNs pass through. */
+enum lw_reduction {
+    LW_SUM,
+    LW_MEAN, /* on a roster, weighted by samples */
+    LW_PRODUCT,
+    LW_MIN,
+    LW_MAX,
+    LW_AND, /* these three go by bits, and take integers */
+    LW_OR,
+    LW_XOR
 };
 
 enum lw_log_level {
@@ -149,7 +176,7 @@ typedef struct lw_options {
 #define LW_OPTIONS_INIT                                                                            \
     {sizeof(lw_options), NULL, LW_SYNC, LW_FP32, LW_OPTIMIZER_INIT,                                \
      0, 0, 0, 0, 0, NULL, 0, LW_AUTO, 1, 0, 0, NULL, 0, LW_LOG_INFO, NULL, NULL, NULL}
-#define LW_TOKEN_INIT {sizeof(lw_token), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
+#define LW_TOKEN_INIT {sizeof(lw_token), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 #define LW_STATS_INIT {sizeof(lw_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 #define LW_WAITS_INIT {sizeof(lw_waits), 0, 0, 0, 0, 0, 0, {0}, 0, 0}
 /* clang-format on */
@@ -174,6 +201,12 @@ typedef struct lw_token {
     /* Counts this worker's joins. When it changes, the buffers of lw_value() and lw_gradient() may
      * have new pages at the same addresses, so whoever pinned them must pin them again. */
     int64_t joins;
+
+    /* With LW_HELD variables, what this step begins with: see lw_store(). */
+    int restored;    /* a checkpoint has newer state than this worker, so lw_load() it */
+    int donor;       /* the rank that is to broadcast its state, or -1 */
+    int needs_state; /* this worker is to take that over */
+    int store;       /* it is to lw_store() */
 } lw_token;
 
 typedef struct lw_stats {
@@ -336,6 +369,87 @@ LW_API int lw_will_store(lw_worker *worker);
 LW_API int lw_set_state(lw_worker *worker, int variable, const float *value, const float *first,
                         const float *second, int64_t updates);
 
+/* Collectives go through the shards, among one of two kinds of workers:
+ *
+ * - Fixed ranks, which declare no variables and take no steps. If they disagree about a call, or
+ * one that a call needs is lost, each fails with LW_ECALL, and the error names the ranks and calls.
+ * - The roster of a step, where the variables are LW_HELD. It has all-reduce, broadcast and
+ * barrier, and its ranks are the token's. A worker that goes abstains, and all who stay get the
+ * same bits.
+ *
+ * lw_set_rank() comes before lw_join(), and makes this worker a fixed rank. All ranks give the same
+ * `world`, which tells them from other groups of ranks in that job, such as an earlier run's. */
+LW_API int lw_set_rank(lw_worker *worker, uint64_t world, int rank, int size);
+
+#define LW_ALL 0 /* the communicator of all ranks */
+
+/* Among fixed ranks, after lw_join(): returns a communicator of these, numbered as listed. Only its
+ * members call this, and none waits. `tag` tells apart communicators of the same ranks. */
+LW_API int lw_add_comm(lw_worker *worker, const int *ranks, int count, int64_t tag);
+
+/* Each of these begins a call, and returns its id for lw_wait(), or an LW_E* code. The buffers are
+ * the library's until the call has ended, or until lw_abort(). Any number may be under way, and the
+ * members of a communicator make theirs in the same order. Sends and receives meet by ranks and
+ * tag, in order, and a send ends only once it is received. Floats are added in the order of the
+ * ranks.
+ *
+ * `count` is in elements of `type`. For a reduce-scatter it is that of `out`, and for an all-gather
+ * that of `in`; the other buffer has one such part for each rank, and may hold the smaller at this
+ * rank's place. Otherwise `in` may be `out`, but for an all-to-all. `out` of a reduce counts only
+ * at the root. A rank that does not want a broadcast may give NULL. */
+LW_API int64_t lw_all_reduce(lw_worker *worker, int comm, const void *in, void *out, int64_t count,
+                             int type, int reduction);
+LW_API int64_t lw_reduce(lw_worker *worker, int comm, const void *in, void *out, int64_t count,
+                         int type, int reduction, int root);
+LW_API int64_t lw_reduce_scatter(lw_worker *worker, int comm, const void *in, void *out,
+                                 int64_t count, int type, int reduction);
+LW_API int64_t lw_all_gather(lw_worker *worker, int comm, const void *in, void *out, int64_t count,
+                             int type);
+LW_API int64_t lw_broadcast(lw_worker *worker, int comm, void *data, int64_t count, int type,
+                            int root);
+LW_API int64_t lw_all_to_all(lw_worker *worker, int comm, const void *in, const int64_t *in_counts,
+                             void *out, const int64_t *out_counts, int type);
+LW_API int64_t lw_send(lw_worker *worker, int comm, const void *in, int64_t count, int type, int to,
+                       int tag);
+LW_API int64_t lw_receive(lw_worker *worker, int comm, void *out, int64_t count, int type, int from,
+                          int tag);
+LW_API int64_t lw_barrier(lw_worker *worker, int comm);
+
+/* Waits for a call's end. Given a failure in place of an id, it returns that. On a roster, LW_ELOST
+ * says that the call's output is void; if lw_stale() is then 1, so is the whole step. */
+LW_API int lw_wait(lw_worker *worker, int64_t call);
+
+/* 1 if lw_wait() would not wait, else 0. */
+LW_API int lw_test(lw_worker *worker, int64_t call);
+
+/* With LW_HELD variables, each worker has the job's whole state and updates it alike, from what its
+ * collectives give. The shards keep only what is stored. After each lw_next_step(), LW_DONE too:
+ *
+ *     token.restored       lw_load() the state, and lw_hold()
+ *     token.donor >= 0     all broadcast that rank's state
+ *     token.needs_state    take that over, and lw_hold()
+ *     token.store          lw_store(), at any time before the state changes
+ *
+ * Change the state only when the step's calls have all ended well and lw_stale() is 0, and then go
+ * on to lw_next_step() or lw_finish(). A token may have no samples: that worker computes nothing,
+ * but makes the step's calls and its update. So does one that sets its samples to 0.
+ *
+ * lw_store() copies the state, and uploads it behind the caller's back, for a checkpoint, an export
+ * or a later worker. `values` has a pointer for each variable, or NULL to leave one out. `rest` is
+ * whatever else the state has, such as an optimizer's. */
+LW_API int lw_store(lw_worker *worker, const float *const *values, const void *rest,
+                    size_t rest_bytes);
+
+#define LW_REST (-1)
+
+/* Copies a stored variable, or LW_REST, unless `to` is NULL. Returns its size in bytes, which is 0
+ * if it was left out. The rest has been padded with zeros to a multiple of 4. */
+LW_API int64_t lw_load(lw_worker *worker, int variable, void *to);
+
+/* Says that the caller's state is now the one that the token's step starts from. Until then it is
+ * to stay whole as it was, since it may yet be the job's newest. */
+LW_API int lw_hold(lw_worker *worker);
+
 /* Waits until this worker's pushes have counted, and leaves. If it was the last worker the job
  * ends, and the call waits for the last checkpoint. Pulls still give the values at hand.
  *
@@ -343,6 +457,10 @@ LW_API int lw_set_state(lw_worker *worker, int variable, const float *value, con
  * given a --checkpoint-dir the result is then LW_EUNSTORED. Its default folder was not asked for,
  * so there the call only warns and sets lw_stats.unstored. */
 LW_API int lw_finish(lw_worker *worker);
+
+/* Leaves without finishing, so that the job stays for a later worker. With LW_HELD variables, this
+ * and lw_finish() return LW_STORE if the shards need this worker's state first. */
+LW_API int lw_leave(lw_worker *worker);
 
 /* After lw_finish() or lw_abort(): a sentence with the command that gets the job's values from the
  * shards, or NULL if they keep none. Valid until lw_destroy(). */
@@ -365,6 +483,14 @@ LW_API int lw_get_stats(lw_worker *worker, lw_stats *stats);
 /* After lw_join(), the address of the embedded shard, or NULL if there is none. Other workers of
  * this user and host may take it as options.servers; the shard ends with its owner. */
 LW_API const char *lw_embedded_address(lw_worker *worker);
+
+/* In place of lw_join(): embeds shard `index` of `count`, for other workers. Without `listen` only
+ * this user on this host can reach it. With it, as in ":0", it serves holders of `secret_file`,
+ * which is as in lw_options. lw_embedded_address() then says where, and lw_hosted_workers() how
+ * many it has. */
+LW_API int lw_host_shard(lw_worker *worker, int index, int count, const char *listen,
+                         const char *secret_file);
+LW_API int lw_hosted_workers(lw_worker *worker);
 
 /* After lw_join(): gives the figures since the last such call, and starts them again from zero. */
 LW_API int lw_take_waits(lw_worker *worker, lw_waits *waits);

@@ -3,16 +3,19 @@ libworker_include = include_directories('.')
 client_lib = static_library(
   'client',
   files(
+    'core/calls.c',
     'core/causes.c',
     'core/chunks.c',
     'core/client.c',
     'core/controls.c',
     'core/events.c',
     'core/exchange.c',
+    'core/holding.c',
     'core/joining.c',
     'core/leaving.c',
     'core/links.c',
     'core/membership.c',
+    'core/pieces.c',
     'core/plan.c',
     'core/requests.c',
     'core/results.c',
@@ -20,6 +23,7 @@ client_lib = static_library(
     'core/steps.c',
     'core/transfers.c',
     'core/transports.c',
+    'core/uploader.c',
     'core/waits.c',
   ),
   dependencies: proto_dep,
@@ -28,7 +32,8 @@ client_dep = declare_dependency(link_with: client_lib, dependencies: proto_dep)
 
 api_lib = static_library(
   'api',
-  files('api.c', 'arena.c', 'declaration.c', 'driver.c', 'embedded.c', 'groups.c', 'state.c'),
+  files('api.c', 'arena.c', 'collectives.c', 'declaration.c', 'driver.c', 'embedded.c'),
+  files('groups.c', 'held.c', 'state.c'),
   files('trace/clock.c', 'trace/exchange.c', 'trace/file.c', 'trace/trace.c'),
   dependencies: [client_dep, server_dep],
 )

@@ -25,6 +25,7 @@
 #define MAX_JOB_BYTES (64 * MIB) /* of a packed Job, and of any other control payload */
 #define MAX_CHUNK_BYTES (512 * KIB)
 #define MAX_FRAME_CHUNKS 256
+#define MAX_OPEN_PIECES 65536                       /* of one worker's collectives, on one lane */
 #define MAX_BACKLOG_BYTES (MAX_JOB_BYTES + 4 * MIB) /* unsent, on one connection */
 
 #define HANDSHAKE_TIMEOUT_MS 10000

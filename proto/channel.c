@@ -17,8 +17,7 @@ struct prefix {
 };
 _Static_assert(sizeof(struct prefix) == FRAME_PREFIX_BYTES, "the prefix has no padding");
 
-/* The loss is reported later. `reason` is static. */
-static void break_off(struct channel *channel, const char *reason)
+void channel_break(struct channel *channel, const char *reason)
 {
     channel->broken = reason;
     channel->changed(channel);
@@ -54,7 +53,7 @@ void channel_start(struct channel *channel, enum side side, struct secret *secre
     static const struct handshake_hooks hooks = {send_for_handshake, turn_to_tls};
     channel_adopt(channel, handler, owner);
     if (!handshake_start(&channel->handshake, &hooks, side, secret))
-        break_off(channel, CRYPTO_FAILURE);
+        channel_break(channel, CRYPTO_FAILURE);
 }
 
 void channel_move(struct channel *to, struct channel *from)
@@ -89,11 +88,11 @@ static bool queue_header(struct channel *channel, const ProtobufCMessage *header
     size_t size = FRAME_PREFIX_BYTES + header_size + copied;
     struct byte_queue *out = &channel->out;
     if (byte_queue_size(out) + size > MAX_BACKLOG_BYTES) {
-        break_off(channel, "it has stopped reading");
+        channel_break(channel, "it has stopped reading");
         return false;
     }
     if (!byte_queue_reserve(out, size)) {
-        break_off(channel, "out of memory");
+        channel_break(channel, "out of memory");
         return false;
     }
     struct prefix prefix = {{'p', 's', 'd'},
@@ -162,7 +161,7 @@ void channel_spill(struct channel *channel)
     }
     if (!channel->spill) {
         drop_output(channel);
-        break_off(channel, "out of memory");
+        channel_break(channel, "out of memory");
         return;
     }
     uint8_t *to = channel->spill;
@@ -207,7 +206,7 @@ static void seal_output(struct channel *channel, struct iovec parts[CHANNEL_MAX_
     set_ciphering(channel, false);
     plain_sent(channel, size);
     if (channel->tls->failure && !channel->closed)
-        break_off(channel, channel->tls->failure);
+        channel_break(channel, channel->tls->failure);
 }
 
 /* A batch is sealed only when the last has gone. It is of frames that were already chosen, so an
@@ -288,7 +287,7 @@ static bool in_payload(const struct channel *channel)
 static struct spans room_in(struct channel *channel, struct byte_queue *queue, size_t size)
 {
     if (!byte_queue_reserve(queue, size)) {
-        break_off(channel, "out of memory");
+        channel_break(channel, "out of memory");
         return (struct spans){0};
     }
     channel->room = (struct iovec){queue->bytes + queue->end, size};

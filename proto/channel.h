@@ -158,6 +158,9 @@ void channel_resume(struct channel *channel);
 /* The shell sends what it can of the queued frames, and frees the channel. */
 void channel_close(struct channel *channel);
 
+/* Has it reported lost later. `reason` is static. */
+void channel_break(struct channel *channel, const char *reason);
+
 /* Closes, and tells the peer why. */
 void channel_refuse(struct channel *channel, bool permanent, const char *format, ...)
     PRINTF_LIKE(3, 4);

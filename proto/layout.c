@@ -10,6 +10,8 @@
 #define LARGEST_PAGE_BYTES (64 * KIB)
 #endif
 
+#define STAGING_SLOTS 24
+
 /* A small model still has some 64 chunks, so that it spreads evenly. */
 static uint32_t choose_chunk_elements(uint64_t parameters)
 {
@@ -82,13 +84,17 @@ static void place_variables(struct layout *layout, const Pb__Job *spec)
 {
     uint64_t offset = 0;
     for (uint32_t i = 0; i < layout->variable_count; i++) {
-        uint64_t count = variable_elements(spec->variables[i]);
+        uint64_t count = variable_kept_elements(spec->variables[i]);
         uint32_t chunks = (uint32_t)divide_up(count, layout->chunk_elements);
         layout->variables[i] = (struct extent){offset, count, layout->chunk_count, chunks};
         layout->chunk_count += chunks;
         offset += round_up(count, LAYOUT_ALIGNMENT);
     }
-    layout->arena_bytes = round_up(offset * sizeof(float) + REACH_BYTES, LARGEST_PAGE_BYTES);
+    layout->staging_slots = spec_has_calls(spec) ? STAGING_SLOTS : 0;
+    layout->arena_bytes =
+        round_up(offset * sizeof(float) + (uint64_t)layout->staging_slots * layout->frame_bytes +
+                     REACH_BYTES,
+                 LARGEST_PAGE_BYTES);
 }
 
 int layout_init(struct layout *layout, const Pb__Job *spec, uint32_t shard_count,
@@ -99,8 +105,8 @@ int layout_init(struct layout *layout, const Pb__Job *spec, uint32_t shard_count
     for (uint32_t i = 0; i < layout->variable_count; i++)
         layout->parameters += variable_elements(spec->variables[i]);
     layout->chunk_elements = choose_chunk_elements(layout->parameters);
-    layout->frame_bytes =
-        (uint32_t)max_u64(layout->chunk_elements * sizeof(float), MIN_FRAME_BYTES);
+    layout->frame_bytes = (uint32_t)max_u64(layout->chunk_elements * sizeof(float),
+                                            (1 + spec_has_calls(spec)) * MIN_FRAME_BYTES);
     layout->variables = calloc(layout->variable_count + 1, sizeof *layout->variables);
     layout->shares = calloc(shard_count, sizeof *layout->shares);
     if (layout->variables)

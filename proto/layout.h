@@ -65,9 +65,15 @@ struct layout {
     uint32_t chunk_count, variable_count, shard_count;
     uint32_t chunk_elements; /* of a full chunk */
     uint32_t frame_bytes;    /* the largest payload of a data frame */
+    uint32_t staging_slots;  /* of that size, for collectives. A job that has some has no chunks */
     uint64_t parameters;
     uint64_t arena_bytes; /* a multiple of every page size */
 };
+
+static inline uint8_t *layout_slot(const struct layout *layout, void *gradients, uint32_t slot)
+{
+    return (uint8_t *)gradients + (size_t)slot * layout->frame_bytes;
+}
 
 /* `spec` has passed spec_check(). */
 int layout_init(struct layout *layout, const Pb__Job *spec, uint32_t shard_count,

@@ -18,6 +18,7 @@ proto_lib = static_library(
   files(
     'address.c',
     'buffers.c',
+    'call.c',
     'channel.c',
     'crypto.c',
     'handshake.c',

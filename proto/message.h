@@ -16,6 +16,8 @@
 #define MESSAGE_LIST(X)                                                                            \
     X(4, WORK, work, MAX_CHUNK_BYTES)                                                              \
     X(5, VALUES, values, MAX_CHUNK_BYTES)                                                          \
+    X(48, CONTRIBUTION, contribution, MAX_CHUNK_BYTES)                                             \
+    X(49, OUTCOME, outcome, MAX_CHUNK_BYTES)                                                       \
     X(6, ASK, ask, 0)                                                                              \
     X(7, TOKEN, token, 0)                                                                          \
     X(8, HEARTBEAT, heartbeat, 0)                                                                  \
@@ -61,6 +63,10 @@
     X(45, EVICT, evict, 0)                                                                         \
     X(46, SLICES, slices, MAX_JOB_BYTES)                                                           \
     X(47, JOBS, jobs, 0)                                                                           \
+    X(50, GONE, gone, 0)                                                                           \
+    X(51, DISCORD, discord, 0)                                                                     \
+    X(52, CONTENTS, contents, MAX_JOB_BYTES)                                                       \
+    X(53, UPLOADED, uploaded, 0)                                                                   \
     X(60, LAUNCH, launch, MIB)
 
 enum message_type {

@@ -2,6 +2,28 @@
 
 #include <string.h>
 
+void piece_announce(const struct tensors *tensors, struct point point, struct channel *channel)
+{
+    Pb__Point where = point_message(point);
+    Pb__Contents contents = PB__CONTENTS__INIT;
+    contents.point = &where;
+    contents.chunks = tensors->chunk_count;
+    channel_send_copy(channel, &contents.base, tensors->job.bytes, tensors->job.size);
+}
+
+int piece_expect(struct tensors **tensors, const struct frame *frame, struct error *error)
+{
+    struct tensors *made =
+        tensors_create((*tensors)->part, frame->payload, frame->payload_size, UINT64_MAX, error);
+    if (!made || spec_compare_model((*tensors)->job.spec, made->job.spec, error) < 0) {
+        tensors_destroy(made);
+        return -1;
+    }
+    tensors_destroy(*tensors);
+    *tensors = made;
+    return 0;
+}
+
 void piece_send(const struct tensors *tensors, uint32_t index, unsigned array_count,
                 struct channel *channel, struct gather *gather)
 {

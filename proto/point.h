@@ -28,7 +28,8 @@ struct part {
 struct barrier {
     uint64_t serial; /* from 1 in each generation */
     struct point point;
-    bool persist; /* as a checkpoint */
+    bool persist;      /* as a checkpoint */
+    uint32_t uploader; /* the worker that brings the state, or 0 */
 };
 
 #define FINAL_SERIAL UINT64_MAX /* of the barrier that the end of a job implies */
@@ -78,7 +79,8 @@ static inline struct barrier barrier_from(const Pb__Barrier *barrier)
 {
     if (!barrier)
         return (struct barrier){0};
-    return (struct barrier){barrier->serial, point_from(barrier->point), barrier->persist};
+    return (struct barrier){barrier->serial, point_from(barrier->point), barrier->persist,
+                            barrier->uploader};
 }
 
 struct barrier_room {
@@ -92,6 +94,7 @@ static inline Pb__Barrier *barrier_message(struct barrier barrier, struct barrie
     room->barrier.serial = barrier.serial;
     room->barrier.point = &room->point;
     room->barrier.persist = barrier.persist;
+    room->barrier.uploader = barrier.uploader;
     return &room->barrier;
 }
 

@@ -11,7 +11,7 @@
 
 #define MAX_UNPACKED_BYTES (256 * MIB)
 
-static const char *const kind_names[] = {"trained", "averaged", "frozen"};
+static const char *const kind_names[] = {"trained", "averaged", "frozen", "held"};
 
 uint64_t variable_elements(const Pb__Variable *variable)
 {
@@ -58,7 +58,7 @@ static unsigned array_counts(const Pb__Job *spec)
         if (spec->variables[i]->kind == VARIABLE_TRAINED)
             counts |= 1U << spec_updater(spec, i).arrays;
     }
-    return counts ? counts : 1U << group_updater(spec, 0).arrays;
+    return counts ? counts : 1U << (spec_has_calls(spec) ? 0 : group_updater(spec, 0).arrays);
 }
 
 unsigned spec_slots(const Pb__Job *spec)
@@ -82,10 +82,17 @@ static uint64_t mix(uint64_t hash, uint64_t number)
     return random_next(&hash);
 }
 
+/* Without an upload's rest. */
+static size_t declared_count(const Pb__Job *spec)
+{
+    return spec->n_variables -
+           (spec->n_variables > 0 && spec->variables[spec->n_variables - 1]->stored);
+}
+
 uint64_t spec_fingerprint(const Pb__Job *spec)
 {
     uint64_t hash = mix(0, spec_slots(spec));
-    for (size_t i = 0; i < spec->n_variables; i++) {
+    for (size_t i = 0; i < declared_count(spec); i++) {
         const Pb__Variable *variable = spec->variables[i];
         struct updater updater = spec_updater(spec, i);
         hash = mix(mix(hash, updater.kind), updater.arrays);
@@ -105,7 +112,7 @@ int spec_check_variable(const Pb__Variable *variable, struct error *error)
         return error_set(error, "a variable's name must have 1 to %d bytes, and '%.40s' has %zu",
                          MAX_NAME_BYTES, name, strlen(name));
     if (variable->kind >= COUNT_OF(kind_names))
-        return error_set(error, "variable '%s' must be trained, averaged or frozen", name);
+        return error_set(error, "variable '%s' must be trained, averaged, frozen or held", name);
     if (variable->n_shape > MAX_RANK)
         return error_set(error, "variable '%s' has more than %d dimensions", name, MAX_RANK);
     uint64_t count = 1;
@@ -188,7 +195,7 @@ static int by_text(const void *a, const void *b)
 
 static int check_names_differ(const Pb__Job *spec, struct error *error)
 {
-    const char **names = malloc(spec->n_variables * sizeof *names);
+    const char **names = malloc((spec->n_variables + 1) * sizeof *names);
     if (!names)
         return error_set(error, "out of memory");
     for (size_t i = 0; i < spec->n_variables; i++)
@@ -213,9 +220,10 @@ int spec_check(const Pb__Job *spec, struct error *error)
         if (spec_check_setting(spec->settings[i]->name, spec->settings[i]->value, error) < 0)
             return -1;
     }
-    if (spec->n_variables == 0 || spec->n_variables > MAX_VARIABLES)
-        return error_set(error, "a job must declare 1 to %d variables, and this one has %zu",
-                         MAX_VARIABLES, spec->n_variables);
+    if (declared_count(spec) > MAX_VARIABLES)
+        return error_set(error, "a job has at most %d variables", MAX_VARIABLES);
+    if (spec_has_calls(spec) && (spec->async || spec->aggregate))
+        return error_set(error, "collectives need sync mode, without aggregate");
     uint64_t total = 0;
     for (size_t i = 0; i < spec->n_variables; i++) {
         const Pb__Variable *variable = spec->variables[i];
@@ -223,6 +231,11 @@ int spec_check(const Pb__Job *spec, struct error *error)
             return -1;
         if (variable->group >= group_count(spec))
             return error_set(error, "the group of variable '%s' does not exist", variable->name);
+        if ((variable->kind == VARIABLE_HELD) != spec_is_held(spec) ||
+            (variable->stored && !spec_is_held(spec)))
+            return error_set(
+                error, "either all variables are held or none is, but '%s' differs from the first",
+                variable->name);
         total += variable_elements(variable);
         if (total > MAX_ELEMENTS)
             return error_set(error, "the variables are larger than the limit of 1 TiB");
@@ -308,15 +321,19 @@ static const char *on_or_off(bool on)
 
 int spec_compare_shapes(const Pb__Job *ours, const Pb__Job *theirs, struct error *difference)
 {
-    size_t common = min_u64(ours->n_variables, theirs->n_variables);
+    if (spec_is_held(ours) != spec_is_held(theirs) && ours->n_variables && theirs->n_variables)
+        return error_set(difference, "the update runs on the %s here and on the %s there",
+                         spec_is_held(ours) ? "workers" : "shards",
+                         spec_is_held(ours) ? "shards" : "workers");
+    size_t common = min_u64(declared_count(ours), declared_count(theirs));
     for (size_t i = 0; i < common; i++) {
         if (compare_variable(i, ours->variables[i], theirs->variables[i], difference) < 0)
             return -1;
     }
-    if (ours->n_variables > common)
+    if (declared_count(ours) > common)
         return error_set(difference, "variable '%s' is missing there",
                          ours->variables[common]->name);
-    if (theirs->n_variables > common)
+    if (declared_count(theirs) > common)
         return error_set(difference, "variable '%s' is missing here",
                          theirs->variables[common]->name);
     return 0;
@@ -336,7 +353,7 @@ int spec_compare_model(const Pb__Job *ours, const Pb__Job *theirs, struct error 
 {
     if (spec_compare_shapes(ours, theirs, difference) < 0)
         return -1;
-    for (size_t i = 0; i < ours->n_variables; i++) {
+    for (size_t i = 0; i < declared_count(ours); i++) {
         const Pb__Variable *here = ours->variables[i], *there = theirs->variables[i];
         if (here->kind != there->kind)
             return error_set(difference, "variable '%s' is %s here and %s there", here->name,

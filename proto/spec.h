@@ -13,7 +13,23 @@ enum variable_kind {
     VARIABLE_TRAINED,
     VARIABLE_AVERAGED,
     VARIABLE_FROZEN,
+    VARIABLE_HELD, /* by the workers. It has chunks only where it is `stored` */
 };
+
+/* In an upload, a last variable of this name holds the bytes of all other state. */
+#define REST_NAME ".rest"
+
+/* A checked job's variables are all held, or none is. */
+static inline bool spec_is_held(const Pb__Job *spec)
+{
+    return spec->n_variables > 0 && spec->variables[0]->kind == VARIABLE_HELD;
+}
+
+/* Such a job has collectives: among its roster, or among fixed ranks if it has no variables. */
+static inline bool spec_has_calls(const Pb__Job *spec)
+{
+    return spec->n_variables == 0 || spec_is_held(spec);
+}
 
 /* A checked job, with the bytes that it came from. */
 struct packed_spec {
@@ -38,6 +54,12 @@ int spec_check(const Pb__Job *spec, struct error *error);
 
 /* Of a checked variable. */
 uint64_t variable_elements(const Pb__Variable *variable);
+
+/* Those of them that a shard keeps. */
+static inline uint64_t variable_kept_elements(const Pb__Variable *variable)
+{
+    return variable->kind != VARIABLE_HELD || variable->stored ? variable_elements(variable) : 0;
+}
 
 /* A group's as it was declared, but with a rate of 0. */
 struct optimizer spec_optimizer(const Pb__Job *spec, uint32_t group);

@@ -38,6 +38,12 @@ static int allocate_arrays(struct tensors *tensors)
     return 0;
 }
 
+bool tensors_fit_together(const struct tensors *a, const struct tensors *b)
+{
+    return !spec_is_held(a->job.spec) ||
+           (a->job.size == b->job.size && memcmp(a->job.bytes, b->job.bytes, a->job.size) == 0);
+}
+
 int tensors_check_size(double bytes, uint64_t max_bytes, struct error *error)
 {
     if (bytes <= (double)max_bytes)

@@ -52,6 +52,9 @@ static inline float *tensors_chunk(const struct tensors *tensors, const struct c
     return tensors->arrays[array] + (array ? chunk->state_offsets[array - 1] : chunk->shard_offset);
 }
 
+/* Whether two parts can be of one upload. Those of other jobs go by their models alone. */
+bool tensors_fit_together(const struct tensors *a, const struct tensors *b);
+
 /* The refusal of a job that is too large. */
 int tensors_check_size(double bytes, uint64_t max_bytes, struct error *error);
 

@@ -35,27 +35,38 @@ static void connect_parts(struct client *client, uint64_t now_ms)
     struct requests *requests = &client->requests;
     struct chunks *chunks = &client->chunks;
     struct exchange *exchange = &client->exchange;
+    struct calls *calls = &client->calls;
+    struct holding *holding = &client->holding;
+    struct uploader *uploader = &client->uploader;
     struct steps *steps = &client->steps;
     struct joining *joining = &client->joining;
     *member = (struct membership){.config = config};
     *controls = (struct controls){config, member, .hooks = events_hooks(&client->events)};
-    *links = (struct links){
-        config, controls,
-        .carried = {{&exchange_traffic, exchange}, {&transfers_traffic, &client->transfers}}};
+    *links = (struct links){config, controls,
+                            .carried = {{&exchange_traffic, exchange},
+                                        {&transfers_traffic, &client->transfers},
+                                        {&pieces_traffic, &client->pieces}}};
     *requests = (struct requests){config, controls, .causes = &client->causes};
     *chunks = (struct chunks){config, .links = links};
     *exchange = (struct exchange){config, member, &client->causes, requests, chunks, .serial = 1};
-    *steps = (struct steps){config, member, requests, chunks, .exchange = exchange};
-    client->transfers = (struct transfers){config, requests, chunks, .steps = steps};
+    *calls = (struct calls){config, member, links, .requests = requests};
+    client->pieces = (struct pieces){config, .calls = calls};
     client->seeds = (struct seeds){.config = config};
-    *joining = (struct joining){config,   member,   controls,       links,
-                                requests, exchange, &client->seeds, .random = config->seed};
-    client->leaving = (struct leaving){config, member, controls, requests, .steps = steps};
+    *holding = (struct holding){config, member, requests, calls, .seeds = &client->seeds};
+    *uploader = (struct uploader){.controls = controls};
+    *steps = (struct steps){config, member, requests, chunks, exchange, calls, .holding = holding};
+    client->transfers = (struct transfers){config, requests, chunks, .steps = steps};
+    *joining = (struct joining){config,         member,   controls,
+                                links,          requests, exchange,
+                                &client->seeds, holding,  .random = config->seed};
+    client->leaving =
+        (struct leaving){config, member, controls, requests, uploader, .steps = steps};
     client->waits = (struct waits){config, chunks, &client->transfers, .joining = joining};
-    client->events = (struct events){member,  controls,         links,          requests, steps,
-                                     joining, &client->leaving, &client->waits, now_ms,   now_ms};
+    client->events = (struct events){member,           controls,       links,    requests, calls,
+                                     &client->pieces,  holding,        uploader, steps,    joining,
+                                     &client->leaving, &client->waits, now_ms,   now_ms};
     for (size_t i = 0; i < config->spec->n_variables; i++)
-        steps->pushable += config->spec->variables[i]->kind != VARIABLE_FROZEN;
+        steps->pushable += config->spec->variables[i]->kind < VARIABLE_FROZEN;
 }
 
 static void release(struct client *client)
@@ -63,6 +74,8 @@ static void release(struct client *client)
     for (uint32_t i = 0; i < client->controls.shards.count; i++)
         view_free(&client->joining.views[i]);
     shard_set_free(&client->controls.shards);
+    stored_parts_free(&client->holding.fetched);
+    calls_free(&client->calls);
     while (client->array_count > 0)
         free(client->arrays[--client->array_count]);
     free(client);
@@ -75,7 +88,8 @@ struct client *client_create(const struct client_config *config, uint64_t now_ms
         return NULL;
     client->config = *config;
     connect_parts(client, now_ms);
-    if (make_arrays(client, config->layout) && controls_init(&client->controls))
+    if (calls_init(&client->calls) && make_arrays(client, config->layout) &&
+        controls_init(&client->controls))
         return client;
     release(client);
     return NULL;
@@ -155,11 +169,83 @@ void client_begin_transfer(struct client *client, struct transfer *transfer)
     transfers_begin(&client->transfers, transfer);
 }
 
-int client_leave(struct client *client, bool finished, struct error *error)
+int client_leave(struct client *client, enum farewell farewell, struct error *error)
 {
-    int result = conclude(client, steps_leave(&client->steps, finished, error), -1, error);
-    return result == LW_OK && finished ? results_judge(&client->leaving, &client->unstored, error)
-                                       : result;
+    int result = steps_leave(&client->steps, farewell, error);
+    if (result == CLIENT_WAIT && client->leaving.parting == PARTING_ASKED &&
+        farewell != FAREWELL_HURRY)
+        result = LW_STORE;
+    result = conclude(client, result, -1, error);
+    return result == LW_OK && farewell == FAREWELL_FINISH
+               ? results_judge(&client->leaving, &client->unstored, error)
+               : result;
+}
+
+/* ---- Collectives, and a state that the workers hold */
+
+int client_add_comm(struct client *client, const int *ranks, int count, int64_t tag,
+                    struct error *error)
+{
+    return calls_add_comm(&client->calls, ranks, count, tag, error);
+}
+
+int64_t client_begin_call(struct client *client, const struct order *order, struct seat *seat,
+                          struct error *error)
+{
+    if (client->member.failure)
+        return conclude(client, LW_OK, -1, error);
+    int result = steps_allow_call(&client->steps, error);
+    if (result == LW_OK)
+        result = calls_check(&client->calls, order, seat, error);
+    return result < 0 ? result : calls_begin(&client->calls, order, error);
+}
+
+/* A call that has ended well did so whatever has failed since. */
+int client_await_call(struct client *client, int64_t id, bool joiner, struct error *error)
+{
+    int result = calls_result(&client->calls, id, true, error);
+    if (joiner)
+        calls_note_blocking(&client->calls, id);
+    if (result != LW_OK)
+        return conclude(client, result, -1, error);
+    waits_end(&client->waits, -1);
+    return LW_OK;
+}
+
+int client_test_call(struct client *client, int64_t id, struct error *error)
+{
+    int result = calls_result(&client->calls, id, false, error);
+    return result == LW_EINVAL ? result : result != CLIENT_WAIT;
+}
+
+int client_await_upload(struct client *client, struct error *error)
+{
+    const struct holding *holding = &client->holding;
+    bool leaves = client->steps.caller == CALLER_LEAVING;
+    if (!spec_is_held(client->config.spec))
+        return error_set(error,
+                         "the shards have this job's variables; lw_store is for LW_HELD ones");
+    if (!leaves && (holding->needs_state || holding->restores)) {
+        error_format(error,
+                     "this worker does not hold the job's state yet; lw_store comes after lw_hold");
+        return LW_EORDER;
+    }
+    return conclude(client, client->uploader.current ? CLIENT_WAIT : LW_OK, -1, error);
+}
+
+void client_begin_upload(struct client *client, struct upload *upload)
+{
+    leaving_begin_upload(&client->leaving, upload);
+}
+
+int64_t client_load(struct client *client, int64_t variable, void *to, struct error *error)
+{
+    return holding_load(&client->holding, variable, to, error);
+}
+
+int client_hold(struct client *client, struct error *error)
+{
+    return holding_take(&client->holding, error);
 }
 
 /* ---- Its questions */
@@ -172,7 +258,7 @@ bool client_is_ready(const struct client *client, uint32_t variable)
 
 bool client_is_stale(const struct client *client)
 {
-    return client->steps.stale;
+    return client->steps.stale || (client->calls.spoilt && !client->steps.done);
 }
 
 void client_stats(const struct client *client, lw_stats *stats)
@@ -195,7 +281,7 @@ bool client_wants_own_time(const struct client *client, bool ending)
     const struct steps *steps = &client->steps;
     return steps->caller == CALLER_IN_STEP &&
            client->causes.own_serial != client->exchange.serial &&
-           (ending || steps->pushed == steps->pushable);
+           (ending || (steps->pushable > 0 && steps->pushed == steps->pushable));
 }
 
 void client_note_own_time(struct client *client, uint64_t clock_ns)

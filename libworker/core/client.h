@@ -10,7 +10,9 @@
 #include "libworker/core/config.h"
 
 struct client;
+struct order;
 struct transfer;
+struct upload;
 
 struct client *client_create(const struct client_config *config, uint64_t now_ms);
 
@@ -49,8 +51,23 @@ int client_await_transfer(struct client *client, uint32_t variable, bool put,
 /* Only right after client_await_transfer() gave LW_OK and no transfer. Takes `transfer`. */
 void client_begin_transfer(struct client *client, struct transfer *transfer);
 
-/* With `finished`, lw_finish(). Without, it leaves the job unfinished, within a few seconds. */
-int client_leave(struct client *client, bool finished, struct error *error);
+/* Collectives. A call that has begun says where this worker stands in its communicator. `joiner`
+ * says that the thread which waits is the one that joined. */
+int client_add_comm(struct client *client, const int *ranks, int count, int64_t tag,
+                    struct error *error);
+int64_t client_begin_call(struct client *client, const struct order *order, struct seat *seat,
+                          struct error *error);
+int client_await_call(struct client *client, int64_t id, bool joiner, struct error *error);
+int client_test_call(struct client *client, int64_t id, struct error *error);
+
+/* lw_store() has two halves, between which the caller copies its state. The second takes it. */
+int client_await_upload(struct client *client, struct error *error);
+void client_begin_upload(struct client *client, struct upload *upload);
+int64_t client_load(struct client *client, int64_t variable, void *to, struct error *error);
+int client_hold(struct client *client, struct error *error);
+
+/* lw_finish(), lw_leave() or lw_abort(). */
+int client_leave(struct client *client, enum farewell farewell, struct error *error);
 
 /* lw_kept(). Leaves `text` as it is if they keep none. */
 void client_kept(const struct client *client, struct error *text);

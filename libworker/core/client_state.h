@@ -14,9 +14,13 @@ struct client {
     struct requests requests;
     struct chunks chunks;
     struct exchange exchange;
+    struct calls calls;
+    struct pieces pieces;
+    struct seeds seeds;
+    struct holding holding;
+    struct uploader uploader;
     struct steps steps;
     struct transfers transfers;
-    struct seeds seeds;
     struct joining joining;
     struct leaving leaving;
     struct waits waits;

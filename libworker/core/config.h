@@ -4,9 +4,16 @@
 #include "libworker/core/tracer.h"
 #include "libworker/libworker.h"
 #include "proto/base/log.h"
+#include "proto/call.h"
 #include "proto/layout.h"
 
-#define CLIENT_WAIT 2 /* beside LW_OK, LW_DONE and the LW_E* codes */
+#define CLIENT_WAIT 100 /* beside the codes of enum lw_result */
+
+enum farewell {
+    FAREWELL_FINISH,
+    FAREWELL_LEAVE, /* the job stays unfinished */
+    FAREWELL_HURRY, /* the same, within a few seconds */
+};
 
 struct client_host {
     /* NULL when out of memory. With `share`, a listener on this host is offered the arenas. The
@@ -30,6 +37,7 @@ struct client_config {
     const float *const *initial; /* by variable, or NULL; read until client_join() is done */
     const union tuning *tunings; /* by group; read at each push */
     const char *name, *job;      /* of this worker, and of its job */
+    struct seat seat;
     uint64_t samples;
     uint32_t quorum;
     bool restart, observer, tcp_only;

@@ -231,10 +231,8 @@ uint64_t controls_poll(struct controls *controls, uint64_t now_ms)
     return controls->ask_slices_ms;
 }
 
-void controls_tick(struct controls *controls, uint64_t awake_ms, bool done)
+void controls_tick(struct controls *controls, uint64_t awake_ms, const Pb__Heartbeat *heartbeat)
 {
-    Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
-    heartbeat.done = done;
     for (uint32_t i = 0; i < controls->shards.count; i++) {
         struct remote *remote = &controls->listed[i].remote;
         uint64_t limit_ms = remote->welcomed ? remote->timeout_ms : GREETING_TIMEOUT_MS;
@@ -244,7 +242,7 @@ void controls_tick(struct controls *controls, uint64_t awake_ms, bool done)
             error_format(&reason, "no answer in %g s", (double)limit_ms / 1000);
             channel_lose(remote->channel, LOSS_BROKEN, reason.text);
         } else if (remote->welcomed) {
-            channel_send(remote->channel, &heartbeat.base);
+            channel_send(remote->channel, &heartbeat->base);
         }
     }
 }

@@ -25,6 +25,7 @@ struct connection_hooks {
     int (*receive)(void *owner, struct control *from, const struct frame *frame,
                    struct error *error);
     void (*drained)(void *owner, const struct control *control);
+    void (*news)(void *owner, const struct frame *frame); /* Gone or Discord, which may close all */
 };
 
 struct controls {
@@ -51,8 +52,7 @@ bool controls_init(struct controls *controls);
 /* Dials while the phase is PHASE_CONNECTING. Returns when it is due again. */
 uint64_t controls_poll(struct controls *controls, uint64_t now_ms);
 
-/* `done` says that the worker has the final values. */
-void controls_tick(struct controls *controls, uint64_t awake_ms, bool done);
+void controls_tick(struct controls *controls, uint64_t awake_ms, const Pb__Heartbeat *heartbeat);
 void controls_ask_slices(struct controls *controls);
 void controls_forget_troubles(struct controls *controls);
 void controls_close(struct controls *controls);

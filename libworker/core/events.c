@@ -7,18 +7,20 @@ void events_hang_up(struct events *events)
     controls_close(events->controls);
     links_close(events->links);
     seeds_forget(events->joining->seeds);
+    uploader_forget(events->uploader);
 }
 
 /* It goes on as PHASE_DORMANT, to join again under a new id, or not at all as PHASE_CLOSED. */
 static void end_membership(struct events *events, enum phase next, bool missed_end)
 {
-    bool grants_open = events->steps->chunks->missing > 0;
+    bool grants_open = events->steps->chunks->missing > 0 || events->pieces->busy_slots;
     events_hang_up(events);
     membership_end(events->member, grants_open);
     membership_enter(events->member, events->member->failure ? PHASE_CLOSED : next);
     if (events->member->phase == PHASE_CLOSED)
         waits_end(events->waits, events->waits->variable);
     requests_forget(events->requests);
+    holding_forget(events->holding);
     steps_forget(events->steps, missed_end);
     leaving_forget(events->leaving);
 }
@@ -42,6 +44,10 @@ static void start_over(void *owner, const struct control *lost, const char *reas
     const struct membership *member = events->member;
     if (events->steps->done) {
         end_membership(events, PHASE_CLOSED, false);
+    } else if (member->config->seat.world && member->joined) {
+        struct error text;
+        calls_describe_loss(events->calls, &lost->remote, reason, &text);
+        fail(events, LW_ECALL, text.text);
     } else if (events->leaving->ended || events->leaving->stopping) {
         miss_end(events, events->leaving->ended ? events->requests->last : member->point);
     } else {
@@ -58,7 +64,10 @@ static void hear_heartbeat(struct events *events, const struct control *from,
                            const Pb__Heartbeat *heartbeat)
 {
     struct membership *member = events->member;
-    if (heartbeat->stopping && member->joined && member->phase < PHASE_RUNNING)
+    if (heartbeat->stopping && member->config->seat.world && member->joined &&
+        events->steps->caller != CALLER_LEAVING)
+        start_over(events, from, "psctl has stopped the job");
+    else if (heartbeat->stopping && member->joined && member->phase < PHASE_RUNNING)
         miss_end(events, member->point);
     else if (heartbeat->stopping)
         leaving_hear_stop(events->leaving);
@@ -80,13 +89,24 @@ static int hear_end(struct events *events, const struct control *from, const str
         return error_set(error, "it told of the end of another job");
     if (frame->type == MESSAGE_LAST) {
         causes_note_queue(events->requests->causes, last->delays);
-        requests_note_last(events->requests, end);
+        requests_note_last(events->requests, end, last->store);
         return 0;
     }
     leaving_hear_end(events->leaving, end);
     if (!events->member->joined)
         start_over(events, from, "its job has just ended");
     return 0;
+}
+
+static void hear_news(void *owner, const struct frame *frame)
+{
+    struct events *events = owner;
+    if (events->member->phase == PHASE_LEAVING)
+        return;
+    if (frame->type == MESSAGE_DISCORD)
+        fail(events, LW_ECALL, ((const Pb__Discord *)frame->header)->reason);
+    else if (!calls_hear_gone(events->calls, frame->header))
+        fail(events, LW_ENOMEM, "out of memory");
 }
 
 static int receive(void *owner, struct control *from, const struct frame *frame,
@@ -107,23 +127,31 @@ static int receive(void *owner, struct control *from, const struct frame *frame,
     case MESSAGE_END:
         return hear_end(events, from, frame, error);
     case MESSAGE_LEFT:
-        control_expect(from, false);
+        leaving_hear_left(events->leaving, from, frame->header);
+        return 0;
+    case MESSAGE_UPLOADED:
+        uploader_receive(events->uploader, &from->remote, frame->header);
+        return 0;
+    case MESSAGE_DISCORD:
+        hear_news(events, frame);
         return 0;
     default:
         return joining_receive(events->joining, from, frame, error);
     }
 }
 
-static void send_seed(void *owner, const struct control *control)
+static void send_piece(void *owner, const struct control *control)
 {
-    const struct joining *joining = ((struct events *)owner)->joining;
+    struct events *events = owner;
+    const struct joining *joining = events->joining;
+    uploader_send(events->uploader, &control->remote);
     if (joining->member->phase == PHASE_SEEDING && control->expected)
         seeds_send(joining->seeds, &control->remote, joining->plan.state_lost);
 }
 
 struct connection_hooks events_hooks(struct events *events)
 {
-    return (struct connection_hooks){events, start_over, fail, receive, send_seed};
+    return (struct connection_hooks){events, start_over, fail, receive, send_piece, hear_news};
 }
 
 /* ---- Time */
@@ -137,7 +165,12 @@ static uint64_t tick(struct events *events)
         /* Time in which this process stood still is nobody else's silence. */
         uint64_t awake_ms = min_u64(elapsed_ms, 2 * interval_ms);
         events->tick_ms = events->now_ms;
-        controls_tick(events->controls, awake_ms, events->steps->done);
+        Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
+        struct call_text call;
+        heartbeat.done = events->steps->done;
+        calls_tick(events->calls, awake_ms, links_are_held_up(events->links));
+        calls_describe(events->calls, &heartbeat, &call);
+        controls_tick(events->controls, awake_ms, &heartbeat);
         links_tick(events->links, awake_ms);
         waits_remind(events->waits, events->now_ms);
     }
@@ -165,10 +198,18 @@ uint64_t events_poll(struct events *events, uint64_t now_ms)
     if (member->phase == PHASE_CLOSED)
         return UINT64_MAX;
     uint64_t due_ms = tick(events);
+    struct error doom;
+    int code = member->phase == PHASE_RUNNING ? calls_find_doom(events->calls, &doom) : LW_OK;
+    if (code < 0)
+        fail(events, code, doom.text);
+    else if (events->holding->now.rewind_due && member->phase == PHASE_RUNNING &&
+             events->steps->caller != CALLER_LEAVING)
+        end_membership(events, PHASE_DORMANT, false);
     if (member->phase < PHASE_RUNNING)
         due_ms = min_u64(due_ms, join(events));
     due_ms = min_u64(due_ms, controls_poll(events->controls, now_ms));
     links_wake(events->links);
+    uploader_poll(events->uploader);
     if (member->phase == PHASE_RUNNING)
         requests_send(events->requests);
     uint64_t leave_ms = leaving_advance(events->leaving, now_ms);

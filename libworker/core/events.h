@@ -3,6 +3,7 @@
 #pragma once
 
 #include "libworker/core/leaving.h"
+#include "libworker/core/pieces.h"
 #include "libworker/core/waits.h"
 
 struct events {
@@ -10,6 +11,10 @@ struct events {
     struct controls *controls;
     struct links *links;
     struct requests *requests;
+    struct calls *calls;
+    const struct pieces *pieces;
+    struct holding *holding;
+    struct uploader *uploader;
     struct steps *steps;
     struct joining *joining;
     struct leaving *leaving;

@@ -94,11 +94,16 @@ static void attach(struct joining *joining, uint32_t index)
     message.worker = joining->member->worker;
     message.observer = joining->config->observer;
     message.stores = joining->config->stores;
+    message.world = joining->config->seat.world;
+    message.rank = joining->config->seat.rank;
+    message.size = joining->config->seat.size;
     control_request(shard_of(joining, index), &message.base);
 }
 
 static int begin_attaching(struct joining *joining)
 {
+    if (spec_is_held(joining->config->spec))
+        holding_keep_fetched(joining->holding, joining->plan.restored);
     seeds_forget(joining->seeds);
     attach(joining, 0);
     return enter(joining, PHASE_ATTACHING);
@@ -123,7 +128,7 @@ static int enlist(struct joining *joining)
     Pb__Enlist message = PB__ENLIST__INIT;
     message.samples = joining->config->samples;
     if (world == 0) {
-        message.quorum = joining->config->quorum;
+        message.quorum = joining->config->seat.world ? 0 : joining->config->quorum;
     } else if (joining->config->spec->deterministic) {
         /* The same bits need the same roster, so a recovery waits a while for the others. */
         message.quorum = world;
@@ -150,13 +155,19 @@ static void log_reset(const struct joining *joining)
     if (plan->restored.job)
         log_line(log, joined ? LOG_WARNING : LOG_INFO, "%s the checkpoint of step %" PRIu64,
                  joined ? "the job rolls back to" : "resuming the job from", plan->point.step);
+    else if (plan->lost_steps)
+        log_warning(log,
+                    "no checkpoint and no worker has the job's newest state, so it goes back from "
+                    "step %" PRIu64 " to step %" PRIu64,
+                    plan->point.step + plan->lost_steps, plan->point.step);
     else if (plan->state_lost)
         log_warning(
             log, "a shard has lost its values, so this worker seeds it at step %" PRIu64 "%s",
             plan->point.step,
             spec_slots(joining->config->spec) ? "; with no checkpoint, its optimizer state restarts"
                                               : "");
-    else if (plan->point.step == 0 && !joining->config->addresses->local)
+    else if (plan->point.step == 0 && !joining->config->addresses->local &&
+             !joining->config->seat.world)
         log_info(log, "starting a new job on %u shard%s", shard_count(joining),
                  plural(shard_count(joining)));
     if (plan->change.text[0])
@@ -196,13 +207,13 @@ static int reset(struct joining *joining)
     return enter(joining, PHASE_RESETTING);
 }
 
-/* Fetches the next part of a checkpoint that other shards wrote, and resets once it has all. */
-static int fetch_or_reset(struct joining *joining)
+/* Fetches the next part of the plan's checkpoint, and carries the plan out once it has all. */
+static int carry_out(struct joining *joining)
 {
     struct plan *plan = &joining->plan;
-    struct part part = part_at(plan->restored, joining->seeds->part_count, plan->foreign_parts);
+    struct part part = part_at(plan->restored, joining->seeds->fetched.count, plan->foreign_parts);
     if (part.index == part.count)
-        return reset(joining);
+        return plan->verdict == PLAN_RESET ? reset(joining) : begin_attaching(joining);
     size_t size = 0;
     uint8_t *job = pack_job(joining, &size);
     int result = job ? seeds_add_part(joining->seeds, part, job, size, &plan->reason)
@@ -228,8 +239,17 @@ static int fetch_or_reset(struct joining *joining)
 static int end_fetch(struct joining *joining)
 {
     const char *failure = joining->seeds->failure.text;
-    if (!*failure)
-        return fetch_or_reset(joining);
+    if (!*failure && seeds_fit_together(joining->seeds))
+        return carry_out(joining);
+    if (!*failure) {
+        joining->mixed = joining->plan.restored;
+        log_warning(joining->config->log,
+                    "the checkpoint of step %" PRIu64
+                    " was being written again when it broke off; skipping it",
+                    joining->mixed.step);
+        seeds_forget(joining->seeds);
+        return query(joining);
+    }
     log_warning(joining->config->log, "%s cannot read a checkpoint: %s",
                 joining->holder->remote.address.text, failure);
     return await_reading(joining, joining->holder, failure);
@@ -269,6 +289,17 @@ static bool should_yield(struct joining *joining)
     return true;
 }
 
+static void add_holding(const struct joining *joining, struct planner *planner)
+{
+    const struct holding *holding = joining->holding;
+    planner->mine = planner->mine.job ? holding_point(holding) : planner->mine;
+    planner->contributed = holding->step > 0;
+    planner->rewound_stamp = holding->rewound_stamp;
+    planner->wanted_step =
+        holding->rewound_stamp == joining->views[0].stamp ? holding->wanted_step : 0;
+    planner->mixed = joining->mixed;
+}
+
 static int make_plan(struct joining *joining)
 {
     const struct client_config *config = joining->config;
@@ -289,6 +320,8 @@ static int make_plan(struct joining *joining)
         .courteous = joining->now_ms < joining->connected_ms + COURTESY_MS,
         .fresh_job = random_next(&joining->random) | 1,
     };
+    if (spec_is_held(config->spec))
+        add_holding(joining, &planner);
     plan_make(plan, &planner, joining->views, shard_count(joining));
     if (plan->verdict == PLAN_REFUSE || plan->verdict == PLAN_DONE)
         return plan->verdict == PLAN_DONE ? LW_DONE : LW_EREFUSED;
@@ -301,13 +334,11 @@ static int make_plan(struct joining *joining)
     if (plan->verdict == PLAN_END || plan->verdict == PLAN_WAIT || should_yield(joining))
         return pause_for(joining, PAUSE_MS);
     *config->spec = plan->spec;
-    if (plan->verdict == PLAN_RESET)
-        return fetch_or_reset(joining);
-    if (planner.restart)
+    if (plan->verdict == PLAN_ATTACH && planner.restart)
         log_info(config->log,
                  "the job has live workers, so this one joins it instead of restarting");
     joining->stamp = joining->views[0].stamp;
-    return begin_attaching(joining);
+    return carry_out(joining);
 }
 
 int joining_receive(struct joining *joining, struct control *from, const struct frame *frame,
@@ -317,8 +348,8 @@ int joining_receive(struct joining *joining, struct control *from, const struct 
     enum message_type type = frame->type;
     if (!from->expected)
         return frame_unexpected(frame, error);
-    control_expect(from, type == MESSAGE_PIECE);
-    if (phase == PHASE_FETCHING && (type == MESSAGE_PIECE || type == MESSAGE_FETCHED))
+    control_expect(from, type == MESSAGE_CONTENTS || type == MESSAGE_PIECE);
+    if (phase == PHASE_FETCHING && (from->expected || type == MESSAGE_FETCHED))
         return seeds_receive(joining->seeds, frame, error);
     if (type == MESSAGE_STATE &&
         (phase == PHASE_QUERYING || phase == PHASE_RESETTING || phase == PHASE_SEEDING))

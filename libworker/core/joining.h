@@ -3,8 +3,8 @@
 #pragma once
 
 #include "libworker/core/exchange.h"
+#include "libworker/core/holding.h"
 #include "libworker/core/plan.h"
-#include "libworker/core/seeds.h"
 
 struct joining {
     const struct client_config *config;
@@ -14,12 +14,14 @@ struct joining {
     const struct requests *requests;
     struct exchange *exchange;
     struct seeds *seeds;
+    struct holding *holding;
 
     struct view *views; /* by shard */
     struct plan plan;
     uint64_t stamp; /* of the generation that it attaches to */
     uint64_t random;
     bool restarted;
+    struct point mixed;           /* a checkpoint whose parts are of different uploads */
     const struct control *holder; /* of the part of a checkpoint that it fetches */
     uint64_t now_ms, connected_ms, resume_ms, suspicion_ms;
 };

@@ -36,20 +36,59 @@ void leaving_hear_stop(struct leaving *leaving)
 
 void leaving_hear_end(struct leaving *leaving, struct point end)
 {
-    requests_note_last(leaving->requests, end);
+    requests_note_last(leaving->requests, end, false);
     leaving->ended |= leaving->member->joined;
     tell_end(leaving);
 }
 
 void leaving_miss_end(struct leaving *leaving, struct point end)
 {
-    if (leaving->steps->caller != CALLER_LEAVING)
+    bool holds_end = spec_is_held(leaving->config->spec) &&
+                     holding_newest_step(leaving->steps->holding) == end.step;
+    if (leaving->steps->caller != CALLER_LEAVING && !holds_end)
         log_warning(leaving->config->log,
                     "the job ended at step %" PRIu64 " while this worker was away, so its values "
                     "are not the final ones",
                     end.step);
-    requests_note_last(leaving->requests, end);
+    requests_note_last(leaving->requests, end, false);
     leaving->ended = true;
+}
+
+void leaving_hear_left(struct leaving *leaving, struct control *from, const Pb__Left *left)
+{
+    if (left->store && leaving->member->phase == PHASE_LEAVING &&
+        leaving->parting == PARTING_UNASKED) {
+        leaving->parting = PARTING_ASKED;
+        return;
+    }
+    leaving->released |= from->remote.index == 0;
+    control_expect(from, false);
+}
+
+void leaving_begin_upload(struct leaving *leaving, struct upload *upload)
+{
+    enum phase phase = leaving->member->phase;
+    if (leaving->uploader->current ||
+        (phase != PHASE_RUNNING && leaving->parting != PARTING_ASKED)) {
+        upload_free(upload);
+        return;
+    }
+    uploader_begin(leaving->uploader, upload, holding_point(leaving->steps->holding));
+    if (leaving->parting == PARTING_ASKED)
+        leaving->parting = PARTING_UPLOADS;
+}
+
+static void end_parting(struct leaving *leaving)
+{
+    struct channel *first = controls_shard(leaving->controls, 0)->remote.channel;
+    if (leaving->parting != PARTING_UPLOADS || leaving->uploader->current)
+        return;
+    leaving->parting = PARTING_UPLOADED;
+    if (leaving->uploader->failure.text[0])
+        log_warning(leaving->config->log, "the shards lack this worker's last state: %s",
+                    leaving->uploader->failure.text);
+    if (first)
+        channel_send(first, &((Pb__Uploaded)PB__UPLOADED__INIT).base);
 }
 
 static void send_leave(struct leaving *leaving)
@@ -62,6 +101,9 @@ static void send_leave(struct leaving *leaving)
     leave.used = now->used;
     leave.horizon = now->named.step;
     leave.position = now->named.position;
+    Pb__Point state = point_message(holding_point(leaving->steps->holding));
+    if (spec_is_held(leaving->config->spec) && !leaving->steps->hurried)
+        leave.state = &state;
     controls_ask_slices(controls); /* for the last time; the answer comes before Left */
     for (uint32_t i = 0; i < controls->shards.count; i++)
         control_request(&controls->listed[i], &leave.base);
@@ -90,13 +132,19 @@ uint64_t leaving_advance(struct leaving *leaving, uint64_t now_ms)
     uint64_t close_ms = leaving->close_ms ? leaving->close_ms : UINT64_MAX;
     uint64_t flush_ms = close_ms - (HURRIED_LEAVE_MS - HURRIED_FLUSH_MS);
     if (member->phase == PHASE_RUNNING) {
-        if (steps->done)
+        /* Where the workers hold the variables, shard 0 ends the job once it has their state. */
+        bool held = spec_is_held(leaving->config->spec);
+        if (steps->done && !held)
             tell_end(leaving);
-        bool released = steps->done && !leaving->config->keeps_state;
-        if (!released && !(asked && (steps->chunks->missing == 0 || now_ms >= flush_ms)))
+        bool released = steps->done && !leaving->config->keeps_state && !held;
+        bool flushed = steps->chunks->missing == 0 && !leaving->uploader->current &&
+                       (!steps->finishing || !calls_awaited(steps->calls));
+        if (!released && !(asked && (flushed || now_ms >= flush_ms)))
             return flush_ms;
         send_leave(leaving);
     }
+    if (member->phase == PHASE_LEAVING)
+        end_parting(leaving);
     bool over = member->phase == PHASE_LEAVING ? has_left(leaving) || now_ms >= close_ms
                                                : asked && member->phase < PHASE_RUNNING;
     return over ? 0 : close_ms;
@@ -105,4 +153,5 @@ uint64_t leaving_advance(struct leaving *leaving, uint64_t now_ms)
 void leaving_forget(struct leaving *leaving)
 {
     leaving->end_told = false;
+    leaving->parting = PARTING_UNASKED;
 }

@@ -3,25 +3,39 @@
 #pragma once
 
 #include "libworker/core/steps.h"
+#include "libworker/core/uploader.h"
 
 struct leaving {
     const struct client_config *config;
     struct membership *member;
     struct controls *controls;
     struct requests *requests;
+    struct uploader *uploader;
     const struct steps *steps;
 
-    bool ended;        /* a shard said so */
-    bool stopping;     /* or that it is to stop */
-    bool end_told;     /* in this membership */
-    bool saw_end;      /* as a member */
-    bool stored;       /* the final values, as the shards were told */
+    bool ended;    /* a shard said so */
+    bool stopping; /* or that it is to stop */
+    bool end_told; /* in this membership */
+    bool saw_end;  /* as a member */
+    bool stored;   /* the final values, as the shards were told */
+    enum {
+        PARTING_UNASKED,
+        PARTING_ASKED, /* to upload the state that it holds */
+        PARTING_UPLOADS,
+        PARTING_UPLOADED,
+    } parting;
+    bool released;     /* by shard 0 */
     uint64_t close_ms; /* of a hurried leave, or 0 */
 };
 
 /* A shard says that it has been asked to stop, or that the job has ended. */
 void leaving_hear_stop(struct leaving *leaving);
 void leaving_hear_end(struct leaving *leaving, struct point end);
+
+void leaving_hear_left(struct leaving *leaving, struct control *from, const Pb__Left *left);
+
+/* Takes the upload, which is of the state that the caller holds. */
+void leaving_begin_upload(struct leaving *leaving, struct upload *upload);
 
 /* The job has ended without this worker. */
 void leaving_miss_end(struct leaving *leaving, struct point end);

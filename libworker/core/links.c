@@ -65,6 +65,10 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
     }
     if (frame->type == MESSAGE_HEARTBEAT && link->linked)
         return 0;
+    if ((frame->type == MESSAGE_GONE || frame->type == MESSAGE_DISCORD) && link->linked) {
+        link->set->controls->hooks.news(link->set->controls->hooks.owner, frame);
+        return 0;
+    }
     if (frame->payload_size == 0 && expect(link, frame, error) < 0)
         return -1;
     const struct carried *receiver = find_receiver(link, frame);
@@ -158,6 +162,22 @@ void links_tick(struct links *links, uint64_t awake_ms)
     }
 }
 
+uint32_t links_first_of(const struct links *links, const struct control *control)
+{
+    return links->firsts[control - links->controls->listed];
+}
+
+bool links_are_held_up(const struct links *links)
+{
+    for (const struct link *link = links->all; link < links->all + links->count; link++) {
+        if (link->channel &&
+            (link->sender || link->channel->silent_ms >
+                                 2 * (uint64_t)heartbeat_ms(link->control->remote.timeout_ms)))
+            return true;
+    }
+    return false;
+}
+
 static bool add_link(struct links *links, const struct control *control, uint32_t lane)
 {
     const struct client_config *config = links->config;
@@ -177,8 +197,10 @@ bool links_open(struct links *links)
     for (uint32_t i = 0; i < controls->shards.count; i++)
         count += controls->listed[i].remote.lanes;
     links->all = calloc(count, sizeof *links->all);
-    bool made = links->all && bitset_init(&links->with_news, count);
-    for (uint32_t i = 0; i < controls->shards.count; i++) {
+    links->firsts = calloc(controls->shards.count + 1, sizeof *links->firsts);
+    bool made = links->all && links->firsts && bitset_init(&links->with_news, count);
+    for (uint32_t i = 0; made && i < controls->shards.count; i++) {
+        links->firsts[i] = links->count;
         for (uint32_t lane = 0; made && lane < controls->listed[i].remote.lanes; lane++)
             made = add_link(links, &controls->listed[i], lane);
     }
@@ -198,7 +220,9 @@ void links_close(struct links *links)
     for (size_t i = 0; i < TRAFFIC_KINDS && links->all; i++)
         links->carried[i].traffic->close(links->carried[i].owner);
     free(links->all);
+    free(links->firsts);
     bitset_free(&links->with_news);
     links->all = NULL;
+    links->firsts = NULL;
     links->linking_ms = links->count = links->linked = links->shared_shards = 0;
 }

@@ -36,7 +36,7 @@ struct link_traffic {
                     struct payload *payload);
 };
 
-#define TRAFFIC_KINDS 2
+#define TRAFFIC_KINDS 3
 
 struct links {
     const struct client_config *config;
@@ -47,6 +47,7 @@ struct links {
     } carried[TRAFFIC_KINDS]; /* the most urgent first */
 
     struct link *all; /* those of a shard lie together, by lane */
+    uint32_t *firsts; /* by listed shard */
     uint32_t count, linked, shared_shards;
     uint64_t linking_ms;
     struct bitset with_news;
@@ -61,3 +62,9 @@ void links_note_news(struct links *links, uint32_t number);
 void links_wake(struct links *links);
 
 void links_tick(struct links *links, uint64_t awake_ms);
+
+/* The number of the link to a shard's lane 0. */
+uint32_t links_first_of(const struct links *links, const struct control *control);
+
+/* Whether any has bytes to send, or has fallen silent. */
+bool links_are_held_up(const struct links *links);

@@ -36,6 +36,7 @@ int view_read(struct view *view, const struct remote *shard, const struct frame 
     view->lost_workers = state->lost_workers;
     view->lost_lately = state->lost_lately;
     view->young = state->young;
+    view->worthless = state->worthless;
     view->unstored = state->unstored;
     error_format(&view->read_failure, "%s", state->read_failure);
     for (size_t i = 0; i < state->n_ended; i++)
@@ -96,7 +97,7 @@ static bool is_running(const struct view *views, uint32_t count)
 /* A job that stopped before its first step, half started, is worth nothing. */
 static bool holds_job(const struct survey *survey, const struct view *view)
 {
-    return view->phase != PB__PHASE__EMPTY &&
+    return view->phase != PB__PHASE__EMPTY && !view->worthless &&
            (survey->running || view->point.step > 0 || view->workers > 0 ||
             view->point.job == survey->planner->mine.job);
 }
@@ -214,7 +215,10 @@ static void hide_other_jobs(struct survey *survey)
     for (struct view *view = survey->views; view < survey->views + survey->count; view++) {
         size_t kept = 0;
         for (size_t i = 0; i < view->part_count; i++) {
-            if (view->parts[i].point.job == job || (view->named && !view->parts[i].initial))
+            bool serves =
+                view->parts[i].point.job == job || (view->named && !view->parts[i].initial);
+            if (serves && survey->planner->spec->n_variables > 0 &&
+                !point_equal(view->parts[i].point, survey->planner->mixed))
                 view->parts[kept++] = view->parts[i];
         }
         view->part_count = kept;
@@ -289,7 +293,7 @@ static void inherit_terms(Pb__Job *ours, const Pb__Job *theirs, bool returning, 
 }
 
 /* Returns whether it has decided. Else `same_terms` says whether the job can go on as it is. */
-static bool compare_with_held(struct survey *survey, bool *same_terms)
+static bool compare_with_known(struct survey *survey, bool *same_terms)
 {
     const struct planner *planner = survey->planner;
     const struct view *holder = survey->holder;
@@ -430,12 +434,48 @@ static bool start_afresh(struct survey *survey)
     return reset_all(survey, PB__SOURCE__SEED, (struct point){.job = survey->planner->fresh_job});
 }
 
+/* Where the workers hold the variables, the job goes on from this one's, or from a newer
+ * checkpoint. A worker that comes later with a newer state still takes the job there. */
+static bool resume_held(struct survey *survey, uint64_t job, const struct part *part)
+{
+    const struct planner *planner = survey->planner;
+    struct plan *plan = survey->plan;
+    struct point point = planner->mine.job == job ? planner->mine : (struct point){.job = job};
+    if (part && part->point.step > point.step) {
+        point = plan->restored = part->point;
+        plan->foreign_parts = part->count;
+    }
+    const struct view *first = survey->views;
+    uint64_t reached = first->point.job == job ? first->point.step : 0;
+    /* The shards count the step that was under way, and the one whose tokens were out. */
+    plan->lost_steps = reached > point.step + 2 ? reached - point.step : 0;
+    plan->could_go_on =
+        planner->wanted_step > point.step || (plan->lost_steps && first->lost_lately);
+    return reset_all(survey, PB__SOURCE__SEED, point);
+}
+
+/* One who comes when the job is over gets no token, and so no state from another worker. */
+static bool attach(struct survey *survey)
+{
+    const struct view *view = NULL;
+    struct point point = survey->holder->point;
+    const struct part *part = newest_part(survey, point.job, true, &view);
+    if (spec_is_held(&survey->plan->spec) && part && part->point.step == point.step &&
+        point.step > survey->planner->mine.step) {
+        survey->plan->restored = part->point;
+        survey->plan->foreign_parts = part->count;
+    }
+    return decide(survey, PLAN_ATTACH, point);
+}
+
 /* A user who names a folder gets a rollback in any case, which keeps every step whole. */
 static bool recover(struct survey *survey, uint64_t job)
 {
     const struct view *view = NULL;
     const struct part *part = newest_part(survey, job, true, &view);
     struct point mine = survey->planner->mine;
+    if (spec_is_held(&survey->plan->spec) && (part || mine.job == job || survey->holder))
+        return resume_held(survey, job, part);
     bool needless = part && !view->named && spec_is_in_values(&survey->plan->spec);
     if (part && (!needless || mine.job != job || point_before(mine, part->point))) {
         survey->plan->could_go_on = needless;
@@ -491,7 +531,7 @@ static bool spare_live_workers(struct survey *survey)
                 live->address, odd->address);
 }
 
-static bool plan_for_held_job(struct survey *survey)
+static bool plan_for_known_job(struct survey *survey)
 {
     const struct planner *planner = survey->planner;
     uint64_t job = survey->holder->point.job;
@@ -501,11 +541,14 @@ static bool plan_for_held_job(struct survey *survey)
                       "the shards now hold another job than the one this worker was part of");
     /* A shard that is reading its checkpoint has no job to compare yet. */
     if (refuse_foreigners(survey, job) || spare_live_workers(survey) ||
-        (survey->holder->job_size > 0 && compare_with_held(survey, &same_terms)))
+        (survey->holder->job_size > 0 && compare_with_known(survey, &same_terms)))
         return true;
-    if (survey->running && same_terms)
-        return decide(survey, PLAN_ATTACH, survey->holder->point);
-    return await_disks(survey) || (survey->running ? go_on(survey, job) : recover(survey, job));
+    bool goes_on = survey->running &&
+                   (!spec_is_held(planner->spec) ||
+                    (survey->views->workers > 0 && survey->views->stamp != planner->rewound_stamp));
+    if (goes_on && same_terms)
+        return attach(survey);
+    return await_disks(survey) || (goes_on ? go_on(survey, job) : recover(survey, job));
 }
 
 static bool plan_for_empty_shards(struct survey *survey)
@@ -542,13 +585,13 @@ void plan_make(struct plan *plan, const struct planner *planner, struct view *vi
         if (!await_disks(&survey))
             start_afresh(&survey);
     } else if (survey.holder) {
-        plan_for_held_job(&survey);
+        plan_for_known_job(&survey);
     } else {
         plan_for_empty_shards(&survey);
     }
     if (plan->point.job != planner->fresh_job || plan->discard)
         return;
     plan->passed_over = passed_over;
-    if (interrupted)
+    if (interrupted && planner->spec->n_variables > 0)
         (void)WAIT(&survey, "the workers of an earlier job, which may be coming back");
 }

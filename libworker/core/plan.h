@@ -13,7 +13,7 @@ struct view {
     struct point point;
     uint64_t stamp;
     uint32_t workers;
-    bool busy, unstored, young, lost_workers, lost_lately;
+    bool busy, unstored, worthless, young, lost_workers, lost_lately;
     struct error read_failure;
     struct point *ended;
     struct part *parts;
@@ -41,6 +41,11 @@ struct planner {
     bool out_of_patience; /* its plans have suspected the list for longer than a timeout */
     bool courteous;       /* it has only just reached the shards, as others may be about to */
     uint64_t fresh_job;   /* the id for a new one */
+
+    /* Where the workers hold the variables. */
+    uint64_t rewound_stamp; /* of a generation that cannot go on, */
+    uint64_t wanted_step;   /* since its workers' newest state is that of this step */
+    struct point mixed;     /* a checkpoint that is not whole after all */
 };
 
 struct plan {
@@ -55,7 +60,8 @@ struct plan {
     struct point point;
     Pb__Job spec; /* the planner's, with the terms that the job is to have */
     struct point restored;
-    uint32_t foreign_parts; /* not 0: the lead reads that checkpoint's files, and deals them anew */
+    uint32_t foreign_parts; /* not 0: the lead reads that checkpoint's files, to deal or to hold */
+    uint64_t lost_steps;    /* whose state nobody holds any more */
     bool discard, state_lost, suspects_list;
     bool stored;      /* PLAN_END: and that they need not keep its values */
     bool could_go_on; /* a worker with newer values than this one's would not have to roll back */

@@ -53,6 +53,7 @@ int requests_receive_token(struct requests *requests, const struct frame *frame,
     struct conversation *now = &requests->now;
     const Pb__Token *token = frame->header;
     if (!now->asked || now->has_next || token->samples > requests->config->samples ||
+        token->rank >= token->world || token->world > MAX_WORKERS ||
         (token->step | token->end_position | token->position) >= MAX_COUNTER - 1 ||
         (!requests->config->spec->async && token->step < now->used))
         return frame_unexpected(frame, error);
@@ -64,8 +65,9 @@ int requests_receive_token(struct requests *requests, const struct frame *frame,
     return 0;
 }
 
-void requests_note_last(struct requests *requests, struct point last)
+void requests_note_last(struct requests *requests, struct point last, bool store)
 {
+    requests->store_last = store;
     requests->last = last;
     requests->now.has_last = true;
 }

@@ -12,6 +12,7 @@ struct requests {
 
     Pb__Token token;   /* that the caller holds, or held last */
     struct point last; /* where the job ends, once that is known */
+    bool store_last;   /* shard 0 wants the state there at once */
     bool contributed;  /* to the job, beyond a first step that may never have arrived */
     Pb__Broken broken; /* the newest such step, */
     bool broken_due;   /* of which shard 0 has yet to hear */
@@ -37,7 +38,7 @@ void requests_send(struct requests *requests);
 
 int requests_receive_token(struct requests *requests, const struct frame *frame,
                            struct error *error);
-void requests_note_last(struct requests *requests, struct point last);
+void requests_note_last(struct requests *requests, struct point last, bool store);
 
 /* Hands the caller the next token, or an observer one that says what its values are of. */
 void requests_take_token(struct requests *requests);

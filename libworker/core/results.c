@@ -38,7 +38,7 @@ void results_describe_kept(const struct leaving *leaving, struct error *text)
     const struct remote *first = shards->listed[0];
     bool filed = first->checkpoint_dir[0] && !find_unsaved(shards, first->named);
     bool held = !leaving->stored && (leaving->config->stores || first->checkpoint_dir[0]);
-    if (!leaving->member->joined || first->address.local ||
+    if (!leaving->member->joined || first->address.local || leaving->config->seat.world ||
         ((leaving->ended || leaving->steps->done) && !filed && !held))
         return;
     describe_export(leaving->config, text);
@@ -54,9 +54,25 @@ void results_describe_kept(const struct leaving *leaving, struct error *text)
                  shards->count > 1 ? " (and any other shard's folder)" : "");
 }
 
+/* The shards have only what a worker has uploaded. */
+static int judge_parting(const struct leaving *leaving, bool *unstored, struct error *error)
+{
+    const char *failure = leaving->uploader->failure.text;
+    if (!leaving->controls->shards.listed[0]->named || leaving->ended || leaving->released)
+        return LW_OK;
+    error_format(error, "the shards lack the job's last state (%s), so save it from this worker",
+                 *failure ? failure : "they were lost");
+    *unstored = true;
+    return LW_EUNSTORED;
+}
+
 int results_judge(const struct leaving *leaving, bool *unstored, struct error *error)
 {
     const struct client_config *config = leaving->config;
+    if (config->seat.world)
+        return LW_OK;
+    if (spec_is_held(config->spec) && !leaving->saw_end)
+        return judge_parting(leaving, unstored, error);
     const struct remote *named = find_unsaved(&leaving->controls->shards, true);
     const struct remote *unsaved = named ? named : find_unsaved(&leaving->controls->shards, false);
     if (!leaving->saw_end || config->observer || !unsaved || (!named && leaving->stored))
@@ -67,7 +83,7 @@ int results_judge(const struct leaving *leaving, bool *unstored, struct error *e
     describe_export(config, &export);
     error_format(error, "the last checkpoint failed on %s: %.300s", unsaved->address.text,
                  heard ? unsaved->failure.text : "it was lost before it had written its part");
-    if (heard && !leaving->stored)
+    if (heard && !leaving->stored && !leaving->uploader->failure.text[0])
         error_format(error,
                      "%s. The shards keep the final values: make room and run psctl checkpoint%s, "
                      "or save them with: %s",

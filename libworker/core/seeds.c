@@ -9,16 +9,22 @@ static float zeros[MAX_CHUNK_BYTES / sizeof(float)];
 int seeds_add_part(struct seeds *seeds, struct part part, const void *job, size_t job_size,
                    struct error *error)
 {
-    if (!seeds->parts && !(seeds->parts = calloc(part.count, sizeof *seeds->parts)))
+    if (!seeds->fetched.parts &&
+        !(seeds->fetched.parts = calloc(part.count, sizeof *seeds->fetched.parts)))
         return error_set(error, "out of memory");
     seeds->fetched_chunks = 0;
-    seeds->parts[seeds->part_count] = tensors_create(part, job, job_size, UINT64_MAX, error);
-    return seeds->parts[seeds->part_count++] ? 0 : -1;
+    seeds->fetched.parts[seeds->fetched.count] =
+        tensors_create(part, job, job_size, UINT64_MAX, error);
+    return seeds->fetched.parts[seeds->fetched.count++] ? 0 : -1;
 }
 
 int seeds_receive(struct seeds *seeds, const struct frame *frame, struct error *error)
 {
-    struct tensors *part = seeds->parts[seeds->part_count - 1];
+    struct tensors *part = seeds->fetched.parts[seeds->fetched.count - 1];
+    if (frame->type == MESSAGE_CONTENTS)
+        return seeds->fetched_chunks
+                   ? frame_unexpected(frame, error)
+                   : piece_expect(&seeds->fetched.parts[seeds->fetched.count - 1], frame, error);
     if (frame->type == MESSAGE_PIECE)
         return piece_store(part, seeds->fetched_chunks++, frame, error);
     error_format(&seeds->failure, "%s", ((const Pb__Fetched *)frame->header)->failure);
@@ -43,9 +49,9 @@ void seeds_send(struct seeds *seeds, const struct remote *shard, bool from_arena
         return;
     Pb__Piece piece = PB__PIECE__INIT;
     piece.chunk = layout->shares[shard->index].numbers[cursor->next++];
-    if (seeds->parts) {
-        const struct chunk *stored = &seeds->parts[0]->layout.chunks[piece.chunk];
-        const struct tensors *part = seeds->parts[stored->shard];
+    if (seeds->fetched.parts) {
+        const struct chunk *stored = &seeds->fetched.parts[0]->layout.chunks[piece.chunk];
+        const struct tensors *part = seeds->fetched.parts[stored->shard];
         piece_send(part, stored->shard_index, part->array_count, shard->channel, &cursor->gather);
         return;
     }
@@ -57,12 +63,30 @@ void seeds_send(struct seeds *seeds, const struct remote *shard, bool from_arena
     channel_send_gather(shard->channel, &piece.base, &cursor->gather);
 }
 
+bool seeds_fit_together(const struct seeds *seeds)
+{
+    struct tensors *const *parts = seeds->fetched.parts;
+    return tensors_fit_together(parts[0], parts[seeds->fetched.count - 1]);
+}
+
+struct stored_parts seeds_take_fetched(struct seeds *seeds)
+{
+    struct stored_parts fetched = seeds->fetched;
+    seeds->fetched = (struct stored_parts){0};
+    return fetched;
+}
+
+void stored_parts_free(struct stored_parts *stored)
+{
+    while (stored->count > 0)
+        tensors_destroy(stored->parts[--stored->count]);
+    free(stored->parts);
+    stored->parts = NULL;
+}
+
 void seeds_forget(struct seeds *seeds)
 {
-    while (seeds->part_count > 0)
-        tensors_destroy(seeds->parts[--seeds->part_count]);
-    free(seeds->parts);
-    seeds->parts = NULL;
+    stored_parts_free(&seeds->fetched);
     for (uint32_t i = 0; i < seeds->config->layout->shard_count; i++)
         seeds->cursors[i].next = 0;
 }

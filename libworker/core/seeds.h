@@ -5,6 +5,15 @@
 #include "libworker/core/config.h"
 #include "proto/tensors.h"
 
+/* The first so many of a checkpoint. */
+struct stored_parts {
+    struct tensors **parts;
+    uint32_t count;
+    struct point point;
+};
+
+void stored_parts_free(struct stored_parts *stored);
+
 struct seeds {
     const struct client_config *config;
     struct seed_cursor {
@@ -12,8 +21,8 @@ struct seeds {
         struct gather gather;
     } * cursors; /* by shard */
 
-    struct tensors **parts; /* of the checkpoint */
-    uint32_t part_count, fetched_chunks;
+    struct stored_parts fetched;
+    uint32_t fetched_chunks;
     struct error failure; /* to read the last of them */
 };
 
@@ -21,10 +30,14 @@ struct seeds {
 int seeds_add_part(struct seeds *seeds, struct part part, const void *job, size_t job_size,
                    struct error *error);
 
-/* A Piece of that part, or the Fetched that ends it. */
+/* The Contents or a Piece of that part, or the Fetched that ends it. */
 int seeds_receive(struct seeds *seeds, const struct frame *frame, struct error *error);
 
 /* From the shard's `drained`: its next chunk, if there is one. */
 void seeds_send(struct seeds *seeds, const struct remote *shard, bool from_arena);
+
+/* Whether the parts are of one upload, where that matters. */
+bool seeds_fit_together(const struct seeds *seeds);
+struct stored_parts seeds_take_fetched(struct seeds *seeds);
 
 void seeds_forget(struct seeds *seeds);

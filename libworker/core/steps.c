@@ -13,6 +13,11 @@ static const Pb__Variable *variable_of(const struct steps *steps, uint32_t varia
     return steps->config->spec->variables[variable];
 }
 
+static bool is_held(const struct steps *steps)
+{
+    return spec_is_held(steps->config->spec);
+}
+
 static void turn_caller(struct steps *steps, enum caller caller)
 {
     steps->config->host->needs_poll |=
@@ -30,8 +35,8 @@ int steps_join(struct steps *steps, struct error *error)
 
 void steps_forget(struct steps *steps, bool missed_end)
 {
-    steps->stale |= missed_end || steps->caller == CALLER_IN_STEP;
-    steps->frozen_settled = steps->closing = steps->refreshing = false;
+    steps->stale |= !is_held(steps) && (missed_end || steps->caller == CALLER_IN_STEP);
+    steps->frozen_settled = steps->closing = steps->electing = steps->refreshing = false;
     steps->observed_steps = 0;
     if (steps->member->phase == PHASE_CLOSED)
         span_end(steps->config->tracer, &steps->span, NULL);
@@ -51,16 +56,24 @@ static bool has_seen_values(struct steps *steps)
     return true;
 }
 
-static bool end_step(struct steps *steps)
+static bool has_contributed(const struct steps *steps)
+{
+    return steps->pushed > 0 || steps->calls->weighed;
+}
+
+static int end_step(struct steps *steps, struct error *error)
 {
     bool pushed_all = steps->pushed == steps->pushable;
-    if (steps->member->phase == PHASE_RUNNING && !pushed_all && !has_seen_values(steps))
-        return false;
-    if (steps->pushed > 0 && !steps->broken)
+    if (calls_awaited(steps->calls) ||
+        (steps->member->phase == PHASE_RUNNING && !pushed_all && !has_seen_values(steps)))
+        return CLIENT_WAIT;
+    if (is_held(steps) && holding_end_step(steps->holding, error) < 0)
+        return LW_EORDER;
+    if (has_contributed(steps) && !steps->broken)
         steps->broken_streak = 0;
     exchange_end_step(steps->exchange, pushed_all);
     turn_caller(steps, CALLER_BETWEEN);
-    return true;
+    return LW_OK;
 }
 
 /* Frozen values are fetched once, but lw_set_state() may change them while the job opens. A worker
@@ -86,7 +99,6 @@ static void begin_step(struct steps *steps)
                              max_u64((uint64_t)stats->job_samples, token->end_position));
     steps->pushed = steps->ending_cursor = 0;
     steps->stale = steps->broken = false;
-    steps->caller = CALLER_IN_STEP;
 }
 
 static int be_done(struct steps *steps)
@@ -94,6 +106,8 @@ static int be_done(struct steps *steps)
     steps->done = steps->config->host->needs_poll = true;
     span_end(steps->config->tracer, &steps->span, NULL);
     steps->caller = CALLER_OUTSIDE;
+    if (is_held(steps))
+        steps->stale = !holding_conclude(steps->holding);
     membership_note_progress(steps->member, steps->requests->last.step,
                              steps->requests->last.position);
     return LW_DONE;
@@ -138,15 +152,28 @@ static int observe(struct steps *steps)
     return LW_OK;
 }
 
-static int advance(struct steps *steps)
+static int elect(struct steps *steps)
+{
+    int result = holding_elect(steps->holding);
+    steps->electing = result == CLIENT_WAIT;
+    if (result != LW_OK)
+        return CLIENT_WAIT;
+    steps->caller = CALLER_IN_STEP;
+    return LW_OK;
+}
+
+static int advance(struct steps *steps, struct error *error)
 {
     struct requests *requests = steps->requests;
     do {
-        if (steps->caller == CALLER_IN_STEP && !end_step(steps))
-            return CLIENT_WAIT;
+        int result = steps->caller == CALLER_IN_STEP ? end_step(steps, error) : LW_OK;
+        if (result != LW_OK)
+            return result;
         turn_caller(steps, CALLER_BETWEEN);
-        if (steps->member->phase != PHASE_RUNNING)
+        if (steps->member->phase != PHASE_RUNNING || steps->holding->now.rewind_due)
             return steps->member->phase == PHASE_CLOSED ? be_done(steps) : CLIENT_WAIT;
+        if (steps->electing)
+            return elect(steps);
         if (requests->now.has_last)
             return fetch_final_values(steps);
         if (steps->config->observer)
@@ -156,14 +183,20 @@ static int advance(struct steps *steps)
             return CLIENT_WAIT;
         }
         begin_step(steps);
+        if (is_held(steps)) {
+            holding_begin_step(steps->holding);
+            return elect(steps);
+        }
+        steps->caller = CALLER_IN_STEP;
     } while (requests->token.samples == 0); /* the data ran out before this rank */
     return LW_OK;
 }
 
-/* The others are not to wait for this worker, so it leaves at once. */
+/* The others are not to wait for this worker, so it leaves at once, unless it has a state to store.
+ */
 static int give_up(struct steps *steps, struct error *error)
 {
-    if (!steps->done && steps->caller != CALLER_LEAVING) {
+    if (!steps->done && steps->caller != CALLER_LEAVING && !is_held(steps)) {
         steps->hurried = true;
         turn_caller(steps, CALLER_LEAVING);
     }
@@ -184,7 +217,12 @@ static void describe_token(const struct steps *steps, lw_token *token)
                         .rank = (int)held->rank,
                         .world = (int)held->world,
                         .position = steps->done ? stats->job_samples : (int64_t)held->position,
-                        .joins = stats->joins};
+                        .joins = stats->joins,
+                        .donor = is_held(steps) ? steps->holding->donor : -1,
+                        .needs_state = steps->holding->needs_state,
+                        .restored = steps->holding->restores};
+    token->store = is_held(steps) &&
+                   (steps->done ? steps->requests->store_last && !steps->stale : held->store);
     if (steps->done)
         return;
     token->first_sample = (int64_t)held->first_sample;
@@ -203,8 +241,10 @@ int steps_next(struct steps *steps, lw_token *token, struct error *error)
         return give_up(steps, error);
     if (steps->caller == CALLER_LEAVING && !steps->done)
         return OUT_OF_ORDER(error, "lw_next_step comes too late: this worker has left its job");
-    int result = steps->done ? LW_DONE : advance(steps);
-    if (result == CLIENT_WAIT)
+    if (steps->config->seat.world)
+        return OUT_OF_ORDER(error, "fixed ranks have collectives, and no steps");
+    int result = steps->done ? LW_DONE : advance(steps, error);
+    if (result == CLIENT_WAIT || result < 0)
         return result;
     steps->turn++;
     if (result == LW_DONE && steps->broken_streak >= FATAL_BROKEN_LAST_STEPS)
@@ -213,21 +253,24 @@ int steps_next(struct steps *steps, lw_token *token, struct error *error)
     return result;
 }
 
-int steps_leave(struct steps *steps, bool finished, struct error *error)
+int steps_leave(struct steps *steps, enum farewell farewell, struct error *error)
 {
     const struct membership *member = steps->member;
-    if (finished && steps->caller != CALLER_LEAVING) {
+    if (farewell == FAREWELL_FINISH && steps->caller != CALLER_LEAVING) {
         if (!steps->gave_up && steps->broken_streak >= FATAL_BROKEN_LAST_STEPS &&
-            (steps->broken || steps->pushed == 0))
+            (steps->broken || !has_contributed(steps)))
             return give_up(steps, error);
-        if (steps->caller == CALLER_IN_STEP && steps->pushed > 0 && !end_step(steps))
-            return CLIENT_WAIT;
-        if (member->joined && member->phase < PHASE_RUNNING)
+        int result = steps->caller == CALLER_IN_STEP && has_contributed(steps)
+                         ? end_step(steps, error)
+                         : LW_OK;
+        if (result != LW_OK)
+            return result;
+        if (member->joined && member->phase < PHASE_RUNNING && !steps->config->seat.world)
             log_warning(steps->config->log,
                         "this worker finishes while it is cut off, so the shards keep the job");
         steps->finishing = true;
     }
-    steps->hurried |= !finished;
+    steps->hurried |= farewell == FAREWELL_HURRY;
     turn_caller(steps, CALLER_LEAVING);
     return member->phase == PHASE_CLOSED ? LW_OK : CLIENT_WAIT;
 }
@@ -272,6 +315,13 @@ static int check_in_step(const struct steps *steps, struct error *error)
     if (steps->done || steps->caller == CALLER_LEAVING)
         return OUT_OF_ORDER(error, "there is no step: this worker's job is over");
     return OUT_OF_ORDER(error, "there is no step; get a token from lw_next_step first");
+}
+
+int steps_allow_call(const struct steps *steps, struct error *error)
+{
+    if (!steps->config->seat.world)
+        return check_in_step(steps, error);
+    return steps->caller == CALLER_LEAVING ? OUT_OF_ORDER(error, "this rank has left") : LW_OK;
 }
 
 int steps_begin_push(struct steps *steps, uint32_t variable, struct error *error)
@@ -332,5 +382,6 @@ int steps_set_samples(struct steps *steps, uint64_t samples, struct error *error
     if (steps->pushed > 0)
         return OUT_OF_ORDER(error, "lw_set_samples must come before the step's first push");
     exchange_set_samples(steps->exchange, samples);
+    calls_set_weight(steps->calls, samples);
     return LW_OK;
 }

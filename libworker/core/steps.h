@@ -3,6 +3,7 @@
 #pragma once
 
 #include "libworker/core/exchange.h"
+#include "libworker/core/holding.h"
 
 enum caller {
     CALLER_OUTSIDE, /* before the first step, and after the last */
@@ -17,6 +18,8 @@ struct steps {
     struct requests *requests;
     struct chunks *chunks;
     struct exchange *exchange;
+    struct calls *calls;
+    struct holding *holding;
 
     enum caller caller;
     bool done, stale, finishing, hurried;
@@ -33,6 +36,7 @@ struct steps {
     /* These end with the membership. */
     bool frozen_settled;     /* no lw_set_state() can have changed them unseen */
     bool closing;            /* fetching the final values */
+    bool electing;           /* a token is taken, and not yet the caller's */
     bool refreshing;         /* an observer's values, */
     uint64_t observed_steps; /* after so many steps */
 };
@@ -44,7 +48,10 @@ int steps_begin_push(struct steps *steps, uint32_t variable, struct error *error
 void steps_end_push(struct steps *steps, uint32_t variable, bool finite);
 int steps_set_samples(struct steps *steps, uint64_t samples, struct error *error);
 int steps_drop(struct steps *steps, struct error *error);
-int steps_leave(struct steps *steps, bool finished, struct error *error);
+int steps_leave(struct steps *steps, enum farewell farewell, struct error *error);
+
+/* LW_OK if the caller may begin a collective. */
+int steps_allow_call(const struct steps *steps, struct error *error);
 
 static inline bool steps_is_pushed(const struct steps *steps, uint32_t variable)
 {

@@ -98,6 +98,9 @@ static void remind_of_shard(const struct waits *waits, uint64_t seconds)
     uint32_t number = first_awaited(waits);
     struct error what, why = {""};
     error_format(&what, "%s", describe_phase(joining->member));
+    const Pb__Call *call = calls_awaited(waits->transfers->steps->calls);
+    if (call)
+        error_format(&what, "%s", call_describe(call).text);
     if (number != NO_CHUNK) {
         const struct chunk *chunk = &waits->config->layout->chunks[number];
         control = controls_shard(joining->controls, chunk->shard);
@@ -123,7 +126,8 @@ void waits_remind(struct waits *waits, uint64_t now_ms)
         return;
     /* A wait for other workers to start is explained at once. */
     bool early = waits->reminded_ms == waits->since_ms && joining->requests->token.world == 0 &&
-                 phase == PHASE_RUNNING && controls_shard(joining->controls, 0)->awaited.text[0];
+                 !waits->config->seat.world && phase == PHASE_RUNNING &&
+                 controls_shard(joining->controls, 0)->awaited.text[0];
     if (!early && now_ms - waits->reminded_ms < REMINDER_MS)
         return;
     waits->reminded_ms = now_ms;

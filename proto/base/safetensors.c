@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "proto/base/bf16.h"
+#include "proto/base/half.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "tensors are stored as they lie");
 
@@ -56,19 +57,6 @@ uint64_t stored_tensor_count(const struct stored_tensor *tensor)
 uint64_t stored_tensor_bytes(const struct stored_tensor *tensor)
 {
     return stored_tensor_count(tensor) * dtypes[tensor->dtype].bytes;
-}
-
-static float half_to_float(uint16_t half)
-{
-    int exponent = (half >> 10) & 31, fraction = half & 1023;
-    float magnitude;
-    if (exponent == 31)
-        magnitude = fraction ? NAN : INFINITY;
-    else if (exponent == 0)
-        magnitude = (float)fraction * 0x1p-24F;
-    else
-        magnitude = (float)(1024 + fraction) * 0x1p-25F * (float)(1 << exponent);
-    return half >> 15 ? -magnitude : magnitude;
 }
 
 int stored_tensor_to_floats(const struct stored_tensor *tensor, float *to, struct error *error)

@@ -45,7 +45,11 @@ static bool needs_file(const struct barriers *barriers, struct barrier barrier)
     bool stored = barrier.serial == FINAL_SERIAL && restored.job && restored.step > 0 &&
                   barrier.point.step == restored.step &&
                   barrier.point.position == restored.position;
-    return barrier.persist && !stored;
+    const Pb__Job *spec = barriers->generation->live->job.spec;
+    if (spec_is_held(spec)) /* it may have been restored from an upload in memory */
+        stored &= barriers->files->catalog.count > 0 &&
+                  barriers->files->catalog.parts->point.step >= restored.step;
+    return barrier.persist && !stored && spec->n_variables > 0;
 }
 
 void barriers_send_saved(struct barriers *barriers, struct session *session)
@@ -92,12 +96,8 @@ void barriers_saved(struct barriers *barriers, struct snapshot *snapshot, const 
     snapshot_release(snapshot);
 }
 
-void barriers_poll(struct barriers *barriers)
+static void use_snapshot(struct barriers *barriers, struct snapshot *snapshot, bool missed)
 {
-    bool missed = false;
-    struct snapshot *snapshot = snapshots_poll(barriers->snapshots, &missed);
-    if (!snapshot)
-        return;
     const char *failure = missed ? "the barrier came after its step" : NULL;
     if (!failure && snapshot->barrier.persist && !barriers->env->config->disk)
         failure = "this shard has --checkpoint-dir none";
@@ -106,6 +106,46 @@ void barriers_poll(struct barriers *barriers)
         barriers_saved(barriers, snapshot, failure);
     else if (!files_save(barriers->files, snapshot))
         barriers_saved(barriers, snapshot, "psd is out of memory");
+}
+
+/* With no worker to ask, an export gets the newest upload. */
+static void look_for_upload(struct barriers *barriers)
+{
+    struct barrier barrier = barriers->newest.barrier;
+    const struct uploads *uploads = barriers->fetches->uploads;
+    bool refused = uploads->refused_step == barrier.point.step + 1;
+    bool awaited = roster_find(barriers->roster, barrier.uploader);
+    /* One from before a recovery may be missing on other shards, which then need a new one. */
+    bool there = uploads_have(uploads, barrier.point) &&
+                 (!awaited || uploads_part(uploads).point.generation == barrier.point.generation);
+    bool passed = uploads_part(uploads).point.step > barrier.point.step;
+    if (!there && !refused && !passed && awaited)
+        return;
+    barriers->newest.awaits_upload = false;
+    struct snapshot *snapshot = NULL;
+    if (there)
+        snapshot = snapshot_upon(uploads->kept, snapshots_part(barriers->generation, barrier));
+    else if (uploads->kept && !barrier.persist && !refused)
+        snapshot = snapshot_upon(uploads->kept, uploads_part(uploads));
+    if (snapshot) {
+        snapshot->barrier = barrier;
+        use_snapshot(barriers, snapshot, false);
+        return;
+    }
+    const char *failure = refused ? uploads->refusal.text
+                                  : "the workers hold the job's values, and none has uploaded them";
+    fetches_answer(barriers->fetches, NULL, failure);
+    finish(barriers, barrier, needs_file(barriers, barrier) ? failure : "");
+}
+
+void barriers_poll(struct barriers *barriers)
+{
+    bool missed = false;
+    struct snapshot *snapshot = snapshots_poll(barriers->snapshots, &missed);
+    if (snapshot)
+        use_snapshot(barriers, snapshot, missed);
+    else if (barriers->newest.awaits_upload)
+        look_for_upload(barriers);
 }
 
 void barriers_begin(struct barriers *barriers, struct barrier barrier)
@@ -118,8 +158,10 @@ void barriers_begin(struct barriers *barriers, struct barrier barrier)
     barriers->newest.done = false;
     barriers->newest.repeats =
         barriers->files->saves || catalog_has(&barriers->files->catalog, part);
-    snapshots_begin(barriers->snapshots, barrier, arrays);
-    if (barriers->snapshots->filling) {
+    barriers->newest.awaits_upload = spec_is_held(barriers->generation->live->job.spec);
+    if (!barriers->newest.awaits_upload)
+        snapshots_begin(barriers->snapshots, barrier, arrays);
+    if (barriers->snapshots->filling || barriers->newest.awaits_upload) {
         barriers_poll(barriers);
         return;
     }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "psd/job/fetches.h"
+#include "psd/job/roster.h"
 
 struct barriers {
     const struct job_env *env;
@@ -14,6 +15,7 @@ struct barriers {
     struct snapshots *snapshots;
     struct files *files;
     struct fetches *fetches;
+    const struct roster *roster;
 
     uint64_t checkpoints, failed_checkpoints; /* since the shard started */
     struct error checkpoint_failure;          /* of the newest, or empty */
@@ -24,7 +26,8 @@ struct barriers {
         struct barrier barrier;
         bool open;    /* not yet Settled */
         bool repeats; /* its file may be part of an earlier checkpoint of the same step */
-        bool done;    /* here, with `failure` unless that is empty */
+        bool awaits_upload;
+        bool done; /* here, with `failure` unless that is empty */
         struct error failure;
         uint64_t done_ms;
     } newest;

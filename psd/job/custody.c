@@ -19,7 +19,10 @@ static bool own_file_failed(const struct custody *custody)
 
 bool custody_holds(const struct custody *custody)
 {
-    if (!has_ended(custody) || custody->stored)
+    const struct generation *generation = custody->barriers->generation;
+    if (!has_ended(custody) || custody->stored ||
+        (spec_is_held(generation->live->job.spec) &&
+         !uploads_have(custody->barriers->fetches->uploads, generation->reached)))
         return false;
     bool filed = custody->barriers->env->config->disk && !custody->partial;
     return own_file_failed(custody) || custody->failed || (custody->promised && !filed);

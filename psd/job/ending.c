@@ -8,6 +8,11 @@ static Pb__Phase phase_of(const struct ending *ending)
     return ending->roster->generation->phase;
 }
 
+static bool has_variables(const struct ending *ending)
+{
+    return ending->roster->generation->live->job.spec->n_variables > 0;
+}
+
 static bool is_busy(const struct ending *ending)
 {
     return files_are_busy(ending->barriers->files, ending->barriers->snapshots);
@@ -65,7 +70,7 @@ static void begin_closing(struct ending *ending, int status)
     };
     barriers_mark(ending->barriers);
     if (ending->env->config->disk && phase_of(ending) == PB__PHASE__READY &&
-        ending->roster->trainers > 0)
+        ending->roster->trainers > 0 && has_variables(ending))
         schedule_want(ending->schedule, true, true);
 }
 
@@ -75,13 +80,20 @@ static void write_last_file(struct ending *ending)
 {
     const struct generation *generation = ending->roster->generation;
     struct point point = generation->reached;
+    if (spec_has_calls(generation->live->job.spec)) {
+        struct part kept = uploads_part(ending->barriers->fetches->uploads);
+        if (kept.count && !catalog_has(&ending->barriers->files->catalog, kept))
+            barriers_begin(ending->barriers,
+                           (struct barrier){OWN_SERIAL, kept.point, .persist = true});
+        return;
+    }
     lanes_progress(generation->lanes, &point);
     bool unmoved =
         point.step == generation->start.step && (point.step == 0 || generation->restored.job);
     if (ending->roster->evictions > 0 ||
         !(unmoved ||
           catalog_has(&ending->barriers->files->catalog, generation_part(generation, point))))
-        barriers_begin(ending->barriers, (struct barrier){OWN_SERIAL, point, true});
+        barriers_begin(ending->barriers, (struct barrier){OWN_SERIAL, point, .persist = true});
 }
 
 /* With workers, the last checkpoint is a barrier like any other. Without them no value changes any
@@ -91,7 +103,8 @@ static bool is_ready_to_close(struct ending *ending)
     const struct barriers *barriers = ending->barriers;
     const struct roster *roster = ending->roster;
     bool late = ending->env->clock->now_ms >= ending->closing.deadline_ms;
-    if (!ending->env->config->disk || !generation_runs(roster->generation))
+    if (!ending->env->config->disk || !generation_runs(roster->generation) ||
+        !has_variables(ending))
         return !is_busy(ending);
     bool settled = barriers->tried_since_mark && !barriers->newest.open;
     if (roster->trainers > 0 && !late && !settled)
@@ -129,7 +142,8 @@ bool ending_has_closed(struct ending *ending, int *status)
     if (failed && phase_of(ending) == PB__PHASE__ENDED)
         log_error(log, "discarding the final values of job %016" PRIx64 ", which were not stored",
                   ending->roster->generation->start.job);
-    if (ending->env->config->disk && runs && ending->roster->trainers > 0 && !tried)
+    if (ending->env->config->disk && runs && ending->roster->trainers > 0 && !tried &&
+        has_variables(ending))
         log_warning(log, "no checkpoint came about in %d s", TERMINATION_MS / 1000);
     *status = failed ? EXIT_FAILURE : ending->closing.status;
     return true;

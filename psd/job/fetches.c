@@ -51,6 +51,8 @@ static void answer(struct fetches *fetches, struct fetch *fetch, struct snapshot
     }
     fetch->source = snapshot_hold(source);
     fetch->wants_snapshot = false;
+    if (spec_is_held(source->tensors->job.spec))
+        piece_announce(source->tensors, source->tensors->part.point, fetch->session->channel);
     channel_wake(fetch->session->channel);
 }
 
@@ -101,8 +103,14 @@ static void answer_with_final_values(struct fetches *fetches, struct part part)
 {
     if (fetches->snapshots->filling)
         return;
-    struct snapshot *snapshot = snapshot_in_place(fetches->snapshots, part);
-    fetches_answer(fetches, snapshot, "psd is out of memory");
+    bool held = spec_is_held(fetches->snapshots->generation->live->job.spec);
+    bool uploaded = uploads_have(fetches->uploads, part.point);
+    struct snapshot *snapshot = !held      ? snapshot_in_place(fetches->snapshots, part)
+                                : uploaded ? snapshot_upon(fetches->uploads->kept, part)
+                                           : NULL;
+    fetches_answer(fetches, snapshot,
+                   held && !uploaded ? "no worker has uploaded the final values"
+                                     : "psd is out of memory");
     snapshot_release(snapshot);
 }
 
@@ -129,6 +137,8 @@ int fetches_receive(struct fetches *fetches, struct session *session, const stru
         answer(fetches, fetch, NULL, "it runs no job");
     else if (fetch->wants_snapshot)
         return 0;
+    else if (part.count && part_equal(part, uploads_part(fetches->uploads)))
+        answer(fetches, fetch, fetches->uploads->kept, "");
     else if (fetches->files->loading || !catalog_serving(&fetches->files->catalog, part))
         answer(fetches, fetch, NULL, "that file is gone, or another is being read");
     else

@@ -3,10 +3,12 @@
 
 #include "psd/job/files.h"
 #include "psd/job/sessions.h"
+#include "psd/job/uploads.h"
 
 struct fetches {
     struct snapshots *snapshots;
     struct files *files;
+    struct uploads *uploads;
     struct fetch *first;
 };
 

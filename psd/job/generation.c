@@ -16,7 +16,7 @@ int generation_measure(const struct shard_config *config, const Pb__Job *spec, d
     double arrays = like_values + spec_spare_arrays(spec); /* that every variable has */
     double even_bytes = 0;
     for (size_t i = 0; i < spec->n_variables; i++)
-        even_bytes += (double)variable_elements(spec->variables[i]) * sizeof(float);
+        even_bytes += (double)variable_kept_elements(spec->variables[i]) * sizeof(float);
     even_bytes /= config->count;
     *bytes = even_bytes * arrays;
     /* The layout of a job that is far too large would itself be large. */
@@ -88,6 +88,8 @@ static void log_start(const struct generation *generation)
                  start.step);
     else if (start.step > 0)
         log_info(log, "job %016" PRIx64 " goes on at step %" PRIu64, start.job, start.step);
+    else if (live->layout.variable_count == 0)
+        log_info(log, "job %016" PRIx64 " starts, for collectives among fixed ranks", start.job);
     else
         log_info(log,
                  "job %016" PRIx64 " starts in %s mode: %u variable%s, %" PRIu64

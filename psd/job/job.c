@@ -31,10 +31,20 @@ static void forget_ended_sessions(struct job_parts *parts)
             workers_evict(parts, session->worker, NULL);
         if (parts->generation.seeder == session)
             generation_lose_source(&parts->generation);
+        partings_forget_session(&parts->partings, session);
+        uploads_forget_session(&parts->uploads, session);
         files_forget_session(&parts->files, session);
         fetches_forget_session(&parts->fetches, session);
         free(session);
     }
+}
+
+/* A job that is stopped without its workers ends where its values are. */
+static struct point last_point(const struct job_parts *parts)
+{
+    struct point point = roster_furthest_point(&parts->roster),
+                 kept = uploads_part(&parts->uploads).point;
+    return kept.job ? (struct point){point.job, point.generation, kept.step, kept.position} : point;
 }
 
 static void settle(struct job *job)
@@ -44,8 +54,13 @@ static void settle(struct job *job)
     forget_ended_sessions(parts);
     if (job->closed)
         return;
-    if (ending_must_end(&parts->ending))
-        recovery_end(parts, roster_furthest_point(&parts->roster));
+    struct point end = {0};
+    if (partings_are_ready(&parts->partings, &end)) {
+        recovery_end(parts, end);
+        partings_release(&parts->partings);
+    }
+    if (!parts->partings.waiting && ending_must_end(&parts->ending))
+        recovery_end(parts, last_point(parts));
     if (ending_lets_go(&parts->ending))
         recovery_free(parts, CLOSED_REASON);
     if (ending_has_closed(&parts->ending, &status))
@@ -114,12 +129,24 @@ static void hear_barrier(struct job_parts *parts, struct session *session,
 static int hear_leave(struct job_parts *parts, struct session *session, const struct frame *frame,
                       struct error *error)
 {
-    bool ends_job = false;
-    if (workers_leave(parts, session, frame, &ends_job, error) < 0)
+    bool answered = false, ends_job = false;
+    if (workers_leave(parts, session, frame, &answered, &ends_job, error) < 0)
         return -1;
     if (ends_job)
         recovery_end(parts, roster_next_point(&parts->roster));
-    session_send(session, &((Pb__Left)PB__LEFT__INIT).base);
+    if (answered)
+        session_send(session, &((Pb__Left)PB__LEFT__INIT).base);
+    return 0;
+}
+
+static int hear_upload(struct job_parts *parts, struct session *session, const struct frame *frame,
+                       struct error *error)
+{
+    bool ended = false;
+    if (uploads_receive(&parts->uploads, session, frame, &ended, error) < 0)
+        return -1;
+    if (ended)
+        barriers_poll(&parts->barriers);
     return 0;
 }
 
@@ -163,8 +190,14 @@ static int dispatch(struct job *job, struct session *session, const struct frame
     case MESSAGE_RELEASE:
     case MESSAGE_QUERY:
     case MESSAGE_RESET:
-    case MESSAGE_PIECE:
         return recovery_receive(parts, session, frame, error);
+    case MESSAGE_CONTENTS:
+        return hear_upload(parts, session, frame, error);
+    case MESSAGE_PIECE:
+        return (session->joined ? hear_upload : recovery_receive)(parts, session, frame, error);
+    case MESSAGE_UPLOADED:
+        partings_note_uploaded(&parts->partings, session);
+        return 0;
     case MESSAGE_LEAVE:
         return hear_leave(parts, session, frame, error);
     default:
@@ -273,6 +306,7 @@ void job_tick(struct job *job, uint64_t elapsed_ms, uint64_t awake_ms)
     if (parts->roster.queue)
         queue_advance(parts->roster.queue, parts->env.clock->now_ms);
     overdue_tick(&parts->overdue, awake_ms, workers_expel, parts);
+    workers_break_deadlock(parts);
     schedule_advance(&parts->schedule);
     custody_tick(&parts->custody);
     watches_update(&parts->watches, elapsed_ms);
@@ -378,7 +412,7 @@ enum job_use job_use(const struct job *job)
 void job_yield_memory(struct job *job, const uint64_t *unless_held)
 {
     struct job_parts *parts = &job->parts;
-    if (unless_held == &parts->generation.memory_bytes ||
+    if (unless_held == &parts->generation.memory_bytes || parts->uploads.kept ||
         !generation_can_yield(&parts->generation, parts->sessions.seats > 0) ||
         files_are_busy(&parts->files, &parts->snapshots))
         return;
@@ -419,14 +453,16 @@ struct job *job_create(const struct job_env *env, const struct job_hooks *hooks,
         .parts.lanes = {.env = &p->env},
         .parts.generation = {.env = &p->env, .lanes = &p->lanes},
         .parts.roster = {.env = &p->env, .generation = &p->generation},
+        .parts.partings = {.roster = &p->roster},
         .parts.watches = {.roster = &p->roster},
         .parts.slices = {.roster = &p->roster},
         .parts.snapshots = {.generation = &p->generation},
+        .parts.uploads = {.snapshots = &p->snapshots},
         .parts.files = {&p->env, &p->generation,
                         .catalog = {.disk = env->config->disk, .name = job->name}},
-        .parts.fetches = {.snapshots = &p->snapshots, .files = &p->files},
+        .parts.fetches = {.snapshots = &p->snapshots, .files = &p->files, .uploads = &p->uploads},
         .parts.barriers = {&p->env, &p->generation, &p->sessions, &p->snapshots, &p->files,
-                           .fetches = &p->fetches},
+                           .fetches = &p->fetches, .roster = &p->roster},
         .parts.schedule = {.barriers = &p->barriers, .roster = &p->roster},
         .parts.custody = {.barriers = &p->barriers},
         .parts.ending = {&p->env, &p->roster, &p->barriers, &p->schedule, .custody = &p->custody},

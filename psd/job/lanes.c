@@ -101,25 +101,27 @@ static void attach(struct call *call)
 {
     struct shard_host *host = call->config->host;
     struct channel *channel = host->move(host, call->index, call->object);
-    call->flag = channel && lane_attach(call->lane, call->worker, call->text, channel);
+    call->flag = channel && lane_attach(call->lane, call->worker, call->text,
+                                        *(const struct seat *)call->given, channel);
 }
 
 bool lanes_attach(struct lanes *lanes, uint32_t lane, uint32_t worker, const char *name,
-                  struct channel *channel)
+                  struct seat seat, struct channel *channel)
 {
-    struct call call = {attach, .worker = worker, .text = name, .object = channel};
+    struct call call = {attach, .worker = worker, .text = name, .given = &seat, .object = channel};
     on_one(lanes, lane, &call);
     return call.flag;
 }
 
 static void detach(struct call *call)
 {
-    lane_detach(call->lane, call->object, call->text);
+    lane_detach(call->lane, call->object, call->text, call->given);
 }
 
-void lanes_detach(struct lanes *lanes, Pb__WorkerReport *record, const char *farewell)
+void lanes_detach(struct lanes *lanes, Pb__WorkerReport *record, const char *farewell,
+                  const char *how)
 {
-    on_each(lanes, &(struct call){detach, .object = record, .text = farewell});
+    on_each(lanes, &(struct call){detach, .object = record, .text = farewell, .given = how});
 }
 
 static void find_loss(struct call *call)

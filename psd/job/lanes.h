@@ -21,8 +21,9 @@ void lanes_wake(struct lanes *lanes);
 
 /* These do on every lane what lane.h says of one. */
 bool lanes_attach(struct lanes *lanes, uint32_t lane, uint32_t worker, const char *name,
-                  struct channel *channel);
-void lanes_detach(struct lanes *lanes, Pb__WorkerReport *record, const char *farewell);
+                  struct seat seat, struct channel *channel);
+void lanes_detach(struct lanes *lanes, Pb__WorkerReport *record, const char *farewell,
+                  const char *how);
 uint32_t lanes_find_loss(struct lanes *lanes, struct error *reason);
 void lanes_tick(struct lanes *lanes, uint64_t awake_ms);
 void lanes_set_roster(struct lanes *lanes, const Pb__Roster *roster);

@@ -1,6 +1,7 @@
 job_sources = files(
   'barriers.c',
   'budget.c',
+  'callers.c',
   'custody.c',
   'ending.c',
   'fetches.c',
@@ -9,6 +10,7 @@ job_sources = files(
   'job.c',
   'lanes.c',
   'overdue.c',
+  'partings.c',
   'queue.c',
   'recovery.c',
   'report.c',
@@ -17,6 +19,7 @@ job_sources = files(
   'sessions.c',
   'slices.c',
   'snapshots.c',
+  'uploads.c',
   'watch.c',
   'workers.c',
 )

@@ -1,5 +1,7 @@
 #include "psd/job/overdue.h"
 
+#include "psd/job/callers.h"
+
 #define USUAL_STEPS 10
 #define USUAL_STEPS_TO_STOP 2
 #define AVERAGED_STEPS 4
@@ -41,6 +43,12 @@ static void find_in_steps(const struct ending *ending, struct culprits *culprits
 {
     const struct queue *queue = ending->roster->queue;
     queue_visit_laggards(queue, add_culprit, culprits);
+    struct callers callers = callers_survey(ending->roster);
+    bool looks = culprits->count == 0 && spec_is_held(queue->spec);
+    for (uint32_t i = 0; looks && i < queue->member_count; i++) {
+        if (callers_blame_ms(callers, worker_of(queue->members[i])) > 0)
+            add_culprit(queue->members[i], culprits);
+    }
     if (culprits->count > 0 || queue_missing(queue, ending->env->clock->now_ms) > 0)
         return;
     /* Nobody is ahead, but a newcomer, or the job's end, may be waiting for all of them. */

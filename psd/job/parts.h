@@ -3,6 +3,7 @@
 #pragma once
 
 #include "psd/job/overdue.h"
+#include "psd/job/partings.h"
 #include "psd/job/slices.h"
 #include "psd/job/watch.h"
 
@@ -12,9 +13,11 @@ struct job_parts {
     struct lanes lanes;
     struct generation generation;
     struct roster roster;
+    struct partings partings;
     struct watches watches;
     struct slices slices;
     struct snapshots snapshots;
+    struct uploads uploads;
     struct files files;
     struct fetches fetches;
     struct barriers barriers;

@@ -122,9 +122,10 @@ static void put_all_on_roster(struct queue *queue, uint64_t clock)
 
 static void open_step(struct queue *queue)
 {
+    Pb__Token common = PB__TOKEN__INIT;
+    common.newcomers = queue->member_count - queue->rostered;
     put_all_on_roster(queue, 0);
     queue->hooks->opening(queue->context);
-    Pb__Token common = PB__TOKEN__INIT;
     common.step = queue->next_step++;
     common.world = queue->holders = queue->member_count;
     common.position = queue->position;

@@ -9,14 +9,14 @@
 
 static bool is_busy(const struct job_parts *job)
 {
-    return files_are_busy(&job->files, &job->snapshots);
+    return files_are_busy(&job->files, &job->snapshots) || job->partings.uploader;
 }
 
 /* ---- State */
 
 struct state_room {
-    Pb__Point ended[REMEMBERED_ENDS], *ended_list[REMEMBERED_ENDS], points[MAX_PARTS];
-    Pb__Part parts[MAX_PARTS], *part_list[MAX_PARTS];
+    Pb__Point ended[REMEMBERED_ENDS], *ended_list[REMEMBERED_ENDS], points[MAX_PARTS + 1];
+    Pb__Part parts[MAX_PARTS + 1], *part_list[MAX_PARTS + 1];
 };
 
 static void list_history(const struct job_parts *job, Pb__State *state, struct state_room *room)
@@ -27,8 +27,11 @@ static void list_history(const struct job_parts *job, Pb__State *state, struct s
         state->ended[state->n_ended++] = &room->ended[i];
     }
     state->parts = room->part_list;
-    for (size_t i = 0; i < job->files.catalog.count; i++) {
-        room->parts[i] = part_message(job->files.catalog.parts[i], &room->points[i]);
+    const struct catalog *catalog = &job->files.catalog;
+    struct part kept = uploads_part(&job->uploads); /* which serves as a file does */
+    for (size_t i = 0; i < catalog->count + (kept.count && !catalog_has(catalog, kept)); i++) {
+        room->parts[i] =
+            part_message(i < catalog->count ? catalog->parts[i] : kept, &room->points[i]);
         state->parts[state->n_parts++] = &room->parts[i];
     }
 }
@@ -58,6 +61,8 @@ static void send_state(struct job_parts *job, struct session *session)
     state.lost_workers = job->roster.last_id && !job->roster.left_in_order;
     state.lost_lately =
         state.lost_workers && clock->now_ms - job->roster.left_ms < job->env.config->timeout_ms;
+    state.worthless = generation->phase == PB__PHASE__READY &&
+                      generation->live->job.spec->n_variables == 0 && job->roster.count == 0;
     state.read_failure = job->files.read_failure.text;
     list_history(job, &state, room);
     if (generation->live)
@@ -80,6 +85,7 @@ static void stop_generation(struct job_parts *job, const char *reason)
     barriers_cancel(&job->barriers);
     generation_stop(&job->generation);
     workers_drop_all(job, reason);
+    partings_clear(&job->partings);
     roster_clear(&job->roster);
     watches_clear(&job->watches);
     custody_clear(&job->custody);
@@ -90,12 +96,14 @@ static void stop_generation(struct job_parts *job, const char *reason)
 void recovery_free(struct job_parts *job, const char *reason)
 {
     stop_generation(job, reason);
+    uploads_clear(&job->uploads, (struct point){0});
     generation_free(&job->generation);
 }
 
 static bool needs_checkpoints(const struct job_parts *job)
 {
-    return job->env.config->disk && !spec_is_in_values(job->generation.live->job.spec);
+    const Pb__Job *spec = job->generation.live->job.spec;
+    return job->env.config->disk && !spec_is_in_values(spec) && !spec_has_calls(spec);
 }
 
 /* The values are valid. `leader` may be NULL. */
@@ -192,7 +200,7 @@ void recovery_end(struct job_parts *job, struct point point)
     end.point = &where;
     sessions_broadcast(&job->sessions, generation->stamp, &end.base);
     barriers_begin(&job->barriers,
-                   (struct barrier){FINAL_SERIAL, point, job->env.config->disk != NULL});
+                   (struct barrier){FINAL_SERIAL, point, .persist = job->env.config->disk != NULL});
 }
 
 /* ---- Reset */
@@ -294,7 +302,10 @@ static void carry_out(struct job_parts *job, struct session *session, const Pb__
         log_warning(job->env.log, "%s seeds this shard's values%s", session->name,
                     spec_slots(spec->spec) ? "; with no checkpoint, its optimizer state restarts"
                                            : "");
-    (keeps ? stop_generation : recovery_free)(job, RECOVERY_REASON);
+    stop_generation(job, RECOVERY_REASON);
+    uploads_clear(&job->uploads, point_from(reset->point));
+    if (!keeps)
+        generation_free(generation);
     sessions_note_change(&job->sessions);
     barriers_forget_failure(&job->barriers);
     generation_begin(generation, reset, spec, needed_bytes);

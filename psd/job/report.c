@@ -18,10 +18,14 @@ static void name_holder(const struct job_parts *job, const struct session *sessi
     uint64_t silent_ms = record->id || session_leads(session) ? session->channel->silent_ms : 0;
     if (max_u64(silent_ms, record->awaited_ms) < LONG_WAIT_MS || ++*count > NAMED_WORKERS)
         return;
-    error_append(text, "%sworker %u (%s), ", *count > 1 ? ", " : "", record->id, session->name);
+    error_append(text, "%s%s %u (%s), ", *count > 1 ? ", " : "", record->rank ? "rank" : "worker",
+                 record->rank ? record->rank - 1 : record->id, session->name);
     if (silent_ms >= LONG_WAIT_MS)
         error_append(text, "silent for %" PRIu64 " s and evicted at %g s", silent_ms / 1000,
                      job->env.config->timeout_ms / 1000.0);
+    else if (record->rank)
+        error_append(text, "%s %s", record->in_call ? "which is in" : "whose last call was",
+                     *record->call ? record->call : "none");
     else
         error_append(text, "alive but in step %" PRIu64 " for %" PRIu64 " s", record->awaited_step,
                      record->awaited_ms / 1000);
@@ -47,6 +51,8 @@ struct error report_wait(const struct job_parts *job)
     else if (job->snapshots.seals > 0 && job->generation.phase == PB__PHASE__READY)
         error_format(&text,
                      "a checkpoint or an export, since --max-memory leaves no room for a copy");
+    else if (job->partings.uploader)
+        error_format(&text, "a worker that is leaving to upload the job's state");
     else if (missing > 0)
         error_format(&text, "%u more worker%s to join (%u of %u)", missing, plural(missing),
                      job->roster.queue->member_count, job->roster.queue->member_count + missing);
@@ -95,7 +101,9 @@ static void describe_job(const struct job_parts *job, Pb__ShardReport *report)
     report->total_samples = live->job.spec->total_samples;
     report->variables = live->layout.variable_count;
     report->parameters = live->layout.parameters;
-    report->value_bytes = live->elements * sizeof(float);
+    const struct snapshot *kept = job->uploads.kept;
+    report->memory_bytes += kept ? kept->held_bytes : 0;
+    report->value_bytes = (kept ? kept->tensors : live)->elements * sizeof(float);
     report->late = report->totals->late - job->watches.earlier.late;
     report->rejected = report->totals->rejected - job->watches.earlier.rejected;
     report->evictions = job->roster.evictions;

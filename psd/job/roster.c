@@ -67,7 +67,11 @@ struct worker *roster_add(struct roster *roster, struct session *session, uint32
     struct worker *worker = make_room(roster) ? malloc(sizeof *worker) : NULL;
     if (!worker)
         return NULL;
-    *worker = (struct worker){session, watch, id, .observer = attach->observer,
+    *worker = (struct worker){session,
+                              watch,
+                              id,
+                              {attach->world, attach->rank, attach->size},
+                              .observer = attach->observer,
                               .stores = attach->stores && !attach->observer};
     uint32_t at = place_of(roster, id);
     memmove(&roster->workers[at + 1], &roster->workers[at],
@@ -85,7 +89,8 @@ struct worker *roster_add(struct roster *roster, struct session *session, uint32
 bool roster_link(struct roster *roster, struct worker *worker, uint32_t lane,
                  struct channel *channel)
 {
-    if (!lanes_attach(roster->generation->lanes, lane, worker->id, worker->session->name, channel))
+    if (!lanes_attach(roster->generation->lanes, lane, worker->id, worker->session->name,
+                      worker->seat, channel))
         return false;
     worker->linked_lanes |= (uint64_t)1 << lane;
     budget_count_connections(roster->env->budget, 1);

@@ -11,6 +11,7 @@ struct worker {
     struct session *session;
     struct watch *watch;
     uint32_t id;
+    struct seat seat;
     bool observer, stores, enlisted;
     const char *expulsion; /* why, while that is being told */
     uint64_t linked_lanes; /* a bit each */

@@ -48,10 +48,14 @@ static uint64_t interval_ms(const struct schedule *schedule)
 {
     const struct generation *generation = schedule->roster->generation;
     const struct shard_config *config = generation->env->config;
-    if (!config->checkpoints_early || spec_is_in_values(generation->live->job.spec))
+    bool held = spec_is_held(generation->live->job.spec);
+    if (!config->checkpoints_early || (!held && spec_is_in_values(generation->live->job.spec)))
         return config->checkpoint_ms;
+    uint64_t bytes = held ? generation->live->layout.parameters * sizeof(float) *
+                                MAX_TENSOR_ARRAYS / config->count
+                          : tensors_bytes(generation->live);
     uint64_t early_ms = max_u64((now_ms(schedule) - generation->began_ms) / EARLY_SHARES,
-                                tensors_bytes(generation->live) / EARLY_BYTES_PER_MS);
+                                bytes / EARLY_BYTES_PER_MS);
     return min_u64(config->checkpoint_ms, max_u64(early_ms, EARLIEST_MS));
 }
 
@@ -67,7 +71,7 @@ static bool is_checkpoint_due(const struct schedule *schedule)
             now_ms(schedule) - schedule->checkpoint_ms >= interval_ms(schedule));
 }
 
-static void set_barrier_if_due(struct schedule *schedule, struct point point)
+static void set_barrier_if_due(struct schedule *schedule, struct point point, uint32_t uploader)
 {
     struct barriers *barriers = schedule->barriers;
     uint64_t serial = barriers->newest.barrier.serial;
@@ -75,7 +79,7 @@ static void set_barrier_if_due(struct schedule *schedule, struct point point)
     if (barriers->newest.open || !(schedule->wanted || due) || serial == OWN_SERIAL ||
         barriers->generation->phase != PB__PHASE__READY)
         return;
-    struct barrier barrier = {serial + 1, point, due || schedule->wanted_persist};
+    struct barrier barrier = {serial + 1, point, due || schedule->wanted_persist, uploader};
     schedule->urgent_ms = 0;
     schedule->wanted = schedule->wanted_persist = false;
     if (barrier.persist) {
@@ -95,7 +99,7 @@ static void set_barrier_if_due(struct schedule *schedule, struct point point)
 void schedule_at_opening(struct schedule *schedule)
 {
     schedule->opened = roster_next_point(schedule->roster);
-    set_barrier_if_due(schedule, schedule->opened);
+    set_barrier_if_due(schedule, schedule->opened, schedule->roster->queue->members[0]->id);
 }
 
 void schedule_advance(struct schedule *schedule)
@@ -110,10 +114,11 @@ void schedule_advance(struct schedule *schedule)
         barriers_abandon(barriers);
     /* With no step under way, or in async mode, there is no opening to wait for. */
     if (schedule->wanted && (queue->rostered == 0 || queue->spec->async))
-        set_barrier_if_due(schedule, roster_next_point(schedule->roster));
+        set_barrier_if_due(schedule, roster_next_point(schedule->roster), 0);
     /* That works as long as no chunk has closed it, as in a long round of local steps. */
-    else if (schedule->urgent_ms && now_ms(schedule) >= schedule->urgent_ms)
-        set_barrier_if_due(schedule, schedule->opened);
+    else if (schedule->urgent_ms && now_ms(schedule) >= schedule->urgent_ms &&
+             !spec_is_held(queue->spec))
+        set_barrier_if_due(schedule, schedule->opened, 0);
 }
 
 void schedule_want(struct schedule *schedule, bool persist, bool urgent)

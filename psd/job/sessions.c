@@ -63,6 +63,11 @@ void session_send(struct session *session, const ProtobufCMessage *message)
 void session_hear_heartbeat(struct session *session, const Pb__Heartbeat *heartbeat)
 {
     session->done |= heartbeat->done;
+    if (heartbeat->asked_ns)
+        return;
+    session->calling =
+        (struct calling){"", heartbeat->in_call, heartbeat->blocked, heartbeat->stalled_ms};
+    snprintf(session->calling.text, sizeof session->calling.text, "%s", heartbeat->call);
 }
 
 void session_hear_status(struct session *session, const Pb__Status *status)

@@ -3,6 +3,7 @@
 
 #include <sys/queue.h>
 
+#include "proto/call.h"
 #include "proto/point.h"
 #include "psd/job/env.h"
 #include "psd/lane/ledger.h"
@@ -15,8 +16,13 @@ struct session {
     struct channel *channel; /* NULL once it has ended */
     char name[WORKER_NAME_BYTES];
     bool has_seat, claims;
-    bool follows;          /* see Status */
-    bool done;             /* see Heartbeat */
+    bool follows; /* see Status */
+    bool done;    /* see Heartbeat */
+    struct calling {
+        char text[sizeof(struct call_text)];
+        bool open, blocked;
+        uint64_t stalled_ms;
+    } calling;             /* the same */
     uint64_t seen_changes; /* at its last State */
 
     bool joined;           /* it is a worker, or was and waits for the last checkpoint at most */

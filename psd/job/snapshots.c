@@ -2,23 +2,28 @@
 
 #include <stdlib.h>
 
-static void count(const struct snapshot *snapshot, int change)
+static void count(struct snapshot *snapshot, int change)
 {
     struct snapshots *snapshots = snapshot->snapshots;
-    if (!snapshot->tensors->borrowed)
+    if (snapshot->of_upload)
+        budget_hold(snapshots->generation->env->budget, &snapshot->held_bytes,
+                    change > 0 ? tensors_bytes(snapshot->tensors) : 0);
+    else if (!snapshot->tensors->borrowed)
         budget_count_copy(snapshots->generation->env->budget,
                           change * (int64_t)tensors_bytes(snapshot->tensors));
     snapshots->of_files += (uint32_t)(change * snapshot->of_file);
 }
 
-static struct snapshot *wrap(struct snapshots *snapshots, struct tensors *tensors, bool of_file)
+static struct snapshot *wrap(struct snapshots *snapshots, struct tensors *tensors,
+                             struct snapshot kind)
 {
     struct snapshot *snapshot = tensors ? malloc(sizeof *snapshot) : NULL;
     if (!snapshot) {
         tensors_destroy(tensors);
         return NULL;
     }
-    *snapshot = (struct snapshot){snapshots, tensors, .of_file = of_file, .holders = 1};
+    *snapshot = (struct snapshot){snapshots, tensors, .of_file = kind.of_file,
+                                  .of_upload = kind.of_upload, .holders = 1};
     count(snapshot, 1);
     return snapshot;
 }
@@ -33,13 +38,27 @@ static void seal(struct snapshot *snapshot, bool sealed)
 
 struct snapshot *snapshot_of_file(struct snapshots *snapshots, struct tensors *tensors)
 {
-    return wrap(snapshots, tensors, true);
+    return wrap(snapshots, tensors, (struct snapshot){.of_file = true});
+}
+
+struct snapshot *snapshot_of_upload(struct snapshots *snapshots, struct tensors *tensors)
+{
+    return wrap(snapshots, tensors, (struct snapshot){.of_upload = true});
+}
+
+struct snapshot *snapshot_upon(struct snapshot *kept, struct part part)
+{
+    struct snapshot *snapshot =
+        wrap(kept->snapshots, tensors_borrow(kept->tensors, part), (struct snapshot){0});
+    if (snapshot)
+        snapshot->base = snapshot_hold(kept);
+    return snapshot;
 }
 
 struct snapshot *snapshot_in_place(struct snapshots *snapshots, struct part part)
 {
     struct snapshot *snapshot =
-        wrap(snapshots, tensors_borrow(snapshots->generation->live, part), false);
+        wrap(snapshots, tensors_borrow(snapshots->generation->live, part), (struct snapshot){0});
     if (snapshot)
         seal(snapshot, true);
     return snapshot;
@@ -53,24 +72,31 @@ struct snapshot *snapshot_hold(struct snapshot *snapshot)
 
 void snapshot_release(struct snapshot *snapshot)
 {
-    if (!snapshot || --snapshot->holders > 0)
-        return;
-    count(snapshot, -1);
-    if (snapshot->sealed)
-        seal(snapshot, false);
-    lanes_destroy_tensors(snapshot->snapshots->generation->lanes, snapshot->tensors);
-    free(snapshot);
+    for (struct snapshot *base = NULL; snapshot && --snapshot->holders == 0; snapshot = base) {
+        count(snapshot, -1);
+        if (snapshot->sealed)
+            seal(snapshot, false);
+        lanes_destroy_tensors(snapshot->snapshots->generation->lanes, snapshot->tensors);
+        base = snapshot->base;
+        free(snapshot);
+    }
 }
 
 /* ---- At a barrier */
+
+struct part snapshots_part(const struct generation *generation, struct barrier barrier)
+{
+    struct part part = generation_part(generation, barrier.point);
+    part.last = barrier.serial == OWN_SERIAL && !spec_is_held(generation->live->job.spec);
+    part.ended = barrier.serial == FINAL_SERIAL;
+    return part;
+}
 
 static struct tensors *make_room(const struct generation *generation, struct barrier barrier,
                                  unsigned arrays)
 {
     const struct tensors *live = generation->live;
-    struct part part = generation_part(generation, barrier.point);
-    part.last = barrier.serial == OWN_SERIAL;
-    part.ended = barrier.serial == FINAL_SERIAL;
+    struct part part = snapshots_part(generation, barrier);
     uint64_t bytes = arrays > 1 ? tensors_bytes(live) : live->elements * sizeof(float);
     struct error ignored;
     struct tensors *copy =
@@ -86,7 +112,9 @@ void snapshots_begin(struct snapshots *snapshots, struct barrier barrier, unsign
 {
     struct snapshot *replaced = snapshots->filling;
     struct snapshot *snapshot = snapshots->filling =
-        arrays ? wrap(snapshots, make_room(snapshots->generation, barrier, arrays), false) : NULL;
+        arrays ? wrap(snapshots, make_room(snapshots->generation, barrier, arrays),
+                      (struct snapshot){0})
+               : NULL;
     if (snapshot)
         snapshot->barrier = barrier;
     /* No worker has heard of a barrier that the shard sets itself. */

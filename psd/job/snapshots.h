@@ -8,12 +8,17 @@
     (FINAL_SERIAL - 1) /* of the barrier that a shard sets itself as a job closes                  \
                         */
 
+/* The file that a barrier makes. */
+struct part snapshots_part(const struct generation *generation, struct barrier barrier);
+
 /* A save and several fetches may hold one at once. */
 struct snapshot {
     struct snapshots *snapshots;
     struct tensors *tensors;
     struct barrier barrier;
-    bool of_file, sealed;
+    bool of_file, of_upload, sealed;
+    uint64_t held_bytes;   /* of an upload, which is no passing copy */
+    struct snapshot *base; /* an upload whose tensors it borrows */
     unsigned holders;
 };
 
@@ -36,6 +41,10 @@ void snapshots_cancel(struct snapshots *snapshots);
  * is the live tensors as they are now, under that part. */
 struct snapshot *snapshot_of_file(struct snapshots *snapshots, struct tensors *tensors);
 struct snapshot *snapshot_in_place(struct snapshots *snapshots, struct part part);
+
+/* The same for an upload's tensors, and for those of `kept` under another part. */
+struct snapshot *snapshot_of_upload(struct snapshots *snapshots, struct tensors *tensors);
+struct snapshot *snapshot_upon(struct snapshot *kept, struct part part);
 
 struct snapshot *snapshot_hold(struct snapshot *snapshot);
 void snapshot_release(struct snapshot *snapshot); /* which may be NULL */

@@ -1,5 +1,7 @@
 #include "psd/job/watch.h"
 
+#include "psd/job/callers.h"
+
 #define RATE_WINDOW_MS 3000.0
 
 const uint32_t step_bucket_ms[STEP_BUCKETS - 1] = {
@@ -45,7 +47,7 @@ static void close_step(struct watches *watches)
 
 static bool keeps_ledger(const struct queue *queue)
 {
-    return queue && (queue->spec->async || queue->spec->deterministic);
+    return queue && (queue->spec->async || queue->spec->deterministic || spec_is_held(queue->spec));
 }
 
 void watches_note_opening(struct watches *watches)
@@ -98,6 +100,8 @@ void watches_note_coming(struct watches *watches, struct worker *worker)
     watch->record.id = worker->id;
     watch->record.name = worker->session->name;
     watch->record.observer = worker->observer;
+    watch->record.rank = worker->seat.world ? worker->seat.rank + 1 : 0;
+    watch->record.call = worker->session->calling.text;
     ledger_add(&watches->ledger, &watch->account, worker->id, worker->session->name, WAY_UNKNOWN);
 }
 
@@ -172,12 +176,22 @@ void watches_update(struct watches *watches, uint64_t elapsed_ms)
         record->samples = worker->member.issued_samples;
         if (queue && worker->enlisted && worker->member.first_step != NO_STEP)
             record->lag = furthest - min_u64(furthest, queue_progress(queue, &worker->member));
+        record->in_call = worker->session->calling.open;
         record->awaited = false;
         ledger_report(&watches->ledger, &worker->watch->account, 0, record);
     }
     lanes_report(roster->generation->lanes, records, roster->count);
     if (queue)
         queue_visit_awaited(queue, note_awaited, NULL);
-    for (uint32_t i = 0; i < roster->count; i++)
-        note_time(roster->workers[i]->watch, elapsed_ms);
+    struct callers callers = callers_survey(roster);
+    for (uint32_t i = 0; i < roster->count; i++) {
+        const struct worker *worker = roster->workers[i];
+        uint64_t blame_ms = callers_blame_ms(callers, worker);
+        note_time(worker->watch, elapsed_ms);
+        if (blame_ms > 0) {
+            records[i]->awaited = true;
+            records[i]->awaited_step = max_u64(worker->member.next_step, 1) - 1;
+            records[i]->awaited_ms = blame_ms;
+        }
+    }
 }

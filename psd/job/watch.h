@@ -1,6 +1,7 @@
 /* Keeps each worker's record, and how long the job's steps take. The lanes' ledgers count into a
- * record, and so does one of the token queue's: in async mode, where lanes see no steps, and in a
- * deterministic job, where they read a gradient only in its turn and cannot tell who was late. */
+ * record, and so does one of the token queue's: in async mode and with collectives, where lanes see
+ * no steps, and in a deterministic job, where they read a gradient only in its turn and cannot tell
+ * who was late. */
 #pragma once
 
 #include "psd/job/roster.h"

@@ -1,5 +1,7 @@
 #include "psd/job/workers.h"
 
+#include "psd/job/callers.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -20,6 +22,9 @@ static void on_token(void *context, struct member *member, const Pb__Token *toke
     struct worker *worker = worker_of(member);
     Pb__Delays delays;
     Pb__Token told = *token;
+    const struct newest_barrier *newest = &job->barriers.newest;
+    told.store = newest->awaits_upload && newest->barrier.uploader == worker->id &&
+                 newest->barrier.point.step == token->step;
     told.delays = watches_note_answer(&job->watches, worker, false, &delays);
     schedule_send_news(&job->schedule, worker->session);
     session_send(worker->session, &told.base);
@@ -33,6 +38,8 @@ static void on_last(void *context, struct member *member)
     Pb__Last last = PB__LAST__INIT;
     Pb__Delays delays;
     last.point = &point;
+    /* Its loop may not hear of the stop before it is evicted. */
+    last.store = job->ending.stop_requested && job->env.config->disk && member->rank == 0;
     last.delays = watches_note_answer(&job->watches, worker, true, &delays);
     schedule_send_news(&job->schedule, worker->session);
     session_send(worker->session, &last.base);
@@ -56,11 +63,13 @@ static void detach(struct job_parts *job, struct worker *worker, uint64_t used,
                    enum log_level level, const char *how)
 {
     struct worker gone = *worker;
-    lanes_detach(&job->lanes, &worker->watch->record, worker->expulsion);
+    lanes_detach(&job->lanes, &worker->watch->record, worker->expulsion, how);
     slices_forget(&job->slices, worker);
     watches_note_going(&job->watches, worker);
     roster_remove(&job->roster, worker, used);
     free(gone.watch);
+    if (job->barriers.newest.awaits_upload)
+        lanes_wake(&job->lanes); /* it may have been the uploader */
     if (gone.enlisted)
         schedule_advance(&job->schedule); /* a barrier may have waited for its next step */
     bool quiet = gone.observer || job->generation.phase == PB__PHASE__ENDED;
@@ -99,6 +108,20 @@ void workers_expel(void *job, struct worker *worker, const char *reason)
     session_end(session, false, whole.text);
 }
 
+void workers_break_deadlock(struct job_parts *job)
+{
+    struct error reason;
+    uint64_t world = callers_find_deadlock(&job->roster, &reason);
+    Pb__Discord discord = PB__DISCORD__INIT;
+    discord.reason = reason.text;
+    if (world)
+        log_warning(job->env.log, "%s", reason.text);
+    for (uint32_t i = 0; world && i < job->roster.count; i++) {
+        if (job->roster.workers[i]->seat.world == world)
+            session_send(job->roster.workers[i]->session, &discord.base);
+    }
+}
+
 void workers_poll(struct job_parts *job)
 {
     struct error reason;
@@ -122,19 +145,24 @@ void workers_drop_all(struct job_parts *job, const char *reason)
 }
 
 int workers_leave(struct job_parts *job, struct session *session, const struct frame *frame,
-                  bool *ends_job, struct error *error)
+                  bool *answered, bool *ends_job, struct error *error)
 {
     const Pb__Leave *leave = frame->header;
     if (!session->worker)
         return frame_unexpected(frame, error);
     if ((leave->used | leave->horizon | leave->position) >= MAX_COUNTER)
         return error_set(error, "it left at a step that does not exist");
-    bool was_member = session->worker->enlisted;
+    bool was_member = session->worker->enlisted, was_oldest = session->worker->member.rank == 0;
     detach(job, session->worker, leave->used, LOG_INFO,
            leave->finished ? "has finished" : "has left");
     generation_reach(&job->generation, leave->horizon, leave->position);
     if (leave->stored)
         custody_note_content(&job->custody, &job->roster);
+    if (was_member && spec_is_held(job->roster.queue->spec))
+        return partings_add(&job->partings, session, leave, was_oldest)
+                   ? 0
+                   : error_set(error, "out of memory");
+    *answered = true;
     *ends_job = was_member && leave->finished && job->roster.queue->member_count == 0;
     return 0;
 }
@@ -151,6 +179,10 @@ static void attach(struct job_parts *job, struct session *session, const Pb__Att
     }
     if (job->roster.count == MAX_WORKERS) {
         session_end(session, true, "the job has reached the limit of 4096 workers");
+        return;
+    }
+    if (attach->world && (attach->rank >= attach->size || attach->size > MAX_WORKERS)) {
+        session_end(session, true, "there is no such rank");
         return;
     }
     struct watch *watch = malloc(sizeof *watch);

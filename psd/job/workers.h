@@ -6,11 +6,12 @@
 /* On shard 0, before the generation runs. False when out of memory. */
 bool workers_start_queue(struct job_parts *job);
 
-/* Both are as a channel's `receive`. The last worker to finish ends the job. */
+/* Both are as a channel's `receive`. The last worker to finish ends the job. One that is not
+ * to be `answered` at once is among the partings. */
 int workers_receive(struct job_parts *job, struct session *session, const struct frame *frame,
                     struct error *error);
 int workers_leave(struct job_parts *job, struct session *session, const struct frame *frame,
-                  bool *ends_job, struct error *error);
+                  bool *answered, bool *ends_job, struct error *error);
 
 /* Takes a worker out of the job, and leaves its session. With a reason, logs that and tells the
  * others. */
@@ -18,6 +19,9 @@ void workers_evict(struct job_parts *job, struct worker *worker, const char *rea
 
 /* Evicts it, tells it why, and ends its session. `job` is the job_parts. */
 void workers_expel(void *job, struct worker *worker, const char *reason);
+
+/* Tells fixed ranks if they all wait for each other. */
+void workers_break_deadlock(struct job_parts *job);
 
 /* Evicts those that a lane has lost. */
 void workers_poll(struct job_parts *job);

@@ -2,6 +2,7 @@
 #include "psd/lane/lane.h"
 
 #include "psd/lane/get_put.h"
+#include "psd/lane/meetings.h"
 #include "psd/lane/work.h"
 
 struct lane {
@@ -13,6 +14,7 @@ struct lane {
     struct pace pace;
     struct peers peers;
     struct slots slots;
+    struct meetings meetings;
     struct connection *lost;
 };
 
@@ -21,6 +23,7 @@ struct connection {
     struct peer peer;
     struct work_stream work;
     struct get_put get_put;
+    struct attendee attendee;
     struct connection *next_lost;
     struct error loss;
 };
@@ -30,6 +33,8 @@ struct connection {
 static void *route(void *owner, const struct frame *frame, struct error *error)
 {
     struct connection *connection = owner;
+    if (frame->type == MESSAGE_CONTRIBUTION)
+        return attendee_route(&connection->attendee, frame, error);
     return frame->type == MESSAGE_PUT ? get_put_route(&connection->get_put, frame, error)
                                       : work_route(&connection->work, frame, error);
 }
@@ -37,6 +42,8 @@ static void *route(void *owner, const struct frame *frame, struct error *error)
 static int receive(void *owner, const struct frame *frame, struct error *error)
 {
     struct connection *connection = owner;
+    if (frame->type == MESSAGE_CONTRIBUTION)
+        return attendee_receive(&connection->attendee, frame, error);
     if (frame->type == MESSAGE_GET || frame->type == MESSAGE_PUT)
         return get_put_receive(&connection->get_put, frame, error);
     return frame->type == MESSAGE_HEARTBEAT ? 0 : work_receive(&connection->work, frame, error);
@@ -46,12 +53,13 @@ static void send_next(void *owner)
 {
     struct connection *connection = owner;
     peer_begin_frame(&connection->peer);
-    if (!work_send_values(&connection->work))
+    if (!answers_send(&connection->attendee.answers) && !work_send_values(&connection->work))
         get_put_send(&connection->get_put);
 }
 
-static void remove_peer(struct lane *lane, struct peer *peer)
+static void remove_peer(struct lane *lane, struct peer *peer, const char *how)
 {
+    attendee_leave(&CONTAINER_OF(peer, struct connection, peer)->attendee, how);
     slots_note_removed(&lane->slots, peer->id, peers_remove(&lane->peers, peer));
 }
 
@@ -60,7 +68,9 @@ static void lose(void *owner, enum loss loss UNUSED, const char *reason)
     struct connection *connection = owner;
     struct lane *lane = connection->lane;
     error_format(&connection->loss, "%s", reason);
-    remove_peer(lane, &connection->peer);
+    struct error how;
+    error_format(&how, "is lost: %s", reason);
+    remove_peer(lane, &connection->peer, how.text);
     connection->next_lost = lane->lost;
     lane->lost = connection;
     lane->config.wake(lane->config.context);
@@ -73,7 +83,8 @@ static void free_connection(struct peer *peer)
     free(connection);
 }
 
-bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct channel *channel)
+bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct seat seat,
+                 struct channel *channel)
 {
     static const struct channel_handler handler = {
         .route = route, .receive = receive, .drained = send_next, .lost = lose};
@@ -88,6 +99,7 @@ bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct ch
     }
     connection->lane = lane;
     connection->work = (struct work_stream){.slots = &lane->slots, .peer = peer};
+    attendee_enter(&connection->attendee, &lane->meetings, peer, seat);
     channel_adopt(channel, &handler, connection);
     Pb__Linked linked = PB__LINKED__INIT;
     linked.mapped = peer->port.transport->mapped;
@@ -104,7 +116,7 @@ static struct connection **find_lost(struct lane *lane, uint32_t worker)
     return link;
 }
 
-void lane_detach(struct lane *lane, Pb__WorkerReport *record, const char *farewell)
+void lane_detach(struct lane *lane, Pb__WorkerReport *record, const char *farewell, const char *how)
 {
     struct peer *peer = peers_find(&lane->peers, record->id);
     struct connection **lost = find_lost(lane, record->id);
@@ -113,7 +125,7 @@ void lane_detach(struct lane *lane, Pb__WorkerReport *record, const char *farewe
             channel_refuse(peer->port.channel, false, "%s", farewell);
         else
             channel_close(peer->port.channel);
-        remove_peer(lane, peer);
+        remove_peer(lane, peer, how);
     } else if (*lost) {
         peer = &(*lost)->peer;
         *lost = (*lost)->next_lost;
@@ -215,6 +227,7 @@ struct lane *lane_create(const struct lane_config *config)
         .keeper = {holdings, config->wake, .context = config->context},
         .peers = {holdings, &lane->pool, .pace = &lane->pace},
         .slots = {holdings, &lane->sums, &lane->peers, &lane->keeper, .log = config->log},
+        .meetings = {&lane->slots, .blocks.piece_bytes = config->live->layout.frame_bytes},
     };
     if (!holdings_init(&lane->holdings, config->live, config->index, config->lane_count) ||
         !sums_init(&lane->sums, holdings, &lane->pool) || !keeper_init(&lane->keeper) ||
@@ -229,14 +242,16 @@ struct lane *lane_create(const struct lane_config *config)
 void lane_destroy(struct lane *lane)
 {
     while (lane->lost)
-        lane_detach(lane, &(Pb__WorkerReport){.id = lane->lost->peer.id}, NULL);
+        lane_detach(lane, &(Pb__WorkerReport){.id = lane->lost->peer.id}, NULL, NULL);
     lane_trace(lane, NULL);
     while (lane->peers.count > 0) {
         struct peer *peer = lane->peers.at[lane->peers.count - 1];
         channel_close(peer->port.channel);
+        attendee_leave(&CONTAINER_OF(peer, struct connection, peer)->attendee, NULL);
         peers_remove(&lane->peers, peer);
         free_connection(peer);
     }
+    meetings_free(&lane->meetings);
     slots_free(&lane->slots);
     peers_free(&lane->peers);
     keeper_free(&lane->keeper);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "proto/base/log.h"
+#include "proto/call.h"
 #include "proto/channel.h"
 #include "proto/tensors.h"
 
@@ -27,11 +28,14 @@ struct lane *lane_create(const struct lane_config *config);
 void lane_destroy(struct lane *lane);
 
 /* Takes over the worker's connection, or closes it and returns false when out of memory. */
-bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct channel *channel);
+bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct seat seat,
+                 struct channel *channel);
 
 /* The worker abstains from now on. Its gradients that arrived whole still count. Its record gets
- * the final counts, if it was here. It is told `farewell`, unless that is NULL. */
-void lane_detach(struct lane *lane, Pb__WorkerReport *record, const char *farewell);
+ * the final counts, if it was here. It is told `farewell`, and its fellow ranks `how` it went.
+ * Either may be NULL. */
+void lane_detach(struct lane *lane, Pb__WorkerReport *record, const char *farewell,
+                 const char *how);
 
 /* Returns a worker whose connection was lost, and why, until that one is detached; or 0. */
 uint32_t lane_find_loss(const struct lane *lane, struct error *reason);

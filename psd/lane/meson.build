@@ -1,9 +1,12 @@
 lane_sources = files(
+  'answers.c',
+  'combine.c',
   'get_put.c',
   'holding.c',
   'keeper.c',
   'lane.c',
   'ledger.c',
+  'meetings.c',
   'pace.c',
   'peer.c',
   'pool.c',

@@ -29,5 +29,5 @@ const struct rule *rule_of(const struct chunk *chunk)
         [VARIABLE_TRAINED] = {.takes_tuning = true, .close = step_optimizer},
         [VARIABLE_AVERAGED] = {.close = step_optimizer},
     };
-    return chunk->kind == VARIABLE_FROZEN ? NULL : &rules[chunk->kind];
+    return chunk->kind >= VARIABLE_FROZEN ? NULL : &rules[chunk->kind];
 }

@@ -92,6 +92,9 @@ static int receive_fetched(struct terminal *terminal, const struct frame *frame,
     struct tensors *tensors = terminal->tensors;
     if (!tensors || tensors->part.point.job)
         return frame_unexpected(frame, error);
+    if (frame->type == MESSAGE_CONTENTS)
+        return terminal->fetched_chunks ? frame_unexpected(frame, error)
+                                        : piece_expect(&terminal->tensors, frame, error);
     if (frame->type == MESSAGE_PIECE)
         return piece_store(tensors, terminal->fetched_chunks++, frame, error);
     const Pb__Fetched *fetched = frame->header;
@@ -121,7 +124,8 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
         shard_set_send(&console->shards, &terminal->remote, frame->header);
         return 0;
     }
-    if (frame->type == MESSAGE_PIECE || frame->type == MESSAGE_FETCHED)
+    if (frame->type == MESSAGE_CONTENTS || frame->type == MESSAGE_PIECE ||
+        frame->type == MESSAGE_FETCHED)
         return receive_fetched(terminal, frame, error);
     if (shard_set_is_whole(&console->shards) && !console->wrong_set.text[0] &&
         shard_set_relay(&console->shards, &terminal->remote, frame))

@@ -77,6 +77,12 @@ static void merge_workers(json_t *status, const Pb__ShardReport *shard)
         json_t *worker = find_worker(json_object_get(status, "workers"), report);
         if (report->awaited)
             json_object_set_new(worker, "awaited", json_true());
+        if (report->rank)
+            json_object_set_new(worker, "rank", json_integer(report->rank - 1));
+        if (*report->call) {
+            json_object_set_new(worker, "call", text_of(report->call));
+            json_object_set_new(worker, "in_call", json_boolean(report->in_call));
+        }
         raise_real(worker, "awaited_seconds", (double)report->awaited_ms / 1000);
         raise_real(worker, "waited_for_seconds", (double)report->waited_ns / 1e9);
         raise_real(worker, "silent_seconds", (double)report->silent_ms / 1000);
@@ -241,6 +247,10 @@ static void print_worker(const json_t *worker)
            integer_at(worker, "non_finite_steps"));
     if (true_at(worker, "observer"))
         printf("  observer");
+    if (json_object_get(worker, "rank"))
+        printf("  rank %lld", integer_at(worker, "rank"));
+    if (string_at(worker, "call"))
+        printf("  %s %s", true_at(worker, "in_call") ? "in" : "after", string_at(worker, "call"));
     if (real_at(worker, "awaited_seconds") >= 1)
         printf("  awaited for %.0f s", real_at(worker, "awaited_seconds"));
     if (real_at(worker, "silent_seconds") >= 2)

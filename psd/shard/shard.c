@@ -129,6 +129,11 @@ static void reclaim(struct budget *budget, const uint64_t *held_bytes)
         job_yield_memory(entry->job, held_bytes);
 }
 
+uint32_t shard_count_workers(const struct shard *shard)
+{
+    return shard->budget.workers;
+}
+
 struct job *shard_find(const struct shard *shard, const char *name)
 {
     EACH_ENTRY(entry, shard) {

@@ -49,5 +49,8 @@ uint8_t *shard_report(struct shard *shard, size_t *size);
 /* Tries briefly for one more checkpoint of each job, and exits. */
 void shard_terminate(struct shard *shard);
 
+/* Of all jobs. */
+uint32_t shard_count_workers(const struct shard *shard);
+
 /* NULL if it knows no such job. */
 struct job *shard_find(const struct shard *shard, const char *name);

@@ -11,14 +11,14 @@
 /* A name that starts with a dot marks a wrapper's bookkeeping, which no model would load. */
 static bool is_exported(const Pb__Variable *variable)
 {
-    return variable->name[0] != '.';
+    return variable->name[0] != '.' && (variable->kind != VARIABLE_HELD || variable->stored);
 }
 
 static int write_header(struct atomic_file *file, const struct tensors *tensors,
                         struct error *error)
 {
     const Pb__Job *spec = tensors->job.spec;
-    struct stored_tensor *stored = calloc(spec->n_variables, sizeof *stored);
+    struct stored_tensor *stored = calloc(spec->n_variables + 1, sizeof *stored);
     if (!stored)
         return error_set(error, "out of memory");
     size_t count = 0;
@@ -48,6 +48,8 @@ int checkpoint_export(const char *path, struct tensors *const *parts, uint32_t c
     for (uint32_t i = 0; i < count; i++) {
         if (!part_equal(parts[i]->part, part_at(parts[0]->part.point, i, count)))
             return error_set(error, "shard %" PRIu32 " holds another step or job than shard 0", i);
+        if (!tensors_fit_together(parts[0], parts[i]))
+            return error_set(error, "shard %" PRIu32 " holds another upload than shard 0", i);
         if (spec_compare_model(parts[0]->job.spec, parts[i]->job.spec, error) < 0)
             return error_wrap(error, "shard %" PRIu32 " holds another model than shard 0", i);
     }

@@ -8,7 +8,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#define NEWEST_VERSION 2
+#define NEWEST_VERSION 3
 
 /* Outside the checksums, so that a reader may ignore them. Damage can only take one away. */
 #define LAST_KEY "last"
@@ -110,6 +110,8 @@ static bool field_is(const struct safetensors *file, enum field field, uint64_t 
 /* The oldest that can hold the job, so that as many readers as possible take the file. */
 static uint64_t version_for(const Pb__Job *spec)
 {
+    if (spec_is_held(spec))
+        return 3;
     return spec->n_optimizers == 1 && spec->optimizers[0]->kind <= OPTIMIZER_ADAMW ? 1 : 2;
 }
 

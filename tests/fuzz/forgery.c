@@ -7,7 +7,7 @@
 #define MAX_EVENTS 500 /* of the moves, each of which counts as a few */
 #define LAST_EVENTS 100
 #define MAX_PAYLOAD_BYTES 1024
-#define MESSAGE_NUMBERS 48 /* that shards and workers use */
+#define MESSAGE_NUMBERS 54 /* that shards and workers use */
 
 uint8_t input_take(struct input *input)
 {

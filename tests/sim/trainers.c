@@ -349,7 +349,8 @@ static int push(struct trainer *trainer, struct error *error)
 static int leave(struct trainer *trainer, struct error *error)
 {
     focus->left_early |= !trainer->client->steps.done;
-    int result = client_leave(trainer->client, trainer->doing == FINISHING, error);
+    int result = client_leave(
+        trainer->client, trainer->doing == FINISHING ? FAREWELL_FINISH : FAREWELL_HURRY, error);
     if (result != LW_OK)
         return result;
     for (uint32_t i = 0; i < SIM_CHUNKS && trainer->doing == FINISHING && !focus->harmed; i++) {

@@ -46,7 +46,7 @@ PURE = re.compile(
              |(sqrt|pow|exp|log|log2|ceil|floor|l{0,2}round|fmin|fmax|ldexp)f?)(_chk)?
         |pthread_mutex_\w+|protobuf_c_\w+
         |__(assert_fail|stack_chk_fail|errno_location|tls_get_addr|popcount\w+|u?(div|mod)ti3)
-        |__(asan|ubsan|tsan|aarch64)_\w+|_GLOBAL_OFFSET_TABLE_|abort""",
+        |__(asan|ubsan|tsan|aarch64)_\w+|__cpu_model|_GLOBAL_OFFSET_TABLE_|abort""",
     re.VERBOSE,
 )
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<](.+?)[">]', re.MULTILINE)

@@ -1,0 +1,151 @@
+#include "libworker/core/holding.h"
+
+#include <string.h>
+
+#define LAST_BALLOT_STEP (INT64_MAX / MAX_WORKERS - 1)
+
+struct point holding_point(const struct holding *holding)
+{
+    struct point point = holding->member->point;
+    return (struct point){point.job, point.generation, holding->step, holding->position};
+}
+
+static bool has_fetched(const struct holding *holding)
+{
+    return holding->fetched.count > 0 && holding->fetched.point.job == holding->member->point.job &&
+           holding->fetched.point.step > holding->step;
+}
+
+uint64_t holding_newest_step(const struct holding *holding)
+{
+    return has_fetched(holding) ? holding->fetched.point.step : holding->step;
+}
+
+void holding_keep_fetched(struct holding *holding, struct point point)
+{
+    if (holding->seeds->fetched.count == 0)
+        return;
+    stored_parts_free(&holding->fetched);
+    holding->fetched = seeds_take_fetched(holding->seeds);
+    holding->fetched.point = point;
+}
+
+void holding_forget(struct holding *holding)
+{
+    holding->now = (struct term){0};
+}
+
+/* ---- Steps */
+
+static int rewind_to(struct holding *holding, uint64_t step)
+{
+    holding->rewound_stamp = holding->member->stamp;
+    holding->wanted_step = step;
+    holding->now.rewind_due = holding->config->host->needs_poll = true;
+    return LW_ELOST;
+}
+
+void holding_begin_step(struct holding *holding)
+{
+    const Pb__Token *token = &holding->requests->token;
+    uint64_t step = min_u64(holding_newest_step(holding), LAST_BALLOT_STEP);
+    struct order order = {CALL_ALL_REDUCE,
+                          .type = ELEMENT_I64,
+                          .reduction = REDUCE_MAX,
+                          .in = &holding->now.ballot,
+                          .out = &holding->now.ballot,
+                          .count = 1};
+    struct error ignored;
+    calls_begin_step(holding->calls);
+    holding->now.ballot = (int64_t)(step * MAX_WORKERS + (MAX_WORKERS - 1 - token->rank));
+    holding->now.election = token->newcomers ? calls_begin(holding->calls, &order, &ignored) : 0;
+}
+
+int holding_elect(struct holding *holding)
+{
+    const Pb__Token *token = &holding->requests->token;
+    struct term *now = &holding->now;
+    struct error ignored;
+    int result = now->election > 0 ? calls_result(holding->calls, now->election, true, &ignored)
+                                   : (int)now->election;
+    if (result == CLIENT_WAIT)
+        return result;
+    now->election = 0;
+    uint64_t step = (uint64_t)now->ballot / MAX_WORKERS;
+    uint32_t winner = MAX_WORKERS - 1 - (uint32_t)((uint64_t)now->ballot % MAX_WORKERS);
+    if (result < 0 || step != token->step || winner >= token->world)
+        return rewind_to(holding, step);
+    holding->donor = token->newcomers && token->world > 1 ? (int)winner : -1;
+    holding->needs_state = winner != token->rank && !now->has_served;
+    holding->restores = winner == token->rank && has_fetched(holding);
+    now->has_served = true;
+    calls_need_roots(holding->calls, holding->donor >= 0);
+    return LW_OK;
+}
+
+int holding_end_step(struct holding *holding, struct error *error)
+{
+    const Pb__Token *token = &holding->requests->token;
+    if (holding->calls->spoilt) {
+        if (holding->member->phase == PHASE_RUNNING)
+            rewind_to(holding, token->step);
+    } else if (holding->needs_state || holding->restores) {
+        error_format(error,
+                     "this worker has not taken over the job's state; call lw_hold when it has");
+        return LW_EORDER;
+    } else {
+        holding->step = token->step + 1;
+        holding->position = token->end_position;
+    }
+    holding->donor = -1;
+    holding->needs_state = holding->restores = false;
+    return LW_OK;
+}
+
+bool holding_conclude(struct holding *holding)
+{
+    bool has_last = holding_newest_step(holding) == holding->requests->last.step;
+    holding->donor = -1;
+    holding->needs_state = false;
+    holding->restores = has_last && has_fetched(holding);
+    return has_last;
+}
+
+/* ---- Taking over */
+
+int64_t holding_load(const struct holding *holding, int64_t variable, void *to, struct error *error)
+{
+    if (!holding->restores) {
+        error_format(error, "there is nothing to load: that takes a token with `restored` set, and "
+                            "comes before lw_hold");
+        return LW_EORDER;
+    }
+    const struct layout *layout = &holding->fetched.parts[0]->layout;
+    uint32_t number =
+        variable == LW_REST ? (uint32_t)holding->config->spec->n_variables : (uint32_t)variable;
+    if (number >= layout->variable_count)
+        return 0;
+    const struct extent *extent = &layout->variables[number];
+    for (uint32_t i = 0; to && i < extent->chunk_count; i++) {
+        const struct chunk *chunk = &layout->chunks[extent->first_chunk + i];
+        memcpy((char *)to + (chunk->offset - extent->offset) * sizeof(float),
+               tensors_chunk(holding->fetched.parts[chunk->shard], chunk, 0),
+               chunk->count * sizeof(float));
+    }
+    return (int64_t)(extent->count * sizeof(float));
+}
+
+int holding_take(struct holding *holding, struct error *error)
+{
+    const Pb__Token *token = &holding->requests->token;
+    if (!holding->needs_state && !holding->restores) {
+        error_format(error,
+                     "lw_hold takes a token with `needs_state` or `restored` set, and comes once");
+        return LW_EORDER;
+    }
+    holding->step = holding->restores ? holding->fetched.point.step : token->step;
+    holding->position = holding->restores ? holding->fetched.point.position : token->position;
+    holding->needs_state = holding->restores = false;
+    stored_parts_free(&holding->fetched);
+    return LW_OK;
+}
