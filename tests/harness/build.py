@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -33,6 +34,24 @@ if "PSD_TEST_HOME" not in os.environ:
     atexit.register(shutil.rmtree, _home, ignore_errors=True)
     os.environ["XDG_CONFIG_HOME"] = f"{_home}/config"
     os.environ["XDG_STATE_HOME"] = f"{_home}/state"
+
+
+def _declare_entry_points(folder: Path) -> None:
+    """As installing the package does."""
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    lines = [
+        f"[{group}]\n" + "".join(f"{key} = {at}\n" for key, at in each.items())
+        for group, each in groups.items()
+    ]
+    (folder / "libworker-0.dist-info").mkdir(parents=True)
+    (folder / "libworker-0.dist-info/METADATA").write_text("Name: libworker\nVersion: 0\n")
+    (folder / "libworker-0.dist-info/entry_points.txt").write_text("".join(lines))
+
+
+_installed = Path(os.environ["PSD_TEST_HOME"], "installed")
+if not _installed.exists():
+    _declare_entry_points(_installed)
+os.environ["PYTHONPATH"] += f"{os.pathsep}{_installed}"
 
 
 def program(name: str, build: Path = BUILD) -> Path:

@@ -8,9 +8,11 @@ with libworker.Worker("host0:50000,host1:50000", optimizer=libworker.SGD(lr=0.1)
     trained = w.pull(weight)
 """
 
+from libworker._calls import Call, Communicator, Ranks
 from libworker._errors import (
     ArgumentError,
     BrokenError,
+    CallError,
     Error,
     LostError,
     OrderError,
@@ -27,11 +29,15 @@ __all__ = [
     "AdamW",
     "ArgumentError",
     "BrokenError",
+    "Call",
+    "CallError",
+    "Communicator",
     "Error",
     "LostError",
     "Optimizer",
     "OrderError",
     "RMSProp",
+    "Ranks",
     "RefusedError",
     "State",
     "Stats",

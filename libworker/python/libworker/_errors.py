@@ -25,5 +25,9 @@ class BrokenError(Error):
     """The worker's steps stay not finite, and it has left its job."""
 
 
+class CallError(Error, RuntimeError):
+    """Workers disagree about a collective, or a fixed rank is lost."""
+
+
 class UnstoredError(Error):
     """The last checkpoint is not in psd's --checkpoint-dir. Pulls still give the final values."""

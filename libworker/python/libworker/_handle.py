@@ -19,6 +19,7 @@ from libworker import _native
 from libworker._errors import (
     ArgumentError,
     BrokenError,
+    CallError,
     Error,
     LostError,
     OrderError,
@@ -40,6 +41,7 @@ _ERRORS: dict[int, type[Exception]] = {
     _native.ELOST: LostError,
     _native.EBROKEN: BrokenError,
     _native.EUNSTORED: UnstoredError,
+    _native.ECALL: CallError,
 }
 
 _live: "weakref.WeakSet[Handle]" = weakref.WeakSet()
@@ -56,13 +58,17 @@ class Handle:
         options.log_level = 3 if logger.isEnabledFor(logging.DEBUG) else 2
 
         self.trace = trace
+        self.lent: dict[int, object] = {}  # what each collective under way reads and writes
+        self._lent_limit = 8
         self._lines = lines
         self._library = _native.library()
         self._pid = os.getpid()
         self._pointer = self._library.lw_create(options)
         if not self._pointer:
             raise MemoryError("out of memory for a worker")
-        weakref.finalize(self, _destroy, self._pointer, self._pid, log, trace).atexit = False
+        weakref.finalize(
+            self, _destroy, self._pointer, self._pid, (log, self.lent), trace
+        ).atexit = False
         _live.add(self)
         if trace:
             self.query("lw_set_trace", trace.pointer)  # a failure shows in the next call too
@@ -87,6 +93,16 @@ class Handle:
                 return code
             if timeout_s is not None and time.monotonic() - start >= timeout_s:
                 raise TimeoutError(f"{name[3:]} waited {timeout_s:g} s; call it again to go on")
+
+    def lend(self, memory: object, name: str, *arguments: object) -> int:
+        """Begins a collective. Memory is let go when a call is seen to have ended."""
+        if len(self.lent) >= self._lent_limit:
+            for number in [each for each in self.lent.copy() if self.query("lw_test", each) == 1]:
+                self.lent.pop(number, None)
+            self._lent_limit = 2 * len(self.lent) + 8
+        number = self.call(name, *arguments)
+        self.lent[number] = memory
+        return number
 
     def abort(self, *, tell_kept: bool = False) -> None:
         if os.getpid() == self._pid:
@@ -116,8 +132,8 @@ def _or_log(write_trace: Callable[[], None]) -> None:
         logger.error("%s", error)
 
 
-def _destroy(pointer: int, pid: int, log: object, trace: Trace | None) -> None:
-    """`log` must live until the worker is gone. A forked child has none of its threads."""
+def _destroy(pointer: int, pid: int, used: object, trace: Trace | None) -> None:
+    """`used` must live until the worker is gone. A forked child has none of its threads."""
     if os.getpid() != pid:
         return
     if any(thread.ident == threading.get_ident() for thread in threading.enumerate()):
@@ -125,7 +141,7 @@ def _destroy(pointer: int, pid: int, log: object, trace: Trace | None) -> None:
         if trace:
             _or_log(trace.close)
     else:  # the collector ran inside the log callback, and the I/O thread cannot join itself
-        threading.Thread(target=_destroy, args=(pointer, pid, log, trace)).start()
+        threading.Thread(target=_destroy, args=(pointer, pid, used, trace)).start()
 
 
 @atexit.register

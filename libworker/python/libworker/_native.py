@@ -3,14 +3,15 @@
 import ctypes
 import functools
 import os
-from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
 SONAME = "libworker.so.0"
 
 OK, DONE, EINVAL, EORDER, EAGAIN, ENOMEM, EREFUSED, ESYSTEM = 0, 1, -1, -2, -3, -4, -5, -6
-ELOST, EBROKEN, EUNSTORED = -7, -8, -9
+ELOST, EBROKEN, EUNSTORED, ECALL, STORE = -7, -8, -9, -10, 2
+REST = -1
 
 LogFunction = ctypes.CFUNCTYPE(None, c_void_p, c_int, c_char_p)
 
@@ -73,6 +74,10 @@ class TokenStruct(ctypes.Structure):
         ("next_samples", c_int64),
         ("stride", c_int64),
         ("joins", c_int64),
+        ("restored", c_int),
+        ("donor", c_int),
+        ("needs_state", c_int),
+        ("store", c_int),
     )
 
 
@@ -109,6 +114,8 @@ class WaitsStruct(ctypes.Structure):
     )
 
 
+_CALL = (c_int64, c_void_p, c_int)
+
 # Each function's result, then its arguments.
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lw_version": (c_char_p,),
@@ -135,13 +142,32 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "lw_keep_state": (c_int, c_void_p),
     "lw_will_store": (c_int, c_void_p),
     "lw_set_state": (c_int, c_void_p, c_int, c_void_p, c_void_p, c_void_p, c_int64),
+    "lw_set_rank": (c_int, c_void_p, c_uint64, c_int, c_int),
+    "lw_add_comm": (c_int, c_void_p, POINTER(c_int), c_int, c_int64),
+    "lw_all_reduce": (*_CALL, c_void_p, c_void_p, c_int64, c_int, c_int),
+    "lw_reduce": (*_CALL, c_void_p, c_void_p, c_int64, c_int, c_int, c_int),
+    "lw_reduce_scatter": (*_CALL, c_void_p, c_void_p, c_int64, c_int, c_int),
+    "lw_all_gather": (*_CALL, c_void_p, c_void_p, c_int64, c_int),
+    "lw_broadcast": (*_CALL, c_void_p, c_int64, c_int, c_int),
+    "lw_all_to_all": (*_CALL, c_void_p, POINTER(c_int64), c_void_p, POINTER(c_int64), c_int),
+    "lw_send": (*_CALL, c_void_p, c_int64, c_int, c_int, c_int),
+    "lw_receive": (*_CALL, c_void_p, c_int64, c_int, c_int, c_int),
+    "lw_barrier": _CALL,
+    "lw_wait": (c_int, c_void_p, c_int64),
+    "lw_test": (c_int, c_void_p, c_int64),
+    "lw_store": (c_int, c_void_p, POINTER(c_void_p), c_void_p, c_size_t),
+    "lw_load": (c_int64, c_void_p, c_int, c_void_p),
+    "lw_hold": (c_int, c_void_p),
     "lw_finish": (c_int, c_void_p),
+    "lw_leave": (c_int, c_void_p),
     "lw_kept": (c_char_p, c_void_p),
     "lw_abort": (None, c_void_p),
     "lw_destroy": (None, c_void_p),
     "lw_error": (c_char_p, c_void_p),
     "lw_get_stats": (c_int, c_void_p, POINTER(StatsStruct)),
     "lw_embedded_address": (c_char_p, c_void_p),
+    "lw_host_shard": (c_int, c_void_p, c_int, c_int, c_char_p, c_char_p),
+    "lw_hosted_workers": (c_int, c_void_p),
     "lw_take_waits": (c_int, c_void_p, POINTER(WaitsStruct)),
     "lw_trace_open": (c_void_p, c_char_p),
     "lw_set_trace": (c_int, c_void_p, c_void_p),

@@ -36,6 +36,10 @@ class Token:
     next_samples: int
     stride: int
     joins: int
+    restored: int = 0  # these four are for variables that the workers hold
+    donor: int = -1
+    needs_state: int = 0
+    store: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +168,7 @@ class Worker:
         initial: Array | None = None,
         *,
         shape: Sequence[int] | None = None,
-        kind: Literal["trained", "averaged", "frozen"] = "trained",
+        kind: Literal["trained", "averaged", "frozen", "held"] = "trained",
     ) -> int:
         """Adds a variable, from an array or a shape of zeros, and returns its number.
 
@@ -183,7 +187,7 @@ class Worker:
         number = self._call(
             "lw_declare",
             _text("a variable's name", name),
-            _choice("kind", kind, "trained", "averaged", "frozen"),
+            _choice("kind", kind, "trained", "averaged", "frozen", "held"),
             len(sizes),
             (ctypes.c_int64 * len(sizes))(*sizes),
             address,
@@ -219,8 +223,13 @@ class Worker:
 
     def next_step(self) -> Token | None:
         """Ends this step, abstaining where nothing was pushed. None at the job's end."""
+        token, done = self._next()
+        return None if done else token
+
+    def _next(self) -> tuple[Token, bool]:
         token = _native.TokenStruct(size=ctypes.sizeof(_native.TokenStruct))
-        return None if self._call("lw_next_step", token) == _native.DONE else _record(Token, token)
+        done = self._call("lw_next_step", token) == _native.DONE
+        return _record(Token, token), done
 
     def tokens(self) -> Iterator[Token]:
         """next_step() until the job's end."""

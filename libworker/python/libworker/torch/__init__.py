@@ -1,4 +1,4 @@
-"""PyTorch's training loop on psd.
+"""PyTorch's training loop on psd. For torch.distributed's back end "psd", nothing needs importing.
 
 optimizer = libworker.torch.DistributedOptimizer(model, optimizer, servers="host0:50000", workers=2)
 for x, y in loader:
@@ -13,8 +13,10 @@ from importlib.util import find_spec
 if find_spec("torch") is None:
     raise ModuleNotFoundError("libworker.torch needs PyTorch; run: pip install torch", name="torch")
 
+from libworker.torch._backend import register
 from libworker.torch._data import DataLoader, Sampler
-from libworker.torch._distributed import DistributedOptimizer
-from libworker.torch._local import LocalOptimizer
+from libworker.torch._wrappers import DistributedOptimizer, LocalOptimizer
 
 __all__ = ["DataLoader", "DistributedOptimizer", "LocalOptimizer", "Sampler"]
+
+register()  # also where the package is on PYTHONPATH, and so has no entry point

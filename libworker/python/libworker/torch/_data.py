@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from libworker._errors import ArgumentError, OrderError
 from libworker._handle import logger
-from libworker.torch._member import Member, Slice
+from libworker.torch._member import Slice
+from libworker.torch._wrappers import Wrapper
 
 
 @functools.lru_cache(maxsize=4)
@@ -35,18 +36,19 @@ class Sampler:
     def __init__(
         self,
         dataset: Any,
-        optimizer: Member,
+        optimizer: Wrapper,
         *,
         batch_size: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
     ) -> None:
-        if not isinstance(optimizer, Member):
+        if not isinstance(optimizer, Wrapper):
             raise TypeError("the optimizer must be a DistributedOptimizer or a LocalOptimizer")
-        if optimizer._samples is None:
+        self._wrapper, member = optimizer, optimizer._member  # it leaves when nothing holds it
+        if member._samples is None:
             raise ArgumentError("the tokens have no batch size; wrap the optimizer with samples=N")
-        self._optimizer, self._size = optimizer, len(dataset)
-        self._step_samples = optimizer._samples
+        self._member, self._size = member, len(dataset)
+        self._step_samples = member._samples
         self._batch = self._step_samples if batch_size is None else operator.index(batch_size)
         self._seed = operator.index(seed) % 2**32 if shuffle else None
         if self._size == 0:
@@ -55,14 +57,14 @@ class Sampler:
             raise ArgumentError(
                 f"batch_size={batch_size} must divide the optimizer's samples={self._step_samples}"
             )
-        optimizer._epoch_samples = self._size
-        optimizer._order = zlib.crc32(f"{self._size} {self._seed}".encode()) % 2**31 + 1
+        member._epoch_samples = self._size
+        member._order = zlib.crc32(f"{self._size} {self._seed}".encode()) % 2**31 + 1
 
     @property
     def position(self) -> int:
         """The samples that the whole job has taken before this step."""
-        current = self._optimizer._slice(0)
-        return current.position if current else self._optimizer.stats.job_samples
+        current = self._member._slice(0)
+        return current.position if current else self._member.stats.job_samples
 
     @property
     def epoch(self) -> int:
@@ -71,22 +73,22 @@ class Sampler:
 
     def __len__(self) -> int:
         """About the batches of an epoch, with the workers that are there now."""
-        job_batch = self._optimizer.token.step_samples // self._optimizer._steps_per_token
+        job_batch = self._member.token.step_samples // self._member._steps_per_token
         return -(-self._size // max(job_batch, 1)) * (self._step_samples // self._batch)
 
     def __iter__(self) -> Iterator[list[int]]:
-        optimizer, epoch = self._optimizer, self.epoch
+        member, epoch = self._member, self.epoch
         given: collections.deque[Slice] = collections.deque()  # and not yet stepped on
-        steps, warned = optimizer._steps_taken, False
+        steps, warned = member._steps_taken, False
         while True:
-            for _ in range(min(optimizer._steps_taken - steps, len(given))):
+            for _ in range(min(member._steps_taken - steps, len(given))):
                 given.popleft()
-            steps = optimizer._steps_taken
-            if given and given[0] != optimizer._slice(0) and not warned:
+            steps = member._steps_taken
+            if given and given[0] != member._slice(0) and not warned:
                 logger.warning("the workers changed, so batches loaded ahead may repeat samples")
                 warned = True
-            ahead = optimizer._slice(len(given))
-            if ahead is None and len(given) > 1 and optimizer._is_async:
+            ahead = member._slice(len(given))
+            if ahead is None and len(given) > 1 and member._is_async:
                 raise OrderError(
                     "in async mode a loader cannot ask this far ahead of step(); "
                     "use libworker.torch.DataLoader, or num_workers=0"
@@ -118,14 +120,14 @@ class _Requests:
 
     def aim(self, batches_taken: int = 0) -> None:
         """Goes on from this batch of the step in progress."""
-        self._step, self._batch = self._sampler._optimizer._steps_taken, batches_taken
+        self._step, self._batch = self._sampler._member._steps_taken, batches_taken
 
     def __iter__(self) -> Iterator[list[int]]:
-        optimizer = self._sampler._optimizer
+        member = self._sampler._member
         while True:
-            if self._step < optimizer._steps_taken:
+            if self._step < member._steps_taken:
                 self.aim()
-            data = optimizer._slice(self._step - optimizer._steps_taken)
+            data = member._slice(self._step - member._steps_taken)
             batches = self._sampler._batches(data) if data else []
             self.made.append(batches[self._batch] if batches else [0])  # or any filler
             if batches:
@@ -146,7 +148,7 @@ class DataLoader:
     def __init__(
         self,
         dataset: Any,
-        optimizer: Member,
+        optimizer: Wrapper,
         *,
         batch_size: int | None = None,
         shuffle: bool = True,
@@ -175,17 +177,17 @@ class DataLoader:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        optimizer, epoch = self.sampler._optimizer, self.epoch
-        while (data := optimizer._slice(0)) and self.epoch == epoch:
-            steps, batches = optimizer._steps_taken, self.sampler._batches(data)
+        member, epoch = self.sampler._member, self.epoch
+        while (data := member._slice(0)) and self.epoch == epoch:
+            steps, batches = member._steps_taken, self.sampler._batches(data)
             for taken, indices in enumerate(batches):
-                if optimizer._steps_taken != steps:
+                if member._steps_taken != steps:
                     raise OrderError(
                         f"step() came after {taken} of the {len(batches)} batches of a step; "
                         "the optimizer's samples must be what lies between two calls of step()"
                     )
                 yield self._load(indices, taken)
-            if optimizer._steps_taken == steps and not optimizer.done:
+            if member._steps_taken == steps and not member.done:
                 raise OrderError(
                     "the loop wants another batch, and has not called step() on this token's; "
                     "to accumulate, give the loader a batch_size below the optimizer's samples"

@@ -1,53 +1,41 @@
 """An exchange every so many steps, for slow links: local SGD and DiLoCo."""
 
 import contextlib
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from libworker._errors import ArgumentError, LostError
+from libworker._errors import LostError
 from libworker._handle import logger
 from libworker._optimizers import SGD, Optimizer
 from libworker.torch._carry import Round, mean_rate
-from libworker.torch._member import Member, Slice, check_arguments
+from libworker.torch._member import Slice
 from libworker.torch._settings import arguments_of
+from libworker.torch._sharing import Sharing
 from libworker.torch._variables import Parameter, check_buffers, gradients_of, not_finite
 
 
-class LocalOptimizer(Member):
-    """Runs `optimizer`, which may be any, on this worker, and exchanges after `every` steps.
-
-    The shards take the mean of (values at the last exchange - local values) as the gradient of
-    `outer`. The default averages the workers' values; DiLoCo is SGD(0.7, 0.9, nesterov=True).
-    What a reconnection keeps from the shards stays in the model, and goes with the next exchange.
-
-    `samples` is this worker's batch for one step(). Other options are those of libworker.Worker,
-    for which a step is an exchange.
-    """
-
+class Local(Sharing):
     def __init__(
         self,
+        wrapper: Any,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
-        servers: str | Sequence[str] | None = None,
+        samples: int | None,
+        options: dict[str, Any],
         *,
         every: int,
-        outer: Optimizer | None = None,
-        samples: int | None = None,
-        **options: Any,
+        outer: Optimizer | None,
     ) -> None:
-        check_arguments(model, optimizer, options)
-        if operator.index(every) < 1:
-            raise ArgumentError(f"every must be 1 or more, not {every}")
         self._inner_step = 0  # since the last exchange
         self._round: Round | None = None  # during an exchange
         self._owed: tuple[int, int] | None = None  # the step and samples of a round in the model
         self._outer = outer or SGD(lr=1)
         self._is_narrow = options.get("wire") == "bf16"
-        options = {**options, "servers": servers, "optimizer": self._outer}
-        super().__init__(model, optimizer, samples, every, options)
+        super().__init__(
+            wrapper, model, optimizer, samples, every, {**options, "optimizer": self._outer}
+        )
 
     def _declare_method(self) -> None:
         settings = {
@@ -60,7 +48,7 @@ class LocalOptimizer(Member):
         for name, value in settings.items():
             self._worker.declare_setting(name, value)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None) -> Any:
         """A step of the wrapped optimizer, and then an exchange if one is due."""
         if not self._may_step():
             return None
@@ -77,24 +65,6 @@ class LocalOptimizer(Member):
         if self._inner_step >= self._steps_in(self._token.samples):
             self._exchange(self._token.samples)
         return loss
-
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """For loops that were written for the other wrappers. Backward sends nothing here."""
-        return contextlib.nullcontext()
-
-    def state_dict(self) -> Any:
-        """The wrapped optimizer's. The state of the outer one is in psd's checkpoints."""
-        return self.optimizer.state_dict()
-
-    def load_state_dict(self, state_dict: Any) -> None:
-        self.optimizer.load_state_dict(state_dict)
-
-    def _step_inner(self, closure: Callable[[], Any] | None) -> Any:
-        self._steps_inner = True
-        try:
-            return self.optimizer.step() if closure is None else self.optimizer.step(closure)
-        finally:
-            self._steps_inner = False
 
     def _mend_buffers(self) -> None:
         """The forward pass of a skipped step may have spoilt statistics, which then start again."""
@@ -125,7 +95,7 @@ class LocalOptimizer(Member):
             self._round.sent = self._is_connected()
             self._worker.set_samples(samples)
             for parameter in self._trained:
-                parameter.push(parameter.gradient, self._downloads)
+                parameter.push(parameter.gradient, self._line)
         self._inner_step = 0
         self._end_step()
 
@@ -159,13 +129,13 @@ class LocalOptimizer(Member):
 
     # ---- After a reconnection
 
-    def _take_values(self) -> None:
+    def _load_values(self) -> None:
         self._await_values()
         last, self._round = self._round, None
         if last and self._was_cut_off(last) and not self._comes_again(last):
             self._carry(last)
         else:
-            super()._take_values()
+            super()._load_values()
 
     def _await_values(self) -> None:
         """A token may come before the values, and a loss between the two."""

@@ -1,31 +1,23 @@
-"""What both wrappers are: a torch optimizer on the outside, and a worker that holds a token."""
+"""What stands behind every wrapper: a worker that holds a token."""
 
 import contextlib
 import os
 import threading
 import warnings
 import weakref
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from libworker._errors import (
-    ArgumentError,
-    BrokenError,
-    Error,
-    OrderError,
-    RefusedError,
-    UnstoredError,
-)
+from libworker._errors import ArgumentError, BrokenError, Error, OrderError, UnstoredError
 from libworker._handle import logger
 from libworker._worker import Stats, Token, Worker
-from libworker.torch import _cuda, _leaving
+from libworker.torch import _companions, _cuda, _leaving, _peers
 from libworker.torch._missed import MissedEnd
-from libworker.torch._opening import Opening
-from libworker.torch._schedule import Moment, Schedule
-from libworker.torch._variables import Buffer, Parameter, find_variables, not_finite, to_array
+from libworker.torch._variables import named_tensors, not_finite
+from libworker.torch._world import World
 
-_STEPS_BETWEEN_LOOKS = 100  # at every number of the model, which takes as long as an update
 _SCALER_SKIPS = 20  # in a row, with which a GradScaler may be finding its scale
 
 
@@ -37,126 +29,109 @@ class Slice(NamedTuple):
     position: int
 
 
-class Member(torch.optim.Optimizer):
-    _step_supports_amp_scaling = True  # so a GradScaler leaves the skipping of a step to us
-    _when_dropped: weakref.finalize  # type: ignore[type-arg]
-
+class Member:
     def __init__(
         self,
+        wrapper: Any,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         samples: int | None,
         steps_per_token: int,
         options: dict[str, Any],
     ) -> None:
-        self.optimizer = optimizer
-        # This is how Optimizer makes its hook tables without making parameter groups.
-        self.__setstate__({})
-        groups = {
-            tensor: number
-            for number, group in enumerate(optimizer.param_groups)
-            for tensor in group["params"]
-        }
-        self._model = model
-        self._variables = find_variables(model, groups)
-        parameters = [each for each in self._variables if isinstance(each, Parameter)]
-        self._trained = [each for each in parameters if each.kind == "trained"]
-        self._frozen = [each for each in parameters if each.kind == "frozen"]
-        self._buffers = [each for each in self._variables if isinstance(each, Buffer)]
-        self._changing = [each for each in self._variables if each.kind != "frozen"]
-        self._idle = [(each.name, each.tensor) for each in self._frozen if each.tensor in groups]
-        if not self._trained:
+        self.wrapper, self.optimizer, self._model = weakref.ref(wrapper), optimizer, model
+        self.syncing = True
+        names = {tensor: name for name, _, _, tensor in named_tensors(model)}
+        for number, group in enumerate(optimizer.param_groups):
+            for tensor in (each for each in group["params"] if each not in names):
+                raise ArgumentError(
+                    f"group {number} of the optimizer has a parameter of shape "
+                    f"{tuple(tensor.shape)} that is not in the model; pass a module that holds them all, "
+                    "such as a torch.nn.ModuleList"
+                )
+        listed = [each for group in optimizer.param_groups for each in group["params"]]
+        self._own = {each for each in listed if each.requires_grad}
+        self._idle = [(names[each], each) for each in listed if not each.requires_grad]
+        if not any(each.numel() for each in self._own):
             raise ArgumentError("none of the optimizer's parameters requires a gradient")
 
         self._samples, self._steps_per_token = samples, steps_per_token
         self._is_async = options.get("mode") == "async"
         self._limits = (options.get("steps", 0), options.get("total_samples", 0))
         self._steps_taken = 0  # calls of step() that counted
-        self._tokens_used = 0
         self._skips = 0  # of the latest calls of step(), for gradients that were not finite
         self._is_broken = False  # those are more than a GradScaler explains
         self._epoch_samples = self._order = 0  # which a Sampler sets
-        self._has_backups = bool(options.get("aggregate"))
-        servers = options["servers"] or os.environ.get("PSD_PS")
-        self._job = options.get("job") or os.environ.get("PSD_JOB") or "default"
-        self._place = (threading.current_thread(), servers, self._job)
-        self._sits_out = self._done = self._left = self._steps_inner = False
+        self._done = self._left = self._steps_inner = self._has_joined = False
         self._needs_token = self._needs_values = False
-        self._warned: set[str] = set()
-        self._downloads = _cuda.Downloads()
+        self._tracked: list[Any] = []
+        self._line = _cuda.Line()
+        self._closing = threading.RLock()
         batch = 1 if samples is None else samples
-        self._worker = Worker(samples=batch * steps_per_token, **options)
-        self._opening = Opening(self._worker)
+        self._worker = Worker(samples=batch * steps_per_token, **self._locate(options))
         self._last_stats = self._worker.stats
-        wrapper = weakref.ref(self)
-        guard = optimizer.register_step_pre_hook(lambda *_: _refuse_direct_step(wrapper()))
+        guard = optimizer.register_step_pre_hook(self._refuse_direct_step)
         self._guard_id = guard.id
-        self._releases = [guard.remove, *(variable.release for variable in self._variables)]
-        _leaving.watch(self, self._worker, self._releases)
+        self._releases: list[Callable[[], None]] = [guard.remove]
+        _leaving.watch(self, wrapper)
         try:
+            _leaving.close_earlier(self, lambda other: not self._own.isdisjoint(other._own))
             self._join()
         except BaseException:
             self.close()
             raise
 
-    def _join(self) -> None:
-        ours = {each.tensor for each in self._trained}
-        _leaving.close_earlier(self, lambda it: any(each.tensor in ours for each in it._trained))
-        self._schedule = Schedule(self._worker, self.optimizer)
-        for variable in self._variables:
-            variable.declare(self._worker)
-        self._declare_method()
+    def _locate(self, options: dict[str, Any]) -> dict[str, Any]:
+        """A process group that has the job's name on these shards keeps it."""
+        servers = options["servers"] or os.environ.get("PSD_PS")
+        listed = servers if isinstance(servers, str | None) else ",".join(servers)
+        self._job = options.get("job") or os.environ.get("PSD_JOB") or "default"
+        if servers and any(world.place == (listed, self._job) for world in World.open):
+            self._job += "/model"
+            options = {**options, "job": self._job}
+        self._place = (threading.current_thread(), servers, self._job)
+        if not servers and (peers := _peers.find()):
+            shards = list(_peers.start_shards(peers, options.get("secret_file")))
+            return {**options, "servers": shards, "workers": options.get("workers") or peers.size}
+        if (
+            servers
+            and not options.get("workers")
+            and not os.environ.get("PSD_WORKERS")
+            and "TORCHELASTIC_RUN_ID" in os.environ
+        ):
+            return {**options, "workers": int(os.environ["WORLD_SIZE"])}
+        return options
+
+    def _enter_job(self) -> None:
+        """Once all is declared."""
         self._worker.join()
+        self._has_joined = True
         if self._place[1] and not self._is_async:  # one thread cannot be two workers of a step
             _leaving.close_earlier(self, lambda other: other._place == self._place)
         self._token = Token(self._worker.stats.job_steps, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0)
         self._next_token()
-        for variable in self._variables:
-            variable.attach()
-            variable.load()
 
-    def _declare_method(self) -> None:
-        """Before joining: the groups, and the settings on which all workers must agree."""
+    # ---- What each kind of member has
+
+    def _join(self) -> None:
         raise NotImplementedError
 
-    # ---- As the wrapped optimizer
+    def step(self, closure: Callable[[], Any] | None) -> Any:
+        raise NotImplementedError
 
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        groups: list[dict[str, Any]] = self.optimizer.param_groups
-        return groups
+    def _take_values(self) -> None:
+        """After each token but the first."""
+        raise NotImplementedError
 
-    @property
-    def defaults(self) -> Any:
-        return self.optimizer.defaults
+    def _settle(self) -> None:
+        """Before finishing: brings the model up to date."""
+        raise NotImplementedError
 
-    @property
-    def state(self) -> Any:
-        return self.optimizer.state
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._catch_up()
-        self.optimizer.zero_grad(set_to_none)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise OrderError(
-            "a job's variables are fixed; add every group before wrapping the optimizer"
-        )
-
-    def __getstate__(self) -> Any:
-        raise TypeError(f"a {type(self).__name__} cannot be pickled or copied; use state_dict()")
-
-    # ---- The job
+    # ---- For the wrapper
 
     @property
     def token(self) -> Token:
-        """That of the step in progress, and of the last one once the job is done."""
         return self._token
-
-    @property
-    def rank(self) -> int:
-        """This worker's place among `world`. Both change as workers come and go."""
-        return self._token.rank
 
     @property
     def world(self) -> int:
@@ -164,55 +139,74 @@ class Member(torch.optim.Optimizer):
 
     @property
     def done(self) -> bool:
-        """Whether the job has reached its `steps` or `total_samples`, or this worker has left."""
         return self._done or self._left
 
     @property
     def stats(self) -> Stats:
         return self._last_stats if self._left else self._worker.stats
 
-    def finish(self) -> None:
-        """Leaves the job, with its newest values in the model. The last worker to do so ends it.
+    def zero_grad(self, set_to_none: bool) -> None:
+        self._catch_up()
+        self.optimizer.zero_grad(set_to_none)
 
-        The model has them also after UnstoredError, which says that psd's last checkpoint failed.
-        """
+    def state_dict(self) -> Any:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self.optimizer.load_state_dict(state_dict)
+
+    def set_samples(self, samples: int) -> None:
+        if not self.done:
+            self._worker.set_samples(samples)
+
+    def track(self, things: Sequence[Any]) -> None:
+        for thing in things:
+            if not hasattr(thing, "state_dict") or not hasattr(thing, "load_state_dict"):
+                raise TypeError(
+                    f"a {type(thing).__name__} has no state_dict() and load_state_dict()"
+                )
+            if isinstance(thing, torch.optim.lr_scheduler.LRScheduler | torch.optim.Optimizer):
+                _companions.note(thing)
+            else:
+                self._tracked.append(thing)
+
+    def finish(self) -> None:
         if not self._left:
             self._catch_up()
+            self._line.wait()
             self._settle()
             try:
-                self._worker.finish()
+                self._finish()
             except (UnstoredError, BrokenError):
                 self.close()
                 raise
             self.close()
 
+    def _finish(self) -> None:
+        self._worker.finish()
+
+    def release(self) -> None:
+        while self._releases:
+            self._releases.pop(0)()
+
+    def _depart(self) -> None:
+        """Before the connections close."""
+
     def close(self) -> None:
-        """Leaves without finishing, so that the shards keep the job for a later worker."""
-        if self._left:
-            return
-        self._left = True
-        self._when_dropped.detach()
-        with contextlib.suppress(Error):
-            self._last_stats = self._worker.stats
-        for release in self._releases:
-            release()
-        self._worker.close()
+        with self._closing:
+            if self._left:
+                return
+            self._left = True
+            with contextlib.suppress(Error):
+                self._last_stats = self._worker.stats
+            try:
+                self.release()
+                self._depart()
+            finally:
+                self._worker.close()
+                _leaving.forget(self)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, exception_type: type[BaseException] | None, *_: object) -> None:
-        try:
-            if exception_type is None:
-                self.finish()
-        finally:
-            self.close()
-
-    # ---- For the wrappers
-
-    def _settle(self) -> None:
-        """Before finishing: brings the model up to date."""
-        raise NotImplementedError
+    # ---- Steps
 
     def _may_step(self) -> bool:
         self._catch_up()
@@ -222,7 +216,7 @@ class Member(torch.optim.Optimizer):
         if self._done:
             warnings.warn(
                 "the job has ended, so step() changes nothing; stop the loop on optimizer.done",
-                stacklevel=4,
+                stacklevel=5,
             )
         for name, tensor in self._idle:
             if tensor.grad is not None and tensor.requires_grad:
@@ -232,27 +226,25 @@ class Member(torch.optim.Optimizer):
                 )
         return not self._done
 
-    def _job_is_new(self) -> bool:
-        """Whether the shards still take values and optimizer state from a worker."""
-        return self._tokens_used == 0 and self._job_opens()
+    def _refuse_direct_step(self, *_: object) -> None:
+        if not self._steps_inner:
+            raise OrderError(
+                "the loop called step() of the wrapped optimizer, which would train this worker alone; "
+                f"call that of the {type(self.wrapper()).__name__}"
+            )
 
-    def _job_opens(self) -> bool:
-        return self._token.step < (2 * self.world if self._is_async else 1) and not self._done
-
-    def _follow_schedule(self, inner_step: int = 0) -> None:
-        data, size = self._slice(0), self._epoch_samples
-        epoch = data.position // size if data and size else -1
-        now = Moment(self._token.step * self._steps_per_token + inner_step, epoch)
-        self._schedule.follow(now, self._token.step, self)
+    def _step_inner(self, closure: Callable[[], Any] | None) -> Any:
+        self._steps_inner = True
         try:
-            self._schedule.check_order(self._order)
-        except RefusedError:
-            self.close()
-            raise
+            return self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        finally:
+            self._steps_inner = False
 
     def _accept_step(self, gradients: dict[str, torch.Tensor], spoilt: list[str]) -> bool:
         """Unscales the gradients. False if one is not finite or a buffer is spoilt: a skip."""
-        overflowed = bool(getattr(self, "found_inf", False))  # set during a GradScaler's call
+        overflowed = bool(
+            getattr(self.wrapper(), "found_inf", False)
+        )  # set during a GradScaler's call
         faults = [] if overflowed else [f"the gradient of {it!r}" for it in not_finite(gradients)]
         faults += [f"the buffer {name!r}" for name in spoilt]
         accepted = not overflowed and not faults
@@ -265,51 +257,11 @@ class Member(torch.optim.Optimizer):
         return accepted
 
     def _unscale(self) -> None:
-        if (scale := getattr(self, "grad_scale", None)) is not None:
+        if (scale := getattr(self.wrapper(), "grad_scale", None)) is not None:
             inverse = 1 / float(scale)
-            for parameter in self._trained:
-                if parameter.tensor.grad is not None:
-                    parameter.tensor.grad.detach().mul_(inverse)
-
-    def _heed_overwrite(self, parameter: Parameter) -> None:
-        """Before its push. A script that resumes often loads its weights after it has wrapped."""
-        thorough = self._tokens_used == 0 or self._tokens_used % _STEPS_BETWEEN_LOOKS == 1
-        if not parameter.was_overwritten(thorough=thorough):
-            return
-        if self._job_is_new():
-            self._opening.set_value(parameter.number, to_array(parameter.tensor))
-            return
-        if self._tokens_used == 0:
-            self._sits_out = True
-            if parameter.kind == "frozen":
-                parameter.load()
-        if parameter.kind not in self._warned:
-            self._warned.add(parameter.kind)
-            outcome = (
-                f"the job is at step {self._token.step}, and the values on its shards stand"
-                if parameter.kind == "trained" or self._tokens_used == 0
-                else "only this worker has the change; to share it, make it a buffer"
-            )
-            warnings.warn(
-                f"{parameter.name!r} was changed outside the optimizer: {outcome}", stacklevel=2
-            )
-
-    def _end_step(self) -> None:
-        """Once the gradients are pushed."""
-        # With backup workers, to abstain is to make the step wait for the slowest.
-        for buffer in self._buffers:
-            current = buffer.value if buffer.is_mask else buffer.current()
-            is_noted = self._job_is_new() and self._opening.has_values
-            if is_noted and not not_finite({buffer.name: current}):
-                self._opening.note_value(buffer.number, to_array(current))
-            if not self._sits_out:
-                buffer.push(current, self._downloads, if_changed=not self._has_backups)
-        if self.rank == 0 or (self._has_backups and not self._schedule.looks_left):
-            self._schedule.push()
-        self._downloads.wait()
-        self._tokens_used += 1
-        self._sits_out = False
-        self._turn()
+            for parameter in self._own:
+                if parameter.grad is not None:
+                    parameter.grad.detach().mul_(inverse)
 
     def _turn(self) -> None:
         self._needs_token = self._needs_values = True
@@ -321,30 +273,19 @@ class Member(torch.optim.Optimizer):
             self._next_token()
             self._needs_token = False
         if self._needs_values and not self._left:
-            self._opening.repeat_if_due()
             self._take_values()
             self._needs_values = False
 
     def _next_token(self) -> None:
         try:
-            before, token = self._token, self._worker.next_step()
+            self._last_token, self._done = self._worker._next()
         except BrokenError:
             self.close()
             raise
-        if token is None:
-            if self._worker.stale and not self._done:
-                self._releases.append(MissedEnd(self._model, self._job).settle)
-            self._done = True
-            return
-        self._token = token
-        self._opening.is_due = token.joins != before.joins and self._job_opens()
-        follows = token.joins == before.joins and (self._is_async or token.step == before.step + 1)
-        if not follows and not self._job_is_new():
-            self._schedule.lose_track(in_lockstep=not self._is_async)
-
-    def _take_values(self) -> None:
-        for variable in self._changing:
-            variable.load()
+        if not self._done:
+            self._token = self._last_token
+        elif self._worker.stale:
+            self._releases.append(MissedEnd(self._model, self._job).settle)
 
     def _forecast(self, tokens: int) -> Slice | None:
         """The slice of this token or of a later one. None past the end, and where nobody knows."""
@@ -370,25 +311,3 @@ class Member(torch.optim.Optimizer):
     def _slice(self, ahead: int) -> Slice | None:
         """The data of the call of step() that comes `ahead` calls after the next one."""
         return self._forecast(ahead)
-
-
-def _refuse_direct_step(wrapper: Member | None) -> None:
-    if wrapper and not wrapper._steps_inner:
-        raise OrderError(
-            "the loop called step() of the wrapped optimizer, which would train this worker alone; "
-            f"call that of the {type(wrapper).__name__}"
-        )
-
-
-def check_arguments(model: object, optimizer: object, options: dict[str, Any]) -> None:
-    if not isinstance(model, torch.nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(
-            "the first two arguments are a torch.nn.Module and a torch.optim.Optimizer, "
-            f"not {type(model).__name__} and {type(optimizer).__name__}"
-        )
-    if isinstance(optimizer, Member):
-        raise ArgumentError("this optimizer is wrapped already")
-    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
-        raise ArgumentError("psd takes the place of DistributedDataParallel; pass the plain model")
-    for name in {"observer", "timeout"} & options.keys():
-        raise TypeError(f"{name} is an option of libworker.Worker alone")

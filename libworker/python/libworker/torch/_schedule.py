@@ -7,7 +7,6 @@ which a Sampler chooses too late for a setting of the job.
 """
 
 import copy
-import gc
 import warnings
 import weakref
 import zlib
@@ -21,6 +20,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from libworker._errors import RefusedError
 from libworker._handle import logger
 from libworker._worker import Worker
+from libworker.torch import _companions
+from libworker.torch._settings import set_rate
 
 _NAME = ".schedule"
 _FORMAT = 1
@@ -53,28 +54,6 @@ class _Pace(NamedTuple):
         return _Pace(calls, now.step, max(now.step - self.advanced_at, 0), by_epoch)
 
 
-def _calls(scheduler: LRScheduler) -> int:
-    own = getattr(scheduler, "last_epoch", None)  # a ChainedScheduler has none
-    return _calls(scheduler._schedulers[0]) if own is None else int(own)
-
-
-def _find_schedulers(optimizers: Sequence[torch.optim.Optimizer]) -> list[LRScheduler]:
-    """An optimizer is never told of its schedulers, so only the collector knows them."""
-    found = [
-        thing
-        for thing in gc.get_objects()
-        if LRScheduler in type(thing).__mro__ and getattr(thing, "optimizer", None) in optimizers
-    ]
-    parts = {
-        id(part)
-        for whole in found
-        for held in vars(whole).values()
-        for part in (held if isinstance(held, list | tuple) else [held])
-    }
-    wholes = (scheduler for scheduler in found if id(scheduler) not in parts)
-    return sorted(wholes, key=lambda scheduler: type(scheduler).__name__)
-
-
 def _copy_state(state: Any, scheduler: LRScheduler) -> Any:
     """That of a scheduler around another one leads to the optimizer."""
     return copy.deepcopy(state, {id(scheduler.optimizer): scheduler.optimizer})
@@ -84,11 +63,11 @@ class _Track:
     def __init__(self, scheduler: LRScheduler, step: int) -> None:
         self.scheduler: Any = weakref.ref(scheduler)  # which holds the wrapper
         self.first_state = _copy_state(scheduler.state_dict(), scheduler)
-        self.pace = self.first_pace = _Pace(_calls(scheduler), step, 0, True)
+        self.pace = self.first_pace = _Pace(_companions.calls_of(scheduler), step, 0, True)
 
     @property
     def calls(self) -> int:
-        return _calls(self.scheduler())
+        return _companions.calls_of(self.scheduler())
 
 
 class Schedule:
@@ -120,10 +99,10 @@ class Schedule:
         """The first look forecasts from the record. A second compares one step, and is exact."""
         self.looks_left, self._looked_at = 2 if in_lockstep else 1, None
 
-    def follow(self, now: Moment, token_step: int, wrapper: torch.optim.Optimizer) -> None:
+    def follow(self, now: Moment, token_step: int) -> None:
         """Once in each step, before its rates are read. By the first, the schedulers exist."""
         if self._moment is None:
-            self._discover(now, wrapper)
+            self._discover(now)
         self._tracks = [track for track in self._tracks if track.scheduler()]
         then = self._moment or now
         if self.looks_left and token_step != self._looked_at:
@@ -162,8 +141,9 @@ class Schedule:
         record["checksum"] = zlib.crc32(record.tobytes()[4:])
         self._worker.push(self._number, record.view("<u2").astype(np.float32))
 
-    def _discover(self, now: Moment, wrapper: torch.optim.Optimizer) -> None:
-        found = _find_schedulers([self._optimizer, wrapper])
+    def _discover(self, now: Moment) -> None:
+        found = _companions.outermost(_companions.schedulers([self._optimizer]))
+        found.sort(key=lambda scheduler: type(scheduler).__name__)
         counted = [each for each in found if not isinstance(each, ReduceLROnPlateau)]
         self._follows_metric = len(counted) < len(found)
         self._tracks = [_Track(each, now.step) for each in counted[:_MAX_SCHEDULERS]]
@@ -244,7 +224,4 @@ class Schedule:
 
     def _set_rates(self, rates: Sequence[float]) -> None:
         for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
-            if isinstance(group["lr"], torch.Tensor):
-                group["lr"].fill_(rate)
-            else:
-                group["lr"] = rate
+            set_rate(group, rate)

@@ -21,7 +21,7 @@ _KINDS: dict[type, type[Optimizer]] = {
 }
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
 _INITIAL_SUM = "initial_accumulator_value"
-_WAY_OUT = "libworker.torch.LocalOptimizer runs any optimizer on the workers"
+_WAY_OUT = 'update="worker" runs any optimizer on the workers'
 
 
 def _plain(value: Any) -> Any:
@@ -47,6 +47,13 @@ def arguments_of(optimizer: torch.optim.Optimizer) -> dict[str, str]:
         for key, value in optimizer.defaults.items()
         if key not in (*_IMPLEMENTATION, *implied) and (text := _text(_plain(value)))
     }
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    if isinstance(group["lr"], torch.Tensor):
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate
 
 
 class Settings:

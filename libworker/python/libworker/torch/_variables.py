@@ -6,7 +6,7 @@ backward pass, and a value travels in the order of its shape whatever its stride
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -26,9 +26,13 @@ def to_array(tensor: torch.Tensor) -> Array:
     return array
 
 
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+
+
 def _extremes(tensor: torch.Tensor) -> tuple[float, float]:
     """Both are NaN if any number is."""
-    least, greatest = tensor.detach().to_dense().aminmax()
+    least, greatest = _real(tensor).to_dense().aminmax()
     return float(least), float(greatest)
 
 
@@ -40,7 +44,7 @@ def not_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
     """
     by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
     for name, tensor in tensors.items():
-        by_device.setdefault(tensor.device, {})[name] = tensor.detach().sum(dtype=torch.float32)
+        by_device.setdefault(tensor.device, {})[name] = _real(tensor).sum(dtype=torch.float32)
     return [
         name
         for sums in by_device.values()
@@ -51,15 +55,10 @@ def not_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
 
 class Variable:
     def __init__(self, name: str, kind: Kind, tensor: torch.Tensor) -> None:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise ArgumentError(f"{name!r} has no shape yet; run the model once before wrapping it")
-        if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
-            raise ArgumentError(
-                f"{name!r} is a {tensor.layout} tensor on {tensor.device}; "
-                "it must be dense, and on the CPU or a CUDA device"
-            )
         self.name, self.kind, self.tensor = name, kind, tensor
         self.awaited = False  # the tensor still holds the last step's value
+        self._pinned: _cuda.Pinned | None = None  # a push and a load never overlap
+        self._total: torch.Tensor | None = None
         self.hooks: list[torch.utils.hooks.RemovableHandle] = []
 
     def declare(self, worker: Worker) -> None:
@@ -85,10 +84,16 @@ class Variable:
         if not target.is_floating_point():
             value = value.round()
         if target.is_cuda:
-            _cuda.upload(value, target)
+            _cuda.upload(self._staging(target).copy_(value), target)
+            self._total = target.sum(dtype=torch.float64)
         else:
             target.copy_(value)
         self._loaded_version = target._version
+
+    def _staging(self, like: torch.Tensor) -> torch.Tensor:
+        if not self._pinned or self._pinned.bytes.numel() != like.nbytes:
+            self._pinned = _cuda.Pinned(like.nbytes)
+        return self._pinned.like(like)
 
     def load_on_first_use(self) -> None:
         self.awaited = _lazy.defer(self.tensor, self.load)
@@ -105,16 +110,17 @@ class Variable:
     def was_overwritten(self, *, thorough: bool) -> bool:
         """Before a push. Only a thorough look sees a change that was made through `.data`."""
         before, self._loaded_version = self._loaded_version, self.tensor._version
+        if thorough and self.tensor.is_cuda and self._total is not None:  # to spare a download
+            thorough = not torch.equal(self.tensor.detach().sum(dtype=torch.float64), self._total)
         suspect = thorough or before != self._loaded_version
         return suspect and not self._holds(self.tensor.detach().cpu())
 
-    def push(
-        self, tensor: torch.Tensor, downloads: _cuda.Downloads, *, if_changed: bool = False
-    ) -> None:
+    def push(self, tensor: torch.Tensor, line: _cuda.Line, *, if_changed: bool = False) -> None:
         self._check_shape(tensor)
         tensor = tensor.detach().to_dense()
         if tensor.is_cuda:
-            downloads.start(tensor, lambda copy: self._push_from_host(copy, if_changed))
+            host = self._staging(tensor)
+            line.run(lambda: self._push_from_host(host, if_changed), [_cuda.download(tensor, host)])
         else:
             self._push_from_host(tensor, if_changed)
 
@@ -195,9 +201,10 @@ def _is_shared(module: torch.nn.Module, attribute: str, buffer: torch.Tensor) ->
     return buffer.dtype in _FLOATS and bool(np.isfinite(to_array(buffer)).all())
 
 
-def find_variables(model: torch.nn.Module, groups: Mapping[torch.Tensor, int]) -> list[Variable]:
+def named_tensors(
+    model: torch.nn.Module,
+) -> Iterator[tuple[str, torch.nn.Module, str, torch.Tensor]]:
     """In the order of the modules, which is about that of first use. Tied ones count once."""
-    found: list[Variable] = []
     seen: set[torch.Tensor] = set()
     for path, module in model.named_modules():
         # torch.compile's wrapper is no part of a name.
@@ -207,17 +214,27 @@ def find_variables(model: torch.nn.Module, groups: Mapping[torch.Tensor, int]) -
                 continue
             seen.add(tensor)
             name = prefix + attribute
-            if attribute not in module._parameters:
-                if _is_shared(module, attribute, tensor):
-                    found.append(Buffer(name, module, attribute))
-            elif tensor.requires_grad and tensor in groups:
-                found.append(Parameter(name, tensor, groups[tensor]))
-            elif tensor.dtype in _FLOATS:
-                found.append(Parameter(name, tensor, None))
-    for tensor in groups.keys() - seen:
-        raise ArgumentError(
-            f"group {groups[tensor]} of the optimizer has a parameter of shape "
-            f"{tuple(tensor.shape)} that is not in the model; pass a module that holds them all, "
-            "such as a torch.nn.ModuleList"
-        )
+            if torch.nn.parameter.is_lazy(tensor):
+                raise ArgumentError(
+                    f"{name!r} has no shape yet; run the model once before wrapping it"
+                )
+            if tensor.device.type in ("cpu", "cuda") and tensor.layout == torch.strided:
+                yield name, module, attribute, tensor
+            elif attribute in module._parameters or tensor.is_meta:
+                raise ArgumentError(
+                    f"{name!r} is a {tensor.layout} tensor on {tensor.device}; "
+                    "it must be dense, and on the CPU or a CUDA device"
+                )
+
+
+def find_variables(model: torch.nn.Module, groups: Mapping[torch.Tensor, int]) -> list[Variable]:
+    found: list[Variable] = []
+    for name, module, attribute, tensor in named_tensors(model):
+        if attribute not in module._parameters:
+            if _is_shared(module, attribute, tensor):
+                found.append(Buffer(name, module, attribute))
+        elif tensor.requires_grad and tensor in groups:
+            found.append(Parameter(name, tensor, groups[tensor]))
+        elif tensor.dtype in _FLOATS:
+            found.append(Parameter(name, tensor, None))
     return [variable for variable in found if variable.tensor.numel() > 0]

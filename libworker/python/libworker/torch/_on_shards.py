@@ -1,9 +1,8 @@
 """An exchange in every step, with the optimizer on the shards."""
 
-import contextlib
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +11,10 @@ from libworker._errors import ArgumentError, LostError, OrderError
 from libworker._handle import logger
 from libworker._optimizers import state_names
 from libworker._worker import State
-from libworker.torch._member import Member, check_arguments
 from libworker.torch._settings import Settings, arguments_of
+from libworker.torch._sharing import Sharing
 from libworker.torch._variables import Parameter, check_buffers, gradients_of, to_array
 
-_WATCHED_STEPS = 2  # the second shows what the loop does between step() and zero_grad()
 _PUSH_AT_STEP = 'wrap the optimizer with push="step"'
 
 
@@ -37,48 +35,35 @@ def _is_compiled(module: torch.nn.Module) -> bool:
     )
 
 
-class DistributedOptimizer(Member):
-    """Trains `model` in a job of psd, whose shards run `optimizer`.
-
-    It joins at once, and the model then holds the job's values. `samples` is this worker's batch
-    for one step(), and so its weight in the mean. Other options are those of libworker.Worker.
-
-    `push` says when gradients leave:
-      "backward"  each as soon as it is there. To change it afterwards is an error.
-      "step"      in step(), so that clipping and the like take effect.
-      "auto"      in step() for two steps, and then in backward unless the loop changed them.
-
-    With `overlap`, step() does not wait for the new values: each is awaited at its first use.
-    """
+class OnShards(Sharing):
+    """Gradients that leave during backward do so from the second step on, so that a loop which
+    changes them fails before any has counted."""
 
     def __init__(
         self,
+        wrapper: Any,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
-        servers: str | Sequence[str] | None = None,
+        samples: int | None,
+        options: dict[str, Any],
         *,
-        samples: int | None = None,
-        push: Literal["auto", "backward", "step"] = "auto",
-        overlap: bool = False,
-        **options: Any,
+        push: str,
+        overlap: bool,
     ) -> None:
-        check_arguments(model, optimizer, options)
-        if push not in ("auto", "backward", "step"):
-            raise ArgumentError(f"push must be 'auto', 'backward' or 'step', not {push!r}")
         if overlap and any(map(_is_compiled, model.modules())):
             raise ArgumentError("compiled code cannot wait for each value; leave out overlap=True")
         self._settings = Settings(optimizer)
-        self._push, self._overlap = push, overlap
-        self._passes = 1  # of backward in a step, outside no_sync()
-        self._syncing = True
+        self._overlap = overlap
+        self._in_backward = push == "backward" or (push == "auto" and overlap)
+        self._watches = push != "step"
+        self._lock = threading.RLock()  # autograd has a thread for each device
         self._opened = False
-        self._counts: dict[Parameter, int] = {}
         self._marks: dict[Parameter, _Mark] = {}
         self._sent: set[Parameter] = set()
         self._change: str | None = None  # what the loop did after backward, in this step
         self._accumulators: list[Any] = []  # autograd drops one, hooks and all, if nobody holds it
-        options = {**options, "servers": servers, "optimizer": self._settings.declared[0]}
-        super().__init__(model, optimizer, samples, 1, {"keep_state": True, **options})
+        options = {"keep_state": True, **options, "optimizer": self._settings.declared[0]}
+        super().__init__(wrapper, model, optimizer, samples, 1, options)
         for parameter in self._trained:
             self._hook(parameter)
         self._hand_over_state()
@@ -93,22 +78,24 @@ class DistributedOptimizer(Member):
     # ---- Backward
 
     def _hook(self, parameter: Parameter) -> None:
-        """The hooks hold this optimizer weakly, so that dropping it leaves the job."""
-        owner = weakref.ref(self)
+        """An accumulator that is kept stays with its first stream, which would break CUDA graphs."""
 
         def before(gradients: Sequence[torch.Tensor | None]) -> None:
-            if (optimizer := owner()) and not optimizer.done and gradients[0] is not None:
-                optimizer._before_accumulating(parameter)
+            with self._lock:
+                if not self.done and gradients[0] is not None:
+                    self._before_accumulating(parameter)
 
         def after(_: object) -> None:
-            if (optimizer := owner()) and not optimizer.done:
-                optimizer._after_accumulating(parameter)
+            with self._lock:
+                if not self.done:
+                    self._after_accumulating(parameter)
 
-        with torch.enable_grad():
-            accumulator = torch.autograd.graph.get_gradient_edge(parameter.tensor).node
-        self._accumulators.append(accumulator)
-        parameter.hooks.append(accumulator.register_prehook(before))
         parameter.hooks.append(parameter.tensor.register_post_accumulate_grad_hook(after))
+        if parameter.tensor.is_cpu:
+            with torch.enable_grad():
+                accumulator = torch.autograd.graph.get_gradient_edge(parameter.tensor).node
+            self._accumulators.append(accumulator)
+            parameter.hooks.append(accumulator.register_prehook(before))
 
     def _check_may_accumulate(self, parameter: Parameter) -> None:
         if parameter.awaited:
@@ -116,9 +103,9 @@ class DistributedOptimizer(Member):
                 f"{parameter.name!r} was used by compiled code that did not wait for its new "
                 "value; wrap the optimizer with overlap=False"
             )
-        if parameter in self._sent:
+        if parameter in self._sent or (self._in_backward and parameter in self._marks):
             raise OrderError(
-                f"the gradient of {parameter.name!r} has left, and backward came again before "
+                f"the gradient of {parameter.name!r} leaves during backward, which came again before "
                 f"step(); run all passes but the last under optimizer.no_sync(), or {_PUSH_AT_STEP}"
             )
 
@@ -133,17 +120,16 @@ class DistributedOptimizer(Member):
             tensor.grad = parameter.gradient.zero_().detach()  # autograd adds into the arena
 
     def _after_accumulating(self, parameter: Parameter) -> None:
-        self._check_may_accumulate(parameter)  # a cast of the model drops the other hook
+        self._catch_up()
+        self._check_may_accumulate(parameter)
         self._marks.pop(parameter, None)
         gradient = parameter.tensor.grad
-        if self._push == "step" or not self._syncing or gradient is None:
+        if not self._watches or not self.syncing or gradient is None:
             return
         self._open_step()
-        count = self._counts[parameter] = self._counts.get(parameter, 0) + 1
-        if self._push == "auto" or count == self._passes:
-            self._marks[parameter] = self._mark(parameter, gradient)
-        if self._push == "backward" and count == self._passes:
-            self._heed_overwrite(parameter)
+        self._marks[parameter] = self._mark(parameter, gradient)
+        if self._in_backward and self._steps_taken > 0:
+            self._heed_overwrites()
             self._send(parameter)
 
     def _mark(self, parameter: Parameter, gradient: torch.Tensor) -> _Mark:
@@ -161,23 +147,30 @@ class DistributedOptimizer(Member):
                 self._heed_overwrite(parameter)
             self._opened = True
 
+    def _heed_overwrites(self) -> None:
+        """Before the step's first push."""
+        for parameter in () if self._sent else self._trained:
+            if not parameter.awaited:
+                self._heed_overwrite(parameter)
+
     def _send(self, parameter: Parameter) -> None:
         if not self._settings.is_told(parameter.group or 0):
             self._settings.tell(self._worker)
         if not self._sits_out:
-            parameter.push(parameter.tensor.grad, self._downloads)
+            parameter.push(parameter.tensor.grad, self._line)
         self._sent.add(parameter)
 
     def _note_changes(self, parameters: Sequence[Parameter]) -> None:
         """Compares these with their marks."""
         totals: dict[torch.device, list[tuple[Parameter, torch.Tensor, torch.Tensor]]] = {}
+        scaled = getattr(self.wrapper(), "grad_scale", None) is not None  # it has looked at each
         for parameter in parameters:
             gradient, then = parameter.tensor.grad, self._marks[parameter]
             now = None if gradient is None else self._mark(parameter, gradient)
-            if now is None or now[:2] != then[:2]:
+            if now is None or (now[:2] != then[:2] and not scaled):
                 self._change = f"the gradient of {parameter.name!r}"
                 return
-            if now.settings != then.settings:
+            if now.settings != then.settings and self._in_backward:
                 self._change = "the learning rate or another setting"
                 return
             totals.setdefault(now.total.device, []).append((parameter, then.total, now.total))
@@ -188,29 +181,17 @@ class DistributedOptimizer(Member):
 
     # ---- What the loop calls
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Backward passes in here only accumulate, as under DistributedDataParallel's."""
-        before, self._syncing = self._syncing, False
-        try:
-            yield
-        finally:
-            self._syncing = before
-
-    def set_samples(self, samples: int) -> None:
-        """Before backward: this step's batch, where it is not the usual one."""
-        if not self.done:
-            self._worker.set_samples(samples)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def zero_grad(self, set_to_none: bool) -> None:
         if self._sent:
             raise OrderError(
                 "zero_grad() comes between backward and step(), and the gradients have left; "
                 f"to drop a batch after backward, {_PUSH_AT_STEP}"
             )
+        self._marks.clear()
+        self._change = None
         super().zero_grad(set_to_none)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None) -> Any:
         """Pushes what has not left yet, takes the next token, and gives the model its values."""
         loss = None
         if closure is not None:
@@ -220,24 +201,30 @@ class DistributedOptimizer(Member):
             return loss
         self._open_step()
         self._run_hooks(self.optimizer._optimizer_step_pre_hooks)
-        self._note_changes(list(self._marks))
-        if hasattr(self, "found_inf"):
-            self._change = "the gradients, which a GradScaler has scaled,"
-        if self._change and self._sent:
-            raise OrderError(
-                f"something changed {self._change} between backward and step(), when the "
-                f"gradients had left; {_PUSH_AT_STEP}"
-            )
+        self._refuse_changes()
         self._settle()
-        for parameter in self._trained:
-            if parameter not in self._sent:
-                self._heed_overwrite(parameter)
+        self._heed_overwrites()
         self._send_rest()
-        self._choose_when_to_push()
         self._steps_taken += 1
         self._end_step()
         self._run_hooks(self.optimizer._optimizer_step_post_hooks)
         return loss
+
+    def _refuse_changes(self) -> None:
+        """One worker's gradient is the mean, and so is each in async mode."""
+        if self._in_backward or (self.world > 1 and not self._is_async):
+            self._note_changes(list(self._marks))
+        if self._in_backward and hasattr(self.wrapper(), "found_inf"):
+            self._change = "the gradients, which a GradScaler has scaled,"
+        if self._change and self._in_backward:
+            raise OrderError(
+                f"something changed {self._change} between backward and step(), but gradients leave during backward; {_PUSH_AT_STEP}"
+            )
+        if self._change and self.world > 1 and not self._is_async:
+            raise OrderError(
+                f"something changed {self._change} between backward and step(), where it is this worker's own and not the mean. "
+                f'For the mean, wrap the optimizer with update="worker"; for each worker\'s own, with push="step"'
+            )
 
     def _send_rest(self) -> None:
         """All or nothing. What left during backward, the library has checked one by one."""
@@ -256,25 +243,15 @@ class DistributedOptimizer(Member):
             if number != self._guard_id:
                 hook(self.optimizer, (self.optimizer,), {})
 
-    def _choose_when_to_push(self) -> None:
-        if self._push != "auto":
-            return
-        self._passes = max([self._passes, *self._counts.values()])
-        if self._change:
-            self._push = "step"
-            logger.info("gradients leave in step(), as %s changed after backward", self._change)
-        elif self._steps_taken + 1 >= _WATCHED_STEPS and self._counts:
-            self._push = "backward"
-
     def _turn(self) -> None:
         self._opened, self._change = False, None
-        for table in (self._counts, self._marks, self._sent):
+        for table in (self._marks, self._sent):
             table.clear()
         super()._turn()
 
-    def _take_values(self) -> None:
+    def _load_values(self) -> None:
         if not self._overlap or self._done:
-            super()._take_values()
+            super()._load_values()
             return
         for parameter in self._trained:
             parameter.tensor.grad = None  # its memory is the library's until the value is back
@@ -285,10 +262,6 @@ class DistributedOptimizer(Member):
         for variable in self._changing:
             if variable.awaited:
                 variable.load()
-
-    def finish(self) -> None:
-        self._downloads.wait()
-        super().finish()
 
     def close(self) -> None:
         self._sent.clear()
@@ -313,10 +286,10 @@ class DistributedOptimizer(Member):
                     held = {name: torch.from_numpy(array) for name, array in state.arrays.items()}
                     if not isinstance(self.optimizer, torch.optim.SGD):
                         held["step"] = torch.tensor(float(state.updates))
-                    self.state[parameter.tensor] = held
+                    self.optimizer.state[parameter.tensor] = held
             return self.optimizer.state_dict()
         finally:
-            self.state.clear()
+            self.optimizer.state.clear()
 
     def load_state_dict(self, state_dict: Any) -> None:
         """Before the first step(). A job that is under way keeps its own state."""
@@ -343,12 +316,12 @@ class DistributedOptimizer(Member):
         else:
             for number, state in states.items():
                 self._opening.set_state(number, state)
-        self.state.clear()
+        self.optimizer.state.clear()
 
     def _loaded(self, parameter: Parameter) -> State | None:
         """What the wrapped optimizer holds, unless the shards start with the same."""
         held, optimizer = (
-            self.state.get(parameter.tensor, {}),
+            self.optimizer.state.get(parameter.tensor, {}),
             self._settings.declared[parameter.group or 0],
         )
         names, updates = state_names(optimizer), int(held.get("step", 1))
