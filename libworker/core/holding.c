@@ -79,7 +79,7 @@ int holding_elect(struct holding *holding)
     holding->needs_state = winner != token->rank && !now->has_served;
     holding->restores = winner == token->rank && has_fetched(holding);
     now->has_served = true;
-    calls_need_roots(holding->calls, holding->donor >= 0);
+    calls_need_roots(holding->calls, holding->needs_state);
     return LW_OK;
 }
 
@@ -87,8 +87,9 @@ int holding_end_step(struct holding *holding, struct error *error)
 {
     const Pb__Token *token = &holding->requests->token;
     if (holding->calls->spoilt) {
-        if (holding->member->phase == PHASE_RUNNING)
-            rewind_to(holding, token->step);
+        /* Its donor has gone, so it comes anew. */
+        holding->now.rewind_due = holding->member->phase == PHASE_RUNNING;
+        holding->config->host->needs_poll = true;
     } else if (holding->needs_state || holding->restores) {
         error_format(error,
                      "this worker has not taken over the job's state; call lw_hold when it has");
@@ -146,6 +147,7 @@ int holding_take(struct holding *holding, struct error *error)
     holding->step = holding->restores ? holding->fetched.point.step : token->step;
     holding->position = holding->restores ? holding->fetched.point.position : token->position;
     holding->needs_state = holding->restores = false;
+    calls_need_roots(holding->calls, false);
     stored_parts_free(&holding->fetched);
     return LW_OK;
 }

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import encryption, exchange, limits, pytorch, sizing, tracing
+from bench import all_reduce, encryption, exchange, limits, pytorch, sizing, tracing
 from bench.session import Session
 from harness import ROOT, Network, NoNamespacesError
 
@@ -25,6 +25,9 @@ CASES = {
         exchange.slow_start,
         exchange.congestion,
         encryption.encryption,
+        all_reduce.all_reduce,
+        all_reduce.all_reduce_2_hosts,
+        all_reduce.all_reduce_8_hosts,
         pytorch.ddp,
         pytorch.ddp_loopback,
         pytorch.local_sgd,
@@ -55,6 +58,7 @@ CONTENDERS = [
     "iperf3",
     "ddp",
     "ddp-tuned",
+    "ddp-psd",
     "psd-overlap",
 ]
 
@@ -76,7 +80,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "tests/bench/run.sh",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        epilog="cases:\n" + "\n".join(f"  {name:16}{c.__doc__}" for name, c in CASES.items()),
+        epilog="cases:\n" + "\n".join(f"  {name:20}{c.__doc__}" for name, c in CASES.items()),
     )
     add = parser.add_argument
     models = list(exchange.LOOPBACK_STEPS)

@@ -32,6 +32,7 @@ _DDP = {"gradient_as_bucket_view": True, "broadcast_buffers": False}
 _CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "ddp": ("--ddp", {}),
     "ddp-tuned": ("--ddp", {**_DDP, "bucket_cap_mb": 5}),
+    "ddp-psd": ("--ddp", {"backend": "psd"}),
     "psd": ("--psd", {}),
     "psd-overlap": ("--psd", {"overlap": True}),
     "psd-tcp": ("--psd", {"transport": "tcp"}),
@@ -50,19 +51,20 @@ class _Race:
         """Of a contender, or of the two processes training with no exchange."""
         with contenders.scratch() as processes:
             flags: list[object] = ["--model", MODEL, "--batch", self._batch, "--steps", self._steps]
+            env = {"GLOO_SOCKET_IFNAME": "lo" if self._hosts[0] is self._hosts[1] else "eth0"}
             if name:
                 flag, options = _CONTENDERS[name]
-                if flag == "--psd":
-                    shards = processes.shards(2, *self._session.psd_flags, hosts=self._hosts)
-                    options = {**options, "servers": shards.servers}
+                if "psd" in name:
+                    env["PSD_PS"] = processes.shards(
+                        2, *self._session.psd_flags, hosts=self._hosts
+                    ).servers
                 flags += [flag, json.dumps(options), "--meet", processes.folder / "store"]
-            device = "lo" if self._hosts[0] is self._hosts[1] else "eth0"
             result = contenders.collect(
                 [
                     processes.start(
                         *(sys.executable, "-m", "bench.pytorch_worker", "--rank", rank, *flags),
                         host=host,
-                        env={"GLOO_SOCKET_IFNAME": device},
+                        env=env,
                     )
                     for rank, host in enumerate(self._hosts)
                 ]
@@ -94,11 +96,12 @@ def ddp(session: Session) -> None:
     for host in hosts:
         host.shape(mbit, "256kb")  # or the shaping takes a third of the cores from training
     print(f"A step with no exchange takes {compute_ms:,.0f} ms, so tbf is at {mbit:,.0f} Mbit/s.\n")
-    figures = race.run("ddp", "ddp-tuned", "psd", "psd-overlap")
+    figures = race.run("ddp", "ddp-tuned", "ddp-psd", "psd", "psd-overlap")
     print_targets(
         speedup(figures, "psd-overlap", "ddp", 1.25)
         + speedup(figures, "psd-overlap", "ddp-tuned", None)
         + speedup(figures, "psd", "ddp", None)
+        + speedup(figures, "ddp-psd", "ddp", None)
     )
 
 
@@ -106,11 +109,12 @@ def ddp_loopback(session: Session) -> None:
     """PyTorch in two processes of one host."""
     (host,) = session.network.hosts(1)
     host.sysctl("ipv4.tcp_congestion_control", "reno")
-    figures = _Race(session, [host, host], 2).run("ddp", "ddp-tuned", "psd", "psd-tcp")
+    figures = _Race(session, [host, host], 2).run("ddp", "ddp-tuned", "ddp-psd", "psd", "psd-tcp")
     print_targets(
         speedup(figures, "psd", "ddp", 1)
         + speedup(figures, "psd", "ddp-tuned", None)
         + speedup(figures, "psd-tcp", "ddp", 1)
+        + speedup(figures, "ddp-psd", "ddp", None)
     )
 
 

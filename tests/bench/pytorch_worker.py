@@ -29,7 +29,7 @@ def main() -> None:
         optimizer = libworker.torch.DistributedOptimizer(model, optimizer, workers=2, **job.psd)
     if job.ddp is not None:
         torch.distributed.init_process_group(
-            "gloo", f"file://{job.meet}", world_size=2, rank=job.rank
+            job.ddp.pop("backend", "gloo"), f"file://{job.meet}", world_size=2, rank=job.rank
         )
         network = torch.nn.parallel.DistributedDataParallel(model, **job.ddp)
 

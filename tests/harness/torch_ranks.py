@@ -3,12 +3,13 @@
 The ranks are forks of one process, so PyTorch is imported once. Each prints its failure, if any.
 """
 
+import importlib
 import json
 import multiprocessing
 import os
 import runpy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from harness import Host, Process, Processes, free_port
@@ -22,9 +23,16 @@ def start(
     env: Mapping[str, str] | None = None,
     only: list[int] | None = None,
     host: Host | None = None,
+    imports: Sequence[str] = (),
 ) -> Process:
     """Calls function(rank, *arguments). The exit status has a bit for each rank that failed."""
-    plan = [function.__code__.co_filename, function.__name__, only or list(range(size)), arguments]
+    plan = [
+        function.__code__.co_filename,
+        function.__name__,
+        only or list(range(size)),
+        arguments,
+        imports,
+    ]
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
     env = {**place, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **(env or {})}
     return processes.start(
@@ -42,7 +50,9 @@ def _be_rank(function: Callable[..., None], rank: int, arguments: list[Any]) -> 
 
 
 def main() -> int:
-    path, name, numbers, arguments = json.loads(sys.argv[1])
+    path, name, numbers, arguments, imports = json.loads(sys.argv[1])
+    for module in imports:
+        importlib.import_module(module)
     function = runpy.run_path(path)[name]
     forks = multiprocessing.get_context("fork")
     ranks = {

@@ -21,7 +21,8 @@ def wrap(servers, kind=torch.optim.SGD, arguments=(), prepare=None, **options):
     ("job", "other", "named"),
     [
         ({}, {"arguments": {"lr": 0.25}}, "lr is '0.25' here and '0.5' there"),
-        ({}, {"every": 1}, "every is '1' here and unset there"),
+        ({}, {"arguments": {"momentum": 0.9}}, "the optimizer's momentum is '0.9' here"),
+        ({"update": "shards"}, {"arguments": {"lr": 0.25}}, "lr is '0.25' here and '0.5' there"),
         ({"every": 2}, {"every": 3}, "every is '3' here and '2' there"),
         ({"every": 2}, {"outer": libworker.SGD(lr=0.7)}, "outer's lr is '0.7' here"),
         ({"every": 2}, {"kind": torch.optim.Adagrad}, "the optimizer is 'Adagrad' here"),
@@ -38,7 +39,7 @@ def test_another_setting_is_refused_until_no_worker_is_live(processes, job, othe
     wrap(servers, **{**job, **other}).finish()
 
 
-@pytest.mark.parametrize("job", [{}, {"every": 2}], ids=str)
+@pytest.mark.parametrize("job", [{}, {"update": "shards"}, {"every": 2}], ids=str)
 def test_workers_may_differ_in_their_batch_and_in_the_rate_that_they_resume_at(processes, job):
     job = {**job, "servers": processes.shards(1).servers, "workers": 2}
 
@@ -57,7 +58,11 @@ def test_workers_may_differ_in_their_batch_and_in_the_rate_that_they_resume_at(p
 
 
 def test_a_worker_may_return_with_the_settings_that_its_loop_had_come_to(processes):
-    job = {"servers": processes.shards(1).servers, "arguments": {"momentum": 0.9}}
+    job = {
+        "servers": processes.shards(1).servers,
+        "arguments": {"momentum": 0.9},
+        "update": "shards",
+    }
     first = wrap(**job)
     first.step()
     first.param_groups[0].update(momentum=0, weight_decay=0.25)
@@ -72,8 +77,9 @@ def test_a_worker_may_return_with_the_settings_that_its_loop_had_come_to(process
         assert weight.item() == pytest.approx(before * (1 - 0.5 * 0.25))
 
 
-def test_a_fresh_adagrad_joins_without_a_warning_and_has_its_state(processes, caplog):
-    job = {"servers": processes.shards(1).servers, "kind": torch.optim.Adagrad}
+@pytest.mark.parametrize("update", ["worker", "shards"])
+def test_a_fresh_adagrad_joins_without_a_warning_and_has_its_state(processes, caplog, update):
+    job = {"servers": processes.shards(1).servers, "kind": torch.optim.Adagrad, "update": update}
     job["arguments"] = {"initial_accumulator_value": 3}
     first = wrap(**job)
     first.step()
@@ -86,8 +92,9 @@ def test_a_fresh_adagrad_joins_without_a_warning_and_has_its_state(processes, ca
 @pytest.mark.parametrize(
     "other", [{"seed": 1}, {"shuffle": False}, {"dataset": range(99)}], ids=str
 )
-def test_another_order_of_the_data_is_refused(processes, other):
-    job = {"servers": processes.shards(1).servers, "samples": 1, "steps": 6}
+@pytest.mark.parametrize("update", ["worker", "shards"])
+def test_another_order_of_the_data_is_refused(processes, other, update):
+    job = {"servers": processes.shards(1).servers, "samples": 1, "steps": 6, "update": update}
 
     def work(stop_at=None, **options):
         with wrap(**job, **options) as optimizer:
@@ -104,3 +111,15 @@ def test_another_order_of_the_data_is_refused(processes, other):
 
     assert sorted(in_threads(*[lambda: work(3, workers=2)] * 2)) == ["refused", "trained"]
     assert work() == "trained"  # with no live worker, the order may change
+
+
+def test_a_job_goes_on_where_its_update_has_been_running(processes, caplog):
+    servers = processes.shards(1).servers
+    first = wrap(servers, update="shards")
+    first.step()
+    first.close()
+    with pytest.raises(libworker.RefusedError, match="on the workers here and on the shards there"):
+        wrap(servers, update="worker")
+    with wrap(servers) as second:
+        assert second.token.step == 1
+    assert 'begun with update="shards"' in caplog.text

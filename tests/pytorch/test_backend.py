@@ -262,4 +262,6 @@ def train_both_ways(rank):
 
 
 def test_ddp_and_fsdp_end_with_gloos_weights(processes):
-    torch_ranks.start(processes, train_both_ways, 3).wait(timeout_s=200)
+    torch_ranks.start(processes, train_both_ways, 3, imports=["torch.distributed.fsdp"]).wait(
+        timeout_s=200
+    )

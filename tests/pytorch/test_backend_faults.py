@@ -17,7 +17,8 @@ import os, torch, torch.distributed as dist
 dist.init_process_group("psd")
 total = torch.full((300_000,), dist.get_rank() + 1.0)
 dist.all_reduce(total)
-os.write(1, f"rank {os.environ['RANK']} of {dist.get_world_size()}: {total.unique().item()}\\n".encode())
+line = f"rank {os.environ['RANK']} of {dist.get_world_size()}: {total.unique().item()}\\n"
+os.write(1, line.encode())
 """
 
 
@@ -131,7 +132,8 @@ def test_status_and_log_say_who_is_in_which_call(processes, tmp_path):
     shards = processes.shards(1, "--exit-when-done")
     run = torch_ranks.start(processes, dawdle, 2, env={"PSD_PS": shards.servers})
     run.wait_for(
-        r"waiting for all_reduce #2 \(sum of 4 float32\) .* waits for rank 1 \(.*\), whose last call was barrier #1"
+        r"waiting for all_reduce #2 \(sum of 4 float32\) .* waits for rank 1 \(.*\), whose last "
+        r"call was barrier #1"
     )
     workers = psctl.status(processes, shards.servers)["workers"]
     assert {each["rank"]: (each["call"], each["in_call"]) for each in workers} == {

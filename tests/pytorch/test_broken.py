@@ -1,6 +1,7 @@
 """Steps that are not finite count for nothing, and a job that stays so ends with an error."""
 
 import copy
+import functools
 import re
 
 import pytest
@@ -11,8 +12,9 @@ from harness.torch_jobs import assert_same, batch, loss_of, make_model, make_opt
 from libworker.torch import DistributedOptimizer, LocalOptimizer
 
 WRAPPERS = {
-    "step": lambda *pair, **job: DistributedOptimizer(*pair, push="step", **job),
-    "backward": lambda *pair, **job: DistributedOptimizer(*pair, push="backward", **job),
+    "worker": DistributedOptimizer,
+    "step": functools.partial(DistributedOptimizer, update="shards", push="step"),
+    "backward": functools.partial(DistributedOptimizer, update="shards", push="backward"),
     "local": lambda *pair, **job: LocalOptimizer(*pair, every=2, **job),
 }
 
@@ -27,7 +29,7 @@ def spoilt_batch():
     return images * torch.nan, labels
 
 
-@pytest.mark.parametrize("name", ["step", "local"])
+@pytest.mark.parametrize("name", ["worker", "step", "local"])
 def test_one_nan_in_the_last_gradient_keeps_all_the_others_back(name):
     model, optimizer = wrap(name)
     with optimizer:
@@ -56,7 +58,8 @@ def test_a_batch_with_no_finite_loss_leaves_no_trace(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "scales"), [*((name, False) for name in WRAPPERS), ("step", True), ("local", True)]
+    ("name", "scales"),
+    [*((name, False) for name in WRAPPERS), ("worker", True), ("step", True), ("local", True)],
 )
 def test_a_job_that_stays_broken_ends(name, scales):
     model, optimizer = wrap(name)

@@ -48,6 +48,7 @@ def read_epochs(optimizer, loader, epochs, parts=1):
     [
         (plain_loader, 0, {}),
         (plain_loader, 2, {}),
+        (plain_loader, 2, {"update": "shards"}),
         (plain_loader, 0, {"mode": "async"}),
         (plain_loader, 1, {"every": 4}),
         (DataLoader, 2, {}),
@@ -60,11 +61,19 @@ def test_each_sample_counts_once_an_epoch(processes, make, forks, options):
 
     def work(samples):
         optimizer = join(samples=samples, **job)
-        return read_epochs(optimizer, make(DATA, optimizer, num_workers=forks), 3)
+        return read_epochs(optimizer, make(DATA, optimizer, num_workers=forks), 3), optimizer.rank
 
-    seen = in_threads(*(lambda samples=samples: work(samples) for samples in (2, 3, 7)))
-    counts = collections.Counter(index for epochs in seen for epoch in epochs for index in epoch)
-    assert counts == dict.fromkeys(DATA, 3)
+    results = in_threads(*(lambda samples=samples: work(samples) for samples in (2, 3, 7)))
+    seen = [[index for epoch in epochs for index in epoch] for epochs, _ in results]
+    if not options:  # the last step has 3 samples, and fillers for the workers that they miss
+        left = 3
+        for own, samples, _ in sorted(
+            zip(seen, (2, 3, 7), results, strict=True), key=lambda it: it[2][1]
+        ):
+            if left <= 0:
+                own.pop()
+            left -= samples
+    assert collections.Counter(index for own in seen for index in own) == dict.fromkeys(DATA, 3)
 
 
 def test_epochs_are_shuffled_by_the_seed_alone():

@@ -46,13 +46,16 @@ def train(models, rows=slice(None), **options):
 
 
 @pytest.mark.parametrize("shards", [0, 2], ids=["embedded", "two shards"])
-def test_a_gan_trains_as_in_one_process(processes, shards):
+@pytest.mark.parametrize("update", ["worker", "shards"])
+def test_a_gan_trains_as_in_one_process(processes, shards, update):
     servers = processes.shards(shards).servers if shards else None
     parts = [slice(0, 4), slice(4, 8)] if shards else [slice(None)]
     models = make_models()
 
     def work(rows):
-        return lambda: train(copy.deepcopy(models), rows, servers=servers, workers=len(parts))
+        return lambda: train(
+            copy.deepcopy(models), rows, servers=servers, workers=len(parts), update=update
+        )
 
     results = in_threads(*map(work, parts))
     expected = train(models)

@@ -73,7 +73,7 @@ def test_every_50_steps_sends_a_fiftieth_of_the_bytes(processes):
         end = optimizer.stats
         return end.bytes_sent + end.bytes_received - start.bytes_sent - start.bytes_received
 
-    assert bytes_of(DistributedOptimizer) / bytes_of(LocalOptimizer, every=50) > 49
+    assert bytes_of(DistributedOptimizer, update="shards") / bytes_of(LocalOptimizer, every=50) > 49
 
 
 def descend(servers, steps, slope=1, every=4, dtype=torch.float32, start=0, **options):

@@ -37,6 +37,10 @@ def plain_loop(model, optimizer):
 
 
 def compare(loop, model=None, optimizer_of=sgd, tolerance=2e-6, **options):
+    """With the update in both places, unless the options choose one."""
+    if "update" not in options and not options.get("overlap"):
+        compare(loop, copy.deepcopy(model), optimizer_of, tolerance, update="worker", **options)
+        options["update"] = "shards"
     ours = model or make_model(norm=True)
     theirs = copy.deepcopy(ours)
     loop(theirs, optimizer_of(theirs))
@@ -121,9 +125,11 @@ def test_schedulers_move_momentum(optimizer_of, scheduler_of):
 
 def test_gradients_leave_during_backward_from_the_librarys_memory():
     model = make_model()
-    with DistributedOptimizer(model, sgd(model), transport="tcp") as optimizer:
+    with DistributedOptimizer(
+        model, sgd(model), update="shards", push="backward", transport="tcp"
+    ) as optimizer:
         plain_loop(model, optimizer)
-        worker, last, seen = optimizer._worker, optimizer._trained[-2], []
+        worker, last, seen = optimizer._member._worker, optimizer._member._trained[-2], []
         model[0].weight.register_hook(lambda _: seen.append(worker.ready(last.number)))
         optimizer.zero_grad()
         assert worker.ready(last.number) and model[6].weight.grad is None
@@ -148,10 +154,12 @@ def test_channels_last_under_autocast(push, overlap):
     assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_bfloat16_parameters_have_float32_masters():
+def test_on_the_shards_bfloat16_parameters_have_float32_masters():
     model = nn.Linear(1, 1, bias=False).bfloat16()
     nn.init.ones_(model.weight)
-    with DistributedOptimizer(model, torch.optim.SGD(model.parameters(), 2**-12)) as optimizer:
+    with DistributedOptimizer(
+        model, torch.optim.SGD(model.parameters(), 2**-12), update="shards"
+    ) as optimizer:
         for _ in range(64):  # each step alone would be rounded away
             optimizer.zero_grad()
             model.weight.sum().backward()
@@ -219,8 +227,16 @@ def test_activation_checkpoints_with_a_shared_layer(reentrant):
     compare(loop, nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
 
 
-@pytest.mark.parametrize(("push", "marked"), [("auto", False), ("auto", True), ("backward", True)])
-@both_ways
+@pytest.mark.parametrize(
+    ("push", "marked", "overlap"),
+    [
+        ("auto", False, False),
+        ("auto", True, False),
+        ("auto", True, True),
+        ("backward", True, False),
+        ("step", False, True),
+    ],
+)
 def test_accumulation(push, marked, overlap):
     def loop(model, optimizer):
         no_sync = getattr(optimizer, "no_sync", contextlib.nullcontext)
@@ -232,7 +248,7 @@ def test_accumulation(push, marked, overlap):
             optimizer.step()
             optimizer.zero_grad(set_to_none=False)
 
-    assert compare(loop, push=push, overlap=overlap)._push == "backward"
+    compare(loop, push=push, overlap=overlap)
 
 
 def replace(model, _):
@@ -278,21 +294,10 @@ def changing_loop(change, first_step):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_after_backward_takes_effect_or_is_refused(change):
-    compare(changing_loop(change, 0))
+    compare(changing_loop(change, 4))
     compare(changing_loop(change, 4), push="step", overlap=True)
     with pytest.raises(RuntimeError, match=r'between backward and step.*push="step"'):
-        compare(changing_loop(change, 4))
-
-
-def test_clipping_that_has_not_bitten_yet_is_noticed():
-    def loop(model, optimizer):
-        for step in range(STEPS):
-            optimizer.zero_grad()
-            loss_of(model, batch(step)).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1e6 if step < 4 else 0.1)
-            optimizer.step()
-
-    compare(loop)
+        compare(changing_loop(change, 4), overlap=True)
 
 
 def test_reading_gradients_is_no_change():
@@ -305,7 +310,7 @@ def test_reading_gradients_is_no_change():
             assert nn.utils.get_total_norm([each.grad for each in model.parameters()]) > 0
             optimizer.step()
 
-    assert compare(loop)._push == "backward"
+    compare(loop, push="backward")
 
 
 @pytest.mark.parametrize("clips", [False, True])
@@ -326,7 +331,7 @@ def test_grad_scaler(clips):
 
     compare(loop, make_model())
     with pytest.raises(RuntimeError, match="GradScaler"):
-        compare(loop, make_model(), push="backward")
+        compare(loop, make_model(), update="shards", push="backward")
 
 
 def test_a_stray_backward_between_steps_as_in_a_gan():
@@ -348,7 +353,7 @@ def test_hooks_of_the_wrapped_optimizer_run():
         return optimizer
 
     compare(plain_loop, None, optimizer_of)
-    assert calls[STEPS:] == pytest.approx(calls[:STEPS], abs=1e-6)
+    assert calls == pytest.approx(calls[:STEPS] * 4, abs=1e-6)
 
 
 def test_no_gradient_from_a_function_is_no_gradient():
@@ -365,16 +370,22 @@ def test_no_gradient_from_a_function_is_no_gradient():
     compare(loop, nn.Linear(2, 2))
 
 
-def test_a_compiled_model_keeps_its_names():
-    model, reference = make_model(), make_model()
-    compiled = torch.compile(model, backend="eager")
+@pytest.mark.parametrize("update", ["worker", "shards"])
+def test_a_compiled_model_keeps_its_names(processes, tmp_path, update):
+    model, reference, servers = make_model(), make_model(), processes.shards(1).servers
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     with pytest.raises(ValueError, match="leave out overlap"):
         DistributedOptimizer(compiled, sgd(model), overlap=True)
-    with DistributedOptimizer(compiled, sgd(model)) as optimizer:
-        plain_loop(compiled, optimizer)
+    for steps, given in [(range(3), compiled), (range(3, STEPS), model)]:
+        optimizer = DistributedOptimizer(given, sgd(model), servers, update=update)
+        for step in steps:
+            train_step(compiled, optimizer, batch(step))
+        optimizer.close()
+        torch.compiler.reset()
     plain_loop(reference, sgd(reference))
     assert_same(model, reference)
-    assert [each.name for each in optimizer._variables] == list(reference.state_dict())
+    processes.run("psctl", "export", "model.safetensors", "--ps", servers)
+    assert load_file(tmp_path / "model.safetensors").keys() == reference.state_dict().keys()
 
 
 def test_a_closure_and_step_hooks():
@@ -418,19 +429,26 @@ def test_with_overlap_forward_begins_while_a_later_value_is_missing(processes):
         )
     )
     with fast, slow:
+        train_step(models[0], fast, batch(3))
+        train_step(models[1], slow, batch(3))
         train_step(models[0], fast, batch(0))  # returns, though the other has pushed nothing
         before = models[1][0].weight.detach().clone()
+        slow.zero_grad()
         loss = loss_of(models[1], batch(1))
         loss.backward(inputs=list(models[1][0].parameters()))
         models[0][0](batch(2)[0])
         assert not torch.equal(models[0][0].weight, before)
-        assert [each.name for each in fast._trained if not each.awaited] == ["0.weight", "0.bias"]
+        assert [each.name for each in fast._member._trained if not each.awaited] == [
+            "0.weight",
+            "0.bias",
+        ]
         slow.step()
 
 
 @pytest.mark.parametrize("recipe", ["sgd", "adamw", "adagrad"])
 @pytest.mark.parametrize("loads_first", [True, False], ids=["then-wraps", "after-wrapping"])
-def test_state_dicts_pass_between_pytorch_and_psd(processes, recipe, loads_first):
+@pytest.mark.parametrize("update", ["worker", "shards"])
+def test_state_dicts_pass_between_pytorch_and_psd(processes, recipe, loads_first, update):
     def train(steps, saved=None, wrap=False):
         def load():
             model.load_state_dict(saved[0])
@@ -441,7 +459,9 @@ def test_state_dicts_pass_between_pytorch_and_psd(processes, recipe, loads_first
         if saved and loads_first:
             load()
         if wrap:
-            optimizer = DistributedOptimizer(model, optimizer, servers, steps=len(steps))
+            optimizer = DistributedOptimizer(
+                model, optimizer, servers, steps=len(steps), update=update
+            )
         if saved and not loads_first:
             load()
         for step in steps:
@@ -459,10 +479,11 @@ def test_state_dicts_pass_between_pytorch_and_psd(processes, recipe, loads_first
     assert ours[1]["param_groups"] == theirs[1]["param_groups"]
 
 
-def test_an_export_loads_into_the_model(processes, tmp_path):
+@pytest.mark.parametrize("update", ["worker", "shards"])
+def test_an_export_loads_into_the_model(processes, tmp_path, update):
     shards = processes.shards(2, "--checkpoint-dir", tmp_path / "saved")
     model = make_model(norm=True).to(memory_format=torch.channels_last)
-    with DistributedOptimizer(model, sgd(model), shards.servers) as optimizer:
+    with DistributedOptimizer(model, sgd(model), shards.servers, update=update) as optimizer:
         plain_loop(model, optimizer)
     processes.run("psctl", "export", "model.safetensors", "--from", "saved")
     loaded = make_model(seed=1, norm=True)

@@ -1,6 +1,7 @@
 """What the wrappers refuse, and how they say so."""
 
 import copy
+import functools
 import gc
 import logging
 import signal
@@ -10,12 +11,15 @@ import threading
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import libworker
 from harness import free_port, in_threads, wait_until
 from harness.torch_jobs import assert_same, batch, loss_of, make_model, make_optimizer, train_step
 from libworker.torch import DistributedOptimizer, LocalOptimizer
+
+OnShards = functools.partial(DistributedOptimizer, update="shards")
 
 
 def wrapped(model, servers=None, **options):
@@ -39,13 +43,13 @@ class Custom(torch.optim.SGD):
 )
 def test_what_the_shards_lack_is_named(kind, options, named):
     model = make_model()
-    with pytest.raises(ValueError, match=rf"the shards lack .*{named}.*LocalOptimizer"):
-        DistributedOptimizer(model, kind(model.parameters(), **options))
+    with pytest.raises(ValueError, match=rf"the shards lack .*{named}.*update=.worker"):
+        OnShards(model, kind(model.parameters(), **options))
 
 
 def test_a_momentum_that_was_0_at_the_wrapping_has_no_buffer():
     model = make_model()
-    with DistributedOptimizer(model, torch.optim.SGD(model.parameters())) as optimizer:
+    with OnShards(model, torch.optim.SGD(model.parameters())) as optimizer:
         torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10)
         with pytest.raises(ValueError, match=r"momentum .* was 0 .*scheduler before wrapping"):
             train_step(model, optimizer, batch(0))
@@ -57,7 +61,7 @@ def test_a_momentum_that_was_0_at_the_wrapping_has_no_buffer():
 )
 def test_a_later_change_that_the_shards_cannot_follow_is_named(key, sentence):
     model = make_model()
-    with DistributedOptimizer(model, torch.optim.Adam(model.parameters())) as optimizer:
+    with OnShards(model, torch.optim.Adam(model.parameters())) as optimizer:
         train_step(model, optimizer, batch(0))
         optimizer.param_groups[0][key] = True
         with pytest.raises(ValueError, match=sentence):
@@ -78,7 +82,7 @@ def test_a_later_change_that_the_shards_cannot_follow_is_named(key, sentence):
 def test_unfit_models(make, sentence):
     model = make()
     with pytest.raises((TypeError, ValueError), match=sentence):
-        DistributedOptimizer(model, torch.optim.SGD(model.parameters()))
+        OnShards(model, torch.optim.SGD(model.parameters()))
 
 
 def test_wrong_arguments():
@@ -90,6 +94,10 @@ def test_wrong_arguments():
         DistributedOptimizer(model[0], inner)
     with pytest.raises(ValueError, match="push must be"):
         DistributedOptimizer(model, inner, push="later")
+    with pytest.raises(ValueError, match="update must be"):
+        DistributedOptimizer(model, inner, update="workers")
+    with pytest.raises(ValueError, match="overlap needs the optimizer on the shards"):
+        DistributedOptimizer(model, inner, update="worker", overlap=True)
     with pytest.raises(TypeError, match="worker_count"):
         DistributedOptimizer(model, inner, worker_count=2)
     with pytest.raises(ValueError, match="every must be 1 or more"):
@@ -111,11 +119,15 @@ def test_a_different_model_is_refused_by_the_job(processes):
 
 def test_calls_out_of_order_leave_the_step_whole():
     model, reference = make_model(), make_model()
-    train_step(reference, make_optimizer("sgd", reference), batch(0))
-    optimizer = wrapped(model, push="backward")
+    plain = make_optimizer("sgd", reference)
+    train_step(reference, plain, batch(2))
+    train_step(reference, plain, batch(0))
+    optimizer = wrapped(model, update="shards", push="backward")
+    train_step(model, optimizer, batch(2))
+    optimizer.zero_grad()
     loss_of(model, batch(0)).backward()
     for call, sentence in [
-        (loss_of(model, batch(1)).backward, "backward came again .*no_sync"),
+        (loss_of(model, batch(1)).backward, "came again .*no_sync"),
         (optimizer.zero_grad, "between backward and step"),
         (optimizer.state_dict, "after a step"),
         (lambda: optimizer.set_samples(3), "before the step's first push"),
@@ -152,15 +164,11 @@ def test_a_step_past_the_end_warns():
 def test_changes_to_the_model_are_not_lost_in_silence():
     model = make_model()
     model[0].requires_grad_(False)
-    with wrapped(model) as optimizer:
+    with wrapped(model, update="shards") as optimizer:
         train_step(model, optimizer, batch(0))
-        with torch.no_grad():
-            model[4].weight.clamp_(-0.01, 0.01)
-        with pytest.warns(UserWarning, match="'4.weight' was changed outside the optimizer"):
-            train_step(model, optimizer, batch(1))
         model[6].weight.data = torch.zeros(4, 300)
         model[6].bias.data = torch.zeros(4)
-        with pytest.raises(ValueError, match=r"had the shape \(5.*now has \(4"):
+        with pytest.raises(libworker.OrderError, match=r"the loop changed '6\.weight'"):
             optimizer.step()
         optimizer.close()
 
@@ -238,24 +246,58 @@ def test_the_wrapped_optimizer_cannot_be_stepped_past_the_job(wrap):
 
 def test_a_pass_too_many_is_seen_after_a_cast():
     model = make_model()
-    with wrapped(model, push="backward"):
+    with wrapped(model, update="shards", push="backward"):
         model.bfloat16().float()
         loss_of(model, batch(0)).backward()
-        with pytest.raises(libworker.OrderError, match="backward came again"):
+        with pytest.raises(libworker.OrderError, match="backward, which came again"):
             loss_of(model, batch(1)).backward()
 
 
-@pytest.mark.parametrize(
-    ("layer", "outcome"), [(0, "make it a buffer"), (4, "the values on its shards stand")]
-)
-def test_a_change_through_data_draws_a_warning(layer, outcome):
+def test_a_change_to_a_frozen_weight_on_the_shards_draws_a_warning():
     model = make_model()
     model[0].requires_grad_(False)
-    with wrapped(model) as optimizer:
+    with wrapped(model, update="shards") as optimizer:
         train_step(model, optimizer, batch(0))
-        model[layer].weight.data.mul_(0.5)
-        with pytest.warns(UserWarning, match=f"'{layer}.weight' was changed .*{outcome}"):
+        model[0].weight.data.mul_(0.5)
+        with pytest.warns(UserWarning, match="'0.weight' was changed .*make it a buffer"):
             train_step(model, optimizer, batch(1))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(("fault", "first"), [("clamps", 0), ("clamps", 4), ("clips", 0)])
+def test_the_shards_refuse_a_loop_before_its_first_wrong_update(
+    processes, tmp_path, fault, first, overlap
+):
+    servers = processes.shards(2).servers
+
+    def train(model, optimizer, steps):
+        for step in range(steps):
+            optimizer.zero_grad()
+            loss_of(model, batch(step)).backward()
+            if fault == "clips" and step >= first:
+                nn.utils.clip_grad_norm_(model.parameters(), 1e6)  # which has yet to bite
+            optimizer.step()
+            if fault == "clamps" and step >= first:
+                model[4].weight.data.clamp_(-0.01, 0.01)
+
+    def work():
+        model = make_model()
+        sentence = (
+            "the loop changed '4.weight'" if fault == "clamps" else "between backward and step"
+        )
+        with (
+            pytest.raises(libworker.OrderError, match=sentence),
+            wrapped(model, servers, workers=2, update="shards", overlap=overlap) as optimizer,
+        ):
+            train(model, optimizer, 10)
+
+    in_threads(work, work)
+    processes.run("psctl", "export", "model.safetensors", "--ps", servers)
+    expected = make_model()
+    plain = make_optimizer("sgd", expected)
+    for step in range(first + (fault == "clamps")):
+        train_step(expected, plain, batch(step))
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), expected.state_dict())
 
 
 def interrupt_when(condition):
@@ -274,12 +316,13 @@ def test_a_wait_speaks_without_any_logging_set_up(caplog):
     assert "waiting for 127.0.0.1" in caplog.records[0].message
 
 
-def test_after_ctrl_c_the_state_can_be_saved(processes, caplog):
+@pytest.mark.parametrize("update", ["worker", "shards"])
+def test_after_ctrl_c_the_state_can_be_saved(processes, caplog, update):
     shards = processes.shards(1, "--timeout", 1000)
     model, reference = make_model(), make_model()
     expected = make_optimizer("sgd", reference)
     train_step(reference, expected, batch(0))
-    with wrapped(model, shards.servers) as optimizer:
+    with wrapped(model, shards.servers, update=update) as optimizer:
         shards[0].freeze()
         with interrupt_when(lambda: "waiting for" in caplog.text):
             train_step(model, optimizer, batch(0))

@@ -36,11 +36,11 @@ class Climber:
             self.optimizer.step()
 
     def notice_loss(self):
-        wait_until(lambda: self.optimizer._worker.stale, "the worker to notice")
+        wait_until(lambda: self.optimizer._member._worker.stale, "the worker to notice")
 
     def finish(self):
         """Trains to the job's length, if it has one, and returns the model's distinct numbers."""
-        while any(self.optimizer._limits) and not self.optimizer.done:
+        while any(self.optimizer._member._limits) and not self.optimizer.done:
             self.climb(1)
         self.optimizer.finish()
         return self.model.height.unique().tolist()

@@ -11,6 +11,11 @@ from libworker.torch import DataLoader, DistributedOptimizer, LocalOptimizer
 pytestmark = pytest.mark.filterwarnings("error")
 
 
+@pytest.fixture(params=["worker", "shards"])
+def update(request):
+    return request.param
+
+
 class Around(lr_scheduler.LRScheduler):
     """As the packages for warming up are written."""
 
@@ -75,26 +80,29 @@ class Trainer:
         ("cosine", 1, 9, 3),
     ],
 )
-def test_the_only_worker_returns(processes, kind, period, stop, every):
+def test_the_only_worker_returns(processes, kind, period, stop, every, update):
     servers = processes.shards(1).servers
-    Trainer(servers, kind, period, every).run_to(stop).optimizer.close()
-    returned = Trainer(servers, kind, period, every).run_to(21)
+    options = {"every": every} if every else {"update": update}
+    Trainer(servers, kind, period, **options).run_to(stop).optimizer.close()
+    returned = Trainer(servers, kind, period, **options).run_to(21)
     returned.optimizer.finish()
     alone = Trainer(None, kind, period).run_to(21)
     assert returned.rates == {step: alone.rates[step] for step in range(stop, 21)}
     assert returned.model.weight.item() == pytest.approx(alone.model.weight.item(), rel=1e-6)
 
 
-def test_a_wrong_forecast_is_corrected_by_the_others(processes):
+def test_a_wrong_forecast_is_corrected_by_the_others(processes, update):
     servers = processes.shards(1).servers
-    senior = Trainer(servers, period=4).run_to(3)  # the scheduler has not shown its period yet
+    senior = Trainer(servers, period=4, update=update).run_to(
+        3
+    )  # the scheduler has not shown its period yet
 
     def go_on():
         wait_until(lambda: len(status(processes, servers)["workers"]) == 2, "the second worker")
         senior.run_to(12).optimizer.finish()
 
     def join():
-        with (junior := Trainer(servers, period=4)).optimizer:
+        with (junior := Trainer(servers, period=4, update=update)).optimizer:
             return junior.run_to(12)
 
     junior = in_threads(go_on, join)[1]
@@ -102,9 +110,9 @@ def test_a_wrong_forecast_is_corrected_by_the_others(processes):
     assert [junior.rates[step] for step in later] == [senior.rates[step] for step in later] != []
 
 
-def test_a_rollback_takes_the_scheduler_back(processes, tmp_path):
+def test_a_step_that_comes_again_takes_the_scheduler_back(processes, tmp_path, update):
     shards = processes.shards(2, "--checkpoint-dir", tmp_path, "--checkpoint-steps", 10)
-    trainer = Trainer(shards.servers).run_to(16)
+    trainer = Trainer(shards.servers, update=update).run_to(16)
     for shard in shards:
         shard.wait_for(r"checkpoint.* step 10\b")
     shards.restart(1)
@@ -117,7 +125,7 @@ def test_a_rollback_takes_the_scheduler_back(processes, tmp_path):
 
 def test_a_rollback_to_the_start_takes_the_momentum_back(processes):
     shards = processes.shards(1)
-    trainer = Trainer(shards.servers, "one-cycle").run_to(8)
+    trainer = Trainer(shards.servers, "one-cycle", update="shards").run_to(8)
     shards.restart(0)
     trainer.run_to(12).optimizer.finish()
     alone = Trainer(None, "one-cycle").run_to(12)
@@ -126,11 +134,13 @@ def test_a_rollback_to_the_start_takes_the_momentum_back(processes):
     assert trainer.model.weight.item() == pytest.approx(alone.model.weight.item(), rel=1e-6)
 
 
-def rates_by_epoch(servers, stop=None, at_step=None):
+def rates_by_epoch(servers, update, stop=None, at_step=None):
     """Epochs of 10 samples in batches of 4, so of 3 steps or 2."""
     model = torch.nn.Linear(1, 1)
     inner = torch.optim.SGD(model.parameters(), lr=1)
-    optimizer = DistributedOptimizer(model, inner, servers, samples=4, total_samples=70)
+    optimizer = DistributedOptimizer(
+        model, inner, servers, samples=4, total_samples=70, update=update
+    )
     scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
     loader, seen = DataLoader(range(10), optimizer), set()
     while not optimizer.done:
@@ -152,19 +162,19 @@ HALVING = {(epoch, 0.5**epoch) for epoch in range(7)}
 
 
 @pytest.mark.parametrize("stop", [3, 7, 8, 10, 12])
-def test_a_scheduler_of_uneven_epochs_resumes(processes, stop):
+def test_a_scheduler_of_uneven_epochs_resumes(processes, stop, update):
     servers = processes.shards(1).servers
-    assert rates_by_epoch(servers, stop) | rates_by_epoch(servers) == HALVING
+    assert rates_by_epoch(servers, update, stop) | rates_by_epoch(servers, update) == HALVING
 
 
-def test_a_rollback_into_an_earlier_epoch(processes, tmp_path):
+def test_a_rollback_into_an_earlier_epoch(processes, tmp_path, update):
     shards = processes.shards(1, "--checkpoint-dir", tmp_path, "--checkpoint-steps", 7)
 
     def crash():
         shards[0].wait_for(r"checkpoint.* step 7\b")
         shards.restart(0)
 
-    assert rates_by_epoch(shards.servers, at_step={11: crash}) == HALVING
+    assert rates_by_epoch(shards.servers, update, at_step={11: crash}) == HALVING
 
 
 def test_in_async_mode_a_scheduler_counts_its_own_batches(processes):
@@ -176,12 +186,14 @@ def test_in_async_mode_a_scheduler_counts_its_own_batches(processes):
         assert late.scheduler.last_epoch == late.steps
 
 
-def test_a_rate_that_follows_a_metric_is_taken_over(processes):
+def test_a_rate_that_follows_a_metric_is_taken_over(processes, update):
     servers = processes.shards(1).servers
 
     def rate_after(steps):
         model = torch.nn.Linear(1, 1)
-        optimizer = DistributedOptimizer(model, torch.optim.SGD(model.parameters(), 1), servers)
+        optimizer = DistributedOptimizer(
+            model, torch.optim.SGD(model.parameters(), 1), servers, update=update
+        )
         scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.3, patience=2)
         for _ in range(steps):
             optimizer.step()
@@ -190,3 +202,23 @@ def test_a_rate_that_follows_a_metric_is_taken_over(processes):
         return optimizer.param_groups[0]["lr"]
 
     assert rate_after(5) == rate_after(1) == 0.3
+
+
+def test_a_job_is_resumed_with_a_longer_schedule_and_another_rate(processes):
+    servers = processes.shards(1).servers
+
+    def rates(lr, length, steps, wrap=True):
+        model, seen = torch.nn.Linear(1, 1), []
+        optimizer = torch.optim.SGD(model.parameters(), lr)
+        optimizer = DistributedOptimizer(model, optimizer, servers) if wrap else optimizer
+        scheduler = lr_scheduler.CosineAnnealingLR(optimizer, length)
+        for _ in range(steps):
+            model(torch.ones(1)).backward()
+            seen.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            scheduler.step()
+        return seen  # and the wrapper leaves as it is dropped
+
+    rates(1, 10, 8)
+    wait_until(lambda: not status(processes, servers)["workers"], "the first to leave")
+    assert rates(0.5, 40, 4) == rates(0.5, 40, 12, wrap=False)[8:]

@@ -54,9 +54,15 @@ def test_two_processes_match_one_on_the_joined_batch(processes, tmp_path, recipe
     assert (first["4.weight"] - make_model()[4].weight).abs().max() > 0.01
 
 
-def test_one_of_three_is_killed_and_returns(processes):
+def test_one_of_three_is_killed_and_returns_to_the_shards_values(processes):
     shards = processes.shards(2, "--timeout", 1000)  # so only a closed socket can evict
-    job = {"servers": shards.servers, "workers": 3, "norm": True, "pause_s": 0.02}
+    job = {
+        "servers": shards.servers,
+        "workers": 3,
+        "norm": True,
+        "pause_s": 0.02,
+        "update": "shards",
+    }
     others = [torch_jobs.start(processes, seed=seed, **job) for seed in (0, 1)]
     victim = torch_jobs.start(processes, seed=2, forks=2, **job)
     victim.wait_for(r"^step 10 ")
@@ -112,13 +118,13 @@ def test_workers_with_unequal_data_all_finish(processes, mode):
         assert reached[1] >= 4 and 11 <= reached[2] <= 15
 
 
-def test_batch_norm_statistics_are_the_weighted_mean(processes):
+def test_batch_norm_statistics_on_the_shards_are_the_weighted_mean(processes):
     servers = processes.shards(2).servers
 
     def work(level, samples):
         model = torch.nn.BatchNorm1d(3, momentum=0.5)
         inner = torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=1)
-        with DistributedOptimizer(model, inner, servers, workers=2) as optimizer:
+        with DistributedOptimizer(model, inner, servers, workers=2, update="shards") as optimizer:
             optimizer.set_samples(samples)
             model(torch.full((4, 3), level)).sum().backward()
             optimizer.step()
@@ -130,7 +136,7 @@ def test_batch_norm_statistics_are_the_weighted_mean(processes):
     assert first.num_batches_tracked == 1
 
 
-def test_which_buffers_are_shared(processes):
+def test_which_buffers_the_shards_share(processes):
     servers = processes.shards(1).servers
 
     def work(rank, samples):
@@ -141,7 +147,9 @@ def test_which_buffers_are_shared(processes):
         model.register_buffer("indices", torch.tensor([2**40 + rank]))
         model.register_buffer("num_batches_tracked", torch.tensor(0))
         inner = torch.optim.SGD(model.parameters())
-        with DistributedOptimizer(model, inner, servers, workers=2, samples=samples) as optimizer:
+        with DistributedOptimizer(
+            model, inner, servers, workers=2, samples=samples, update="shards"
+        ) as optimizer:
             model.changed_by_one += 5 * rank
             model.num_batches_tracked += 1 + rank
             optimizer.step()
@@ -209,7 +217,9 @@ def test_weights_that_are_loaded_after_wrapping_start_the_job(processes, mode, e
 def test_a_returning_script_that_loads_its_old_checkpoint_harms_nothing(processes):
     servers = processes.shards(1).servers
     model = make_model(norm=True)
-    optimizer = DistributedOptimizer(model, make_optimizer("adamw", model), servers)
+    optimizer = DistributedOptimizer(
+        model, make_optimizer("adamw", model), servers, update="shards"
+    )
     train_step(model, optimizer, batch(0))
     old = optimizer.state_dict()
     train_step(model, optimizer, batch(1))
@@ -217,7 +227,9 @@ def test_a_returning_script_that_loads_its_old_checkpoint_harms_nothing(processe
     optimizer.close()
 
     returned = make_model(seed=1, norm=True)
-    with DistributedOptimizer(returned, make_optimizer("adamw", returned), servers) as optimizer:
+    with DistributedOptimizer(
+        returned, make_optimizer("adamw", returned), servers, update="shards"
+    ) as optimizer:
         assert_same(returned, model, 0)
         returned.load_state_dict(make_model(seed=2, norm=True).state_dict())
         optimizer.load_state_dict(old)
@@ -252,7 +264,9 @@ def test_a_model_that_missed_the_end_is_not_saved_as_the_result(processes, wrapp
 def test_state_dict_rides_out_a_lost_shard(processes, tmp_path):
     shards = processes.shards(1, "--checkpoint-dir", tmp_path, "--checkpoint-steps", 4)
     model = make_model()
-    with DistributedOptimizer(model, make_optimizer("adamw", model), shards.servers) as optimizer:
+    with DistributedOptimizer(
+        model, make_optimizer("adamw", model), shards.servers, update="shards"
+    ) as optimizer:
         for step in range(6):
             train_step(model, optimizer, batch(step))
         shards[0].wait_for(r"checkpoint.* step 4\b")
@@ -270,7 +284,7 @@ def test_what_a_script_loaded_outlives_a_rollback_to_step_0(processes, state_fol
     def resume(restart_at):
         shards, model, steps = processes.shards(2), make_model(), []
         model.register_buffer("constant", torch.zeros(1))
-        job = {"servers": shards.servers, "steps": 6, "mode": mode}
+        job = {"servers": shards.servers, "steps": 6, "mode": mode, "update": "shards"}
         with DistributedOptimizer(model, make_optimizer("adamw", model), **job) as optimizer:
             model.load_state_dict(saved.state_dict())
             optimizer.load_state_dict(adamw.state_dict())

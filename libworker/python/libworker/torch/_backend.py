@@ -2,12 +2,10 @@
 
 import collections
 import datetime
-import importlib
-import os
 import queue
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,13 +39,14 @@ def _reduction(options: Any, tensor: Tensor) -> Reduction:
     op = _OPS.get(options.reduceOp.op)
     if not op or not can_add(tensor.dtype) or (tensor.is_complex() and op not in ("sum", "mean")):
         raise ArgumentError(
-            f"psd cannot reduce {tensor.dtype} by {options.reduceOp.op.name}; it has floats, signed integers, uint8 and bool, and {', '.join(_REDUCTIONS)}"
+            f"psd cannot reduce {tensor.dtype} by {options.reduceOp.op.name}; it has floats, "
+            f"signed integers, uint8 and bool, and {', '.join(_REDUCTIONS)}"
         )
     return _LOGICAL.get(op, op) if tensor.dtype == torch.bool else op
 
 
 class Work(dist.Work):
-    """The calls behind one of torch's, with the copies for tensors that the library cannot use as they are."""
+    """The calls behind one of torch's, and the copies of strided and CUDA tensors."""
 
     def __init__(self, group: "Backend", results: Sequence[Tensor] = ()) -> None:
         super().__init__()
@@ -123,7 +122,8 @@ class Work(dist.Work):
                 call().wait(limit_s)
         except TimeoutError:
             raise TimeoutError(
-                f"rank {self._group.world.ranks.rank} has waited for a call for its timeout of {limit_s:g} s"
+                f"rank {self._group.world.ranks.rank} has waited for a call for its timeout of "
+                f"{limit_s:g} s"
             ) from None
         except CallError as error:
             self._group.world.fail(error)
@@ -147,7 +147,7 @@ class Work(dist.Work):
     def get_future(self) -> Any:
         if self._future is None:
             outcome = torch.futures.Future()
-            # Only a callback that raises makes a future fail for C++, where set_exception() is a value.
+            # To C++, set_exception() gives a value. Only a callback that raises is a failure.
             self._future = outcome.then(lambda done: done.value())
             self._group.complete_later(self, outcome)
         return self._future

@@ -23,7 +23,7 @@ class _Bucket:
         self._pinned: _cuda.Pinned | None = None
 
     def send(self, roster: Communicator, line: _cuda.Line) -> list[int]:
-        """Takes the gradients from their parameters, so that autograd cannot add to one in flight."""
+        """Takes the gradients away, so that autograd cannot add to one in flight."""
         first, had = self.parameters[0], [each.grad for each in self.parameters]
         kinds = [0 if each is None else _SPARSE if each.is_sparse else _DENSE for each in had]
         parts = [
@@ -94,7 +94,7 @@ def _deal(parameters: Sequence[Tensor]) -> list[_Bucket]:
 
 
 class Buckets:
-    """One pass is any number of note() and then finish(). Every worker sends the same buckets in the same order."""
+    """A pass is any number of note(), and finish(). All send the same buckets in one order."""
 
     def __init__(
         self, parameters: Sequence[Tensor], roster: Communicator, line: _cuda.Line
@@ -137,7 +137,7 @@ class Buckets:
             raise
 
     def _finish_round(self, counts: bool) -> bool:
-        """Returns whether a gradient came twice, as under reentrant checkpointing, and needs another."""
+        """Returns whether a gradient came again, as under reentrant checkpointing."""
         for bucket in self._buckets[len(self._sent) :]:
             self._sent.append(bucket.send(self._roster, self._line))
         if not self._summary:

@@ -72,6 +72,11 @@ def _living(kind: type) -> list[tuple[Any, _Note]]:
     ]
 
 
+def newest() -> int:
+    """It changes when another is made."""
+    return max(_notes.copy(), default=-1)
+
+
 def recipe_of(scheduler: object) -> str:
     return next(each.recipe for thing, each in _living(object) if thing is scheduler)
 

@@ -54,7 +54,7 @@ def upload(host: torch.Tensor, tensor: torch.Tensor) -> None:
 
 
 class Line:
-    """Runs tasks in order, each once its downloads are over. With none to wait for, it needs no thread."""
+    """Runs tasks in order, each once its downloads are over. Without any it needs no thread."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "libworker")  # which starts with its first task

@@ -98,7 +98,9 @@ class Handover:
         for name, known in state.pop("known").items():
             if self._first.get(name) != known:
                 raise RefusedError(
-                    f"the job's checkpoint leaves out the frozen weights that all its workers had, and this worker's {name!r} differs. Load the same weights before wrapping, or name another job with job="
+                    f"the job's checkpoint leaves out the frozen weights that all its workers had, "
+                    f"and this worker's {name!r} differs. Load the same weights before wrapping, "
+                    f"or name another job with job="
                 )
             self._common[name] = True
         for number, (name, shape) in enumerate(self._shapes.items()):

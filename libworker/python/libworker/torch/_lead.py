@@ -1,4 +1,4 @@
-"""What every worker takes from the longest-serving one in each step: buffers, rates and the data's order."""
+"""What all take from the longest-serving worker in each step: buffers, rates, the data's order."""
 
 import contextlib
 import math
@@ -27,10 +27,24 @@ class Lead:
         self._roster, self._line = roster, line
         self._call: Callable[[], Call] | None = None
         self._sound: dict[str, Tensor] = {}  # the buffers of the last step without a NaN
+        self._marked = self._sound
         self._warned = False
 
     def note_sound(self, buffers: dict[str, Tensor]) -> None:
         self._sound = {name: each.detach().to("cpu", copy=True) for name, each in buffers.items()}
+
+    def mark(self) -> None:
+        self._marked = self._sound
+
+    def undo(self, buffers: dict[str, Tensor]) -> None:
+        """Back to the mark, after a step that is void."""
+        self._sound = self._marked
+        self._give(buffers)
+
+    def _give(self, buffers: dict[str, Tensor]) -> None:
+        for name, buffer in buffers.items():
+            if (value := self._sound.get(name)) is not None and value.shape == buffer.shape:
+                buffer.data.copy_(value)  # a graph that is kept must not see a new version
 
     def send(
         self, buffers: dict[str, Tensor], groups: Sequence[dict[str, Any]], order: int
@@ -76,12 +90,14 @@ class Lead:
         (order, *rates), (own_order, *own_rates) = numbers.tolist(), self._own.tolist()
         if order and own_order and order != own_order:
             raise RefusedError(
-                "this worker differs from the job on the shards: its loader has another seed, shuffle or length of the data set. Match that job, or name another with job="
+                "this worker differs from the job on the shards: its loader has another seed, "
+                "shuffle or length of the data set. Match that job, or name another with job="
             )
         for group, rate, own in zip(groups, rates, own_rates, strict=True):
             if rate != own and not self._warned:
                 logger.warning(
-                    "this worker's learning rate is %g, and it takes the job's %g; let the rate follow optimizer.token.step",
+                    "this worker's learning rate is %g, and it takes the job's %g; let the rate "
+                    "follow optimizer.token.step",
                     own,
                     rate,
                 )
@@ -103,6 +119,4 @@ class Lead:
         else:
             self._sound = theirs
         if spoilt or self._roster.rank > 0:
-            for name, buffer in buffers.items():
-                if (value := self._sound.get(name)) is not None and value.shape == buffer.shape:
-                    buffer.data.copy_(value)  # a graph that is kept must not see a new version
+            self._give(buffers)

@@ -46,7 +46,8 @@ class Member:
             for tensor in (each for each in group["params"] if each not in names):
                 raise ArgumentError(
                     f"group {number} of the optimizer has a parameter of shape "
-                    f"{tuple(tensor.shape)} that is not in the model; pass a module that holds them all, "
+                    f"{tuple(tensor.shape)} that is not in the model; pass a module that holds "
+                    f"them all, "
                     "such as a torch.nn.ModuleList"
                 )
         listed = [each for group in optimizer.param_groups for each in group["params"]]
@@ -229,7 +230,8 @@ class Member:
     def _refuse_direct_step(self, *_: object) -> None:
         if not self._steps_inner:
             raise OrderError(
-                "the loop called step() of the wrapped optimizer, which would train this worker alone; "
+                "the loop called step() of the wrapped optimizer, which would train this worker "
+                "alone; "
                 f"call that of the {type(self.wrapper()).__name__}"
             )
 

@@ -78,7 +78,7 @@ class OnShards(Sharing):
     # ---- Backward
 
     def _hook(self, parameter: Parameter) -> None:
-        """An accumulator that is kept stays with its first stream, which would break CUDA graphs."""
+        """A kept accumulator stays with its first stream, which would break CUDA graphs."""
 
         def before(gradients: Sequence[torch.Tensor | None]) -> None:
             with self._lock:
@@ -105,7 +105,8 @@ class OnShards(Sharing):
             )
         if parameter in self._sent or (self._in_backward and parameter in self._marks):
             raise OrderError(
-                f"the gradient of {parameter.name!r} leaves during backward, which came again before "
+                f"the gradient of {parameter.name!r} leaves during backward, which came again "
+                f"before "
                 f"step(); run all passes but the last under optimizer.no_sync(), or {_PUSH_AT_STEP}"
             )
 
@@ -218,12 +219,15 @@ class OnShards(Sharing):
             self._change = "the gradients, which a GradScaler has scaled,"
         if self._change and self._in_backward:
             raise OrderError(
-                f"something changed {self._change} between backward and step(), but gradients leave during backward; {_PUSH_AT_STEP}"
+                f"something changed {self._change} between backward and step(), but gradients "
+                f"leave during backward; {_PUSH_AT_STEP}"
             )
         if self._change and self.world > 1 and not self._is_async:
             raise OrderError(
-                f"something changed {self._change} between backward and step(), where it is this worker's own and not the mean. "
-                f'For the mean, wrap the optimizer with update="worker"; for each worker\'s own, with push="step"'
+                f"something changed {self._change} between backward and step(), where it is this "
+                f"worker's own and not the mean. "
+                f'For the mean, wrap the optimizer with update="worker"; for each worker\'s own, '
+                f'with push="step"'
             )
 
     def _send_rest(self) -> None:

@@ -1,4 +1,4 @@
-"""The update on the workers: the shards only add, and each worker runs the optimizer on the mean."""
+"""The update on the workers: the shards only add, and each worker's optimizer takes the mean."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from libworker.torch import _leaving
 from libworker.torch._buckets import Buckets
 from libworker.torch._handover import Handover
 from libworker.torch._lead import Lead
-from libworker.torch._member import Member
+from libworker.torch._member import Member, Slice
 from libworker.torch._replica import Replica, State
 from libworker.torch._settings import arguments_of
 from libworker.torch._spans import span_of
@@ -73,7 +73,7 @@ class OnWorkers(Member):
         self._enter_job()
         self._begin_step(first=True)
         self._lead.note_sound(self._replica.buffers)
-        self._releases.append(self._disarm)
+        self._releases += [self._disarm, lambda: self._replica.release(self.wrapper())]
         for parameter in self._learning.values():
             self._releases.append(
                 parameter.register_post_accumulate_grad_hook(self._on_gradient).remove
@@ -152,6 +152,7 @@ class OnWorkers(Member):
         """At step 0 the script may still load weights of its own. Later the job's stand."""
         self._is_torn = True
         self._replica.apply(state, whole=False)
+        self._lead.note_sound(self._replica.buffers)
         self._worker._call("lw_hold")
         self._is_torn = self._lacks_state = False
         self._pending = state if self._token.step > 0 or self._done else None
@@ -179,18 +180,30 @@ class OnWorkers(Member):
             return
         self._is_open = True
         self._disarm()
+        self._replica.keep_companions(self.wrapper())
         outdated = self._lacks_state
         with torch.no_grad():
             self._share()
             if self._lacks_state:
                 return
-            if self._pending:
-                outdated |= self._replica.apply(self._pending, whole=True)
+            if self._pending and self._replica.apply(self._pending, whole=True):
+                outdated = True
+                if self._steps_taken == 0:
+                    logger.warning("the job is at step %d, so its weights stand", self._token.step)
             self._pending = None
+            self._lead.mark()
             if self._token.store:
                 self._handover.store(None)
         if computed and outdated:
             self._abstain()
+
+    def _slice(self, ahead: int) -> Slice | None:
+        """Every worker takes every step, with a filler if the data runs out before its turn."""
+        data, token, (steps, total_samples) = self._forecast(ahead), self._token, self._limits
+        position = token.position + ahead * token.stride
+        if data or self.done or position >= total_samples or 0 < steps <= token.step + ahead:
+            return data
+        return Slice(0, 1, position)
 
     def _abstain(self) -> None:
         self._abstains = True
@@ -287,6 +300,7 @@ class OnWorkers(Member):
                 loss = result if searches else loss
         if self._worker.stale and not self._lacks_state:
             course = {"course": self._replica.capture_course()}
+            self._lead.undo(self._replica.buffers)
             for parameter in self._learning.values():
                 parameter.grad = None  # for any further optimizer
         self._pending = course or self._pending

@@ -1,4 +1,4 @@
-"""Shards for ranks that were given none, as under plain torchrun: the first rank of each host has one."""
+"""Shards for ranks that were given none, as under torchrun: each host's first rank has one."""
 
 import itertools
 import json
@@ -59,7 +59,8 @@ def find() -> Peers | None:
         name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)
     ]:
         raise ArgumentError(
-            f"WORLD_SIZE is set, but without {missing[0]} this worker cannot find the others; start it with torchrun or psrun, or give servers="
+            f"WORLD_SIZE is set, but without {missing[0]} this worker cannot find the others; "
+            f"start it with torchrun or psrun, or give servers="
         )
     if not _stores:
         _stores.append(next(dist.rendezvous("env://")))

@@ -4,6 +4,7 @@ import copy
 import io
 import threading
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Collection
 from typing import Any
@@ -68,7 +69,8 @@ def unpack(packed: memoryview) -> State:
     state = torch.load(io.BytesIO(packed[8:size]), "cpu", weights_only=True) if size else {}
     if state.pop("format", None) != _FORMAT:
         raise RefusedError(
-            "the job's state is not one that this DistributedOptimizer can read; upgrade libworker, or name another job with job="
+            "the job's state is not one that this DistributedOptimizer can read; upgrade "
+            "libworker, or name another job with job="
         )
     return dict(state)
 
@@ -84,6 +86,8 @@ class Replica:
         """`wrapped` lists the optimizers that have a job of their own."""
         self._optimizer, self._wrapped, self._tracked = optimizer, wrapped, tracked
         self._thread = threading.current_thread()
+        self._kept: list[Any] = []
+        self._newest = -1
         self.parameters: dict[str, Tensor] = {}
         self._buffers: dict[str, tuple[torch.nn.Module, str]] = {}
         for name, module, attribute, tensor in named_tensors(model):
@@ -114,6 +118,26 @@ class Replica:
         taken = [self._optimizer, *self._wrapped()]
         ours = {each for it in taken for group in it.param_groups for each in group["params"]}
         return [self._optimizer, *_companions.optimizers(self._places - ours)]
+
+    def keep_companions(self, wrapper: object) -> None:
+        """A function that returns drops them, and the state is taken after that. A scheduler that
+        is kept must not keep the wrapper in its job."""
+        if self._newest == (newest := _companions.newest()):
+            return
+        optimizers = self.optimizers
+        schedulers = _companions.schedulers(optimizers)
+        for scheduler in schedulers:
+            if scheduler.optimizer is wrapper:
+                scheduler.optimizer = weakref.proxy(wrapper)
+        self._newest, self._kept = (
+            newest,
+            [*optimizers, *schedulers, *_companions.scalers(self._thread)],
+        )
+
+    def release(self, wrapper: object) -> None:
+        for each in self._kept:
+            if type(vars(each).get("optimizer")) in weakref.ProxyTypes:
+                each.optimizer = wrapper or self._optimizer
 
     # ---- Taking it
 
@@ -175,11 +199,12 @@ class Replica:
         return False
 
     def _set_moments(self, optimizer: Any, moments: State) -> None:
-        """The groups stay as they are. load_state_dict() would cast a float32 moment to its parameter's type."""
+        """The groups stay as they are, and so does the type of each moment."""
         groups, own = optimizer.param_groups, optimizer.state_dict()["param_groups"]
         if [it["params"] for it in own] != [it["params"] for it in moments["param_groups"]]:
             raise RefusedError(
-                "this worker differs from the job: its optimizer has other parameter groups. Match that job, or name another with job="
+                "this worker differs from the job: its optimizer has other parameter groups. Match "
+                "that job, or name another with job="
             )
         optimizer.load_state_dict({**moments, "param_groups": own})
         optimizer.param_groups = groups
@@ -194,7 +219,9 @@ class Replica:
         optimizers, course = self.optimizers, copy.deepcopy(course)
         schedulers = _companions.schedulers(optimizers)
         if course["recipe"] == self._whole_recipe(schedulers):
-            for optimizer, groups in zip(optimizers, course["groups"], strict=False):
+            # Without schedulers, what has changed since the first time is the loop's doing.
+            all_groups = course["groups"] if schedulers or not whole else []
+            for optimizer, groups in zip(optimizers, all_groups, strict=False):
                 for group, settings in zip(optimizer.param_groups, groups, strict=True):
                     _update(group, settings)
             for scheduler, theirs in zip(schedulers, course["schedulers"], strict=True):
@@ -219,10 +246,11 @@ def _update(group: dict[str, Any], settings: dict[str, Any]) -> None:
 
 
 def _replay(schedulers: list[Any], calls: list[int]) -> None:
-    """This worker has other settings or another schedule than the job had, and goes on with its own."""
+    """A worker with other settings or another schedule than the job had goes on with its own."""
     if len(schedulers) != len(calls):
         logger.warning(
-            "the job was running with %d learning-rate scheduler(s) and this worker has %d, so they go on from where they stand",
+            "the job was running with %d learning-rate scheduler(s) and this worker has %d, so "
+            "they go on from where they stand",
             len(calls),
             len(schedulers),
         )

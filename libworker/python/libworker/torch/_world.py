@@ -38,7 +38,8 @@ class World:
             name, given = told[0][0], [each[1] for each in told]
             if any(given) and not all(given):
                 raise ArgumentError(
-                    f"rank {given.index(True)} has PSD_PS and rank {given.index(False)} has not; set it for all or for none"
+                    f"rank {given.index(True)} has PSD_PS and rank {given.index(False)} has not; "
+                    f"set it for all or for none"
                 )
             self._owners = {} if servers else _peers.start_shards(peers)
         self.place = (servers, os.environ.get("PSD_JOB") or "default")
@@ -105,5 +106,6 @@ class OwnStore(dist.Store):
 
     def add(self, key: str, _amount: int) -> int:
         raise RuntimeError(
-            f"under psrun the ranks share no store, so {key!r} cannot reach them; give every group the back end 'psd', or start the script with torchrun"
+            f"under psrun the ranks share no store, so {key!r} cannot reach them; give every group "
+            f"the back end 'psd', or start the script with torchrun"
         )

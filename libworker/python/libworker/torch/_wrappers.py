@@ -114,7 +114,7 @@ class Wrapper(torch.optim.Optimizer):
         return self._member.stats
 
     def track(self, *things: Any) -> None:
-        """Before the first step: makes things with state_dict() and load_state_dict() part of the job's state."""
+        """Before the first step: adds things that have a state_dict() to the job's state."""
         self._member.track(things)
 
     def finish(self) -> None:
@@ -147,12 +147,12 @@ class DistributedOptimizer(Wrapper):
     `overlap` need. With `overlap`, step() does not wait for the new values: each is awaited at its
     first use.
 
-    `push` says when gradients leave. With "step" they leave in step(), so that what the loop does to
+    `push` says when gradients leave. With "step" they leave in step(), so what the loop does to
     them before that applies to this worker's own. "auto" is "backward", but for update="shards"
     without `overlap`, where they leave in step() and must be unchanged.
 
-    `samples` is this worker's batch for one step(), and so its weight in the mean. Other options are
-    those of libworker.Worker.
+    `samples` is this worker's batch for one step(), and so its weight in the mean. Other options
+    are those of libworker.Worker.
     """
 
     def __init__(
