@@ -19,6 +19,8 @@ DEFERRED = "tests/trainer/worker/deferred_worker"
 SERVER = "--variable-update parameter_server"
 DISTRIBUTED = "--variable-update distributed_replicated"
 REPLICATED = "--variable-update replicated"
+ALL_REDUCE = "--variable-update distributed_all_reduce"
+METHODS = (SERVER, DISTRIBUTED, REPLICATED, ALL_REDUCE)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +47,7 @@ def start_deferred(processes, *flags, **env):
     return start_worker(processes, *flags, worker=program(DEFERRED), env=env)
 
 
-@pytest.mark.parametrize("method", [SERVER, DISTRIBUTED, REPLICATED])
+@pytest.mark.parametrize("method", METHODS)
 def test_four_cpu_replicas_match_one_device(processes, lenet, method):
     flags, check = lenet
     check(start_worker(processes, *flags, "--cpus", 4, "--batch-size", 8, *method.split()))
@@ -60,6 +62,7 @@ def test_four_cpu_replicas_match_one_device(processes, lenet, method):
         f"{SERVER} --local-parameter-device gpu --ps",
         f"{DISTRIBUTED} --ps",
         REPLICATED,
+        f"{ALL_REDUCE} --ps",
     ],
 )
 def test_four_copying_devices_match_one_device(processes, lenet, method, peers):
@@ -170,8 +173,8 @@ def one_wild_image(tmp_path_factory):
 @pytest.mark.parametrize(
     ("worker", "flags"),
     [
-        *(("worker", f"--cpus 4 {method}") for method in (SERVER, DISTRIBUTED, REPLICATED)),
-        *((DEFERRED, f"--gpus 4 {method}") for method in (SERVER, DISTRIBUTED, REPLICATED)),
+        *(("worker", f"--cpus 4 {method}") for method in METHODS),
+        *((DEFERRED, f"--gpus 4 {method}") for method in METHODS),
         (DEFERRED, f"--gpus 4 {SERVER} --local-parameter-device cpu"),
     ],
 )

@@ -26,7 +26,7 @@ LINES = {
     "psrun --workers 2 readel": "psrun --workers 2 readelf",
     "psrun --workers 2 ./train sec": "psrun --workers 2 ./train secret.txt",
     "worker --model inception-": "worker --model inception-resnet-v2",
-    "worker --variable-update d": "worker --variable-update distributed_replicated",
+    "worker --variable-update distributed_r": "worker --variable-update distributed_replicated",
     "worker --data=two": "worker --data=two words.bin",
 }
 

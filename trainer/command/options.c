@@ -194,6 +194,7 @@ static void check_names(const struct options *options, const struct command *com
 static void check_clashes(const struct options *o, const struct command *command)
 {
     bool async = o->mode == LW_ASYNC;
+    bool all_reduces = o->update == UPDATE_DISTRIBUTED_ALL_REDUCE;
     bool lacks_momentum = o->optimizer == CHOICE_ADAM || o->optimizer == CHOICE_ADAMW ||
                           o->optimizer == CHOICE_ADAGRAD;
     const struct {
@@ -212,6 +213,12 @@ static void check_clashes(const struct options *o, const struct command *command
          "--variable-update replicated uses no shards; with --ps, use distributed_replicated"},
         {o->update == UPDATE_REPLICATED && async,
          "--variable-update replicated is always sync; for async, use parameter_server"},
+        {all_reduces && async,
+         "--variable-update distributed_all_reduce is always sync; for async, use parameter_server"},
+        {all_reduces && o->aggregate,
+         "--variable-update distributed_all_reduce has no backup workers; drop --aggregate, or use parameter_server"},
+        {all_reduces && o->evaluate_only && o->servers,
+         "--eval cannot follow a job whose workers hold the values (distributed_all_reduce); get them with psctl export FILE, and run --eval --init-from FILE"},
         {o->parameter_device == PARAMETERS_ON_GPU && o->cpus,
          "--local-parameter-device gpu needs GPUs, not --cpus"},
         {o->optimizer == CHOICE_NESTEROV && o->momentum == 0,

@@ -119,6 +119,8 @@ static void blame_others(struct finding *finding, double seconds)
             percent(finding, seconds), spent->worker, name);
     if (finding->setting->async)
         say(finding, " raise --max-staleness");
+    else if (finding->setting->all_reduces)
+        say(finding, " give slower workers a smaller --batch-size");
     else
         say(finding, " use --aggregate or --mode async, which do not wait for the slowest");
 }

@@ -190,6 +190,7 @@ void run_conclude(struct run *run, const struct time_spent *spent)
         .over_tcp = stats.shared_shards < stats.shards && run->options->servers,
         .bf16_wire = run->options->wire == LW_BF16,
         .async = run->options->mode == LW_ASYNC,
+        .all_reduces = run->devices.update == UPDATE_DISTRIBUTED_ALL_REDUCE,
         .job_flag = options_job_flag(run->options),
     };
     report_bound(run->report, spent, &setting);

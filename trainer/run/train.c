@@ -169,6 +169,8 @@ static int take_step(struct loop *loop, struct error *error)
 
     double rate = recipe_rate(&run->task.recipe, token, batch);
     update_set_learning_rate(team->update, rate);
+    if (token->samples == 0) /* the data ran out before this rank, which still makes the update */
+        return 0;
     struct score score;
     uint64_t start_ns = monotonic_ns();
     if (team_train(team, token, &score, error) < 0)
@@ -308,7 +310,7 @@ static int leave_early(struct run *run, const struct outcome *outcome, struct er
     report_outcome(run, outcome, steps);
     if (run->options->servers) {
         log_info(run->log, "leaving on request; the shards keep the job");
-        return 0;
+        return update_leave(run->teams[0].update, error);
     }
     log_info(run->log, "stopping on request after %" PRId64 " steps", steps);
     return steps > 0 ? run_save_last(run, error) : 0;

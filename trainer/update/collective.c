@@ -91,3 +91,25 @@ void collective_download(struct update *update, int device, struct place range, 
         copy_floats(replica, false, "copy to host", host + range.offset,
                     replica->gradients + range.offset, range.count);
 }
+
+void collective_land_mean(struct update *update, struct place range)
+{
+    for (int i = 0; i < update->count; i++) {
+        struct place slice = range_slice(range, i, update->count);
+        collective_reduce(update, i, slice);
+        collective_download(update, i, slice, update->arena_gradients);
+    }
+}
+
+void collective_spread_mean(struct update *update, struct place range)
+{
+    for (int i = 0; i < update->count; i++) {
+        struct replica *replica = &update->replicas[i];
+        struct place slice = range_slice(range, i, update->count);
+        if (slice.count > 0 && replica->gradients != update->arena_gradients)
+            copy_floats(replica, false, "copy to device", replica->gradients + slice.offset,
+                        update->arena_gradients + slice.offset, slice.count);
+    }
+    for (int i = 0; i < update->count; i++)
+        collective_share(update, i, range_slice(range, i, update->count), CARGO_GRADIENTS);
+}

@@ -25,3 +25,8 @@ void collective_share(struct update *update, int owner, struct place range, enum
 /* Between one device and the host. Nothing moves where the device works in that very memory. */
 void collective_upload(struct update *update, int device, struct place range);
 void collective_download(struct update *update, int device, struct place range, float *host);
+
+/* The first brings the devices' mean gradient to the arena of gradients, and the second what lies
+ * there to the gradients of every device. Each device carries one slice of the range. */
+void collective_land_mean(struct update *update, struct place range);
+void collective_spread_mean(struct update *update, struct place range);

@@ -10,16 +10,7 @@ static void deliver(struct update *update, struct place range)
         collective_share(update, i, range_slice(range, i, update->count), CARGO_DELIVERED_VALUES);
 }
 
-static void collect(struct update *update, struct place range)
-{
-    for (int i = 0; i < update->count; i++) {
-        struct place slice = range_slice(range, i, update->count);
-        collective_reduce(update, i, slice);
-        collective_download(update, i, slice, update->arena_gradients);
-    }
-}
-
 const struct update_method distributed_replicated_method = {
     .deliver = deliver,
-    .collect = collect,
+    .collect = collective_land_mean,
 };

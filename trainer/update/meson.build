@@ -1,7 +1,10 @@
 update_sources = files(
   'collective.c',
   'courier.c',
+  'distributed_all_reduce.c',
   'distributed_replicated.c',
+  'handover.c',
+  'member.c',
   'method.c',
   'parameter_server.c',
   'placement.c',

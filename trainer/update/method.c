@@ -42,6 +42,40 @@ int update_allocate(struct update *update, struct error *error)
     return 0;
 }
 
+struct log update_log(const struct update *update)
+{
+    const lw_options *job = &update->options.job;
+    return (struct log){job->log, job->log_context, (enum log_level)job->log_level};
+}
+
+bool update_pin(struct update *update, void *memory, size_t bytes)
+{
+    struct log log = update_log(update);
+    struct error error;
+    if (update->backend->pin(update->replicas[0].device, memory, bytes, &error) == 0)
+        return true;
+    log_warning(&log, "copies to and from the devices will be slow: %s", error.text);
+    return false;
+}
+
+void update_mark_landing(struct update *update, struct bucket bucket)
+{
+    for (int i = 0; i < update->count; i++) {
+        struct replica *replica = &update->replicas[i];
+        update->backend->event_record(replica->marks[bucket.first].landed, replica->outbound);
+    }
+}
+
+int update_await_landing(struct update *update, struct bucket bucket, struct error *error)
+{
+    for (int i = 0; i < update->count; i++) {
+        struct event *landed = update->replicas[i].marks[bucket.first].landed;
+        if (update->backend->event_finish(landed, error) < 0)
+            return -1;
+    }
+    return 0;
+}
+
 bool update_losses_are_finite(const struct update *update)
 {
     for (int i = 0; i < update->count; i++) {

@@ -5,6 +5,7 @@
  * streams, and calls each function from one thread at a time. */
 #pragma once
 
+#include "proto/base/log.h"
 #include "trainer/report/timeline.h"
 #include "trainer/update/options.h"
 #include "trainer/update/placement.h"
@@ -22,11 +23,13 @@ struct update_method {
      * gradients. Resident: updates the values on every device. */
     void (*collect)(struct update *update, struct place range);
 
+    const struct home *home; /* NULL: resident or on the shards, as the options say */
+
     bool reads_arenas;     /* a device on the host's memory needs no values of its own */
-    bool state_everywhere; /* resident: every device runs the optimizer, not only the first */
+    bool state_everywhere; /* every device runs the optimizer, not only the first */
 };
 
-/* Where the job's values and tokens live: shards.c or resident.c. */
+/* Where the job's values and tokens live: shards.c, resident.c, or a method's own. */
 struct home {
     int (*prepare)(struct update *update, struct error *error);
     int (*join)(struct update *update, float *const *initial, const struct update *host,
@@ -35,7 +38,11 @@ struct home {
     int (*deliver)(struct update *update, struct bucket bucket, struct error *error);
     void (*collected)(struct update *update, struct bucket bucket);
     int (*fetch)(struct update *update, float *const *values, struct error *error);
+    int (*finish)(struct update *update, struct error *error); /* these three may be NULL */
+    int (*leave)(struct update *update, struct error *error);
     void (*close)(struct update *update);
+
+    bool on_devices; /* the values and the optimizer are, and no shard keeps them */
 };
 
 /* Events are indexed by variable, since only the instance knows the buckets. */
@@ -57,7 +64,7 @@ struct replica {
     int samples;
 
     float *own_values, *own_gradients; /* what it allocated, if anything */
-    float *state[2];                   /* resident: the optimizer's */
+    float *state[2];                   /* the optimizer's, if it runs there */
     float *landing;                    /* sum_on_host: its gradients in the host's memory */
 };
 
@@ -87,14 +94,27 @@ struct update {
     lw_worker *worker;
     float *arena_values, *arena_gradients;
     struct shards *shards;
+    struct all_reduce *all_reduce;
+    void *lent; /* the buffer of a call that was given up, to be freed after `worker` */
+
+    int64_t updates; /* by the optimizer on the devices */
 
     /* Resident. */
-    int64_t steps, position, updates, dropped_steps;
+    int64_t steps, position, dropped_steps;
 };
 
 /* Gives each device buffers of placement.count zeros, unless it works in the arenas. */
 int update_allocate(struct update *update, struct error *error);
 float *replica_zeros(struct replica *replica, size_t count, struct error *error);
+
+struct log update_log(const struct update *update);
+
+/* Pins whole pages of the host's memory. If it cannot, it warns and returns false. */
+bool update_pin(struct update *update, void *memory, size_t bytes);
+
+/* The second waits, on any thread, for what the outbound streams held at the first. */
+void update_mark_landing(struct update *update, struct bucket bucket);
+int update_await_landing(struct update *update, struct bucket bucket, struct error *error);
 
 /* Only once every device's forward pass is done. */
 bool update_losses_are_finite(const struct update *update);

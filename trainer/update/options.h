@@ -12,6 +12,7 @@ enum update_kind {
     UPDATE_PARAMETER_SERVER,
     UPDATE_DISTRIBUTED_REPLICATED,
     UPDATE_REPLICATED,
+    UPDATE_DISTRIBUTED_ALL_REDUCE,
 };
 
 #define UPDATE_UNSTORED 1 /* see update_finish() */

@@ -44,6 +44,16 @@ void placement_free(struct placement *placement)
     free(placement->places);
 }
 
+size_t placement_end(const struct placement *placement, enum treatment last)
+{
+    size_t count = 0;
+    for (int i = 0; i < placement->variables; i++) {
+        if (placement->places[i].treatment <= last)
+            count += round_up(placement->places[i].count, PLACEMENT_UNIT);
+    }
+    return count;
+}
+
 static bool next_in_pass(const struct placement *placement, struct range_walk *walk,
                          struct place *range)
 {

@@ -46,6 +46,9 @@ int placement_init(struct placement *placement, const struct graph *graph, bool 
                    bool sorted, struct error *error);
 void placement_free(struct placement *placement);
 
+/* If it is sorted: the floats that the variables of this treatment and of all before it take up. */
+size_t placement_end(const struct placement *placement, enum treatment last);
+
 /* Gives the next range, which may span padding, or false. */
 bool placement_next(const struct placement *placement, struct range_walk *walk,
                     struct place *range);

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-static int state_slots(const lw_optimizer *optimizer)
+int resident_arrays(const lw_optimizer *optimizer)
 {
     int momentum = optimizer->momentum != 0;
     if (optimizer->kind == LW_SGD)
@@ -11,9 +11,9 @@ static int state_slots(const lw_optimizer *optimizer)
     return optimizer->kind == LW_ADAM || optimizer->kind == LW_ADAMW ? 2 : 1 + momentum;
 }
 
-static int prepare(struct update *update, struct error *error)
+int resident_prepare(struct update *update, struct error *error)
 {
-    int slots = update->options.training ? state_slots(&update->options.job.optimizer) : 0;
+    int slots = update->options.training ? resident_arrays(&update->options.job.optimizer) : 0;
     int holders = update->method->state_everywhere ? update->count : 1;
     for (int i = 0; i < holders; i++) {
         struct replica *replica = &update->replicas[i];
@@ -26,8 +26,7 @@ static int prepare(struct update *update, struct error *error)
     return 0;
 }
 
-static int join(struct update *update, float *const *initial, UNUSED const struct update *host,
-                struct error *error)
+int resident_fill(struct update *update, float *const *initial, struct error *error)
 {
     for (int i = 0; i < update->count; i++) {
         struct replica *replica = &update->replicas[i];
@@ -40,6 +39,12 @@ static int join(struct update *update, float *const *initial, UNUSED const struc
             return -1;
     }
     return 0;
+}
+
+static int join(struct update *update, float *const *initial, UNUSED const struct update *host,
+                struct error *error)
+{
+    return resident_fill(update, initial, error);
 }
 
 static int next_step(struct update *update, lw_token *token, UNUSED struct error *error)
@@ -69,7 +74,7 @@ static int next_step(struct update *update, lw_token *token, UNUSED struct error
 
 /* The first layers were the last to be updated, so one wait serves the whole step. It covers every
  * device, since a peer may still be reading the gradients that this step will overwrite. */
-static int deliver(struct update *update, struct bucket bucket, UNUSED struct error *error)
+int resident_deliver(struct update *update, struct bucket bucket, UNUSED struct error *error)
 {
     for (int i = 0; i < update->count && bucket.first == 0; i++) {
         struct replica *leader = &update->replicas[i];
@@ -123,7 +128,7 @@ void resident_apply(struct update *update, int device, struct place range)
     probe_end(replica->outbound_probe, replica->outbound, "update");
 }
 
-static int fetch(struct update *update, float *const *values, struct error *error)
+int resident_fetch(struct update *update, float *const *values, struct error *error)
 {
     struct replica *replica = &update->replicas[0];
     for (int variable = 0; values && variable < update->placement.variables; variable++) {
@@ -135,9 +140,10 @@ static int fetch(struct update *update, float *const *values, struct error *erro
 }
 
 const struct home resident_home = {
-    .prepare = prepare,
+    .prepare = resident_prepare,
     .join = join,
     .next_step = next_step,
-    .deliver = deliver,
-    .fetch = fetch,
+    .deliver = resident_deliver,
+    .fetch = resident_fetch,
+    .on_devices = true,
 };

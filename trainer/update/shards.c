@@ -1,13 +1,12 @@
 #include "trainer/update/shards.h"
 
-#include "proto/base/log.h"
 #include "trainer/update/courier.h"
+#include "trainer/update/member.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#define WAIT_MS 100
 #define SUM_BLOCK_COUNT 2048
 
 struct shards {
@@ -21,18 +20,6 @@ struct shards {
     int pinned_count;
 };
 
-static bool again(const struct update *update, int result)
-{
-    return result == LW_EAGAIN && !update->options.give_up();
-}
-
-static int check(const struct update *update, int result, struct error *error)
-{
-    if (result == LW_EAGAIN)
-        return error_set(error, "interrupted while waiting for the shards");
-    return result < 0 ? error_set(error, "%s", lw_error(update->worker)) : result;
-}
-
 static lw_stats stats_of(const struct update *update)
 {
     lw_stats stats = LW_STATS_INIT;
@@ -43,13 +30,7 @@ static lw_stats stats_of(const struct update *update)
 static void pin(struct update *update, void *memory)
 {
     struct shards *shards = update->shards;
-    const lw_options *job = &update->options.job;
-    struct log log = {job->log, job->log_context, (enum log_level)job->log_level};
-    struct error error;
-    size_t bytes = lw_arena_bytes(update->worker);
-    if (update->backend->pin(update->replicas[0].device, memory, bytes, &error) < 0)
-        log_warning(&log, "copies to and from the devices will be slow: %s", error.text);
-    else
+    if (update_pin(update, memory, lw_arena_bytes(update->worker)))
         shards->pinned[shards->pinned_count++] = memory;
 }
 
@@ -106,18 +87,15 @@ static int open_step(struct update *update, struct error *error)
         result = lw_set_samples(update->worker, update->samples);
     if (result == LW_OK && !update_losses_are_finite(update))
         result = lw_drop_step(update->worker);
-    return check(update, result, error);
+    return member_check(update, result, error);
 }
 
 /* The courier's errand. */
 static int push(void *context, struct bucket bucket, struct error *error)
 {
     struct update *update = context;
-    for (int i = 0; i < update->count; i++) {
-        struct event *landed = update->replicas[i].marks[bucket.first].landed;
-        if (update->backend->event_finish(landed, error) < 0)
-            return -1;
-    }
+    if (update_await_landing(update, bucket, error) < 0)
+        return -1;
     if (update->samples == 0)
         return 0;
     struct range_walk walk = {.bucket = bucket};
@@ -133,8 +111,8 @@ static int push(void *context, struct bucket bucket, struct error *error)
         int result;
         do {
             result = lw_push(update->worker, variable, update->arena_gradients + place.offset);
-        } while (again(update, result));
-        if (check(update, result, error) < 0)
+        } while (member_again(update, result));
+        if (member_check(update, result, error) < 0)
             return -1;
     }
     return 0;
@@ -168,9 +146,6 @@ static int declare(struct update *update, float *const *initial)
         if (result >= 0 && update->placement.places[i].treatment == TREAT_UNDECAYED)
             result = lw_set_group(worker, i, 1);
     }
-    const struct job_setting *settings = update->options.settings;
-    for (int i = 0; i < update->options.setting_count && result >= 0; i++)
-        result = lw_declare_setting(worker, settings[i].name, settings[i].value);
     return result;
 }
 
@@ -214,24 +189,10 @@ static int adopt_arenas(struct update *update, struct error *error)
 static int join(struct update *update, float *const *initial, const struct update *host,
                 struct error *error)
 {
-    lw_options job = update->options.job;
-    job.wait_ms = WAIT_MS;
-    if (host)
-        job.servers = lw_embedded_address(host->worker);
-    update->worker = lw_create(&job);
-    if (!update->worker)
-        return error_set(error, "out of memory");
-    int result = lw_set_trace(update->worker, update->options.trace);
-    if (result >= 0 && update->options.will_store)
-        result = lw_will_store(update->worker);
-    if (result >= 0)
-        result = declare(update, initial);
-    if (result >= 0) {
-        do {
-            result = lw_join(update->worker);
-        } while (again(update, result));
-    }
-    return check(update, result, error) < 0 ? -1 : adopt_arenas(update, error);
+    if (member_create(update, host, error) < 0 ||
+        member_check(update, declare(update, initial), error) < 0 || member_join(update, error) < 0)
+        return -1;
+    return adopt_arenas(update, error);
 }
 
 static int next_step(struct update *update, lw_token *token, struct error *error)
@@ -242,10 +203,10 @@ static int next_step(struct update *update, lw_token *token, struct error *error
     int result;
     do {
         result = lw_next_step(update->worker, token);
-    } while (again(update, result));
+    } while (member_again(update, result));
     if (result >= 0)
         keep_pinned(update);
-    return check(update, result, error);
+    return member_check(update, result, error);
 }
 
 static int pull(struct update *update, int variable, float *value, struct error *error)
@@ -253,8 +214,8 @@ static int pull(struct update *update, int variable, float *value, struct error 
     int result;
     do {
         result = lw_pull(update->worker, variable, value);
-    } while (again(update, result));
-    return check(update, result, error);
+    } while (member_again(update, result));
+    return member_check(update, result, error);
 }
 
 static int deliver(struct update *update, struct bucket bucket, struct error *error)
@@ -275,10 +236,7 @@ static int deliver(struct update *update, struct bucket bucket, struct error *er
 
 static void collected(struct update *update, struct bucket bucket)
 {
-    for (int i = 0; i < update->count; i++) {
-        struct replica *replica = &update->replicas[i];
-        update->backend->event_record(replica->marks[bucket.first].landed, replica->outbound);
-    }
+    update_mark_landing(update, bucket);
     courier_post(update->shards->courier, bucket);
 }
 
@@ -291,20 +249,13 @@ static int fetch(struct update *update, float *const *values, struct error *erro
     return 0;
 }
 
-int shards_finish(struct update *update, struct error *error)
+static int finish(struct update *update, struct error *error)
 {
     int result;
     do {
         result = lw_finish(update->worker);
-    } while (again(update, result));
-    if (check(update, result, error) < 0)
-        return result == LW_EUNSTORED ? UPDATE_UNSTORED : -1;
-    if (!stats_of(update).unstored)
-        return 0;
-    const char *kept = lw_kept(update->worker);
-    error_format(error, "the job's last checkpoint failed, and no worker saved the model%s%s",
-                 kept ? "; " : "", kept ? kept : "");
-    return UPDATE_UNSTORED;
+    } while (member_again(update, result));
+    return member_judge_finish(update, result, error);
 }
 
 static void close_shards(struct update *update)
@@ -327,5 +278,6 @@ const struct home shards_home = {
     .deliver = deliver,
     .collected = collected,
     .fetch = fetch,
+    .finish = finish,
     .close = close_shards,
 };

@@ -14,15 +14,16 @@
 #define RESIDENT_BUCKET_BYTES ((size_t)8 << 20)
 
 const char *const update_names[] = {"parameter_server", "distributed_replicated", "replicated",
-                                    NULL};
+ "distributed_all_reduce", NULL};
 
 extern const struct update_method parameter_server_method, distributed_replicated_method,
-    replicated_method;
+    replicated_method, distributed_all_reduce_method;
 
 static const struct update_method *const methods[] = {
     [UPDATE_PARAMETER_SERVER] = &parameter_server_method,
     [UPDATE_DISTRIBUTED_REPLICATED] = &distributed_replicated_method,
     [UPDATE_REPLICATED] = &replicated_method,
+    [UPDATE_DISTRIBUTED_ALL_REDUCE] = &distributed_all_reduce_method,
 };
 
 static int create_marks(struct update *update, struct replica *replica, struct error *error)
@@ -71,7 +72,7 @@ static int open_replica(struct update *update, int index, struct error *error)
 static int open_update(struct update *update, struct error *error)
 {
     const struct update_options *options = &update->options;
-    if (placement_init(&update->placement, options->graph, options->decay_all, options->resident,
+    if (placement_init(&update->placement, options->graph, options->decay_all, update->home->on_devices,
                        error) < 0)
         return -1;
     update->arrivals = calloc((size_t)update->placement.variables, sizeof *update->arrivals);
@@ -95,7 +96,9 @@ struct update *update_create(const struct update_options *options, struct error 
     update->options = *options;
     update->backend = options->devices[0]->backend;
     update->method = methods[options->kind];
-    update->home = options->resident ? &resident_home : &shards_home;
+    update->home = update->method->home;
+    if (!update->home)
+        update->home = options->resident ? &resident_home : &shards_home;
     update->count = options->device_count;
     update->token = (lw_token)LW_TOKEN_INIT;
     pthread_mutex_init(&update->deliver_lock, NULL);
@@ -303,12 +306,17 @@ lw_waits update_take_waits(struct update *update)
 
 int update_finish(struct update *update, struct error *error)
 {
-    return update->worker ? shards_finish(update, error) : 0;
+    return update->home->finish ? update->home->finish(update, error) : 0;
+}
+
+int update_leave(struct update *update, struct error *error)
+{
+    return update->home->leave ? update->home->leave(update, error) : 0;
 }
 
 const char *update_abort(struct update *update)
 {
-    if (!update->worker)
+    if (update->home->on_devices)
         return NULL;
     lw_abort(update->worker);
     return lw_kept(update->worker);

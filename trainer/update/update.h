@@ -33,7 +33,8 @@ int update_join(struct update *update, float *const *initial, const struct updat
 float *update_value(const struct update *update, int device, int variable);
 float *update_gradient(const struct update *update, int device, int variable);
 
-/* Sends what is left of this step, and gives LW_OK with the next token, or LW_DONE. */
+/* Sends what is left of this step, and gives LW_OK with the next token, or LW_DONE. A token
+ * without samples needs its learning rate, and no step on the devices. */
 int update_next_step(struct update *update, lw_token *token, struct error *error);
 
 void update_set_learning_rate(struct update *update, double rate);
@@ -67,5 +68,9 @@ lw_waits update_take_waits(struct update *update);
  * UPDATE_UNSTORED, with a sentence in `error`, if the job's last checkpoint failed. */
 int update_finish(struct update *update, struct error *error);
 
-/* Leaves without finishing. Returns lw_kept()'s sentence, or NULL if no shard keeps the values. */
+/* Leaves a job that is not done, after giving the shards whatever a later worker needs. */
+int update_leave(struct update *update, struct error *error);
+
+/* Leaves the final values to the shards, without finishing. Returns lw_kept()'s sentence, or NULL
+ * if no shard keeps them. */
 const char *update_abort(struct update *update);
