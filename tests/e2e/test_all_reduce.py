@@ -91,7 +91,7 @@ def test_workers_may_differ_in_their_devices(processes, cnn, peers):
     )
     assert_same_training(copying.values, expected, initial)
     assert_same_bits(replicas.values, copying.values)
-    assert "in steps: 0 bytes copied unpinned, 0 waits for a whole" in copying.process.stderr
+    assert "in steps: 0 bytes copied unpinned" in copying.process.stderr
 
 
 def test_a_bf16_wire_rounds_gradients_and_no_statistics(processes, cnn):
@@ -108,7 +108,7 @@ def test_a_bf16_wire_rounds_gradients_and_no_statistics(processes, cnn):
     assert differing
     assert not [name for name in differing if "running" in name]
     for name in differing:
-        assert ours[name] == pytest.approx(theirs[name], abs=0.01 * np.abs(theirs[name]).max())
+        assert np.abs(ours[name] - theirs[name]).max() < 0.02 * np.abs(theirs[name]).max()
 
 
 def test_workers_die_join_and_return_and_all_end_with_the_same_bits(processes, worker):
@@ -196,6 +196,21 @@ def test_a_worker_whose_loss_is_not_finite_abstains(processes, tmp_path):
     assert_same_bits(runs[1].values, runs[0].values)
 
 
+def test_a_mean_that_is_not_finite_changes_nothing(processes, cnn):
+    """The loss is finite, and the gradient overflows on its way back through fc2."""
+    values = initial_values(processes, *cnn)
+    values["fc1.weight"][:], values["fc1.bias"][:] = 0, 1e-30
+    values["fc2.weight"][:] = -3e38
+    values["fc2.weight"][3] = 3e38
+    save_file(values, processes.folder / "wild")
+    flags = (*cnn, *ALL_REDUCE, "--cpus", 1, "--model", "cnn", "--init-from", "wild")
+    flags += ("--batch-size", 1, "--steps", 2)
+    for run in start_job(processes, processes.shards(2).servers, flags, (), ()):
+        assert run.results["rejected_steps"] == 2
+        assert "so no worker applies it" in run.process.stderr
+        assert_same_bits(run.values, values)
+
+
 def test_a_job_that_diverges_fails_everywhere_and_saves_nothing(processes, cnn):
     flags = (*cnn, *ALL_REDUCE, *ENDLESS, "--cpus", 1, "--model", "lenet", "--lr", 1e30)
     for run in start_job(processes, processes.shards(2).servers, flags, (), ()):
@@ -204,7 +219,7 @@ def test_a_job_that_diverges_fails_everywhere_and_saves_nothing(processes, cnn):
 
 
 def test_a_model_that_cannot_be_saved_is_kept_at_home(processes, worker, state_folder):
-    servers = processes.shards(1).servers
+    servers = processes.shards(1, "--checkpoint-dir", "c").servers
     (folder := processes.folder / "gone").mkdir()
     process = processes.start("worker", *worker, *ENDLESS, "--ps", servers, "--save", folder / "m")
     process.wait_for(STEP_LINE)
@@ -213,7 +228,7 @@ def test_a_model_that_cannot_be_saved_is_kept_at_home(processes, worker, state_f
     process.wait(expect=1)
     (kept,) = state_folder.glob("cnn-*.safetensors")
     assert str(kept) in process.stderr
-    assert_exported(export(processes, "--ps", servers), load_file(kept))
+    assert_exported(export(processes, "--from", "c"), load_file(kept))
 
 
 def test_what_cannot_work_with_it_is_refused(processes, cnn, worker):

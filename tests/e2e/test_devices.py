@@ -125,6 +125,7 @@ def test_the_optimizer_on_a_device_matches_that_of_the_shards(processes, tmp_pat
         ("", "1", "replicated, no shard"),
         ("", "0", "parameter_server, an embedded shard"),
         ("--ps", "1", "distributed_replicated, 1 shard"),
+        (f"{ALL_REDUCE} --ps", "1", "distributed_all_reduce, 1 shard"),
         ("--gpu-ids 2,2 --ps", "0", "parameter_server, 1 shard"),
     ],
 )

@@ -213,12 +213,13 @@ static void check_clashes(const struct options *o, const struct command *command
          "--variable-update replicated uses no shards; with --ps, use distributed_replicated"},
         {o->update == UPDATE_REPLICATED && async,
          "--variable-update replicated is always sync; for async, use parameter_server"},
-        {all_reduces && async,
-         "--variable-update distributed_all_reduce is always sync; for async, use parameter_server"},
-        {all_reduces && o->aggregate,
-         "--variable-update distributed_all_reduce has no backup workers; drop --aggregate, or use parameter_server"},
+        {all_reduces && async, "--variable-update distributed_all_reduce is always sync; for "
+                               "async, use parameter_server"},
+        {all_reduces && o->aggregate, "--variable-update distributed_all_reduce has no backup "
+                                      "workers; drop --aggregate, or use parameter_server"},
         {all_reduces && o->evaluate_only && o->servers,
-         "--eval cannot follow a job whose workers hold the values (distributed_all_reduce); get them with psctl export FILE, and run --eval --init-from FILE"},
+         "--eval cannot follow a job whose workers hold the values (distributed_all_reduce); get "
+         "them with psctl export FILE, and run --eval --init-from FILE"},
         {o->parameter_device == PARAMETERS_ON_GPU && o->cpus,
          "--local-parameter-device gpu needs GPUs, not --cpus"},
         {o->optimizer == CHOICE_NESTEROV && o->momentum == 0,

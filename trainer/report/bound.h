@@ -30,7 +30,7 @@ struct time_spent {
 struct setting {
     bool on_cpu, emulated, evaluates_only;
     bool embedded, over_tcp, bf16_wire, async;
-    bool all_reduces; /* so that no step can go on without the slowest */
+    bool all_reduces;           /* so that no step can go on without the slowest */
     struct shell_word job_flag; /* for psctl */
 };
 

@@ -177,7 +177,8 @@ static int end_step(struct update *update, struct error *error)
         return 0;
     }
     struct log log = update_log(update);
-    log_warning(&log, "the mean gradient of step %" PRId64 " is not finite, so no worker applies it",
+    log_warning(&log,
+                "the mean gradient of step %" PRId64 " is not finite, so no worker applies it",
                 update->token.step);
     return member_check(update, lw_drop_step(update->worker), error);
 }

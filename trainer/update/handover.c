@@ -129,10 +129,11 @@ static int check_rest(const struct update *update, const struct rest *rest, stru
     for (size_t i = 0; i < COUNT_OF(term_names); i++) {
         int most = sizeof ours.texts[i];
         if (strncmp(ours.texts[i], rest->terms.texts[i], (size_t)most) != 0)
-            return error_set(error,
-                             "this worker differs from the job: %s is '%s' here and '%.*s' there. "
-                             "Match that job, name another with --job, or discard it with --restart",
-                             term_names[i], ours.texts[i], most, rest->terms.texts[i]);
+            return error_set(
+                error,
+                "this worker differs from the job: %s is '%s' here and '%.*s' there. "
+                "Match that job, name another with --job, or discard it with --restart",
+                term_names[i], ours.texts[i], most, rest->terms.texts[i]);
     }
     return 0;
 }
@@ -151,9 +152,8 @@ static int adopt(struct update *update, const struct image *image, struct error 
 
 static int damaged(const char *name, struct error *error)
 {
-    return error_set(error,
-                     "the job's checkpoint lacks all or part of %s; start again with --restart",
-                     name);
+    return error_set(
+        error, "the job's checkpoint lacks all or part of %s; start again with --restart", name);
 }
 
 static int read_checkpoint(struct update *update, struct image *image, struct error *error)
@@ -161,7 +161,7 @@ static int read_checkpoint(struct update *update, struct image *image, struct er
     lw_worker *worker = update->worker;
     int64_t rest_bytes = lw_load(worker, LW_REST, NULL);
     if (rest_bytes < 0)
-        return member_check(update, (int)rest_bytes, error);
+        return error_set(error, "%s", lw_error(worker));
     size_t spare_bytes = max_u64((uint64_t)rest_bytes, image->rest_bytes) - image->rest_bytes;
     if (allocate_image(update, image, spare_bytes, error) < 0)
         return -1;
@@ -223,7 +223,8 @@ static int share(struct update *update, const lw_token *token, struct error *err
 static int upload(struct update *update, const struct image *image, bool patient,
                   struct error *error)
 {
-    const float **values = (const float **)calloc((size_t)update->placement.variables, sizeof *values);
+    const float **values =
+        (const float **)calloc((size_t)update->placement.variables, sizeof *values);
     if (!values)
         return error_set(error, "out of memory");
     for (int i = 0; i < update->placement.variables; i++)

@@ -14,7 +14,7 @@
 #define RESIDENT_BUCKET_BYTES ((size_t)8 << 20)
 
 const char *const update_names[] = {"parameter_server", "distributed_replicated", "replicated",
- "distributed_all_reduce", NULL};
+                                    "distributed_all_reduce", NULL};
 
 extern const struct update_method parameter_server_method, distributed_replicated_method,
     replicated_method, distributed_all_reduce_method;
@@ -72,8 +72,8 @@ static int open_replica(struct update *update, int index, struct error *error)
 static int open_update(struct update *update, struct error *error)
 {
     const struct update_options *options = &update->options;
-    if (placement_init(&update->placement, options->graph, options->decay_all, update->home->on_devices,
-                       error) < 0)
+    if (placement_init(&update->placement, options->graph, options->decay_all,
+                       update->home->on_devices, error) < 0)
         return -1;
     update->arrivals = calloc((size_t)update->placement.variables, sizeof *update->arrivals);
     update->held = calloc((size_t)update->placement.variables, sizeof *update->held);
