@@ -178,6 +178,17 @@ def test_all_workers_stop_and_resume(processes, worker):
     assert (runs[0].values["fc1.weight"] == left["fc1.weight"]).all()
 
 
+def test_a_signal_ends_a_wait_for_a_worker_that_hangs(processes, worker):
+    """The one that leaves has calls under way."""
+    servers = processes.shards(2).servers
+    leaves, hangs = start_job(processes, servers, (*worker, *ENDLESS), (), ())
+    await_steps(leaves.process)
+    hangs.process.freeze()
+    leaves.process.stop()
+    hangs.process.thaw()
+    await_steps(hangs.process)
+
+
 def test_a_worker_whose_loss_is_not_finite_abstains(processes, tmp_path):
     """The weights call everything class 0, and give the one image of class 1 an infinite loss."""
     labels = small_fashion(tmp_path, train=20, classes=3) / "train-labels-idx1-ubyte"

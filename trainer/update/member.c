@@ -41,8 +41,8 @@ static int explain_other_home(const struct update *update, struct error *error)
         return error_set(error, "--eval cannot follow this job, since its workers hold the values "
                                 "(distributed_all_reduce); get them with psctl export FILE, and "
                                 "run --eval --init-from FILE");
-    return error_wrap(error, "%s --variable-update distributed_all_reduce to join this job",
-                      update->home->on_devices ? "drop" : "add");
+    return error_set(error, "%s. To match it, %s --variable-update distributed_all_reduce",
+                     error->text, update->home->on_devices ? "drop" : "add");
 }
 
 int member_join(struct update *update, struct error *error)
