@@ -206,7 +206,7 @@ class Net(nn.Module):
         )
 
     def forward(self, words, rare=True):
-        x = self.norm(self.body(self.words(words)))
+        x = self.norm(self.body(self.words(words.to(self.head.weight.device))))
         return self.head(self.rare(x) if rare else x).square().mean()
 
 
@@ -265,3 +265,19 @@ def test_ddp_and_fsdp_end_with_gloos_weights(processes):
     torch_ranks.start(processes, train_both_ways, 3, imports=["torch.distributed.fsdp"]).wait(
         timeout_s=200
     )
+
+
+def on_one_gpu(rank):
+    """Both ranks share it, which NCCL would refuse."""
+    dist.init_process_group("psd")
+    groups = both_groups([0, 1])
+    torch.manual_seed(0)
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(Net()).cuda()
+    ours, theirs = (train_with_ddp(copy.deepcopy(model), group, rank) for group in groups)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_ddp_with_sync_batch_norm_on_a_gpu(processes):
+    torch_ranks.start(processes, on_one_gpu, 2).wait()
