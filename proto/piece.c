@@ -2,11 +2,12 @@
 
 #include <string.h>
 
-void piece_announce(const struct tensors *tensors, struct point point, struct channel *channel)
+void piece_announce(const struct tensors *tensors, struct point point, bool parting, struct channel *channel)
 {
     Pb__Point where = point_message(point);
     Pb__Contents contents = PB__CONTENTS__INIT;
     contents.point = &where;
+    contents.parting = parting;
     contents.chunks = tensors->chunk_count;
     channel_send_copy(channel, &contents.base, tensors->job.bytes, tensors->job.size);
 }

@@ -22,6 +22,8 @@ struct part {
     bool ended;            /* its job ended there */
     bool initial;          /* written as its job began, and worth nothing to another */
     uint64_t model;        /* spec_fingerprint(), in a shard's list of its files */
+    uint64_t upload;       /* that it is of, or 0 for any */
+    bool unfiled;          /* that is only in memory */
 };
 
 /* The point at which every shard is to copy itself. */
@@ -57,7 +59,7 @@ static inline struct part part_from(const Pb__Part *part)
     if (!part || part->index >= part->count || part->count > MAX_SHARDS)
         return (struct part){0};
     return (struct part){point_from(part->point), part->index, part->count, part->last, part->ended,
-                         part->initial,           part->model};
+                         part->initial,           part->model, part->upload, part->unfiled};
 }
 
 /* `point` is where the message keeps its point. */
@@ -72,6 +74,8 @@ static inline Pb__Part part_message(struct part part, Pb__Point *point)
     message.ended = part.ended;
     message.initial = part.initial;
     message.model = part.model;
+    message.upload = part.upload;
+    message.unfiled = part.unfiled;
     return message;
 }
 
@@ -131,5 +135,5 @@ static inline bool part_serves(struct part file, struct part wanted)
 {
     if (file.last && file.point.step < wanted.point.step)
         file.point.step = wanted.point.step;
-    return part_equal(file, wanted);
+    return part_equal(file, wanted) && (!file.upload || !wanted.upload || file.upload == wanted.upload);
 }

@@ -155,6 +155,7 @@ void shard_set_send_stored(const struct shard_set *set, struct point end)
 static void hear_saved(struct shard_set *set, struct remote *from, const Pb__Saved *saved)
 {
     from->saved = barrier_from(saved->barrier);
+    from->saved_upload = saved->upload;
     error_format(&from->failure, "%s", saved->failure);
     Pb__Settled settled = PB__SETTLED__INIT;
     settled.barrier = saved->barrier;
@@ -164,7 +165,9 @@ static void hear_saved(struct shard_set *set, struct remote *from, const Pb__Sav
         if (remote->saved.serial != from->saved.serial ||
             !point_equal(remote->saved.point, from->saved.point))
             return;
-        settled.failed |= remote->failure.text[0] != '\0';
+        if (remote->saved_upload && saved->upload && remote->saved_upload != saved->upload)
+            error_format(&from->failure, "two workers uploaded that step, and neither to all shards");
+        settled.failed |= from->failure.text[0] || remote->failure.text[0] != '\0';
         settled.whole &= !settled.failed && remote->saved.persist == from->saved.persist;
     }
     set->settled_serial = from->saved.serial;

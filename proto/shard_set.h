@@ -22,6 +22,7 @@ struct remote {
 
     struct barrier saved; /* the last that it carried out, */
     struct error failure; /* with this, unless it is empty */
+    uint64_t saved_upload;
 };
 
 struct shard_set {

@@ -516,6 +516,7 @@ void calls_describe(const struct calls *calls, Pb__Heartbeat *heartbeat, struct 
     heartbeat->in_call = call != NULL;
     heartbeat->blocked = call && call->id == calls->blocking_id;
     heartbeat->stalled_ms = calls->stalled_ms;
+    heartbeat->departures = calls->departure_count;
 }
 
 static void forget_all(struct calls *calls)

@@ -32,10 +32,18 @@ static void fail(void *owner, int code, const char *reason)
     membership_fail(events->member, code, reason);
 }
 
-static void miss_end(struct events *events, struct point end)
+static void miss_end(struct events *events, struct point end, bool filed)
 {
-    leaving_miss_end(events->leaving, end);
+    leaving_miss_end(events->leaving, end, filed);
     end_membership(events, PHASE_CLOSED, true);
+}
+
+/* The others may yet make a step, so the point is that of no generation. */
+static void miss_stop(struct events *events)
+{
+    struct point point = events->member->point;
+    point.generation = UINT64_MAX;
+    miss_end(events, point, false);
 }
 
 static void start_over(void *owner, const struct control *lost, const char *reason)
@@ -48,8 +56,10 @@ static void start_over(void *owner, const struct control *lost, const char *reas
         struct error text;
         calls_describe_loss(events->calls, &lost->remote, reason, &text);
         fail(events, LW_ECALL, text.text);
-    } else if (events->leaving->ended || events->leaving->stopping) {
-        miss_end(events, events->leaving->ended ? events->requests->last : member->point);
+    } else if (events->leaving->ended) {
+        miss_end(events, events->requests->last, false);
+    } else if (events->leaving->stopping) {
+        miss_stop(events);
     } else {
         log_line(member->config->log, member->phase >= PHASE_LOADING ? LOG_WARNING : LOG_DEBUG,
                  "lost shard %u at %s: %s%s", lost->remote.index, lost->remote.address.text, reason,
@@ -68,7 +78,7 @@ static void hear_heartbeat(struct events *events, const struct control *from,
         events->steps->caller != CALLER_LEAVING)
         start_over(events, from, "psctl has stopped the job");
     else if (heartbeat->stopping && member->joined && member->phase < PHASE_RUNNING)
-        miss_end(events, member->point);
+        miss_stop(events);
     else if (heartbeat->stopping)
         leaving_hear_stop(events->leaving);
     if (member->config->observer && from->remote.index == 0 && !events->leaving->ended &&
@@ -89,7 +99,10 @@ static int hear_end(struct events *events, const struct control *from, const str
         return error_set(error, "it told of the end of another job");
     if (frame->type == MESSAGE_LAST) {
         causes_note_queue(events->requests->causes, last->delays);
-        requests_note_last(events->requests, end, last->store);
+        if (last->lost && spec_is_held(events->member->config->spec))
+            holding_rewind(events->holding, 0);
+        else
+            requests_note_last(events->requests, end, last->store);
         return 0;
     }
     leaving_hear_end(events->leaving, end);
@@ -184,7 +197,7 @@ static uint64_t join(struct events *events)
         membership_enter(events->member, PHASE_CONNECTING);
     int result = joining_advance(joining, events->now_ms);
     if (result == LW_DONE)
-        miss_end(events, joining->plan.point);
+        miss_end(events, joining->plan.point, joining->plan.stored);
     else if (result < 0)
         fail(events, result, joining->plan.reason.text);
     return events->member->phase == PHASE_PAUSED ? joining->resume_ms : UINT64_MAX;

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#define LAST_BALLOT_STEP (INT64_MAX / MAX_WORKERS - 1)
+#define LAST_BALLOT_STEP (INT64_MAX / MAX_WORKERS / 2 - 1)
 
 struct point holding_point(const struct holding *holding)
 {
@@ -16,7 +16,7 @@ static bool has_fetched(const struct holding *holding)
            holding->fetched.point.step > holding->step;
 }
 
-uint64_t holding_newest_step(const struct holding *holding)
+static uint64_t newest_step(const struct holding *holding)
 {
     return has_fetched(holding) ? holding->fetched.point.step : holding->step;
 }
@@ -30,6 +30,12 @@ void holding_keep_fetched(struct holding *holding, struct point point)
     holding->fetched.point = point;
 }
 
+void holding_confirm(struct holding *holding, uint64_t stamp, uint64_t generation)
+{
+    holding->stamp = stamp;
+    holding->generation = generation;
+}
+
 void holding_forget(struct holding *holding)
 {
     holding->now = (struct term){0};
@@ -37,7 +43,7 @@ void holding_forget(struct holding *holding)
 
 /* ---- Steps */
 
-static int rewind_to(struct holding *holding, uint64_t step)
+int holding_rewind(struct holding *holding, uint64_t step)
 {
     holding->rewound_stamp = holding->member->stamp;
     holding->wanted_step = step;
@@ -48,7 +54,7 @@ static int rewind_to(struct holding *holding, uint64_t step)
 void holding_begin_step(struct holding *holding)
 {
     const Pb__Token *token = &holding->requests->token;
-    uint64_t step = min_u64(holding_newest_step(holding), LAST_BALLOT_STEP);
+    uint64_t step = min_u64(newest_step(holding), LAST_BALLOT_STEP);
     struct order order = {CALL_ALL_REDUCE,
                           .type = ELEMENT_I64,
                           .reduction = REDUCE_MAX,
@@ -57,7 +63,7 @@ void holding_begin_step(struct holding *holding)
                           .count = 1};
     struct error ignored;
     calls_begin_step(holding->calls);
-    holding->now.ballot = (int64_t)(step * MAX_WORKERS + (MAX_WORKERS - 1 - token->rank));
+    holding->now.ballot = (int64_t)((2 * step + holding->now.has_served) * MAX_WORKERS + (MAX_WORKERS - 1 - token->rank));
     holding->now.election = token->newcomers ? calls_begin(holding->calls, &order, &ignored) : 0;
 }
 
@@ -71,14 +77,16 @@ int holding_elect(struct holding *holding)
     if (result == CLIENT_WAIT)
         return result;
     now->election = 0;
-    uint64_t step = (uint64_t)now->ballot / MAX_WORKERS;
+    uint64_t step = (uint64_t)now->ballot / MAX_WORKERS / 2;
     uint32_t winner = MAX_WORKERS - 1 - (uint32_t)((uint64_t)now->ballot % MAX_WORKERS);
     if (result < 0 || step != token->step || winner >= token->world)
-        return rewind_to(holding, step);
+        return holding_rewind(holding, step);
     holding->donor = token->newcomers && token->world > 1 ? (int)winner : -1;
     holding->needs_state = winner != token->rank && !now->has_served;
     holding->restores = winner == token->rank && has_fetched(holding);
     now->has_served = true;
+    if (!holding->needs_state && !holding->restores)
+        holding_confirm(holding, holding->member->stamp, holding->member->point.generation);
     calls_need_roots(holding->calls, holding->donor >= 0);
     return LW_OK;
 }
@@ -88,7 +96,7 @@ int holding_end_step(struct holding *holding, struct error *error)
     const Pb__Token *token = &holding->requests->token;
     if (holding->calls->spoilt) {
         if (holding->member->phase == PHASE_RUNNING)
-            rewind_to(holding, token->step);
+            holding_rewind(holding, token->step);
     } else if (holding->needs_state || holding->restores) {
         error_format(error,
                      "this worker has not taken over the job's state; call lw_hold when it has");
@@ -102,9 +110,16 @@ int holding_end_step(struct holding *holding, struct error *error)
     return LW_OK;
 }
 
+/* Another generation may have made the same steps again, with other gradients. */
+bool holding_has_end(const struct holding *holding, struct point end)
+{
+    return newest_step(holding) == end.step &&
+           (has_fetched(holding) || holding->generation == end.generation);
+}
+
 bool holding_conclude(struct holding *holding)
 {
-    bool has_last = holding_newest_step(holding) == holding->requests->last.step;
+    bool has_last = holding_has_end(holding, holding->requests->last);
     holding->donor = -1;
     holding->needs_state = false;
     holding->restores = has_last && has_fetched(holding);
@@ -146,6 +161,7 @@ int holding_take(struct holding *holding, struct error *error)
     holding->step = holding->restores ? holding->fetched.point.step : token->step;
     holding->position = holding->restores ? holding->fetched.point.position : token->position;
     holding->needs_state = holding->restores = false;
+    holding_confirm(holding, holding->member->stamp, holding->member->point.generation);
     stored_parts_free(&holding->fetched);
     return LW_OK;
 }

@@ -1,8 +1,9 @@
 /* Where the workers hold a job's variables: of which step this one holds them, and who gives them
  * to a newcomer. Nothing here touches a channel.
  *
- * A step with newcomers begins with an election, an all-reduce whose winner is the oldest of those
- * with the newest state. If that is not the state which the step starts from, all leave, and the
+ * A step with newcomers begins with an election, an all-reduce whose winner has the newest state.
+ * Of those it is one that has served, since a newcomer's may be of an abandoned history, and of those
+ * the oldest. If that is not the state which the step starts from, all leave, and the
  * job is reset to it. */
 #pragma once
 
@@ -17,6 +18,7 @@ struct holding {
     struct seeds *seeds;
 
     uint64_t step, position;     /* that the caller's state starts. Its initial one starts step 0 */
+    uint64_t stamp, generation;  /* whose state of that step it is known to be */
     struct stored_parts fetched; /* of a checkpoint that is newer than that, or empty */
     uint64_t rewound_stamp, wanted_step; /* of the last generation that it left for a reset */
 
@@ -40,8 +42,17 @@ int holding_elect(struct holding *holding);
 /* LW_EORDER if the caller has not taken over the state that it was to. */
 int holding_end_step(struct holding *holding, struct error *error);
 
-/* For LW_DONE. Returns whether the caller holds, or can load, the final state. */
+/* Whether the caller holds, or can load, the state with which the job ended there. */
+bool holding_has_end(const struct holding *holding, struct point end);
+
+/* For LW_DONE. Returns the same. */
 bool holding_conclude(struct holding *holding);
+
+/* The caller's state is the one that this generation has at its step. */
+void holding_confirm(struct holding *holding, uint64_t stamp, uint64_t generation);
+
+/* Leaves the generation, for a reset to the newest state. `step` is the best that is known of. */
+int holding_rewind(struct holding *holding, uint64_t step);
 
 /* lw_load() and lw_hold(). */
 int64_t holding_load(const struct holding *holding, int64_t variable, void *to,
@@ -49,9 +60,6 @@ int64_t holding_load(const struct holding *holding, int64_t variable, void *to,
 int holding_take(struct holding *holding, struct error *error);
 
 struct point holding_point(const struct holding *holding);
-
-/* The newest step whose state it has, in the caller's hands or fetched. */
-uint64_t holding_newest_step(const struct holding *holding);
 
 /* Keeps the checkpoint that the seeds have fetched, if any. */
 void holding_keep_fetched(struct holding *holding, struct point point);

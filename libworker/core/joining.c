@@ -102,8 +102,11 @@ static void attach(struct joining *joining, uint32_t index)
 
 static int begin_attaching(struct joining *joining)
 {
+    const struct plan *plan = &joining->plan;
     if (spec_is_held(joining->config->spec))
-        holding_keep_fetched(joining->holding, joining->plan.restored);
+        holding_keep_fetched(joining->holding, plan->restored);
+    if (plan->verdict == PLAN_RESET && !plan->restored.job)
+        holding_confirm(joining->holding, joining->stamp, plan->point.generation);
     seeds_forget(joining->seeds);
     attach(joining, 0);
     return enter(joining, PHASE_ATTACHING);
@@ -193,7 +196,7 @@ static int reset(struct joining *joining)
     Pb__Point point = point_message(plan->point), restored = point_message(plan->restored);
     Pb__Reset message = PB__RESET__INIT;
     message.point = &point;
-    message.restored = &restored;
+    message.restored = plan->unfiled ? NULL : &restored;
     message.stamp = joining->stamp = random_next(&joining->random) | 1;
     message.discard = plan->discard;
     for (uint32_t i = 0; i < shard_count(joining); i++) {
@@ -212,6 +215,7 @@ static int carry_out(struct joining *joining)
 {
     struct plan *plan = &joining->plan;
     struct part part = part_at(plan->restored, joining->seeds->fetched.count, plan->foreign_parts);
+    part.upload = plan->upload;
     if (part.index == part.count)
         return plan->verdict == PLAN_RESET ? reset(joining) : begin_attaching(joining);
     size_t size = 0;

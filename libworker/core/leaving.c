@@ -41,10 +41,10 @@ void leaving_hear_end(struct leaving *leaving, struct point end)
     tell_end(leaving);
 }
 
-void leaving_miss_end(struct leaving *leaving, struct point end)
+void leaving_miss_end(struct leaving *leaving, struct point end, bool filed)
 {
     bool holds_end = spec_is_held(leaving->config->spec) &&
-                     holding_newest_step(leaving->steps->holding) == end.step;
+                     holding_has_end(leaving->steps->holding, end);
     if (leaving->steps->caller != CALLER_LEAVING && !holds_end)
         log_warning(leaving->config->log,
                     "the job ended at step %" PRIu64 " while this worker was away, so its values "
@@ -52,6 +52,7 @@ void leaving_miss_end(struct leaving *leaving, struct point end)
                     end.step);
     requests_note_last(leaving->requests, end, false);
     leaving->ended = true;
+    leaving->missed_file = holds_end && !filed;
 }
 
 void leaving_hear_left(struct leaving *leaving, struct control *from, const Pb__Left *left)
@@ -73,7 +74,7 @@ void leaving_begin_upload(struct leaving *leaving, struct upload *upload)
         upload_free(upload);
         return;
     }
-    uploader_begin(leaving->uploader, upload, holding_point(leaving->steps->holding));
+    uploader_begin(leaving->uploader, upload, holding_point(leaving->steps->holding), leaving->parting == PARTING_ASKED);
     if (leaving->parting == PARTING_ASKED)
         leaving->parting = PARTING_UPLOADS;
 }
@@ -102,7 +103,8 @@ static void send_leave(struct leaving *leaving)
     leave.horizon = now->named.step;
     leave.position = now->named.position;
     Pb__Point state = point_message(holding_point(leaving->steps->holding));
-    if (spec_is_held(leaving->config->spec) && !leaving->steps->hurried)
+    if (spec_is_held(leaving->config->spec) && !leaving->steps->hurried &&
+ leaving->steps->holding->stamp == leaving->member->stamp)
         leave.state = &state;
     controls_ask_slices(controls); /* for the last time; the answer comes before Left */
     for (uint32_t i = 0; i < controls->shards.count; i++)

@@ -24,6 +24,7 @@ struct leaving {
         PARTING_UPLOADS,
         PARTING_UPLOADED,
     } parting;
+    bool missed_file;  /* it holds the final state, and knows of no checkpoint of that */
     bool released;     /* by shard 0 */
     uint64_t close_ms; /* of a hurried leave, or 0 */
 };
@@ -37,8 +38,8 @@ void leaving_hear_left(struct leaving *leaving, struct control *from, const Pb__
 /* Takes the upload, which is of the state that the caller holds. */
 void leaving_begin_upload(struct leaving *leaving, struct upload *upload);
 
-/* The job has ended without this worker. */
-void leaving_miss_end(struct leaving *leaving, struct point end);
+/* The job has ended without this worker. `filed`: its last checkpoint is known to be whole. */
+void leaving_miss_end(struct leaving *leaving, struct point end, bool filed);
 
 /* Returns when it is due again, or 0 if the connections are to be closed now. */
 uint64_t leaving_advance(struct leaving *leaving, uint64_t now_ms);

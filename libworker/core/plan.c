@@ -138,6 +138,20 @@ static bool is_known_stored(const struct survey *survey, struct point end)
     return filed;
 }
 
+/* Whether files hold all parts of that checkpoint. */
+static bool is_filed(const struct survey *survey, struct part part)
+{
+    bool found = true;
+    for (part.index = 0; found && part.index < part.count; part.index++) {
+        found = false;
+        for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
+            for (size_t i = 0; i < view->part_count; i++)
+                found |= !view->parts[i].unfiled && part_serves(view->parts[i], part);
+        }
+    }
+    return found;
+}
+
 static bool await_ended_job(struct survey *survey)
 {
     const struct view *keeper = NULL;
@@ -167,6 +181,10 @@ static bool settle_ends(struct survey *survey)
             return decide(survey, PLAN_END, *end);
     }
     const struct point *end = find_end(survey, survey->planner->mine);
+    for (size_t i = 0; end && i < survey->views->part_count; i++) {
+        struct part part = survey->views->parts[i];
+        survey->plan->stored |= point_equal(part.point, *end) && is_filed(survey, part);
+    }
     return end ? decide(survey, PLAN_DONE, *end) : await_ended_job(survey);
 }
 
@@ -434,6 +452,14 @@ static bool start_afresh(struct survey *survey)
     return reset_all(survey, PB__SOURCE__SEED, (struct point){.job = survey->planner->fresh_job});
 }
 
+static void fetch_to_hold(struct survey *survey, struct part part)
+{
+    survey->plan->restored = part.point;
+    survey->plan->foreign_parts = part.count;
+    survey->plan->upload = part.upload;
+    survey->plan->unfiled = !is_filed(survey, part);
+}
+
 /* Where the workers hold the variables, the job goes on from this one's, or from a newer
  * checkpoint. A worker that comes later with a newer state still takes the job there. */
 static bool resume_held(struct survey *survey, uint64_t job, const struct part *part)
@@ -442,8 +468,8 @@ static bool resume_held(struct survey *survey, uint64_t job, const struct part *
     struct plan *plan = survey->plan;
     struct point point = planner->mine.job == job ? planner->mine : (struct point){.job = job};
     if (part && part->point.step > point.step) {
-        point = plan->restored = part->point;
-        plan->foreign_parts = part->count;
+        point = part->point;
+        fetch_to_hold(survey, *part);
     }
     const struct view *first = survey->views;
     uint64_t reached = first->point.job == job ? first->point.step : 0;
@@ -461,10 +487,8 @@ static bool attach(struct survey *survey)
     struct point point = survey->holder->point;
     const struct part *part = newest_part(survey, point.job, true, &view);
     if (spec_is_held(&survey->plan->spec) && part && part->point.step == point.step &&
-        point.step > survey->planner->mine.step) {
-        survey->plan->restored = part->point;
-        survey->plan->foreign_parts = part->count;
-    }
+        point.step > survey->planner->mine.step)
+        fetch_to_hold(survey, *part);
     return decide(survey, PLAN_ATTACH, point);
 }
 

@@ -61,9 +61,11 @@ struct plan {
     Pb__Job spec; /* the planner's, with the terms that the job is to have */
     struct point restored;
     uint32_t foreign_parts; /* not 0: the lead reads that checkpoint's files, to deal or to hold */
+    uint64_t upload;        /* that they are of, */
+    bool unfiled;           /* some of it only in a shard's memory */
     uint64_t lost_steps;    /* whose state nobody holds any more */
     bool discard, state_lost, suspects_list;
-    bool stored;      /* PLAN_END: and that they need not keep its values */
+    bool stored;      /* PLAN_END: and that they need not keep its values. PLAN_DONE: in files */
     bool could_go_on; /* a worker with newer values than this one's would not have to roll back */
     struct part passed_over; /* a checkpoint of this model that a new job does not resume from */
     struct error reason;

@@ -58,7 +58,7 @@ void results_describe_kept(const struct leaving *leaving, struct error *text)
 static int judge_parting(const struct leaving *leaving, bool *unstored, struct error *error)
 {
     const char *failure = leaving->uploader->failure.text;
-    if (!leaving->controls->shards.listed[0]->named || leaving->ended || leaving->released)
+    if (!leaving->controls->shards.listed[0]->named || (leaving->ended && !leaving->missed_file) || leaving->released)
         return LW_OK;
     error_format(error, "the shards lack the job's last state (%s), so save it from this worker",
                  *failure ? failure : "they were lost");

@@ -78,8 +78,9 @@ void upload_free(struct upload *upload)
     free(upload);
 }
 
-void uploader_begin(struct uploader *uploader, struct upload *upload, struct point point)
+void uploader_begin(struct uploader *uploader, struct upload *upload, struct point point, bool parting)
 {
+    upload->parting = parting;
     upload->point = point;
     uploader->current = upload;
     uploader->failure.text[0] = '\0';
@@ -112,7 +113,7 @@ void uploader_send(struct uploader *uploader, const struct remote *shard)
     if (!part || part->sent > part->tensors->chunk_count)
         return;
     if (part->sent++ == 0)
-        piece_announce(part->tensors, uploader->current->point, shard->channel);
+        piece_announce(part->tensors, uploader->current->point, uploader->current->parting, shard->channel);
     else
         piece_send(part->tensors, part->sent - 2, 1, shard->channel, &part->gather);
 }

@@ -45,11 +45,7 @@ static bool needs_file(const struct barriers *barriers, struct barrier barrier)
     bool stored = barrier.serial == FINAL_SERIAL && restored.job && restored.step > 0 &&
                   barrier.point.step == restored.step &&
                   barrier.point.position == restored.position;
-    const Pb__Job *spec = barriers->generation->live->job.spec;
-    if (spec_is_held(spec)) /* it may have been restored from an upload in memory */
-        stored &= barriers->files->catalog.count > 0 &&
-                  barriers->files->catalog.parts->point.step >= restored.step;
-    return barrier.persist && !stored && spec->n_variables > 0;
+    return barrier.persist && !stored && barriers->generation->live->job.spec->n_variables > 0;
 }
 
 void barriers_send_saved(struct barriers *barriers, struct session *session)
@@ -61,6 +57,7 @@ void barriers_send_saved(struct barriers *barriers, struct session *session)
     Pb__Saved saved = PB__SAVED__INIT;
     saved.barrier = barrier_message(newest->barrier, &room);
     saved.failure = newest->failure.text;
+    saved.upload = newest->upload;
     session_send(session, &saved.base);
 }
 
@@ -72,7 +69,7 @@ static void finish(struct barriers *barriers, struct barrier barrier, const char
         barriers->checkpoints += !*failure;
         barriers->failed_checkpoints += *failure != '\0';
         barriers->tried_since_mark |=
-            barrier.serial > barriers->marked_serial || barrier.serial == FINAL_SERIAL;
+            (barrier.serial > barriers->marked_serial && !newest->unserved) || barrier.serial == FINAL_SERIAL;
     }
     if (barrier.persist && *failure)
         log_error(barriers->env->log,
@@ -114,7 +111,7 @@ static void look_for_upload(struct barriers *barriers)
     struct barrier barrier = barriers->newest.barrier;
     const struct uploads *uploads = barriers->fetches->uploads;
     bool refused = uploads->refused_step == barrier.point.step + 1;
-    bool awaited = roster_find(barriers->roster, barrier.uploader);
+    bool awaited = barrier.uploader && sessions_have_worker(barriers->sessions, barrier.uploader);
     /* One from before a recovery may be missing on other shards, which then need a new one. */
     bool there = uploads_have(uploads, barrier.point) &&
                  (!awaited || uploads_part(uploads).point.generation == barrier.point.generation);
@@ -129,9 +126,11 @@ static void look_for_upload(struct barriers *barriers)
         snapshot = snapshot_upon(uploads->kept, uploads_part(uploads));
     if (snapshot) {
         snapshot->barrier = barrier;
+        barriers->newest.upload = needs_file(barriers, barrier) ? uploads_part(uploads).upload : 0;
         use_snapshot(barriers, snapshot, false);
         return;
     }
+    barriers->newest.unserved = !refused;
     const char *failure = refused ? uploads->refusal.text
                                   : "the workers hold the job's values, and none has uploaded them";
     fetches_answer(barriers->fetches, NULL, failure);
@@ -155,7 +154,8 @@ void barriers_begin(struct barriers *barriers, struct barrier barrier)
     unsigned arrays = needs_file(barriers, barrier) ? MAX_TENSOR_ARRAYS : fetched;
     barriers->newest.barrier = barrier;
     barriers->newest.open = true;
-    barriers->newest.done = false;
+    barriers->newest.done = barriers->newest.unserved = false;
+    barriers->newest.upload = 0;
     barriers->newest.repeats =
         barriers->files->saves || catalog_has(&barriers->files->catalog, part);
     barriers->newest.awaits_upload = spec_is_held(barriers->generation->live->job.spec);

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "psd/job/fetches.h"
-#include "psd/job/roster.h"
 
 struct barriers {
     const struct job_env *env;
@@ -15,7 +14,6 @@ struct barriers {
     struct snapshots *snapshots;
     struct files *files;
     struct fetches *fetches;
-    const struct roster *roster;
 
     uint64_t checkpoints, failed_checkpoints; /* since the shard started */
     struct error checkpoint_failure;          /* of the newest, or empty */
@@ -27,6 +25,8 @@ struct barriers {
         bool open;    /* not yet Settled */
         bool repeats; /* its file may be part of an earlier checkpoint of the same step */
         bool awaits_upload;
+        bool unserved;   /* its worker went without that */
+        uint64_t upload; /* that it is of */
         bool done; /* here, with `failure` unless that is empty */
         struct error failure;
         uint64_t done_ms;

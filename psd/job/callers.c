@@ -47,6 +47,7 @@ uint64_t callers_find_deadlock(const struct roster *roster, struct error *reason
 {
     const struct worker *first = callers_survey(roster).stalled;
     uint32_t stuck = 0, others = 0;
+    bool all_stuck = true;
     if (!first || !first->seat.world)
         return 0;
     error_format(reason, "the ranks wait for each other: rank %u is in %s", first->seat.rank,
@@ -54,12 +55,12 @@ uint64_t callers_find_deadlock(const struct roster *roster, struct error *reason
     for (uint32_t i = 0; i < roster->count; i++) {
         const struct worker *worker = roster->workers[i];
         const char *text = worker->session->calling.text;
-        if (worker->seat.world != first->seat.world ||
-            !is_stuck(worker, roster->env->config->timeout_ms))
+        if (worker->seat.world != first->seat.world)
             continue;
+        all_stuck &= is_stuck(worker, roster->env->config->timeout_ms);
         stuck++;
         if (strcmp(text, first->session->calling.text) != 0 && ++others < NAMED_RANKS)
             error_append(reason, "; rank %u is in %s", worker->seat.rank, text);
     }
-    return stuck == first->seat.size && others > 0 ? first->seat.world : 0;
+    return stuck + first->session->calling.departures >= first->seat.size && all_stuck && others > 0 ? first->seat.world : 0;
 }

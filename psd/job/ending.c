@@ -82,7 +82,7 @@ static void write_last_file(struct ending *ending)
     struct point point = generation->reached;
     if (spec_has_calls(generation->live->job.spec)) {
         struct part kept = uploads_part(ending->barriers->fetches->uploads);
-        if (kept.count && !catalog_has(&ending->barriers->files->catalog, kept))
+        if (kept.count && !catalog_serving(&ending->barriers->files->catalog, kept))
             barriers_begin(ending->barriers,
                            (struct barrier){OWN_SERIAL, kept.point, .persist = true});
         return;
@@ -107,10 +107,12 @@ static bool is_ready_to_close(struct ending *ending)
         !has_variables(ending))
         return !is_busy(ending);
     bool settled = barriers->tried_since_mark && !barriers->newest.open;
-    if (roster->trainers > 0 && !late && !settled)
+    bool held = spec_is_held(roster->generation->live->job.spec);
+    bool attended = roster->trainers > 0 || (held && sessions_have_worker(barriers->sessions, 0));
+    if (attended && !late && (!settled || roster->trainers == 0))
         return false;
     /* Workers who took their leave may not have carried the barrier. Lost ones saw a shard exit. */
-    bool done = settled || (barriers->tried_since_mark && !roster->left_in_order);
+    bool done = !held && (settled || (barriers->tried_since_mark && !roster->left_in_order));
     if (roster->trainers == 0 && !done && !ending->closing.tried_alone &&
         !barriers->snapshots->filling && !is_busy(ending)) {
         ending->closing.tried_alone = true;

@@ -52,7 +52,7 @@ static void answer(struct fetches *fetches, struct fetch *fetch, struct snapshot
     fetch->source = snapshot_hold(source);
     fetch->wants_snapshot = false;
     if (spec_is_held(source->tensors->job.spec))
-        piece_announce(source->tensors, source->tensors->part.point, fetch->session->channel);
+        piece_announce(source->tensors, source->tensors->part.point, false, fetch->session->channel);
     channel_wake(fetch->session->channel);
 }
 
@@ -130,14 +130,14 @@ int fetches_receive(struct fetches *fetches, struct session *session, const stru
     bool ended = generation->phase == PB__PHASE__ENDED;
     fetch->session = session;
     fetch->with_state = asked->part && asked->with_state;
-    fetch->wants_snapshot = !asked->part || (ended && part_equal(part, final));
+    fetch->wants_snapshot = !asked->part || (ended && part_equal(part, final) && !part.upload);
     if (fetch->wants_snapshot && ended)
         answer_with_final_values(fetches, final);
     else if (fetch->wants_snapshot && generation->phase != PB__PHASE__READY)
         answer(fetches, fetch, NULL, "it runs no job");
     else if (fetch->wants_snapshot)
         return 0;
-    else if (part.count && part_equal(part, uploads_part(fetches->uploads)))
+    else if (part.count && part_serves(uploads_part(fetches->uploads), part))
         answer(fetches, fetch, fetches->uploads->kept, "");
     else if (fetches->files->loading || !catalog_serving(&fetches->files->catalog, part))
         answer(fetches, fetch, NULL, "that file is gone, or another is being read");

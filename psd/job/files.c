@@ -35,6 +35,7 @@ struct snapshot *files_saved(struct files *files, const char *failure)
     const struct tensors *tensors = snapshot->tensors;
     struct part part = tensors->part;
     part.model = spec_fingerprint(tensors->job.spec);
+    part.upload = tensors->job.spec->upload;
     if (!failure)
         catalog_add(&files->catalog, part, tensors->job.bytes, tensors->job.size);
     if (!failure && !part.initial)

@@ -35,6 +35,8 @@ static void forget_ended_sessions(struct job_parts *parts)
         uploads_forget_session(&parts->uploads, session);
         files_forget_session(&parts->files, session);
         fetches_forget_session(&parts->fetches, session);
+        if (parts->barriers.newest.awaits_upload)
+            lanes_wake(&parts->lanes); /* it may have been the uploader */
         free(session);
     }
 }
@@ -58,6 +60,7 @@ static void settle(struct job *job)
     if (partings_are_ready(&parts->partings, &end)) {
         recovery_end(parts, end);
         partings_release(&parts->partings);
+        schedule_advance(&parts->schedule);
     }
     if (!parts->partings.waiting && ending_must_end(&parts->ending))
         recovery_end(parts, last_point(parts));
@@ -340,8 +343,10 @@ void job_found(struct job *job, struct part part, const void *spec, size_t size)
 {
     struct packed_spec unpacked;
     struct error ignored; /* whoever would resume from it is told */
-    if (spec_unpack(&unpacked, spec, size, &ignored) == 0)
+    if (spec_unpack(&unpacked, spec, size, &ignored) == 0) {
         part.model = spec_fingerprint(unpacked.spec);
+        part.upload = unpacked.spec->upload;
+    }
     spec_free(&unpacked);
     catalog_add(&job->parts.files.catalog, part, spec, size);
 }
@@ -462,8 +467,8 @@ struct job *job_create(const struct job_env *env, const struct job_hooks *hooks,
                         .catalog = {.disk = env->config->disk, .name = job->name}},
         .parts.fetches = {.snapshots = &p->snapshots, .files = &p->files, .uploads = &p->uploads},
         .parts.barriers = {&p->env, &p->generation, &p->sessions, &p->snapshots, &p->files,
-                           .fetches = &p->fetches, .roster = &p->roster},
-        .parts.schedule = {.barriers = &p->barriers, .roster = &p->roster},
+                           .fetches = &p->fetches},
+        .parts.schedule = {.barriers = &p->barriers, .roster = &p->roster, .partings = &p->partings},
         .parts.custody = {.barriers = &p->barriers},
         .parts.ending = {&p->env, &p->roster, &p->barriers, &p->schedule, .custody = &p->custody},
         .parts.overdue = {.ending = &p->ending},

@@ -15,10 +15,12 @@ bool partings_add(struct partings *partings, struct session *session, const Pb__
     struct parting *parting = malloc(sizeof *parting);
     if (!parting)
         return false;
-    *parting = (struct parting){partings->waiting, session, point_from(leave->state), was_oldest,
-                                leave->finished};
+    struct point state = point_from(leave->state);
+    /* One that never got the job's state cannot finish the job. */
+    *parting = (struct parting){partings->waiting, session, state, was_oldest,
+                                leave->finished && state.job};
     partings->waiting = parting;
-    partings->finished = leave->finished;
+    partings->finished = state.job ? leave->finished : partings->finished && leave->finished;
     return true;
 }
 
@@ -47,15 +49,18 @@ void partings_forget_session(struct partings *partings, const struct session *se
     free(parting);
 }
 
-/* Without a folder, nothing of a finished job is kept anyway. */
+/* Without a folder, nothing of a finished job is kept anyway. But a worker that stays may be a
+ * newcomer. */
 static bool is_needed(const struct partings *partings, const struct parting *parting)
 {
     const struct roster *roster = partings->roster;
     struct point start = roster->generation->start, state = parting->state;
     bool newer = state.job == start.job && state.step >= start.step &&
                  (!partings->newest.job || state.step > partings->newest.step);
-    return newer && (parting->was_oldest || roster->queue->member_count == 0) &&
-           (roster->env->config->disk || !parting->finished);
+    const struct queue *queue = roster->queue;
+    bool final = queue->over && state.step == queue->next_step;
+    return newer && (final || parting->was_oldest || queue->member_count == 0) &&
+           (roster->env->config->disk || !parting->finished || (!final && roster->trainers > 0));
 }
 
 bool partings_are_ready(struct partings *partings, struct point *end)
@@ -84,13 +89,13 @@ bool partings_are_ready(struct partings *partings, struct point *end)
     const struct queue *queue = roster->queue;
     struct point point = roster_next_point(roster);
     bool safe = partings->newest.job || !env->config->disk;
-    bool at_end = queue->over && (!env->config->disk || partings->newest.step == point.step);
+    bool at_end = queue->over && (env->config->disk ? partings->newest.step == point.step : partings->finished);
+    bool deserted = partings->finished && queue->member_count == 0 && roster->left_in_order;
     if (partings->newest.job && env->config->disk) {
         point.step = partings->newest.step;
         point.position = partings->newest.position;
     }
-    if (runs && safe && partings->finished &&
-        (at_end || (queue->member_count == 0 && roster->left_in_order)))
+    if (runs && safe && (at_end || deserted))
         *end = point;
     return true;
 }

@@ -29,7 +29,7 @@ static void list_history(const struct job_parts *job, Pb__State *state, struct s
     state->parts = room->part_list;
     const struct catalog *catalog = &job->files.catalog;
     struct part kept = uploads_part(&job->uploads); /* which serves as a file does */
-    for (size_t i = 0; i < catalog->count + (kept.count && !catalog_has(catalog, kept)); i++) {
+    for (size_t i = 0; i < catalog->count + (kept.count && !catalog_serving(catalog, kept)); i++) {
         room->parts[i] =
             part_message(i < catalog->count ? catalog->parts[i] : kept, &room->points[i]);
         state->parts[state->n_parts++] = &room->parts[i];

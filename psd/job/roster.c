@@ -82,7 +82,7 @@ struct worker *roster_add(struct roster *roster, struct session *session, uint32
     roster->trainers += !worker->observer;
     roster->all_joins += !worker->observer;
     budget_count_workers(roster->env->budget, !worker->observer);
-    session_set_worker(session, worker);
+    session_set_worker(session, worker, id);
     return worker;
 }
 
@@ -128,7 +128,7 @@ void roster_remove(struct roster *roster, struct worker *worker, uint64_t used)
         budget_count_workers(env->budget, -1);
     }
     budget_count_connections(env->budget, -__builtin_popcountll(worker->linked_lanes));
-    session_set_worker(worker->session, NULL);
+    session_set_worker(worker->session, NULL, worker->id);
     if (worker->enlisted && roster->queue)
         queue_remove(roster->queue, &worker->member, used, env->clock->now_ms);
     free(worker);

@@ -17,6 +17,7 @@ void schedule_start(struct schedule *schedule, bool needs_checkpoint)
     *schedule = (struct schedule){
         schedule->barriers,
         schedule->roster,
+        schedule->partings,
         .wanted = needs_checkpoint,
         .wanted_persist = needs_checkpoint,
         .checkpoint_step = schedule->roster->generation->start.step,
@@ -75,7 +76,9 @@ static void set_barrier_if_due(struct schedule *schedule, struct point point, ui
 {
     struct barriers *barriers = schedule->barriers;
     uint64_t serial = barriers->newest.barrier.serial;
-    bool due = is_checkpoint_due(schedule);
+    /* A checkpoint that its worker did not bring is asked of the next. */
+    bool due = is_checkpoint_due(schedule) || (uploader && barriers->newest.unserved &&
+                                               barriers->newest.barrier.persist && barriers->env->config->disk);
     if (barriers->newest.open || !(schedule->wanted || due) || serial == OWN_SERIAL ||
         barriers->generation->phase != PB__PHASE__READY)
         return;
@@ -102,11 +105,19 @@ void schedule_at_opening(struct schedule *schedule)
     set_barrier_if_due(schedule, schedule->opened, schedule->roster->queue->members[0]->id);
 }
 
+/* Workers that hold the variables have left what they last uploaded, whatever steps began since. */
+static struct point resting_point(const struct schedule *schedule)
+{
+    struct point point = roster_next_point(schedule->roster),
+                 kept = uploads_part(schedule->barriers->fetches->uploads).point;
+    return kept.job ? (struct point){point.job, point.generation, kept.step, kept.position} : point;
+}
+
 void schedule_advance(struct schedule *schedule)
 {
     const struct queue *queue = schedule->roster->queue;
     struct barriers *barriers = schedule->barriers;
-    if (!queue)
+    if (!queue || schedule->partings->waiting)
         return;
     if (barriers->newest.done && barriers->generation->phase == PB__PHASE__READY &&
         now_ms(schedule) - barriers->newest.done_ms >=
@@ -114,7 +125,7 @@ void schedule_advance(struct schedule *schedule)
         barriers_abandon(barriers);
     /* With no step under way, or in async mode, there is no opening to wait for. */
     if (schedule->wanted && (queue->rostered == 0 || queue->spec->async))
-        set_barrier_if_due(schedule, roster_next_point(schedule->roster), 0);
+        set_barrier_if_due(schedule, resting_point(schedule), 0);
     /* That works as long as no chunk has closed it, as in a long round of local steps. */
     else if (schedule->urgent_ms && now_ms(schedule) >= schedule->urgent_ms &&
              !spec_is_held(queue->spec))

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "psd/job/barriers.h"
-#include "psd/job/roster.h"
+#include "psd/job/partings.h"
 
 #define TERMINATION_MS 10000 /* for a last checkpoint */
 
 struct schedule {
     struct barriers *barriers;
     struct roster *roster;
+    const struct partings *partings;
 
     bool wanted, wanted_persist;
     uint64_t urgent_ms;                      /* when it stops waiting for the next step, or 0 */

@@ -66,7 +66,7 @@ void session_hear_heartbeat(struct session *session, const Pb__Heartbeat *heartb
     if (heartbeat->asked_ns)
         return;
     session->calling =
-        (struct calling){"", heartbeat->in_call, heartbeat->blocked, heartbeat->stalled_ms};
+        (struct calling){"", heartbeat->in_call, heartbeat->blocked, heartbeat->stalled_ms, heartbeat->departures};
     snprintf(session->calling.text, sizeof session->calling.text, "%s", heartbeat->call);
 }
 
@@ -75,10 +75,20 @@ void session_hear_status(struct session *session, const Pb__Status *status)
     session->follows = status->follows;
 }
 
-void session_set_worker(struct session *session, struct worker *worker)
+void session_set_worker(struct session *session, struct worker *worker, uint32_t id)
 {
     session->joined = true;
     session->worker = worker;
+    session->worker_id = id;
+}
+
+bool sessions_have_worker(const struct sessions *sessions, uint32_t id)
+{
+    EACH_SESSION(session, sessions) {
+        if (session->joined && (!id || session->worker_id == id))
+            return true;
+    }
+    return false;
 }
 
 /* ---- The lead */

@@ -22,11 +22,13 @@ struct session {
         char text[sizeof(struct call_text)];
         bool open, blocked;
         uint64_t stalled_ms;
+        uint32_t departures;
     } calling;             /* the same */
     uint64_t seen_changes; /* at its last State */
 
     bool joined;           /* it is a worker, or was and waits for the last checkpoint at most */
     struct worker *worker; /* while it is */
+    uint32_t worker_id;    /* which it keeps */
 
     uint64_t news_stamp; /* it carries the news of that generation, and has been sent these */
     uint64_t roster_sent, barrier_sent;
@@ -67,7 +69,10 @@ void session_hear_heartbeat(struct session *session, const Pb__Heartbeat *heartb
 void session_hear_status(struct session *session, const Pb__Status *status);
 
 /* `worker` is NULL when it leaves. */
-void session_set_worker(struct session *session, struct worker *worker);
+void session_set_worker(struct session *session, struct worker *worker, uint32_t id);
+
+/* Whether that worker, or with 0 any, is still connected. One that has left may yet upload. */
+bool sessions_have_worker(const struct sessions *sessions, uint32_t id);
 
 /* ---- The lead */
 

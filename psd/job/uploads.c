@@ -11,6 +11,7 @@ struct arrival {
     struct point point;
     struct error refusal;
     uint32_t chunks, stored_chunks;
+    bool parting;
 };
 
 static struct arrival **find(struct uploads *uploads, const struct session *session)
@@ -43,6 +44,7 @@ void uploads_clear(struct uploads *uploads, struct point next)
     if (kept.job != next.job || kept.step > next.step)
         drop_kept(uploads);
     uploads->refused_step = 0;
+    uploads->kept_at_parting = false;
 }
 
 /* The last upload gives way only if the two do not fit together. */
@@ -68,6 +70,15 @@ static struct snapshot *make_room(struct uploads *uploads, const struct frame *f
     return snapshot_of_upload(uploads->snapshots, tensors);
 }
 
+/* Two workers may upload one step at once, and shards get them in any order. All are to keep the
+ * one with which shard 0 may end the job. */
+static bool replaces(const struct uploads *uploads, const struct arrival *arrival)
+{
+    uint64_t step = uploads_part(uploads).point.step;
+    return !uploads->kept || arrival->point.step > step ||
+           (arrival->point.step == step && (arrival->parting || !uploads->kept_at_parting));
+}
+
 static void end(struct uploads *uploads, struct arrival *arrival)
 {
     Pb__Uploaded answer = PB__UPLOADED__INIT;
@@ -75,9 +86,10 @@ static void end(struct uploads *uploads, struct arrival *arrival)
         uploads->refusal = arrival->refusal;
         uploads->refused_step = arrival->point.step + 1;
         answer.failure = uploads->refusal.text;
-    } else if (arrival->point.step >= uploads_part(uploads).point.step) {
+    } else if (replaces(uploads, arrival)) {
         drop_kept(uploads);
         uploads->kept = snapshot_hold(arrival->snapshot);
+        uploads->kept_at_parting = arrival->parting;
     }
     session_send(arrival->session, &answer.base);
     uploads_forget_session(uploads, arrival->session);
@@ -101,6 +113,7 @@ int uploads_receive(struct uploads *uploads, struct session *session, const stru
         *arrival = (struct arrival){.session = session,
                                     .point = point,
                                     .chunks = contents->chunks,
+.parting = contents->parting,
                                     .refusal = {"psd is out of memory"}};
         arrival->snapshot = make_room(uploads, frame, arrival);
     } else if (!arrival->snapshot) {

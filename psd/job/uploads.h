@@ -8,6 +8,7 @@
 struct uploads {
     struct snapshots *snapshots;
     struct snapshot *kept; /* may be NULL */
+    bool kept_at_parting;
     struct arrival *arrivals;
     struct error refusal;  /* of the latest, if it was refused, */
     uint64_t refused_step; /* and 1 + its step */
@@ -25,7 +26,12 @@ void uploads_clear(struct uploads *uploads, struct point next);
 /* Zeros if nothing is kept. */
 static inline struct part uploads_part(const struct uploads *uploads)
 {
-    return uploads->kept ? uploads->kept->tensors->part : (struct part){0};
+    if (!uploads->kept)
+        return (struct part){0};
+    struct part part = uploads->kept->tensors->part;
+    part.upload = uploads->kept->tensors->job.spec->upload;
+    part.unfiled = true;
+    return part;
 }
 
 static inline bool uploads_have(const struct uploads *uploads, struct point point)

@@ -40,6 +40,8 @@ static void on_last(void *context, struct member *member)
     last.point = &point;
     /* Its loop may not hear of the stop before it is evicted. */
     last.store = job->ending.stop_requested && job->env.config->disk && member->rank == 0;
+    last.lost = spec_is_held(job->roster.queue->spec) && job->roster.queue->rostered == 0 &&
+                point.step != job->generation.start.step && job->generation.phase == PB__PHASE__READY;
     last.delays = watches_note_answer(&job->watches, worker, true, &delays);
     schedule_send_news(&job->schedule, worker->session);
     session_send(worker->session, &last.base);
@@ -63,14 +65,13 @@ static void detach(struct job_parts *job, struct worker *worker, uint64_t used,
                    enum log_level level, const char *how)
 {
     struct worker gone = *worker;
+    bool parts = used != NO_STEP && spec_is_held(job->generation.live->job.spec);
     lanes_detach(&job->lanes, &worker->watch->record, worker->expulsion, how);
     slices_forget(&job->slices, worker);
     watches_note_going(&job->watches, worker);
     roster_remove(&job->roster, worker, used);
     free(gone.watch);
-    if (job->barriers.newest.awaits_upload)
-        lanes_wake(&job->lanes); /* it may have been the uploader */
-    if (gone.enlisted)
+    if (gone.enlisted && !parts)
         schedule_advance(&job->schedule); /* a barrier may have waited for its next step */
     bool quiet = gone.observer || job->generation.phase == PB__PHASE__ENDED;
     if (how)
@@ -152,7 +153,9 @@ int workers_leave(struct job_parts *job, struct session *session, const struct f
         return frame_unexpected(frame, error);
     if ((leave->used | leave->horizon | leave->position) >= MAX_COUNTER)
         return error_set(error, "it left at a step that does not exist");
-    bool was_member = session->worker->enlisted, was_oldest = session->worker->member.rank == 0;
+    bool was_member = session->worker->enlisted, was_oldest = was_member;
+    for (uint32_t i = 0; was_oldest && i < session->worker->member.rank; i++)
+        was_oldest = job->roster.queue->members[i]->first_step == NO_STEP;
     detach(job, session->worker, leave->used, LOG_INFO,
            leave->finished ? "has finished" : "has left");
     generation_reach(&job->generation, leave->horizon, leave->position);

@@ -55,6 +55,7 @@ void clock_start(uint64_t seed)
 {
     uint64_t mixer = seed;
     world = (struct world){.seed = seed, .now_us = 1000 * MS, .random = random_next(&mixer)};
+    world.calls = seed >= SIM_CALLS_SEED;
     heap_count = serials = 0;
     focus = world.jobs;
 }
@@ -158,12 +159,12 @@ static void hear_log(void *context, int level, const char *line)
 {
     static const char *const phrases[] = {
 #define X(name, text, phrase) phrase,
-        CASE_LIST(X)
+        CASE_LIST(X) CALL_CASE_LIST(X)
 #undef X
     };
     static const char *const accusations[] = {": it sent ",     ": it pushed ",  ": it went back ",
                                               ": it told of ",  ": it left at ", ": it put ",
-                                              ": it asked for "};
+                                              ": it asked for ", ": it uploaded ", ": it is not on "};
     struct process *process = context;
     if (process->dead)
         return;
@@ -176,7 +177,8 @@ static void hear_log(void *context, int level, const char *line)
         char name[MAX_JOB_NAME_BYTES + 1] = DEFAULT_JOB;
         sscanf(line, "[%80[^]]", name);
         EACH_JOB()
-            require(focus->harmed || strcmp(focus->name, name) != 0,
+            require(focus->harmed || strcmp(focus->name, name) != 0 ||
+                        (strstr(line, "none has uploaded") && (focus->left_early || focus->asked_early)),
                     "a checkpoint fails without a fault");
     }
     for (size_t i = 0; i < COUNT_OF(accusations); i++)

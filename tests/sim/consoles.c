@@ -1,7 +1,10 @@
 /* psctl's part in the protocol: it asks for a checkpoint, an export or a stop, and carries the news
  * meanwhile, in a race with the workers. */
+#include "libworker/core/client_state.h"
 #include "proto/piece.h"
 #include "proto/shard_set.h"
+#include "psd/job/parts.h"
+#include "tests/sim/loops.h"
 #include "tests/sim/model.h"
 
 struct terminal {
@@ -17,7 +20,7 @@ struct console {
     enum console_command command;
     struct shard_set shards;
     struct terminal terminals[SIM_SHARDS];
-    uint32_t reports, fetches;
+    uint32_t reports, fetches, victim;
     struct point end; /* that it is to store */
     bool done;
 };
@@ -44,6 +47,10 @@ static void begin(struct console *console)
         shard_set_send(&console->shards, NULL, &end.base);
     if (console->command == CONSOLE_STOP)
         shard_set_send(&console->shards, NULL, &((Pb__Stop)PB__STOP__INIT).base);
+    Pb__Evict evict = PB__EVICT__INIT;
+    evict.worker = console->victim;
+    if (console->command == CONSOLE_EVICT)
+        shard_set_send(&console->shards, NULL, &evict.base);
     if (console->command == CONSOLE_EXPORT)
         shard_set_send(&console->shards, NULL, &((Pb__Fetch)PB__FETCH__INIT).base);
     shard_set_send(&console->shards, NULL, &((Pb__Status)PB__STATUS__INIT).base);
@@ -51,10 +58,12 @@ static void begin(struct console *console)
 
 static void receive_report(struct console *console)
 {
-    if (++console->reports < console->shards.count || console->command == CONSOLE_STOP)
+    if (++console->reports < console->shards.count || console->command >= CONSOLE_STOP)
         return;
     Pb__Want want = PB__WANT__INIT;
     want.persist = console->command == CONSOLE_CHECKPOINT;
+    const struct job_parts *first = server_job(world.servers[0]);
+    focus->asked_early |= !first || !first->roster.queue || first->roster.queue->rostered == 0;
     shard_set_send(&console->shards, NULL, &want.base);
 }
 
@@ -68,7 +77,23 @@ static int receive_piece(struct terminal *terminal, const struct frame *frame, s
     }
     if (!terminal->tensors)
         return -1;
+    if (frame->type == MESSAGE_CONTENTS)
+        return piece_expect(&terminal->tensors, frame, error);
     return piece_store(terminal->tensors, terminal->fetched_chunks++, frame, error);
+}
+
+/* psctl refuses parts of different uploads, which only workers who come and go can cause. */
+static void check_upload(const struct terminal *terminal, struct point point)
+{
+    const struct console *console = terminal->console;
+    state_check_part(terminal->tensors, point);
+    for (uint32_t i = 0; i < console->shards.count; i++) {
+        const struct tensors *other = console->terminals[i].tensors;
+        require(focus->harmed || focus->left_early || !other ||
+                    tensors_fit_together(terminal->tensors, other),
+                "an export is of two uploads without a fault");
+    }
+    sim_cases[CASE_HELD_EXPORT] += console->fetches == console->shards.count;
 }
 
 static void receive_fetched(struct terminal *terminal, const Pb__Fetched *fetched)
@@ -80,7 +105,10 @@ static void receive_fetched(struct terminal *terminal, const Pb__Fetched *fetche
         shard_set_send_stored(&console->shards, console->end);
     console->done |= all || (*fetched->failure && !console->end.job);
     struct point point = point_from(fetched->point);
-    struct epoch *epoch = focus->harmed ? NULL : model_epoch_of(point);
+    bool held = spec_is_held(&focus->spec);
+    if (held && tensors && !*fetched->failure)
+        check_upload(terminal, point);
+    struct epoch *epoch = focus->harmed || held ? NULL : model_epoch_of(point);
     for (uint32_t i = 0; epoch && tensors && i < tensors->chunk_count; i++) {
         const struct chunk *chunk = &tensors->layout.chunks[tensors->numbers[i]];
         model_check_exported(epoch, tensors->numbers[i], tensors->arrays[0] + chunk->shard_offset,
@@ -100,7 +128,7 @@ static int on_frame(void *owner, const struct frame *frame, struct error *error)
             begin(console);
     } else if (frame->type == MESSAGE_REPORT) {
         receive_report(console);
-    } else if (frame->type == MESSAGE_PIECE) {
+    } else if (frame->type == MESSAGE_PIECE || frame->type == MESSAGE_CONTENTS) {
         return receive_piece(terminal, frame, error);
     } else if (frame->type == MESSAGE_FETCHED) {
         receive_fetched(terminal, frame->header);
@@ -159,6 +187,8 @@ void console_start(enum console_command command)
     process_init(&console->process, "psctl", command);
     trace("%s starts", console->process.name);
     console->command = command;
+    if (command == CONSOLE_EVICT)
+        console->victim = trainer_client(focus->trainers[below(focus->trainer_count)])->member.worker;
     console->tick = (struct timer){.fire = on_tick, .owner = &console->process};
     if (!shard_set_init(&console->shards, world.shard_count))
         sim_fail("out of memory");

@@ -1,6 +1,7 @@
 /* Checkpoint folders. As in psd, a file appears whole or not at all, and damage is found either by
  * the scan at the start or by reading it. */
 #include "psd/job/parts.h"
+#include "tests/sim/loops.h"
 #include "tests/sim/model.h"
 
 struct file {
@@ -79,6 +80,7 @@ static struct point newest(uint64_t job, uint64_t before_us, unsigned worst_heal
         uint32_t found = 0;
         for (const struct file *other = focus->files; other; other = other->next) {
             if (serves(other, part.point) && other->tensors->part.count == part.count &&
+                tensors_fit_together(file->tensors, other->tensors) &&
                 (job || !other->tensors->part.initial) && other->health <= worst_health &&
                 other->written_us < before_us)
                 found |= 1U << other->tensors->part.index;
@@ -129,6 +131,26 @@ static uint32_t count_files(const struct file *like)
     return count;
 }
 
+static void check_upload(const struct file *file)
+{
+    struct part part = file->tensors->part;
+    struct state *state = state_check_part(file->tensors, part.point);
+    uint32_t found = 0;
+    for (const struct file *other = focus->files; other; other = other->next) {
+        if (other->health != GONE && serves(other, part.point) &&
+            tensors_fit_together(file->tensors, other->tensors))
+            found |= 1U << other->tensors->part.index;
+    }
+    state->filed |= found == (1U << part.count) - 1;
+    sim_cases[CASE_FILED] += found == (1U << part.count) - 1;
+}
+
+/* Whether the model of chunks knows what it must hold. */
+static bool has_versions(const struct tensors *tensors)
+{
+    return !world.unchecked && !tensors->part.initial && !spec_is_held(&focus->spec);
+}
+
 static void write_file(struct server *server, const struct task *task)
 {
     struct file *replaced = find(server, task->part), *file = task->file;
@@ -137,12 +159,14 @@ static void write_file(struct server *server, const struct task *task)
     if (replaced)
         replaced->health = GONE;
     file->tensors = copy_tensors(task->tensors);
-    for (uint32_t i = 0; i < file->tensors->chunk_count && !world.unchecked && !task->part.initial;
-         i++)
+    for (uint32_t i = 0; i < file->tensors->chunk_count && has_versions(file->tensors); i++)
         model_check_stored(file->tensors, i, file->versions[file->tensors->numbers[i]]);
     file->folder = server->index;
     file->next = focus->files;
     focus->files = file;
+    require(!focus_has_ranks(), "a job without variables writes a checkpoint");
+    if (spec_is_held(&focus->spec) && focus->states)
+        check_upload(file);
     /* Two are kept, and a few more when a worker leaves before its news has gone out. */
     require(focus->harmed || focus->left_early || task->part.point.generation > 1 ||
                 count_files(file) <= 6,
@@ -214,8 +238,7 @@ static void save(struct shard_disk *requests, const char *name, const struct ten
     struct file *file = sim_alloc(sizeof *file);
     model_watch(server);
     file->epoch = tenancy_of(server)->epoch;
-    for (uint32_t i = 0; i < tensors->chunk_count && !world.unchecked && !tensors->part.initial;
-         i++)
+    for (uint32_t i = 0; i < tensors->chunk_count && has_versions(tensors); i++)
         file->versions[tensors->numbers[i]] = model_snapshot(tenancy_of(server)->epoch, tensors, i);
     submit(requests, name,
            (struct task){.kind = SAVE, .part = tensors->part, .tensors = tensors, .file = file});

@@ -67,6 +67,12 @@ static void stop(struct trainer *trainer UNUSED, struct server *server UNUSED)
     console_start(CONSOLE_STOP);
 }
 
+static void evict(struct trainer *trainer UNUSED, struct server *server UNUSED)
+{
+    harm("evicts a worker", &focus->operator);
+    console_start(CONSOLE_EVICT);
+}
+
 static void kill_worker(struct trainer *trainer, struct server *server UNUSED)
 {
     harm("is killed", trainer_process(trainer));
@@ -324,8 +330,14 @@ static void (*const faults[])(struct trainer *trainer, struct server *server) = 
     join,          dismiss,       ask_for_values,   stop,        lose_disk,    kill_worker,
     freeze_worker, cut_off,       break_connection, kill_shard,  freeze_shard, terminate_shard,
     kill_all,      terminate_all, fill_disk,        damage_file, restart,      forget_connection,
-    hang_worker,   fail_reads,    delay_link,       delay_reset,
+    hang_worker,   fail_reads,    delay_link,       delay_reset, evict,
 };
+
+/* Only the seeds with collectives have the last. */
+static uint32_t kind_count(void)
+{
+    return COUNT_OF(faults) - !world.calls;
+}
 
 static uint32_t kind_of(void (*fault)(struct trainer *, struct server *))
 {
@@ -351,7 +363,7 @@ static void choose_style(void)
 
 void faults_choose(void)
 {
-    uint32_t all = (1U << COUNT_OF(faults)) - 1;
+    uint32_t all = (1U << kind_count()) - 1;
     do
         world.fault_kinds = (uint32_t)(below(all + 1) & (one_in(2) ? below(all + 1) : all));
     while (world.fault_kinds == 0);
@@ -381,7 +393,7 @@ bool faults_strike(uint64_t kind)
     if (!server || focus->trainer_count == 0)
         return false;
     world.calm_us = max_u64(world.calm_us, world.now_us);
-    faults[kind % COUNT_OF(faults)](focus->trainers[below(focus->trainer_count)], server);
+    faults[kind % kind_count()](focus->trainers[below(focus->trainer_count)], server);
     return true;
 }
 
@@ -395,7 +407,7 @@ void faults_consider(void)
     world.events_to_fault = (uint32_t)below(one_in(3) ? world.fault_gap / 8 : world.fault_gap);
     uint64_t kind = 0;
     do
-        kind = below(COUNT_OF(faults));
+        kind = below(kind_count());
     while (!(world.fault_kinds >> kind & 1));
     world.faults_left -= faults_strike(kind);
 }

@@ -220,7 +220,9 @@ static bool was_sound(const struct server *server)
 void model_watch(struct server *server)
 {
     const struct job_parts *shard = server_job(server);
-    if (world.unchecked ||
+    if (spec_has_calls(&focus->spec) && generation_runs(&shard->generation))
+        model_epoch(shard->generation.stamp)->start = shard->generation.start;
+    if (world.unchecked || spec_has_calls(&focus->spec) ||
         (tenancy_of(server)->epoch && tenancy_of(server)->epoch->stamp == shard->generation.stamp))
         return;
     require(!shard->generation.stamp || !was_sound(server),

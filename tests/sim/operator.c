@@ -2,6 +2,7 @@
  * store a result, and use --restart when nothing is left to go on from. */
 #include "libworker/core/client_state.h"
 #include "psd/job/parts.h"
+#include "tests/sim/loops.h"
 #include "tests/sim/model.h"
 
 #define ROUND_US (300 * MS)
@@ -25,8 +26,12 @@ struct habits operator_habits(void)
 static void on_hire(struct timer *timer)
 {
     focus->hires--;
-    if (focus->trainer_count < SIM_TRAINERS)
-        trainer_start(CONTAINER_OF(timer, struct hire, timer)->habits);
+    struct habits habits = CONTAINER_OF(timer, struct hire, timer)->habits;
+    habits.observer &= !spec_has_calls(&focus->spec);
+    if (focus_has_ranks() && !habits.script)
+        ranks_launch(0);
+    else if (focus->trainer_count < SIM_TRAINERS)
+        trainer_start(habits);
 }
 
 void operator_hire(struct habits habits, uint64_t delay_us)
@@ -104,6 +109,7 @@ static void store_result(void)
 static void tend_empty_job(void)
 {
     store_result();
+    focus->ended |= focus_has_ranks(); /* nothing is left to resume */
     bool ending = any_shard_is(PB__PHASE__ENDED), held = ending || any_shard_is(PB__PHASE__READY);
     if (!focus->ended) {
         start_anew();
@@ -122,7 +128,8 @@ static void tend_empty_job(void)
 static void make_way(void)
 {
     for (uint32_t i = 0; world.tight && i < world.shard_count; i++) {
-        if (world.servers[i] && server_job(world.servers[i])->generation.memory_bytes > 0) {
+        const struct job_parts *shard = server_job(world.servers[i]);
+        if (shard && (shard->generation.memory_bytes > 0 || shard->uploads.kept)) {
             focus->harmed = true;
             store_result();
             if (!focus->console)
@@ -140,6 +147,7 @@ static void on_round(struct timer *timer)
         return;
     }
     focus->over = false;
+    ranks_tend();
     uint32_t workers = 0, stranded = 0;
     for (uint32_t i = 0; i < focus->trainer_count; i++) {
         const struct client *client = trainer_client(focus->trainers[i]);

@@ -1,4 +1,5 @@
 /* The cluster of a seed, and its jobs. */
+#include "tests/sim/loops.h"
 #include "tests/sim/model.h"
 
 /* ---- The job */
@@ -64,6 +65,17 @@ static void choose_job(bool small)
         spec->steps = steps * (spec->async ? focus->crew : 1);
 }
 
+/* Makes it a job of fixed ranks, or one whose workers hold the variables. */
+static void choose_calls(void)
+{
+    Pb__Job *spec = &focus->spec;
+    spec->async = spec->max_staleness = spec->aggregate = 0;
+    for (size_t i = 0; i < spec->n_variables; i++)
+        spec->variables[i]->kind = VARIABLE_HELD;
+    if (one_in(3))
+        spec->steps = spec->total_samples = spec->n_variables = 0;
+}
+
 static void choose_cluster(bool small)
 {
     world.timeout_ms = one_of(400, 400, 1000, 4000, 12000);
@@ -116,7 +128,7 @@ void scenario_set_shards(uint32_t count)
 static void choose_jobs(bool small)
 {
     static const char *const names[] = {DEFAULT_JOB, "z", "a/b", "m n", "%s"};
-    world.job_count = small ? 1 : one_of(1, 1, 2, 2, 2, 2, 3, SIM_JOBS);
+    world.job_count = small ? 1 : world.calls ? one_of(1, 1, 2) : one_of(1, 1, 2, 2, 2, 2, 3, SIM_JOBS);
     const char *const *name = &names[!small && one_in(4)];
     EACH_JOB() {
         focus->name = *name++;
@@ -125,8 +137,12 @@ static void choose_jobs(bool small)
                       : one_in(1000)       ? one_of(64, 128, 256)
                       : one_in(50)         ? (uint32_t)between(6, 24)
                                            : one_of(1, 2, 2, 3, 3, 4, 5);
+        bool calls = world.calls && (focus == world.jobs || !one_in(4));
+        focus->crew = calls ? (uint32_t)min_u64(focus->crew, SIM_RANKS) : focus->crew;
         world.workers += focus->crew;
         choose_job(small);
+        if (calls)
+            choose_calls();
     }
 }
 
@@ -137,7 +153,10 @@ static void begin_job(bool small)
     uint32_t quorum = focus->crew > 16 || !one_in(3) ? focus->crew : 0;
     uint64_t start_us =
         focus > world.jobs && one_in(3) ? below(300 * (uint64_t)world.latency_us) : 0;
-    for (uint32_t i = 0; i < focus->crew; i++) {
+    if (focus_has_ranks())
+        ranks_launch(start_us);
+    focus->harmed = world.tight && spec_is_held(&focus->spec); /* an upload may find no room */
+    for (uint32_t i = 0; i < focus->crew && !focus_has_ranks(); i++) {
         struct habits habits = operator_habits();
         habits.quorum = quorum;
         habits.quota = small && i == 0 ? 0 : habits.quota;
@@ -146,7 +165,7 @@ static void begin_job(bool small)
     const Pb__Job *spec = &focus->spec;
     trace("job %s: %u workers, %u chunks, %s%s%s, aggregate %u, staleness %u, %" PRIu64
           " steps, %" PRIu64 " samples",
-          focus->name, focus->crew, focus->layout->chunk_count, spec->async ? "async" : "sync",
+          focus->name, focus->crew, focus->layout->chunk_count, focus_has_ranks() ? "ranks" : spec_is_held(spec) ? "held" : spec->async ? "async" : "sync",
           spec->deterministic ? ", deterministic" : "", spec->wire ? ", bf16" : "", spec->aggregate,
           spec->max_staleness, spec->steps, spec->total_samples);
 }

@@ -3,6 +3,7 @@
 
 #include "psd/job/job.h"
 #include "psd/job/parts.h"
+#include "tests/sim/loops.h"
 #include "tests/sim/model.h"
 
 static void on_lane(struct shard_host *host UNUSED, uint32_t lane UNUSED, void (*call)(void *),
@@ -107,10 +108,13 @@ static void check_budget(const struct server *server)
     const struct budget *budget = job_parts(shard_find(server->shard, DEFAULT_JOB))->env.budget;
     uint64_t bytes = 0;
     uint32_t seats = 0, workers = 0, links = 0, ends = 0;
-    bool copies = false;
+    bool copies = false, uploads = false; /* beside those that are kept */
     EACH_JOB() {
         const struct job_parts *job = server_job(server);
         bytes += job->generation.memory_bytes;
+        bytes += job->uploads.kept ? tensors_bytes(job->uploads.kept->tensors) : 0;
+        uploads |= spec_is_held(&focus->spec) &&
+                   (job->uploads.arrivals || job->fetches.first || job->files.saves);
         workers += job->roster.trainers;
         copies |= job->snapshots.filling || job->fetches.first || job->files.saves;
         EACH_SESSION(session, &job->sessions)
@@ -119,7 +123,7 @@ static void check_budget(const struct server *server)
     }
     for (const struct end *end = server->process.ends; end; end = end->next)
         ends++;
-    require(budget->job_bytes == bytes && bytes <= budget->max_bytes &&
+    require((uploads ? budget->job_bytes >= bytes : budget->job_bytes == bytes) && bytes <= budget->max_bytes &&
                 (copies || budget->copy_bytes == 0),
             "%s miscounts its memory", server->process.name);
     require(budget->seats == seats && budget->workers == workers &&
@@ -148,6 +152,7 @@ static uint64_t choose_memory(struct shard_config config)
     config.max_bytes = one_of(16, 1024, 1024) * MIB; /* the first has no room for a copy */
     EACH_JOB() {
         generation_measure(&config, &focus->spec, &bytes, &error);
+        bytes += spec_is_held(&focus->spec) ? 1.5 * (double)state_offset((uint32_t)focus->spec.n_variables) : 0;
         most = bytes > most ? bytes : most;
     }
     return world.tight ? (uint64_t)most + 1 : config.max_bytes;

@@ -7,6 +7,9 @@
  *   disk.c      checkpoint folders
  *   trainers.c  the shell of a client, and a training loop
  *   transfers.c its reads and writes of optimizer state
+ *   holders.c   the loop of a worker that holds the variables (loops.h)
+ *   states.c    what such workers and their checkpoints must hold
+ *   ranks.c     the program of a fixed rank
  *   tracer.c    the timeline of some trainers
  *   consoles.c  psctl
  *   strangers.c connections that are no part of the job
@@ -35,6 +38,10 @@
 #define SIM_CHUNKS 24
 #define SIM_CHUNK_ELEMENTS 32 /* meson.build gives the layout this grain */
 #define SIM_SAMPLES 16384
+#define SIM_RANKS 6
+
+/* Seeds from here on have jobs with collectives: of fixed ranks, or with held variables. */
+#define SIM_CALLS_SEED 1000000
 
 /* ---- clock.c */
 
@@ -128,9 +135,30 @@ extern unsigned sim_verbosity;
     X(STAYED, "shards that stayed for other jobs", "staying for the other jobs")                   \
     X(REMINDER, "long waits explained", " s): ")
 
+/* Those of the seeds with collectives. */
+#define CALL_CASE_LIST(X) \
+    X(CALL, "calls of fixed ranks", NULL) \
+    X(SUBGROUP, "calls of subgroups", NULL) \
+    X(DISCORD, "ranks told of a mismatch", NULL) \
+    X(DEADLOCK, "ranks told of a deadlock", NULL) \
+    X(RANK_LOST, "ranks told of a lost rank or shard", NULL) \
+    X(HELD_STEP, "steps with held variables", NULL) \
+    X(HALF_MEAN, "means with a worker in only some pieces", NULL) \
+    X(NO_SAMPLES, "tokens without samples", NULL) \
+    X(DONATED, "states taken from a donor", NULL) \
+    X(DONOR_LOST, "states lost on their way from a donor", NULL) \
+    X(LOADED, "states loaded from a checkpoint", NULL) \
+    X(HELD_REDEAL, "such checkpoints of other shards", NULL) \
+    X(REWIND, "jobs reset to their workers' state", NULL) \
+    X(FORK, "steps made again", NULL) \
+    X(PARTING, "states stored by a leaving worker", NULL) \
+    X(FILED, "states in a whole checkpoint", NULL) \
+    X(HELD_EXPORT, "states exported", NULL) \
+    X(EVICT, "workers evicted by psctl", "asks for that")
+
 enum sim_case {
 #define X(name, text, phrase) CASE_##name,
-    CASE_LIST(X)
+    CASE_LIST(X) CALL_CASE_LIST(X)
 #undef X
     CASE_COUNT
 };
@@ -253,12 +281,14 @@ struct habits {
     uint32_t quorum;
     uint32_t quota; /* it finishes after this many steps, unless 0 */
     bool restart, observer;
+    struct script *script; /* of a fixed rank */
+    uint32_t rank;
 };
 
 struct trainer *trainer_start(struct habits habits);
 void trainer_kill(struct trainer *trainer, bool silently);
 
-/* lw_abort() */
+/* lw_abort(), or for held variables mostly lw_leave() */
 void trainer_dismiss(struct trainer *trainer);
 
 /* Its loop stands still, while its connections live. */
@@ -281,6 +311,7 @@ enum console_command {
     CONSOLE_CHECKPOINT,
     CONSOLE_EXPORT,
     CONSOLE_STOP,
+    CONSOLE_EVICT,
 };
 
 /* One runs at a time for each job. */
@@ -340,6 +371,11 @@ struct sim_job {
     struct file *files;
     struct epoch *epochs;
     struct version *versions[SIM_CHUNKS];
+    struct script *scripts;
+    struct state *states, *tip; /* the newest of all, and the newest that a step has made */
+    struct round *rounds_played;
+    bool asked_early;   /* psctl has wanted a state that no worker may have been asked for yet */
+    bool dropped_state; /* a worker has gone without offering the one that it held */
 
     bool lost_folder, disk_harmed;
     bool harmed;        /* by more than joins and polite leaves */
@@ -356,6 +392,7 @@ struct sim_job {
 
 struct world {
     uint64_t seed, now_us, random;
+    bool calls;     /* the seed has jobs with collectives */
     bool garbled;   /* a test has put nonsense into a worker's connection */
     bool unchecked; /* a fuzzer speaks for a member of the job, so no guarantee holds */
 
@@ -395,6 +432,11 @@ extern struct sim_job *focus;
          each++)
 
 void focus_on(const char *name);
+
+static inline bool focus_has_ranks(void)
+{
+    return focus->spec.n_variables == 0;
+}
 
 /* A crowd's rosters and slices take seconds to cross the slowest wires. */
 static inline uint64_t sim_step_timeout_ms(void)

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "libworker/core/client_state.h"
+#include "tests/sim/loops.h"
 #include "tests/sim/model.h"
 
 /* What a worker leaves in a gradient's buffer while that is its own. */
@@ -21,6 +22,7 @@ struct trainer {
     uint64_t cut_until_us[SIM_SHARDS];
     union tuning tunings[SIM_GROUPS];
     bool own_rate;
+    struct loop *program; /* in place of the training loop here, or NULL */
 
     enum {
         JOINING,
@@ -137,7 +139,10 @@ static void on_settled(struct process *process)
     if (client->member.phase == PHASE_RESETTING &&
         client->joining.stamp != trainer->checked_stamp) {
         trainer->checked_stamp = client->joining.stamp;
-        check_plan(trainer);
+        if (spec_is_held(&focus->spec))
+            holder_check_plan(client, trainer->claimed_us);
+        else if (!trainer->program)
+            check_plan(trainer);
     }
 }
 
@@ -362,6 +367,8 @@ static int leave(struct trainer *trainer, struct error *error)
 
 static int make_call(struct trainer *trainer, struct error *error)
 {
+    if (trainer->program)
+        return trainer->program->call(trainer->program, error);
     switch (trainer->doing) {
     case JOINING: {
         int result = client_join(trainer->client, error);
@@ -489,11 +496,20 @@ struct trainer *trainer_start(struct habits habits)
         .tracer = trainer->number % 4 == 1 ? &sim_tracer : NULL,
         .host = &trainer->host,
     };
+    if (spec_has_calls(&focus->spec)) {
+        trainer->program = habits.script ? rank_start(habits, &config.seat) : holder_start();
+        config.keeps_state = config.stores = config.stores && !habits.script;
+    }
     trace("%s starts: quorum %u, quota %u%s%s", process->name, habits.quorum, habits.quota,
           habits.restart ? ", --restart" : "", habits.observer ? ", observer" : "");
     trainer->client = client_create(&config, world.now_us / MS);
     if (!trainer->client)
         sim_fail("out of memory");
+    if (trainer->program) {
+        trainer->program->client = trainer->client;
+        trainer->program->name = process->name;
+        trainer->program->habits = habits;
+    }
     timer_arm(&trainer->loop, 0);
     return trainer;
 }
@@ -502,6 +518,8 @@ void trainer_kill(struct trainer *trainer, bool silently)
 {
     for (uint32_t i = 0; i < trainer->spec.n_variables; i++)
         give_buffers(trainer, i);
+    if (trainer->program)
+        trainer->program->end(trainer->program);
     wire_sever(&trainer->process, silently);
     client_destroy(trainer->client);
     wire_free(&trainer->process);
@@ -516,6 +534,8 @@ void trainer_kill(struct trainer *trainer, bool silently)
 void trainer_dismiss(struct trainer *trainer)
 {
     trainer->doing = ABORTING;
+    if (trainer->program)
+        trainer->program->dismissed = true;
     timer_arm(&trainer->loop, 0);
 }
 
