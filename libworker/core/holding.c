@@ -21,19 +21,29 @@ static uint64_t newest_step(const struct holding *holding)
     return has_fetched(holding) ? holding->fetched.point.step : holding->step;
 }
 
-void holding_keep_fetched(struct holding *holding, struct point point)
+void holding_keep_fetched(struct holding *holding, struct point point, struct origin origin)
 {
     if (holding->seeds->fetched.count == 0)
         return;
     stored_parts_free(&holding->fetched);
     holding->fetched = seeds_take_fetched(holding->seeds);
     holding->fetched.point = point;
+    holding->fetched_for = origin;
 }
 
-void holding_confirm(struct holding *holding, uint64_t stamp, uint64_t generation)
+void holding_confirm(struct holding *holding, struct origin origin)
 {
-    holding->stamp = stamp;
-    holding->generation = generation;
+    holding->origin = origin;
+}
+
+static struct origin newest_origin(const struct holding *holding)
+{
+    return has_fetched(holding) ? holding->fetched_for : holding->origin;
+}
+
+static void confirm_here(struct holding *holding)
+{
+    holding->origin = (struct origin){holding->member->stamp, holding->member->point.generation};
 }
 
 void holding_forget(struct holding *holding)
@@ -55,6 +65,7 @@ void holding_begin_step(struct holding *holding)
 {
     const Pb__Token *token = &holding->requests->token;
     uint64_t step = min_u64(newest_step(holding), LAST_BALLOT_STEP);
+    bool own = newest_origin(holding).stamp == holding->member->stamp;
     struct order order = {CALL_ALL_REDUCE,
                           .type = ELEMENT_I64,
                           .reduction = REDUCE_MAX,
@@ -63,7 +74,7 @@ void holding_begin_step(struct holding *holding)
                           .count = 1};
     struct error ignored;
     calls_begin_step(holding->calls);
-    holding->now.ballot = (int64_t)((2 * step + holding->now.has_served) * MAX_WORKERS + (MAX_WORKERS - 1 - token->rank));
+    holding->now.ballot = (int64_t)((2 * step + own) * MAX_WORKERS + (MAX_WORKERS - 1 - token->rank));
     holding->now.election = token->newcomers ? calls_begin(holding->calls, &order, &ignored) : 0;
 }
 
@@ -79,14 +90,15 @@ int holding_elect(struct holding *holding)
     now->election = 0;
     uint64_t step = (uint64_t)now->ballot / MAX_WORKERS / 2;
     uint32_t winner = MAX_WORKERS - 1 - (uint32_t)((uint64_t)now->ballot % MAX_WORKERS);
-    if (result < 0 || step != token->step || winner >= token->world)
+    bool own = (uint64_t)now->ballot / MAX_WORKERS % 2 || step == 0; /* any initial state will do */
+    if (result < 0 || step != token->step || !own || winner >= token->world)
         return holding_rewind(holding, step);
     holding->donor = token->newcomers && token->world > 1 ? (int)winner : -1;
     holding->needs_state = winner != token->rank && !now->has_served;
     holding->restores = winner == token->rank && has_fetched(holding);
     now->has_served = true;
     if (!holding->needs_state && !holding->restores)
-        holding_confirm(holding, holding->member->stamp, holding->member->point.generation);
+        confirm_here(holding);
     calls_need_roots(holding->calls, holding->donor >= 0);
     return LW_OK;
 }
@@ -110,11 +122,10 @@ int holding_end_step(struct holding *holding, struct error *error)
     return LW_OK;
 }
 
-/* Another generation may have made the same steps again, with other gradients. */
 bool holding_has_end(const struct holding *holding, struct point end)
 {
     return newest_step(holding) == end.step &&
-           (has_fetched(holding) || holding->generation == end.generation);
+           newest_origin(holding).generation == end.generation;
 }
 
 bool holding_conclude(struct holding *holding)
@@ -161,7 +172,7 @@ int holding_take(struct holding *holding, struct error *error)
     holding->step = holding->restores ? holding->fetched.point.step : token->step;
     holding->position = holding->restores ? holding->fetched.point.position : token->position;
     holding->needs_state = holding->restores = false;
-    holding_confirm(holding, holding->member->stamp, holding->member->point.generation);
+    confirm_here(holding);
     stored_parts_free(&holding->fetched);
     return LW_OK;
 }

@@ -1,14 +1,18 @@
 /* Where the workers hold a job's variables: of which step this one holds them, and who gives them
  * to a newcomer. Nothing here touches a channel.
  *
- * A step with newcomers begins with an election, an all-reduce whose winner has the newest state.
- * Of those it is one that has served, since a newcomer's may be of an abandoned history, and of those
- * the oldest. If that is not the state which the step starts from, all leave, and the
- * job is reset to it. */
+ * A step with newcomers begins with an election, an all-reduce that the newest state wins. Among
+ * equals this generation's own comes first, and then the oldest worker's. If the winner's is not the
+ * state which the step starts from, all leave, and the job is reset to it. */
 #pragma once
 
 #include "libworker/core/calls.h"
 #include "libworker/core/seeds.h"
+
+/* The generation that has a state as its own. Others may have made the same steps differently. */
+struct origin {
+    uint64_t stamp, generation;
+};
 
 struct holding {
     const struct client_config *config;
@@ -18,8 +22,9 @@ struct holding {
     struct seeds *seeds;
 
     uint64_t step, position;     /* that the caller's state starts. Its initial one starts step 0 */
-    uint64_t stamp, generation;  /* whose state of that step it is known to be */
+    struct origin origin;
     struct stored_parts fetched; /* of a checkpoint that is newer than that, or empty */
+    struct origin fetched_for;
     uint64_t rewound_stamp, wanted_step; /* of the last generation that it left for a reset */
 
     /* This ends with the membership. */
@@ -48,8 +53,8 @@ bool holding_has_end(const struct holding *holding, struct point end);
 /* For LW_DONE. Returns the same. */
 bool holding_conclude(struct holding *holding);
 
-/* The caller's state is the one that this generation has at its step. */
-void holding_confirm(struct holding *holding, uint64_t stamp, uint64_t generation);
+/* A generation begins with the caller's state. */
+void holding_confirm(struct holding *holding, struct origin origin);
 
 /* Leaves the generation, for a reset to the newest state. `step` is the best that is known of. */
 int holding_rewind(struct holding *holding, uint64_t step);
@@ -61,7 +66,7 @@ int holding_take(struct holding *holding, struct error *error);
 
 struct point holding_point(const struct holding *holding);
 
-/* Keeps the checkpoint that the seeds have fetched, if any. */
-void holding_keep_fetched(struct holding *holding, struct point point);
+/* Keeps the checkpoint that the seeds have fetched, if any, as the state of that generation. */
+void holding_keep_fetched(struct holding *holding, struct point point, struct origin origin);
 
 void holding_forget(struct holding *holding);

@@ -103,10 +103,11 @@ static void attach(struct joining *joining, uint32_t index)
 static int begin_attaching(struct joining *joining)
 {
     const struct plan *plan = &joining->plan;
+    struct origin origin = {joining->stamp, plan->point.generation};
     if (spec_is_held(joining->config->spec))
-        holding_keep_fetched(joining->holding, plan->restored);
+        holding_keep_fetched(joining->holding, plan->restored, origin);
     if (plan->verdict == PLAN_RESET && !plan->restored.job)
-        holding_confirm(joining->holding, joining->stamp, plan->point.generation);
+        holding_confirm(joining->holding, origin);
     seeds_forget(joining->seeds);
     attach(joining, 0);
     return enter(joining, PHASE_ATTACHING);

@@ -52,6 +52,7 @@ void leaving_miss_end(struct leaving *leaving, struct point end, bool filed)
                     end.step);
     requests_note_last(leaving->requests, end, false);
     leaving->ended = true;
+    leaving->saw_end &= !spec_is_held(leaving->config->spec);
     leaving->missed_file = holds_end && !filed;
 }
 
@@ -104,7 +105,7 @@ static void send_leave(struct leaving *leaving)
     leave.position = now->named.position;
     Pb__Point state = point_message(holding_point(leaving->steps->holding));
     if (spec_is_held(leaving->config->spec) && !leaving->steps->hurried &&
- leaving->steps->holding->stamp == leaving->member->stamp)
+ leaving->steps->holding->origin.stamp == leaving->member->stamp)
         leave.state = &state;
     controls_ask_slices(controls); /* for the last time; the answer comes before Left */
     for (uint32_t i = 0; i < controls->shards.count; i++)

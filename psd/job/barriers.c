@@ -105,36 +105,54 @@ static void use_snapshot(struct barriers *barriers, struct snapshot *snapshot, b
         barriers_saved(barriers, snapshot, "psd is out of memory");
 }
 
-/* With no worker to ask, an export gets the newest upload. */
+static void fail_upload(struct barriers *barriers, const char *failure)
+{
+    struct barrier barrier = barriers->newest.barrier;
+    barriers->newest.awaits_upload = false;
+    fetches_answer(barriers->fetches, NULL, failure);
+    finish(barriers, barrier, needs_file(barriers, barrier) ? failure : "");
+}
+
+static void use_upload(struct barriers *barriers, struct snapshot *upload, struct part part)
+{
+    struct newest_barrier *newest = &barriers->newest;
+    struct snapshot *snapshot = snapshot_upon(upload, part);
+    if (!snapshot) {
+        fail_upload(barriers, "psd is out of memory");
+        return;
+    }
+    snapshot->barrier = newest->barrier;
+    newest->awaits_upload = false;
+    newest->upload = needs_file(barriers, newest->barrier) ? upload->tensors->job.spec->upload : 0;
+    use_snapshot(barriers, snapshot, false);
+}
+
+/* A leaving worker's newer upload may have overtaken it. */
+void barriers_offer(struct barriers *barriers, const struct session *session, struct snapshot *upload)
+{
+    struct barrier barrier = barriers->newest.barrier;
+    if (barriers->newest.awaits_upload && session->worker_id == barrier.uploader &&
+        upload->tensors->part.point.step == barrier.point.step)
+        use_upload(barriers, upload, snapshots_part(barriers->generation, barrier));
+}
+
+/* With no worker to ask, a barrier takes what is kept. An export does so even if that is older. */
 static void look_for_upload(struct barriers *barriers)
 {
     struct barrier barrier = barriers->newest.barrier;
     const struct uploads *uploads = barriers->fetches->uploads;
     bool refused = uploads->refused_step == barrier.point.step + 1;
-    bool awaited = barrier.uploader && sessions_have_worker(barriers->sessions, barrier.uploader);
-    /* One from before a recovery may be missing on other shards, which then need a new one. */
-    bool there = uploads_have(uploads, barrier.point) &&
-                 (!awaited || uploads_part(uploads).point.generation == barrier.point.generation);
-    bool passed = uploads_part(uploads).point.step > barrier.point.step;
-    if (!there && !refused && !passed && awaited)
+    if (!refused && barrier.uploader && sessions_have_worker(barriers->sessions, barrier.uploader))
         return;
-    barriers->newest.awaits_upload = false;
-    struct snapshot *snapshot = NULL;
-    if (there)
-        snapshot = snapshot_upon(uploads->kept, snapshots_part(barriers->generation, barrier));
-    else if (uploads->kept && !barrier.persist && !refused)
-        snapshot = snapshot_upon(uploads->kept, uploads_part(uploads));
-    if (snapshot) {
-        snapshot->barrier = barrier;
-        barriers->newest.upload = needs_file(barriers, barrier) ? uploads_part(uploads).upload : 0;
-        use_snapshot(barriers, snapshot, false);
-        return;
+    if (uploads_have(uploads, barrier.point)) {
+        use_upload(barriers, uploads->kept, snapshots_part(barriers->generation, barrier));
+    } else if (uploads->kept && !barrier.persist && !refused) {
+        use_upload(barriers, uploads->kept, uploads->kept->tensors->part);
+    } else {
+        barriers->newest.unserved = !refused;
+        fail_upload(barriers, refused ? uploads->refusal.text
+                                      : "the workers hold the job's values, and none has uploaded them");
     }
-    barriers->newest.unserved = !refused;
-    const char *failure = refused ? uploads->refusal.text
-                                  : "the workers hold the job's values, and none has uploaded them";
-    fetches_answer(barriers->fetches, NULL, failure);
-    finish(barriers, barrier, needs_file(barriers, barrier) ? failure : "");
 }
 
 void barriers_poll(struct barriers *barriers)

@@ -42,6 +42,9 @@ void barriers_start(struct barriers *barriers);
 void barriers_begin(struct barriers *barriers, struct barrier barrier);
 void barriers_poll(struct barriers *barriers);
 
+/* An upload has arrived, which may be the one that the barrier has asked for. */
+void barriers_offer(struct barriers *barriers, const struct session *session, struct snapshot *upload);
+
 /* Takes the snapshot of a barrier, whose save is over. */
 void barriers_saved(struct barriers *barriers, struct snapshot *snapshot, const char *failure);
 

@@ -146,10 +146,14 @@ static int hear_upload(struct job_parts *parts, struct session *session, const s
                        struct error *error)
 {
     bool ended = false;
-    if (uploads_receive(&parts->uploads, session, frame, &ended, error) < 0)
+    struct snapshot *arrived = NULL;
+    if (uploads_receive(&parts->uploads, session, frame, &ended, &arrived, error) < 0)
         return -1;
+    if (arrived)
+        barriers_offer(&parts->barriers, session, arrived);
     if (ended)
         barriers_poll(&parts->barriers);
+    snapshot_release(arrived);
     return 0;
 }
 

@@ -96,7 +96,7 @@ static void end(struct uploads *uploads, struct arrival *arrival)
 }
 
 int uploads_receive(struct uploads *uploads, struct session *session, const struct frame *frame,
-                    bool *ended, struct error *error)
+                    bool *ended, struct snapshot **arrived, struct error *error)
 {
     const struct generation *generation = uploads->snapshots->generation;
     struct arrival **link = find(uploads, session), *arrival = *link;
@@ -122,7 +122,9 @@ int uploads_receive(struct uploads *uploads, struct session *session, const stru
                0) {
         return -1;
     }
-    if ((*ended = arrival->stored_chunks == arrival->chunks))
+    if ((*ended = arrival->stored_chunks == arrival->chunks)) {
+        *arrived = arrival->snapshot ? snapshot_hold(arrival->snapshot) : NULL;
         end(uploads, arrival);
+    }
     return 0;
 }

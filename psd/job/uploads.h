@@ -14,9 +14,10 @@ struct uploads {
     uint64_t refused_step; /* and 1 + its step */
 };
 
-/* Contents, and the Pieces that follow. `ended` says that this was an upload's last frame. */
+/* Contents, and the Pieces that follow. `ended` says that this was an upload's last frame. Unless
+ * it was refused, the caller then has to release it as `arrived`, be it kept or not. */
 int uploads_receive(struct uploads *uploads, struct session *session, const struct frame *frame,
-                    bool *ended, struct error *error);
+                    bool *ended, struct snapshot **arrived, struct error *error);
 
 void uploads_forget_session(struct uploads *uploads, const struct session *session);
 

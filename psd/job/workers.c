@@ -201,7 +201,9 @@ static void attach(struct job_parts *job, struct session *session, const Pb__Att
     if (!worker->observer)
         sessions_note_change(&job->sessions);
     session_subscribe(session, job->generation.stamp);
-    session_release_lead(session);
+    /* The first has the state that the generation begins with, so no step is to open without it. */
+    if (id > 1 || !spec_is_held(job->generation.live->job.spec))
+        session_release_lead(session);
     log_info(job->env.log, "%s %u (%s) joined from %s", attach->observer ? "observer" : "worker",
              id, session->name, session->channel->peer);
     Pb__Attached attached = PB__ATTACHED__INIT;
@@ -223,6 +225,7 @@ static int enlist(struct job_parts *job, struct session *session, const Pb__Enli
     }
     session_send(session, &((Pb__Enlisted)PB__ENLISTED__INIT).base);
     roster_enlist(&job->roster, session->worker, enlist);
+    session_release_lead(session);
     return 0;
 }
 

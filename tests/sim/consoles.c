@@ -12,6 +12,7 @@ struct terminal {
     struct console *console;
     struct tensors *tensors;
     uint32_t fetched_chunks;
+    struct point fetched;
 };
 
 struct console {
@@ -82,14 +83,15 @@ static int receive_piece(struct terminal *terminal, const struct frame *frame, s
     return piece_store(terminal->tensors, terminal->fetched_chunks++, frame, error);
 }
 
-/* psctl refuses parts of different uploads, which only workers who come and go can cause. */
-static void check_upload(const struct terminal *terminal, struct point point)
+/* psctl refuses parts of two uploads of a step, which only workers who come and go can cause. */
+static void check_upload(struct terminal *terminal, struct point point)
 {
     const struct console *console = terminal->console;
     state_check_part(terminal->tensors, point);
+    terminal->fetched = point;
     for (uint32_t i = 0; i < console->shards.count; i++) {
         const struct tensors *other = console->terminals[i].tensors;
-        require(focus->harmed || focus->left_early || !other ||
+        require(focus->harmed || focus->left_early || !point_equal(console->terminals[i].fetched, point) ||
                     tensors_fit_together(terminal->tensors, other),
                 "an export is of two uploads without a fault");
     }

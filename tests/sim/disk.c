@@ -177,7 +177,8 @@ static void write_file(struct server *server, const struct task *task)
 static void remove_file(struct file *file, bool replaced, uint64_t asked_us)
 {
     bool initial = file->tensors->part.initial;
-    require(focus->harmed || initial || count_files(file) > 2,
+    bool abandoned = spec_is_held(&focus->spec) && focus->left_early; /* its worker may have gone */
+    require(focus->harmed || initial || abandoned || count_files(file) > 2,
             "a shard keeps fewer than two checkpoints");
     uint64_t job = file->tensors->part.point.job;
     struct point before = newest(job, asked_us + 1, CUT);

@@ -2,6 +2,7 @@
  * one, and has states.c check all that it is given. */
 #include "libworker/core/client_state.h"
 #include "tests/sim/loops.h"
+#include "tests/sim/model.h"
 
 #define MOST_ELEMENTS 300
 
@@ -120,7 +121,8 @@ static int next_step(struct holder *holder, struct error *error)
           token->store ? ", store" : "", holder->state->step);
     holder->done = result == LW_DONE;
     focus->ended |= holder->done;
-    holder->stamp = client->member.stamp;
+    const struct epoch *ended = holder->done ? model_epoch_of(client->requests.last) : NULL;
+    holder->stamp = client->member.stamp || !ended ? client->member.stamp : ended->stamp;
     holder->job = client->member.point.job;
     holder->begun = holder->awaited = 0;
     holder->lost = false;
@@ -152,7 +154,7 @@ static int receive_state(struct holder *holder, struct error *error)
             "%s lacks the final state without a fault", holder->loop.name);
     holder->final = holder->done && !stale;
     if (holder->final)
-        state_check_final(holder->state, holder->loop.client->requests.last);
+        state_check_final(holder->state, holder->stamp, holder->loop.client->requests.last);
     sim_cases[CASE_DONATED] += !stale && holder->token.needs_state;
     return !stale && holder->token.needs_state ? take_over(holder, error) : LW_OK;
 }
@@ -323,7 +325,8 @@ void holder_check_plan(const struct client *client, uint64_t claimed_us)
     require(!world.named_folder || client->config.restart || plan->point.generation > 1 || tidying ||
                 !disk_newest(0, claimed_us).job,
             "%s starts afresh beside a checkpoint", client->config.name);
-    require(!world.named_folder || focus->dropped_state || plan->point.step >= focus->owed_step,
+    /* A worker asks for its next token before it has ended a step. */
+    require(!world.named_folder || focus->dropped_state || plan->point.step + 1 >= focus->owed_step,
             "SIGTERM left no checkpoint of step %" PRIu64 " or later", focus->owed_step);
     sim_cases[CASE_REWIND] += client->holding.rewound_stamp == client->joining.views[0].stamp &&
                               client->holding.rewound_stamp;

@@ -98,5 +98,5 @@ void round_check_mean(const struct round *round, uint32_t own, const float *mean
 /* A worker has completed the step. Returns the state that it has now. */
 struct state *round_end(struct round *round, uint64_t job, uint64_t outcome);
 
-/* A worker takes `state` for the one with which the job ended there. */
-void state_check_final(struct state *state, struct point end);
+/* A worker takes `state` for the one with which that generation ended the job. */
+void state_check_final(struct state *state, uint64_t stamp, struct point end);

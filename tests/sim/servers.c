@@ -62,6 +62,7 @@ static void leave(struct shard_host *host, int status)
                      (status == 0 ? focus->ended || server_job(server)->generation.ended[0].job
                                   : focus->left_early);
         focus->harmed |= status != 0 && focus->left_early;
+        focus->tip = world.checkpoints ? focus->tip : NULL; /* nothing remembers the job */
     }
     require(explained, "%s exits for no reason, with %d", server->process.name, status);
     timer_arm(&server->exit, 0);

@@ -131,6 +131,8 @@ struct round *round_begin(uint64_t stamp, uint64_t job, const lw_token *token, s
     require(state->step == round->step && (!state->job || state->job == job),
             "rank %d begins step %" PRIu64 " from a state of step %" PRIu64 ", or of another job",
             token->rank, round->step, state->step);
+    if (round->step == 0 && round->count == 0 && focus->left_early)
+        round->before = state; /* the first tokens may have been handed back */
     require(round->before == state, "the workers begin step %" PRIu64 " from different states",
             round->step);
     return round;
@@ -212,12 +214,12 @@ struct state *round_end(struct round *round, uint64_t job, uint64_t outcome)
     return state;
 }
 
-void state_check_final(struct state *state, struct point end)
+void state_check_final(struct state *state, uint64_t stamp, struct point end)
 {
     require(state->step == end.step && (!state->job || state->job == end.job),
             "a worker takes step %" PRIu64 " for the job's end, which is %" PRIu64, state->step,
             end.step);
-    require(end.step == 0 || find_round(end.job + end.generation, end.step, state)->before == state,
+    require(end.step == 0 || find_round(stamp, end.step, state)->before == state,
             "the workers end the job with different states");
     bool keeps_all = !focus->left_early || (focus->spec.total_samples && end.generation == 1);
     for (uint64_t i = 0; keeps_all && !focus->harmed && i < min_u64(end.position, SIM_SAMPLES); i++)
