@@ -1,7 +1,7 @@
 /* The public functions for collectives. */
 #include <string.h>
 
-#include "libworker/core/calls.h"
+#include "libworker/core/comms.h"
 #include "libworker/handle.h"
 
 _Static_assert((int)LW_I64 == ELEMENT_I64 && (int)LW_U8 == ELEMENT_U8 &&

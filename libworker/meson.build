@@ -7,6 +7,7 @@ client_lib = static_library(
     'core/causes.c',
     'core/chunks.c',
     'core/client.c',
+    'core/comms.c',
     'core/controls.c',
     'core/events.c',
     'core/exchange.c',

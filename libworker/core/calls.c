@@ -18,12 +18,6 @@
 #define ALL_TO_ALL_TAG ((uint64_t)1 << 32)
 #define NO_PEER UINT32_MAX
 
-struct comm {
-    uint64_t id, calls;
-    uint32_t rank, size;
-    uint32_t ranks[]; /* in the world. Communicator 0 lists none */
-};
-
 struct stream {
     LIST_ENTRY(stream) link;
     uint64_t id;
@@ -61,20 +55,9 @@ struct departure {
     char text[240];
 };
 
-static uint64_t mix(uint64_t hash, uint64_t number)
-{
-    hash ^= number;
-    return random_next(&hash);
-}
-
 static bool is_ranked(const struct calls *calls)
 {
     return calls->config->seat.world != 0;
-}
-
-static uint32_t world_rank(const struct comm *comm, int rank)
-{
-    return comm->id ? comm->ranks[rank] : (uint32_t)rank;
 }
 
 static int out_of_memory(struct error *error)
@@ -83,56 +66,10 @@ static int out_of_memory(struct error *error)
     return LW_ENOMEM;
 }
 
-/* ---- Communicators */
-
-static struct comm *add_comm(struct calls *calls, uint32_t listed)
-{
-    struct comm **comms = reallocarray(calls->comms, calls->comm_count + 1, sizeof(struct comm *));
-    calls->comms = comms ? comms : calls->comms;
-    struct comm *comm = comms ? calloc(1, sizeof *comm + listed * sizeof(uint32_t)) : NULL;
-    if (comm)
-        comms[calls->comm_count++] = comm;
-    return comm;
-}
-
-bool calls_init(struct calls *calls)
+void calls_init(struct calls *calls)
 {
     TAILQ_INIT(&calls->open);
     STAILQ_INIT(&calls->spare);
-    struct comm *all = add_comm(calls, 0);
-    if (all)
-        *all = (struct comm){.rank = calls->config->seat.rank, .size = calls->config->seat.size};
-    return all != NULL;
-}
-
-int calls_add_comm(struct calls *calls, const int *ranks, int count, int64_t tag,
-                   struct error *error)
-{
-    struct seat seat = calls->config->seat;
-    bool listed[MAX_WORKERS] = {0};
-    uint64_t id = mix(0, (uint64_t)tag);
-    if (!seat.world)
-        return error_set(error, "only fixed ranks have subgroups; call lw_set_rank before lw_join");
-    for (int i = 0; ranks && i < count; i++) {
-        if ((unsigned)ranks[i] >= seat.size || listed[ranks[i]])
-            return error_set(error,
-                             "a subgroup lists ranks from 0 to %u, each once, and this one has %d",
-                             seat.size - 1, ranks[i]);
-        listed[ranks[i]] = true;
-        id = mix(id, (uint64_t)ranks[i]);
-    }
-    if (!ranks || !listed[seat.rank])
-        return error_set(error, "rank %u is not in this subgroup; only its members add it",
-                         seat.rank);
-    struct comm *comm = add_comm(calls, (uint32_t)count);
-    if (!comm)
-        return out_of_memory(error);
-    *comm = (struct comm){id | 1, .size = (uint32_t)count};
-    for (uint32_t i = 0; i < comm->size; i++) {
-        comm->ranks[i] = (uint32_t)ranks[i];
-        comm->rank = comm->ranks[i] == seat.rank ? i : comm->rank;
-    }
-    return (int)calls->comm_count - 1;
 }
 
 /* ---- Pieces */
@@ -253,62 +190,6 @@ void calls_end_piece(struct calls *calls, struct piece *piece, bool missing)
 
 /* ---- Beginning a call */
 
-static int check_buffers(const struct order *order, const struct comm *comm, struct error *error)
-{
-    bool is_root = order->root == (int)comm->rank, needs_in = true, needs_out = true;
-    uint64_t in_count = (uint64_t)order->count, out_count = in_count;
-    if (order->kind == CALL_ALL_TO_ALL) {
-        if (!order->in_counts || !order->out_counts)
-            return error_set(error, "an all_to_all needs a count for each rank, both ways");
-        for (uint32_t i = 0; i < comm->size; i++) {
-            if ((uint64_t)order->in_counts[i] > MAX_ELEMENTS ||
-                (uint64_t)order->out_counts[i] > MAX_ELEMENTS)
-                return error_set(error, "a count must be from 0 to 2^38");
-            in_count += (uint64_t)order->in_counts[i];
-            out_count += (uint64_t)order->out_counts[i];
-        }
-        if (order->in_counts[comm->rank] != order->out_counts[comm->rank])
-            return error_set(error,
-                             "this rank sends itself %" PRId64 " elements, and expects %" PRId64,
-                             order->in_counts[comm->rank], order->out_counts[comm->rank]);
-    }
-    needs_in = order->kind == CALL_BROADCAST ? is_root : order->kind != CALL_RECEIVE;
-    needs_out = order->kind == CALL_REDUCE
-                    ? is_root
-                    : order->kind != CALL_SEND && order->kind != CALL_BROADCAST;
-    if ((needs_in && in_count > 0 && !order->in) || (needs_out && out_count > 0 && !order->out))
-        return error_set(error, "a buffer of this call is NULL");
-    return 0;
-}
-
-int calls_check(const struct calls *calls, const struct order *order, struct seat *seat,
-                struct error *error)
-{
-    Pb__Call what = {.kind = order->kind,
-                     .type = (uint32_t)order->type,
-                     .reduction = (uint32_t)order->reduction,
-                     .count = (uint64_t)order->count};
-    if (!calls->config->layout->staging_slots)
-        return error_set(error, "this job's variables are on the shards, so it has no collectives; "
-                                "use lw_set_rank, or variables that are LW_HELD");
-    if ((unsigned)order->comm >= calls->comm_count)
-        return error_set(error,
-                         "there is no communicator %d; use LW_ALL, or what lw_add_comm returned",
-                         order->comm);
-    const struct comm *comm = calls->comms[order->comm];
-    if (!is_ranked(calls) && order->kind != CALL_ALL_REDUCE && order->kind != CALL_BROADCAST &&
-        order->kind != CALL_BARRIER)
-        return error_set(
-            error,
-            "a roster has only all-reduce, broadcast and barrier; the rest needs fixed ranks");
-    if ((unsigned)order->root >= comm->size)
-        return error_set(error, "there is no rank %d among %u", order->root, comm->size);
-    if (call_is_pairwise(&what) && order->root == (int)comm->rank)
-        return error_set(error, "rank %d cannot send to itself", order->root);
-    *seat = (struct seat){calls->config->seat.world, comm->rank, comm->size};
-    return call_check(&what, error) < 0 ? LW_EINVAL : check_buffers(order, comm, error);
-}
-
 static struct stream *find_stream(struct calls *calls, uint64_t id, bool shared)
 {
     struct stream *stream = shared ? LIST_FIRST(&calls->streams) : NULL;
@@ -356,8 +237,8 @@ static void start_flow(struct calls *calls, struct call *call, struct flow given
 static void start_pair(struct calls *calls, struct call *call, struct flow flow, uint64_t tag)
 {
     uint32_t own = calls->config->seat.rank;
-    uint64_t from = flow.gives ? own : flow.peer, to = flow.gives ? flow.peer : own;
-    start_flow(calls, call, flow, mix(mix(call->comm->id, from << 32 | to), tag));
+    uint32_t from = flow.gives ? own : flow.peer, to = flow.gives ? flow.peer : own;
+    start_flow(calls, call, flow, comm_stream(call->comm, from, to, tag));
 }
 
 /* Each rank begins with its neighbours, so that none is everybody's first. */
@@ -374,8 +255,8 @@ static void start_pairs(struct calls *calls, struct call *call, const struct ord
     for (uint32_t distance = 1; distance < comm->size; distance++) {
         uint32_t to = (comm->rank + distance) % comm->size,
                  from = (comm->rank + comm->size - distance) % comm->size;
-        struct flow sent = {.what = what, .peer = world_rank(comm, (int)to), .gives = true};
-        struct flow received = {.what = what, .peer = world_rank(comm, (int)from), .takes = true};
+        struct flow sent = {.what = what, .peer = comm_world_rank(comm, (int)to), .gives = true};
+        struct flow received = {.what = what, .peer = comm_world_rank(comm, (int)from), .takes = true};
         if ((sent.what.count = (uint64_t)order->in_counts[to]))
             sent.in = (const uint8_t *)order->in + in_at[to];
         if ((received.what.count = (uint64_t)order->out_counts[from]))
@@ -383,21 +264,6 @@ static void start_pairs(struct calls *calls, struct call *call, const struct ord
         start_pair(calls, call, sent, ALL_TO_ALL_TAG);
         start_pair(calls, call, received, ALL_TO_ALL_TAG);
     }
-}
-
-static Pb__Call describe(struct calls *calls, const struct order *order)
-{
-    struct comm *comm = calls->comms[order->comm];
-    Pb__Call what = PB__CALL__INIT;
-    what.kind = order->kind;
-    what.type = (uint32_t)order->type;
-    what.reduction = (uint32_t)order->reduction;
-    what.count = (uint64_t)order->count;
-    what.comm = (uint32_t)order->comm;
-    what.root = world_rank(comm, order->root);
-    what.number = call_is_pairwise(&what) ? 0 : comm->calls++;
-    what.step = is_ranked(calls) ? 0 : calls->requests->token.step + 1;
-    return what;
 }
 
 static int report_loss(const struct call *call, struct error *error)
@@ -411,7 +277,7 @@ static int report_loss(const struct call *call, struct error *error)
 
 int64_t calls_begin(struct calls *calls, const struct order *order, struct error *error)
 {
-    const struct comm *comm = calls->comms[order->comm];
+    const struct comm *comm = calls->comms->all[order->comm];
     if (calls->spoilt || calls->member->phase != PHASE_RUNNING) {
         calls->spoilt = true;
         return report_loss(NULL, error);
@@ -421,7 +287,7 @@ int64_t calls_begin(struct calls *calls, const struct order *order, struct error
         comm->size > 1 ? calloc(1, sizeof *call + flows * sizeof(struct flow)) : NULL;
     if (comm->size > 1 && !call)
         return out_of_memory(error);
-    Pb__Call what = calls->last = describe(calls, order);
+    Pb__Call what = calls->last = comms_number_call(calls->comms, order, is_ranked(calls) ? 0 : calls->requests->token.step + 1);
     bool weighs = !is_ranked(calls) && order->reduction == REDUCE_MEAN;
     calls->weighed |= weighs;
     if (weighs)
@@ -527,13 +393,11 @@ static void forget_all(struct calls *calls)
     }
 }
 
-/* Newcomers know no earlier calls, so all count from their step. */
 void calls_begin_step(struct calls *calls)
 {
     const Pb__Token *token = &calls->requests->token;
-    struct comm *roster = calls->comms[0];
     forget_all(calls);
-    *roster = (struct comm){0, token->newcomers ? 0 : roster->calls, token->rank, token->world};
+    comms_begin_step(calls->comms, token);
     calls->weight = token->samples;
     calls->spoilt = calls->weighed = calls->needs_roots = false;
 }
@@ -583,9 +447,6 @@ void calls_free(struct calls *calls)
         next = STAILQ_NEXT(piece, link);
         free(piece);
     }
-    while (calls->comm_count > 0)
-        free(calls->comms[--calls->comm_count]);
-    free(calls->comms);
     free(calls->departures);
 }
 
@@ -609,9 +470,13 @@ bool calls_hear_gone(struct calls *calls, const Pb__Gone *gone)
     return true;
 }
 
-void calls_tick(struct calls *calls, uint64_t awake_ms, bool moving)
+void calls_tick(struct calls *calls, uint64_t awake_ms)
 {
-    calls->stalled_ms = find_awaited(calls) && !moving ? calls->stalled_ms + awake_ms : 0;
+    enum links_state state = links_state(calls->links);
+    if (!find_awaited(calls) || state == LINKS_HELD_UP)
+        calls->stalled_ms = 0;
+    else if (state == LINKS_IDLE)
+        calls->stalled_ms += awake_ms;
 }
 
 static bool needs(const struct call *call, uint32_t rank)

@@ -1,4 +1,4 @@
-/* A worker's collective calls: their communicators, their cutting into pieces, and their ends.
+/* A worker's collective calls: their cutting into pieces, and their ends.
  * Nothing here touches a channel; pieces.c carries what this queues.
  *
  * A call is one or more flows, and a flow a row of pieces. The flows of a stream go in order, with
@@ -8,18 +8,9 @@
 
 #include <sys/queue.h>
 
+#include "libworker/core/comms.h"
 #include "libworker/core/links.h"
 #include "libworker/core/requests.h"
-
-/* What the caller asks for. `root` is also the other end of a send or a receive. */
-struct order {
-    enum call_kind kind;
-    int comm, type, reduction, root, tag;
-    const void *in;
-    void *out;
-    int64_t count;
-    const int64_t *in_counts, *out_counts; /* of an all_to_all */
-};
 
 struct piece {
     STAILQ_ENTRY(piece) link;
@@ -37,9 +28,8 @@ struct calls {
     const struct membership *member;
     struct links *links;
     struct requests *requests;
+    struct comms *comms;
 
-    struct comm **comms;
-    uint32_t comm_count;
     TAILQ_HEAD(, call) open; /* oldest first, with those that failed and were not waited for */
     LIST_HEAD(, stream) streams;
     struct piece_list *queued; /* by link */
@@ -59,17 +49,8 @@ struct calls {
     uint64_t stalled_ms; /* since a piece last came back, while some are out */
 };
 
-/* False when out of memory. It is to be freed even then. */
-bool calls_init(struct calls *calls);
+void calls_init(struct calls *calls);
 void calls_free(struct calls *calls);
-
-/* Returns the communicator's number, or an LW_E* code. */
-int calls_add_comm(struct calls *calls, const int *ranks, int count, int64_t tag,
-                   struct error *error);
-
-/* Checks an order, and gives this worker's place in its communicator. */
-int calls_check(const struct calls *calls, const struct order *order, struct seat *seat,
-                struct error *error);
 
 /* Of a checked order. Returns the call's id, or an LW_E* code. A call has nothing to do for what a
  * rank sends to itself in an all_to_all, or for a communicator of one. */
@@ -105,8 +86,8 @@ void calls_drop_piece(struct calls *calls, struct piece *piece);
 /* One lane says that a rank has gone. False when out of memory. */
 bool calls_hear_gone(struct calls *calls, const Pb__Gone *gone);
 
-/* `moving`: bytes are on their way, or a shard is silent, so no rank is to blame for the time. */
-void calls_tick(struct calls *calls, uint64_t awake_ms, bool moving);
+/* While bytes are on their way or a link is silent, no rank is to blame for the time. */
+void calls_tick(struct calls *calls, uint64_t awake_ms);
 
 /* Fixed ranks cannot go on without that shard. */
 void calls_describe_loss(const struct calls *calls, const struct remote *shard, const char *reason,

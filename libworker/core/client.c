@@ -49,7 +49,9 @@ static void connect_parts(struct client *client, uint64_t now_ms)
     *requests = (struct requests){config, controls, .causes = &client->causes};
     *chunks = (struct chunks){config, .links = links};
     *exchange = (struct exchange){config, member, &client->causes, requests, chunks, .serial = 1};
-    *calls = (struct calls){config, member, links, .requests = requests};
+    client->comms = (struct comms){.config = config};
+    *calls = (struct calls){config, member, links, requests, .comms = &client->comms};
+    calls_init(calls);
     client->pieces = (struct pieces){config, .calls = calls};
     client->seeds = (struct seeds){.config = config};
     *holding = (struct holding){config, member, requests, calls, .seeds = &client->seeds};
@@ -76,6 +78,7 @@ static void release(struct client *client)
     shard_set_free(&client->controls.shards);
     stored_parts_free(&client->holding.fetched);
     calls_free(&client->calls);
+    comms_free(&client->comms);
     while (client->array_count > 0)
         free(client->arrays[--client->array_count]);
     free(client);
@@ -88,7 +91,7 @@ struct client *client_create(const struct client_config *config, uint64_t now_ms
         return NULL;
     client->config = *config;
     connect_parts(client, now_ms);
-    if (calls_init(&client->calls) && make_arrays(client, config->layout) &&
+    if (comms_init(&client->comms) && make_arrays(client, config->layout) &&
         controls_init(&client->controls))
         return client;
     release(client);
@@ -186,7 +189,7 @@ int client_leave(struct client *client, enum farewell farewell, struct error *er
 int client_add_comm(struct client *client, const int *ranks, int count, int64_t tag,
                     struct error *error)
 {
-    return calls_add_comm(&client->calls, ranks, count, tag, error);
+    return comms_add(&client->comms, ranks, count, tag, error);
 }
 
 int64_t client_begin_call(struct client *client, const struct order *order, struct seat *seat,
@@ -196,7 +199,7 @@ int64_t client_begin_call(struct client *client, const struct order *order, stru
         return conclude(client, LW_OK, -1, error);
     int result = steps_allow_call(&client->steps, error);
     if (result == LW_OK)
-        result = calls_check(&client->calls, order, seat, error);
+        result = comms_check(&client->comms, order, seat, error);
     return result < 0 ? result : calls_begin(&client->calls, order, error);
 }
 

@@ -14,6 +14,7 @@ struct client {
     struct requests requests;
     struct chunks chunks;
     struct exchange exchange;
+    struct comms comms;
     struct calls calls;
     struct pieces pieces;
     struct seeds seeds;

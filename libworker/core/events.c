@@ -181,7 +181,7 @@ static uint64_t tick(struct events *events)
         Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
         struct call_text call;
         heartbeat.done = events->steps->done;
-        calls_tick(events->calls, awake_ms, links_are_held_up(events->links));
+        calls_tick(events->calls, awake_ms);
         calls_describe(events->calls, &heartbeat, &call);
         controls_tick(events->controls, awake_ms, &heartbeat);
         links_tick(events->links, awake_ms);

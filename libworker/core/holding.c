@@ -21,6 +21,12 @@ static uint64_t newest_step(const struct holding *holding)
     return has_fetched(holding) ? holding->fetched.point.step : holding->step;
 }
 
+struct point holding_newest_point(const struct holding *holding)
+{
+    struct point point = holding_point(holding), fetched = holding->fetched.point;
+    return has_fetched(holding) ? (struct point){point.job, point.generation, fetched.step, fetched.position} : point;
+}
+
 void holding_keep_fetched(struct holding *holding, struct point point, struct origin origin)
 {
     if (holding->seeds->fetched.count == 0)
@@ -33,7 +39,7 @@ void holding_keep_fetched(struct holding *holding, struct point point, struct or
 
 void holding_confirm(struct holding *holding, struct origin origin)
 {
-    holding->origin = origin;
+    *(has_fetched(holding) ? &holding->fetched_for : &holding->origin) = origin;
 }
 
 static struct origin newest_origin(const struct holding *holding)

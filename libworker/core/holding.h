@@ -53,7 +53,7 @@ bool holding_has_end(const struct holding *holding, struct point end);
 /* For LW_DONE. Returns the same. */
 bool holding_conclude(struct holding *holding);
 
-/* A generation begins with the caller's state. */
+/* A generation begins with the newest state that this worker has. */
 void holding_confirm(struct holding *holding, struct origin origin);
 
 /* Leaves the generation, for a reset to the newest state. `step` is the best that is known of. */
@@ -64,7 +64,9 @@ int64_t holding_load(const struct holding *holding, int64_t variable, void *to,
                      struct error *error);
 int holding_take(struct holding *holding, struct error *error);
 
+/* Of the caller's state, and of the newer of that and the fetched one. */
 struct point holding_point(const struct holding *holding);
+struct point holding_newest_point(const struct holding *holding);
 
 /* Keeps the checkpoint that the seeds have fetched, if any, as the state of that generation. */
 void holding_keep_fetched(struct holding *holding, struct point point, struct origin origin);

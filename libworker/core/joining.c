@@ -171,7 +171,7 @@ static void log_reset(const struct joining *joining)
             spec_slots(joining->config->spec) ? "; with no checkpoint, its optimizer state restarts"
                                               : "");
     else if (plan->point.step == 0 && !joining->config->addresses->local &&
-             !joining->config->seat.world)
+             !joining->config->seat.world && !(joined && spec_is_held(joining->config->spec)))
         log_info(log, "starting a new job on %u shard%s", shard_count(joining),
                  plural(shard_count(joining)));
     if (plan->change.text[0])
@@ -297,7 +297,7 @@ static bool should_yield(struct joining *joining)
 static void add_holding(const struct joining *joining, struct planner *planner)
 {
     const struct holding *holding = joining->holding;
-    planner->mine = planner->mine.job ? holding_point(holding) : planner->mine;
+    planner->mine = planner->mine.job ? holding_newest_point(holding) : planner->mine;
     planner->contributed = holding->step > 0;
     planner->rewound_stamp = holding->rewound_stamp;
     planner->wanted_step =

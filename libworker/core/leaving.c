@@ -43,8 +43,9 @@ void leaving_hear_end(struct leaving *leaving, struct point end)
 
 void leaving_miss_end(struct leaving *leaving, struct point end, bool filed)
 {
+    /* One that is in a step may yet complete it. */
     bool holds_end = spec_is_held(leaving->config->spec) &&
-                     holding_has_end(leaving->steps->holding, end);
+                     (leaving->steps->caller == CALLER_IN_STEP || holding_has_end(leaving->steps->holding, end));
     if (leaving->steps->caller != CALLER_LEAVING && !holds_end)
         log_warning(leaving->config->log,
                     "the job ended at step %" PRIu64 " while this worker was away, so its values "
@@ -53,7 +54,7 @@ void leaving_miss_end(struct leaving *leaving, struct point end, bool filed)
     requests_note_last(leaving->requests, end, false);
     leaving->ended = true;
     leaving->saw_end &= !spec_is_held(leaving->config->spec);
-    leaving->missed_file = holds_end && !filed;
+    leaving->missed_file = !filed;
 }
 
 void leaving_hear_left(struct leaving *leaving, struct control *from, const Pb__Left *left)

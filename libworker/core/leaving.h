@@ -24,7 +24,7 @@ struct leaving {
         PARTING_UPLOADS,
         PARTING_UPLOADED,
     } parting;
-    bool missed_file;  /* it holds the final state, and knows of no checkpoint of that */
+    bool missed_file;  /* it missed the end, and knows of no checkpoint there */
     bool released;     /* by shard 0 */
     uint64_t close_ms; /* of a hurried leave, or 0 */
 };

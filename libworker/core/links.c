@@ -63,8 +63,10 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
         link->set->shared_shards += link->transport->shares && link->lane == 0;
         return 0;
     }
-    if (frame->type == MESSAGE_HEARTBEAT && link->linked)
+    if (frame->type == MESSAGE_HEARTBEAT && link->linked) {
+        link->unheard_ms = ((const Pb__Heartbeat *)frame->header)->unheard_ms;
         return 0;
+    }
     if ((frame->type == MESSAGE_GONE || frame->type == MESSAGE_DISCORD) && link->linked) {
         link->set->controls->hooks.news(link->set->controls->hooks.owner, frame);
         return 0;
@@ -167,15 +169,17 @@ uint32_t links_first_of(const struct links *links, const struct control *control
     return links->firsts[control - links->controls->listed];
 }
 
-bool links_are_held_up(const struct links *links)
+enum links_state links_state(const struct links *links)
 {
+    enum links_state state = LINKS_IDLE;
     for (const struct link *link = links->all; link < links->all + links->count; link++) {
-        if (link->channel &&
-            (link->sender || link->channel->silent_ms >
-                                 2 * (uint64_t)heartbeat_ms(link->control->remote.timeout_ms)))
-            return true;
+        uint64_t silent_ms = link->channel ? max_u64(link->channel->silent_ms, link->unheard_ms) : 0;
+        if ((link->channel && link->sender) ||
+            silent_ms > 2 * (uint64_t)heartbeat_ms(link->control->remote.timeout_ms))
+            return LINKS_HELD_UP;
+        state = silent_ms > 0 ? LINKS_DOUBTFUL : state;
     }
-    return false;
+    return state;
 }
 
 static bool add_link(struct links *links, const struct control *control, uint32_t lane)

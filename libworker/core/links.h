@@ -13,6 +13,7 @@ struct link {
     const struct link_transport *transport;
     uint32_t number, lane;
     bool linked;
+    uint64_t unheard_ms; /* as its lane last said */
     const struct carried *sender; /* of the frame that is leaving */
     struct payload out, in;
 };
@@ -66,5 +67,10 @@ void links_tick(struct links *links, uint64_t awake_ms);
 /* The number of the link to a shard's lane 0. */
 uint32_t links_first_of(const struct links *links, const struct control *control);
 
-/* Whether any has bytes to send, or has fallen silent. */
-bool links_are_held_up(const struct links *links);
+enum links_state {
+    LINKS_IDLE,
+    LINKS_DOUBTFUL, /* one has missed a heartbeat, in either direction */
+    LINKS_HELD_UP,  /* one has bytes to send, or has fallen silent */
+};
+
+enum links_state links_state(const struct links *links);

@@ -153,7 +153,9 @@ void lane_tick(struct lane *lane, uint64_t awake_ms, uint64_t limit_ms)
                          (double)limit_ms / 1000);
             channel_lose(channel, LOSS_BROKEN, reason.text);
         } else if (channel_is_drained(channel)) {
-            channel_send(channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+            Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
+            heartbeat.unheard_ms = spec_has_calls(lane->config.live->job.spec) ? channel->silent_ms : 0;
+            channel_send(channel, &heartbeat.base);
         }
     }
 }

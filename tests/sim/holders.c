@@ -269,7 +269,9 @@ static int call(struct loop *loop, struct error *error)
     struct holder *holder = CONTAINER_OF(loop, struct holder, loop);
     if (loop->dismissed && !holder->updated && holder->doing < LEAVING) {
         holder->farewell = one_in(4) ? FAREWELL_HURRY : FAREWELL_LEAVE;
-        focus->harmed |= holder->farewell == FAREWELL_HURRY; /* its state goes with it */
+        /* Its state then goes with it. */
+        focus->harmed |= holder->farewell == FAREWELL_HURRY ||
+                         (holder->state->step > 0 && loop->client->member.phase != PHASE_RUNNING);
         focus->left_early = true;
         holder->doing = LEAVING;
     }
