@@ -86,6 +86,14 @@ def test_embedded(processes: Processes, way: Way) -> None:
     processes.run(processes.build / THREADS, "--aborts", 10, *way)
 
 
+@ways("sync-tcp", "sync-auto")
+def test_collectives(processes: Processes, way: Way) -> None:
+    shards = start_shards(processes)
+    processes.run(processes.build / THREADS, "--ranks", "--ps", shards.servers, *way)
+    for shard in shards:
+        shard.stop()
+
+
 def harass(processes: Processes, shards: Shards, way: Way, host: Host | None) -> None:
     """Aborts, a killed and an evicted worker, each shard restarted, and psctl's commands."""
     job = (processes.build / THREADS, "--ps", shards.servers, *way)

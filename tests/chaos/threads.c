@@ -155,14 +155,72 @@ static void run_round(lw_options options, uint64_t abort_ns)
     }
 }
 
+/* ---- Collectives */
+
+#define ROUNDS 12
+
+/* One of a rank's two threads, each with a communicator of its own. */
+struct caller {
+    lw_worker *worker;
+    int rank, comm;
+    pthread_t thread;
+    float sums[LARGEST], gathered[WORKERS];
+};
+
+static void *make_calls(void *argument)
+{
+    struct caller *caller = argument;
+    lw_worker *worker = caller->worker;
+    for (int round = 0; round < ROUNDS; round++) {
+        float own = (float)(round + caller->rank);
+        for (int i = 0; i < LARGEST; i++)
+            caller->sums[i] = own + (float)i;
+        int64_t sum = lw_all_reduce(worker, caller->comm, caller->sums, caller->sums, LARGEST, LW_F32, LW_SUM);
+        int64_t gather = lw_all_gather(worker, caller->comm, &own, caller->gathered, 1, LW_F32);
+        if (lw_wait(worker, gather) < 0 || lw_test(worker, sum) < 0 || lw_wait(worker, sum) < 0)
+            die("%s", lw_error(worker));
+        for (int i = 0; i < LARGEST; i++) {
+            if (caller->sums[i] != (float)(2 * (round + i) + 1) || caller->gathered[i % WORKERS] != (float)(round + i % WORKERS))
+                die("rank %d has a wrong result in round %d", caller->rank, round);
+        }
+    }
+    return NULL;
+}
+
+static void run_ranks(const lw_options *options)
+{
+    static struct caller callers[2 * WORKERS];
+    lw_worker *ranks[WORKERS];
+    for (int i = 0; i < WORKERS; i++) {
+        ranks[i] = lw_create(options);
+        if (lw_set_rank(ranks[i], 1, i, WORKERS) < 0 || lw_join(ranks[i]) < 0)
+            die("%s", lw_error(ranks[i]));
+    }
+    for (int i = 0; i < 2 * WORKERS; i++) {
+        lw_worker *worker = ranks[i / 2];
+        int comm = i % 2 ? lw_add_comm(worker, (int[]){0, 1}, WORKERS, 0) : LW_ALL;
+        callers[i] = (struct caller){worker, i / 2, .comm = comm};
+        start_thread(&callers[i].thread, make_calls, &callers[i]);
+    }
+    for (int i = 0; i < 2 * WORKERS; i++)
+        pthread_join(callers[i].thread, NULL);
+    for (int i = 0; i < WORKERS; i++) {
+        if (lw_finish(ranks[i]) < 0)
+            die("%s", lw_error(ranks[i]));
+        lw_destroy(ranks[i]);
+    }
+}
+
 int main(int argc, char **argv)
 {
     lw_options options = LW_OPTIONS_INIT;
     int64_t aborts = 0;
+    bool ranks = false;
     const struct flag flags[] = {
         {"ps", "LIST", "the shards (default: embed one)", .string = &options.servers},
         {"steps", "N", "of the job (default: until psctl stop)", .integer = &options.steps},
         {"aborts", "N", "instead join N times, and abort at a random moment", .integer = &aborts},
+        {"ranks", NULL, "instead be two fixed ranks, each with two threads in collectives", .boolean = &ranks},
         {"mode", .choice = &options.mode, .choices = (const char *[]){"sync", "async", NULL}},
         {"transport", .choice = &options.transport,
          .choices = (const char *[]){"auto", "tcp", NULL}},
@@ -179,7 +237,9 @@ int main(int argc, char **argv)
     uint64_t dice = 1;
     for (int64_t i = 0; i < aborts; i++)
         run_round(options, 1 + 1000 * (random_next(&dice) % MAX_ABORT_DELAY_US));
-    if (aborts == 0)
+    if (ranks)
+        run_ranks(&options);
+    else if (aborts == 0)
         run_round(options, 0);
     return 0;
 }

@@ -2,11 +2,13 @@
 
 #include <math.h>
 
+#include "libworker/core/client_state.h"
 #include "psd/job/parts.h"
 
 #define MAX_EVENTS 500 /* of the moves, each of which counts as a few */
 #define LAST_EVENTS 100
 #define MAX_PAYLOAD_BYTES 1024
+#define PIECE_BYTES 32
 #define MESSAGE_NUMBERS 54 /* that shards and workers use */
 
 uint8_t input_take(struct input *input)
@@ -26,7 +28,8 @@ static bool run_events(unsigned count)
 
 void forgery_begin(struct input *input)
 {
-    scenario_begin(input_take(input), true);
+    uint8_t seed = input_take(input);
+    scenario_begin(seed + (seed >= 128 ? SIM_CALLS_SEED : 0), true);
     run_events(input_take(input));
 }
 
@@ -62,6 +65,14 @@ static uint64_t true_number(const char *name)
         return world.timeout_ms;
     if (strcmp(name, "worker") == 0)
         return shard->roster.last_id;
+    if (strcmp(name, "roster") == 0)
+        return shard->roster.version;
+    if (strcmp(name, "parties") == 0)
+        return focus_has_ranks() ? focus->crew : 0;
+    if (strcmp(name, "size") == 0)
+        return PIECE_BYTES;
+    if (strcmp(name, "ticket") == 0 && focus->trainer_count > 0)
+        return trainer_client(focus->trainers[0])->pieces.last_ticket;
     if (strcmp(name, "variable") == 0)
         return focus->spec.n_variables;
     if (shard->generation.phase == PB__PHASE__ENDED)
@@ -142,14 +153,18 @@ static ProtobufCMessage *make_message(struct input *input, const ProtobufCMessag
 
 /* ---- Payloads */
 
-/* The job that runs, or a relative of it. */
-static size_t pack_job(struct input *input, uint8_t *to)
+/* The job that runs or an upload of it, or a relative of that. */
+static size_t pack_job(struct input *input, uint8_t *to, bool upload)
 {
     uint8_t changes = input_take(input);
     Pb__Job job = focus->spec;
-    Pb__Variable first = *job.variables[0], *variables[SIM_VARIABLES];
+    Pb__Variable first = *job.variables[0], *variables[SIM_VARIABLES + 1], rest = first;
     uint64_t size = changes & 1 ? make_number(input, "", false) : *first.shape;
     memcpy(variables, job.variables, job.n_variables * sizeof *variables);
+    rest.name = REST_NAME;
+    rest.stored = first.stored = upload;
+    variables[job.n_variables] = &rest;
+    job.n_variables += upload;
     first.shape = &size;
     first.kind += changes >> 1 & 1;
     variables[0] = &first;
@@ -170,8 +185,15 @@ static size_t make_payload(struct input *input, enum message_type type, uint8_t 
     uint8_t kind = input_take(input);
     if (kind % 4 == 0 || (message_kind_of_type(type)->max_payload_bytes == 0 && kind != 255))
         return 0;
-    if ((type == MESSAGE_RESET || type == MESSAGE_STATE) && insider)
-        return pack_job(input, to);
+    if ((type == MESSAGE_RESET || type == MESSAGE_STATE || type == MESSAGE_CONTENTS) && insider)
+        return pack_job(input, to, type == MESSAGE_CONTENTS);
+    if (focus->layout->chunk_count == 0) {
+        size_t size = kind % 4 == 3   ? input_take(input)
+                      : kind % 4 == 2 ? SIM_CHUNK_ELEMENTS * sizeof(float)
+                                      : PIECE_BYTES;
+        memset(to, input_take(input), size);
+        return size;
+    }
     const struct chunk *chunk = &focus->layout->chunks[kind / 4 % focus->layout->chunk_count];
     size_t size = kind % 4 == 3
                       ? input_take(input)
@@ -208,9 +230,12 @@ static unsigned choose_type(struct input *input, const struct channel *target)
 {
     static const unsigned own[] = {MESSAGE_WORK, MESSAGE_VALUES, MESSAGE_GET, MESSAGE_GOT,
                                    MESSAGE_PUT};
+    static const unsigned of_calls[] = {MESSAGE_CONTRIBUTION, MESSAGE_OUTCOME, MESSAGE_GONE, MESSAGE_DISCORD};
     uint8_t byte = input_take(input);
     bool data = target->handler && target->handler->route;
-    return data && byte >= MESSAGE_NUMBERS ? own[byte % COUNT_OF(own)] : byte % MESSAGE_NUMBERS;
+    if (!data || byte < MESSAGE_NUMBERS)
+        return byte % MESSAGE_NUMBERS;
+    return world.calls && byte >= 96 ? of_calls[byte % COUNT_OF(of_calls)] : own[byte % COUNT_OF(own)];
 }
 
 static void ignore_change(struct channel *channel UNUSED)
