@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-void piece_announce(const struct tensors *tensors, struct point point, bool parting, struct channel *channel)
+void piece_announce(const struct tensors *tensors, struct point point, bool parting,
+                    struct channel *channel)
 {
     Pb__Point where = point_message(point);
     Pb__Contents contents = PB__CONTENTS__INIT;

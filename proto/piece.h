@@ -5,7 +5,8 @@
 #include "proto/tensors.h"
 
 /* The Contents that go before the Pieces of an upload. */
-void piece_announce(const struct tensors *tensors, struct point point, bool parting, struct channel *channel);
+void piece_announce(const struct tensors *tensors, struct point point, bool parting,
+                    struct channel *channel);
 
 /* Replaces *tensors, which are for the same part, by those that a Contents announces. */
 int piece_expect(struct tensors **tensors, const struct frame *frame, struct error *error);

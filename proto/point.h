@@ -58,8 +58,9 @@ static inline struct part part_from(const Pb__Part *part)
 {
     if (!part || part->index >= part->count || part->count > MAX_SHARDS)
         return (struct part){0};
-    return (struct part){point_from(part->point), part->index, part->count, part->last, part->ended,
-                         part->initial,           part->model, part->upload, part->unfiled};
+    return (struct part){
+        point_from(part->point), part->index, part->count,  part->last,   part->ended,
+        part->initial,           part->model, part->upload, part->unfiled};
 }
 
 /* `point` is where the message keeps its point. */
@@ -135,5 +136,6 @@ static inline bool part_serves(struct part file, struct part wanted)
 {
     if (file.last && file.point.step < wanted.point.step)
         file.point.step = wanted.point.step;
-    return part_equal(file, wanted) && (!file.upload || !wanted.upload || file.upload == wanted.upload);
+    return part_equal(file, wanted) &&
+           (!file.upload || !wanted.upload || file.upload == wanted.upload);
 }

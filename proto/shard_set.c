@@ -166,7 +166,8 @@ static void hear_saved(struct shard_set *set, struct remote *from, const Pb__Sav
             !point_equal(remote->saved.point, from->saved.point))
             return;
         if (remote->saved_upload && saved->upload && remote->saved_upload != saved->upload)
-            error_format(&from->failure, "two workers uploaded that step, and neither to all shards");
+            error_format(&from->failure,
+                         "two workers uploaded that step, and neither to all shards");
         settled.failed |= from->failure.text[0] || remote->failure.text[0] != '\0';
         settled.whole &= !settled.failed && remote->saved.persist == from->saved.persist;
     }

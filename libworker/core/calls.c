@@ -256,7 +256,8 @@ static void start_pairs(struct calls *calls, struct call *call, const struct ord
         uint32_t to = (comm->rank + distance) % comm->size,
                  from = (comm->rank + comm->size - distance) % comm->size;
         struct flow sent = {.what = what, .peer = comm_world_rank(comm, (int)to), .gives = true};
-        struct flow received = {.what = what, .peer = comm_world_rank(comm, (int)from), .takes = true};
+        struct flow received = {
+            .what = what, .peer = comm_world_rank(comm, (int)from), .takes = true};
         if ((sent.what.count = (uint64_t)order->in_counts[to]))
             sent.in = (const uint8_t *)order->in + in_at[to];
         if ((received.what.count = (uint64_t)order->out_counts[from]))
@@ -287,7 +288,8 @@ int64_t calls_begin(struct calls *calls, const struct order *order, struct error
         comm->size > 1 ? calloc(1, sizeof *call + flows * sizeof(struct flow)) : NULL;
     if (comm->size > 1 && !call)
         return out_of_memory(error);
-    Pb__Call what = calls->last = comms_number_call(calls->comms, order, is_ranked(calls) ? 0 : calls->requests->token.step + 1);
+    Pb__Call what = calls->last = comms_number_call(
+        calls->comms, order, is_ranked(calls) ? 0 : calls->requests->token.step + 1);
     bool weighs = !is_ranked(calls) && order->reduction == REDUCE_MEAN;
     calls->weighed |= weighs;
     if (weighs)

@@ -39,8 +39,7 @@ void comms_free(struct comms *comms)
     free(comms->all);
 }
 
-int comms_add(struct comms *comms, const int *ranks, int count, int64_t tag,
-                   struct error *error)
+int comms_add(struct comms *comms, const int *ranks, int count, int64_t tag, struct error *error)
 {
     struct seat seat = comms->config->seat;
     bool listed[MAX_WORKERS] = {0};
@@ -123,8 +122,8 @@ int comms_check(const struct comms *comms, const struct order *order, struct sea
                          "there is no communicator %d; use LW_ALL, or what lw_add_comm returned",
                          order->comm);
     const struct comm *comm = comms->all[order->comm];
-    if (!comms->config->seat.world && order->kind != CALL_ALL_REDUCE && order->kind != CALL_BROADCAST &&
-        order->kind != CALL_BARRIER)
+    if (!comms->config->seat.world && order->kind != CALL_ALL_REDUCE &&
+        order->kind != CALL_BROADCAST && order->kind != CALL_BARRIER)
         return error_set(
             error,
             "a roster has only all-reduce, broadcast and barrier; the rest needs fixed ranks");

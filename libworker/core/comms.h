@@ -31,8 +31,7 @@ bool comms_init(struct comms *comms);
 void comms_free(struct comms *comms);
 
 /* Returns the communicator's number, or an LW_E* code. */
-int comms_add(struct comms *comms, const int *ranks, int count, int64_t tag,
-                   struct error *error);
+int comms_add(struct comms *comms, const int *ranks, int count, int64_t tag, struct error *error);
 
 /* Checks an order, and gives this worker's place in its communicator. */
 int comms_check(const struct comms *comms, const struct order *order, struct seat *seat,

@@ -24,7 +24,9 @@ static uint64_t newest_step(const struct holding *holding)
 struct point holding_newest_point(const struct holding *holding)
 {
     struct point point = holding_point(holding), fetched = holding->fetched.point;
-    return has_fetched(holding) ? (struct point){point.job, point.generation, fetched.step, fetched.position} : point;
+    return has_fetched(holding)
+               ? (struct point){point.job, point.generation, fetched.step, fetched.position}
+               : point;
 }
 
 void holding_keep_fetched(struct holding *holding, struct point point, struct origin origin)
@@ -80,7 +82,8 @@ void holding_begin_step(struct holding *holding)
                           .count = 1};
     struct error ignored;
     calls_begin_step(holding->calls);
-    holding->now.ballot = (int64_t)((2 * step + own) * MAX_WORKERS + (MAX_WORKERS - 1 - token->rank));
+    holding->now.ballot =
+        (int64_t)((2 * step + own) * MAX_WORKERS + (MAX_WORKERS - 1 - token->rank));
     holding->now.election = token->newcomers ? calls_begin(holding->calls, &order, &ignored) : 0;
 }
 
@@ -130,8 +133,7 @@ int holding_end_step(struct holding *holding, struct error *error)
 
 bool holding_has_end(const struct holding *holding, struct point end)
 {
-    return newest_step(holding) == end.step &&
-           newest_origin(holding).generation == end.generation;
+    return newest_step(holding) == end.step && newest_origin(holding).generation == end.generation;
 }
 
 bool holding_conclude(struct holding *holding)

@@ -2,8 +2,8 @@
  * to a newcomer. Nothing here touches a channel.
  *
  * A step with newcomers begins with an election, an all-reduce that the newest state wins. Among
- * equals this generation's own comes first, and then the oldest worker's. If the winner's is not the
- * state which the step starts from, all leave, and the job is reset to it. */
+ * equals this generation's own comes first, and then the oldest worker's. If the winner's is not
+ * the state which the step starts from, all leave, and the job is reset to it. */
 #pragma once
 
 #include "libworker/core/calls.h"
@@ -21,7 +21,7 @@ struct holding {
     struct calls *calls;
     struct seeds *seeds;
 
-    uint64_t step, position;     /* that the caller's state starts. Its initial one starts step 0 */
+    uint64_t step, position; /* that the caller's state starts. Its initial one starts step 0 */
     struct origin origin;
     struct stored_parts fetched; /* of a checkpoint that is newer than that, or empty */
     struct origin fetched_for;

@@ -44,8 +44,9 @@ void leaving_hear_end(struct leaving *leaving, struct point end)
 void leaving_miss_end(struct leaving *leaving, struct point end, bool filed)
 {
     /* One that is in a step may yet complete it. */
-    bool holds_end = spec_is_held(leaving->config->spec) &&
-                     (leaving->steps->caller == CALLER_IN_STEP || holding_has_end(leaving->steps->holding, end));
+    bool holds_end =
+        spec_is_held(leaving->config->spec) &&
+        (leaving->steps->caller == CALLER_IN_STEP || holding_has_end(leaving->steps->holding, end));
     if (leaving->steps->caller != CALLER_LEAVING && !holds_end)
         log_warning(leaving->config->log,
                     "the job ended at step %" PRIu64 " while this worker was away, so its values "
@@ -76,7 +77,8 @@ void leaving_begin_upload(struct leaving *leaving, struct upload *upload)
         upload_free(upload);
         return;
     }
-    uploader_begin(leaving->uploader, upload, holding_point(leaving->steps->holding), leaving->parting == PARTING_ASKED);
+    uploader_begin(leaving->uploader, upload, holding_point(leaving->steps->holding),
+                   leaving->parting == PARTING_ASKED);
     if (leaving->parting == PARTING_ASKED)
         leaving->parting = PARTING_UPLOADS;
 }
@@ -106,7 +108,7 @@ static void send_leave(struct leaving *leaving)
     leave.position = now->named.position;
     Pb__Point state = point_message(holding_point(leaving->steps->holding));
     if (spec_is_held(leaving->config->spec) && !leaving->steps->hurried &&
- leaving->steps->holding->origin.stamp == leaving->member->stamp)
+        leaving->steps->holding->origin.stamp == leaving->member->stamp)
         leave.state = &state;
     controls_ask_slices(controls); /* for the last time; the answer comes before Left */
     for (uint32_t i = 0; i < controls->shards.count; i++)

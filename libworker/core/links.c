@@ -173,7 +173,8 @@ enum links_state links_state(const struct links *links)
 {
     enum links_state state = LINKS_IDLE;
     for (const struct link *link = links->all; link < links->all + links->count; link++) {
-        uint64_t silent_ms = link->channel ? max_u64(link->channel->silent_ms, link->unheard_ms) : 0;
+        uint64_t silent_ms =
+            link->channel ? max_u64(link->channel->silent_ms, link->unheard_ms) : 0;
         if ((link->channel && link->sender) ||
             silent_ms > 2 * (uint64_t)heartbeat_ms(link->control->remote.timeout_ms))
             return LINKS_HELD_UP;

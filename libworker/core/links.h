@@ -13,7 +13,7 @@ struct link {
     const struct link_transport *transport;
     uint32_t number, lane;
     bool linked;
-    uint64_t unheard_ms; /* as its lane last said */
+    uint64_t unheard_ms;          /* as its lane last said */
     const struct carried *sender; /* of the frame that is leaving */
     struct payload out, in;
 };

@@ -144,7 +144,8 @@ static bool is_filed(const struct survey *survey, struct part part)
     bool found = true;
     for (part.index = 0; found && part.index < part.count; part.index++) {
         found = false;
-        for (const struct view *view = survey->views; view < survey->views + survey->count; view++) {
+        for (const struct view *view = survey->views; view < survey->views + survey->count;
+             view++) {
             for (size_t i = 0; i < view->part_count; i++)
                 found |= !view->parts[i].unfiled && part_serves(view->parts[i], part);
         }

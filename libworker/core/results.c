@@ -57,7 +57,9 @@ void results_describe_kept(const struct leaving *leaving, struct error *text)
 /* The shards have only what a worker has uploaded. */
 static int judge_parting(const struct leaving *leaving, bool *unstored, struct error *error)
 {
-    bool needless = leaving->ended && (!leaving->missed_file || !holding_has_end(leaving->steps->holding, leaving->requests->last));
+    bool needless =
+        leaving->ended && (!leaving->missed_file ||
+                           !holding_has_end(leaving->steps->holding, leaving->requests->last));
     const char *failure = leaving->uploader->failure.text;
     if (!leaving->controls->shards.listed[0]->named || needless || leaving->released)
         return LW_OK;

@@ -272,7 +272,8 @@ int steps_leave(struct steps *steps, enum farewell farewell, struct error *error
     }
     if (farewell == FAREWELL_LEAVE && steps->caller != CALLER_LEAVING &&
         member->phase < PHASE_RUNNING && steps->holding->step > 0)
-        log_warning(steps->config->log, "this worker leaves while it is cut off, so the shards do not get its state");
+        log_warning(steps->config->log,
+                    "this worker leaves while it is cut off, so the shards do not get its state");
     steps->hurried |= farewell == FAREWELL_HURRY;
     turn_caller(steps, CALLER_LEAVING);
     return member->phase == PHASE_CLOSED ? LW_OK : CLIENT_WAIT;

@@ -78,7 +78,8 @@ void upload_free(struct upload *upload)
     free(upload);
 }
 
-void uploader_begin(struct uploader *uploader, struct upload *upload, struct point point, bool parting)
+void uploader_begin(struct uploader *uploader, struct upload *upload, struct point point,
+                    bool parting)
 {
     upload->parting = parting;
     upload->point = point;
@@ -113,7 +114,8 @@ void uploader_send(struct uploader *uploader, const struct remote *shard)
     if (!part || part->sent > part->tensors->chunk_count)
         return;
     if (part->sent++ == 0)
-        piece_announce(part->tensors, uploader->current->point, uploader->current->parting, shard->channel);
+        piece_announce(part->tensors, uploader->current->point, uploader->current->parting,
+                       shard->channel);
     else
         piece_send(part->tensors, part->sent - 2, 1, shard->channel, &part->gather);
 }

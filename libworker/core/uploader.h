@@ -30,7 +30,8 @@ struct upload *upload_create(const Pb__Job *spec, uint32_t shard_count, const fl
 void upload_free(struct upload *upload); /* which may be NULL */
 
 /* Takes the upload. None is under way. */
-void uploader_begin(struct uploader *uploader, struct upload *upload, struct point point, bool parting);
+void uploader_begin(struct uploader *uploader, struct upload *upload, struct point point,
+                    bool parting);
 
 /* ---- For the channels' thread */
 

@@ -69,7 +69,8 @@ static void finish(struct barriers *barriers, struct barrier barrier, const char
         barriers->checkpoints += !*failure;
         barriers->failed_checkpoints += *failure != '\0';
         barriers->tried_since_mark |=
-            (barrier.serial > barriers->marked_serial && !newest->unserved) || barrier.serial == FINAL_SERIAL;
+            (barrier.serial > barriers->marked_serial && !newest->unserved) ||
+            barrier.serial == FINAL_SERIAL;
     }
     if (barrier.persist && *failure)
         log_error(barriers->env->log,
@@ -128,7 +129,8 @@ static void use_upload(struct barriers *barriers, struct snapshot *upload, struc
 }
 
 /* A leaving worker's newer upload may have overtaken it. */
-void barriers_offer(struct barriers *barriers, const struct session *session, struct snapshot *upload)
+void barriers_offer(struct barriers *barriers, const struct session *session,
+                    struct snapshot *upload)
 {
     struct barrier barrier = barriers->newest.barrier;
     if (barriers->newest.awaits_upload && session->worker_id == barrier.uploader &&
@@ -150,8 +152,9 @@ static void look_for_upload(struct barriers *barriers)
         use_upload(barriers, uploads->kept, uploads->kept->tensors->part);
     } else {
         barriers->newest.unserved = !refused;
-        fail_upload(barriers, refused ? uploads->refusal.text
-                                      : "the workers hold the job's values, and none has uploaded them");
+        fail_upload(barriers,
+                    refused ? uploads->refusal.text
+                            : "the workers hold the job's values, and none has uploaded them");
     }
 }
 

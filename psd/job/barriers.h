@@ -27,7 +27,7 @@ struct barriers {
         bool awaits_upload;
         bool unserved;   /* its worker went without that */
         uint64_t upload; /* that it is of */
-        bool done; /* here, with `failure` unless that is empty */
+        bool done;       /* here, with `failure` unless that is empty */
         struct error failure;
         uint64_t done_ms;
     } newest;
@@ -43,7 +43,8 @@ void barriers_begin(struct barriers *barriers, struct barrier barrier);
 void barriers_poll(struct barriers *barriers);
 
 /* An upload has arrived, which may be the one that the barrier has asked for. */
-void barriers_offer(struct barriers *barriers, const struct session *session, struct snapshot *upload);
+void barriers_offer(struct barriers *barriers, const struct session *session,
+                    struct snapshot *upload);
 
 /* Takes the snapshot of a barrier, whose save is over. */
 void barriers_saved(struct barriers *barriers, struct snapshot *snapshot, const char *failure);

@@ -62,5 +62,7 @@ uint64_t callers_find_deadlock(const struct roster *roster, struct error *reason
         if (strcmp(text, first->session->calling.text) != 0 && ++others < NAMED_RANKS)
             error_append(reason, "; rank %u is in %s", worker->seat.rank, text);
     }
-    return stuck + first->session->calling.departures >= first->seat.size && all_stuck && others > 0 ? first->seat.world : 0;
+    return stuck + first->session->calling.departures >= first->seat.size && all_stuck && others > 0
+               ? first->seat.world
+               : 0;
 }

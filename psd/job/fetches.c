@@ -52,7 +52,8 @@ static void answer(struct fetches *fetches, struct fetch *fetch, struct snapshot
     fetch->source = snapshot_hold(source);
     fetch->wants_snapshot = false;
     if (spec_is_held(source->tensors->job.spec))
-        piece_announce(source->tensors, source->tensors->part.point, false, fetch->session->channel);
+        piece_announce(source->tensors, source->tensors->part.point, false,
+                       fetch->session->channel);
     channel_wake(fetch->session->channel);
 }
 

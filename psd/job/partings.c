@@ -89,7 +89,8 @@ bool partings_are_ready(struct partings *partings, struct point *end)
     const struct queue *queue = roster->queue;
     struct point point = roster_next_point(roster);
     bool safe = partings->newest.job || !env->config->disk;
-    bool at_end = queue->over && (env->config->disk ? partings->newest.step == point.step : partings->finished);
+    bool at_end = queue->over &&
+                  (env->config->disk ? partings->newest.step == point.step : partings->finished);
     bool deserted = partings->finished && queue->member_count == 0 && roster->left_in_order;
     if (partings->newest.job && env->config->disk) {
         point.step = partings->newest.step;

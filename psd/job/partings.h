@@ -1,5 +1,6 @@
 /* Workers that hold a job's variables take them along when they leave. So shard 0 lets the
- * oldest, the last and one with the final state go only once one of them has uploaded its state, and only then ends the job. */
+ * oldest, the last and one with the final state go only once one of them has uploaded its state,
+ * and only then ends the job. */
 #pragma once
 
 #include "psd/job/roster.h"

@@ -77,8 +77,9 @@ static void set_barrier_if_due(struct schedule *schedule, struct point point, ui
     struct barriers *barriers = schedule->barriers;
     uint64_t serial = barriers->newest.barrier.serial;
     /* A checkpoint that its worker did not bring is asked of the next. */
-    bool due = is_checkpoint_due(schedule) || (uploader && barriers->newest.unserved &&
-                                               barriers->newest.barrier.persist && barriers->env->config->disk);
+    bool due = is_checkpoint_due(schedule) ||
+               (uploader && barriers->newest.unserved && barriers->newest.barrier.persist &&
+                barriers->env->config->disk);
     if (barriers->newest.open || !(schedule->wanted || due) || serial == OWN_SERIAL ||
         barriers->generation->phase != PB__PHASE__READY)
         return;

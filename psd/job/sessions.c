@@ -65,8 +65,8 @@ void session_hear_heartbeat(struct session *session, const Pb__Heartbeat *heartb
     session->done |= heartbeat->done;
     if (heartbeat->asked_ns)
         return;
-    session->calling =
-        (struct calling){"", heartbeat->in_call, heartbeat->blocked, heartbeat->stalled_ms, heartbeat->departures};
+    session->calling = (struct calling){"", heartbeat->in_call, heartbeat->blocked,
+                                        heartbeat->stalled_ms, heartbeat->departures};
     snprintf(session->calling.text, sizeof session->calling.text, "%s", heartbeat->call);
 }
 

@@ -113,7 +113,7 @@ int uploads_receive(struct uploads *uploads, struct session *session, const stru
         *arrival = (struct arrival){.session = session,
                                     .point = point,
                                     .chunks = contents->chunks,
-.parting = contents->parting,
+                                    .parting = contents->parting,
                                     .refusal = {"psd is out of memory"}};
         arrival->snapshot = make_room(uploads, frame, arrival);
     } else if (!arrival->snapshot) {

@@ -41,7 +41,8 @@ static void on_last(void *context, struct member *member)
     /* Its loop may not hear of the stop before it is evicted. */
     last.store = job->ending.stop_requested && job->env.config->disk && member->rank == 0;
     last.lost = spec_is_held(job->roster.queue->spec) && job->roster.queue->rostered == 0 &&
-                point.step != job->generation.start.step && job->generation.phase == PB__PHASE__READY;
+                point.step != job->generation.start.step &&
+                job->generation.phase == PB__PHASE__READY;
     last.delays = watches_note_answer(&job->watches, worker, true, &delays);
     schedule_send_news(&job->schedule, worker->session);
     session_send(worker->session, &last.base);

@@ -154,7 +154,8 @@ void lane_tick(struct lane *lane, uint64_t awake_ms, uint64_t limit_ms)
             channel_lose(channel, LOSS_BROKEN, reason.text);
         } else if (channel_is_drained(channel)) {
             Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
-            heartbeat.unheard_ms = spec_has_calls(lane->config.live->job.spec) ? channel->silent_ms : 0;
+            heartbeat.unheard_ms =
+                spec_has_calls(lane->config.live->job.spec) ? channel->silent_ms : 0;
             channel_send(channel, &heartbeat.base);
         }
     }

@@ -173,7 +173,8 @@ static enum part_state read_parts(struct tensors **parts, const struct find *fil
         }
         parts[shard]->part = wanted;
         if (!tensors_fit_together(parts[0], parts[shard])) {
-            error_format(error, "step %" PRIu64 ": its files are of different uploads", wanted.point.step);
+            error_format(error, "step %" PRIu64 ": its files are of different uploads",
+                         wanted.point.step);
             return PART_GONE;
         }
     }

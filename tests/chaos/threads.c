@@ -175,12 +175,14 @@ static void *make_calls(void *argument)
         float own = (float)(round + caller->rank);
         for (int i = 0; i < LARGEST; i++)
             caller->sums[i] = own + (float)i;
-        int64_t sum = lw_all_reduce(worker, caller->comm, caller->sums, caller->sums, LARGEST, LW_F32, LW_SUM);
+        int64_t sum = lw_all_reduce(worker, caller->comm, caller->sums, caller->sums, LARGEST,
+                                    LW_F32, LW_SUM);
         int64_t gather = lw_all_gather(worker, caller->comm, &own, caller->gathered, 1, LW_F32);
         if (lw_wait(worker, gather) < 0 || lw_test(worker, sum) < 0 || lw_wait(worker, sum) < 0)
             die("%s", lw_error(worker));
         for (int i = 0; i < LARGEST; i++) {
-            if (caller->sums[i] != (float)(2 * (round + i) + 1) || caller->gathered[i % WORKERS] != (float)(round + i % WORKERS))
+            if (caller->sums[i] != (float)(2 * (round + i) + 1) ||
+                caller->gathered[i % WORKERS] != (float)(round + i % WORKERS))
                 die("rank %d has a wrong result in round %d", caller->rank, round);
         }
     }
@@ -220,7 +222,8 @@ int main(int argc, char **argv)
         {"ps", "LIST", "the shards (default: embed one)", .string = &options.servers},
         {"steps", "N", "of the job (default: until psctl stop)", .integer = &options.steps},
         {"aborts", "N", "instead join N times, and abort at a random moment", .integer = &aborts},
-        {"ranks", NULL, "instead be two fixed ranks, each with two threads in collectives", .boolean = &ranks},
+        {"ranks", NULL, "instead be two fixed ranks, each with two threads in collectives",
+         .boolean = &ranks},
         {"mode", .choice = &options.mode, .choices = (const char *[]){"sync", "async", NULL}},
         {"transport", .choice = &options.transport,
          .choices = (const char *[]){"auto", "tcp", NULL}},

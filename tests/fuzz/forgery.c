@@ -230,12 +230,14 @@ static unsigned choose_type(struct input *input, const struct channel *target)
 {
     static const unsigned own[] = {MESSAGE_WORK, MESSAGE_VALUES, MESSAGE_GET, MESSAGE_GOT,
                                    MESSAGE_PUT};
-    static const unsigned of_calls[] = {MESSAGE_CONTRIBUTION, MESSAGE_OUTCOME, MESSAGE_GONE, MESSAGE_DISCORD};
+    static const unsigned of_calls[] = {MESSAGE_CONTRIBUTION, MESSAGE_OUTCOME, MESSAGE_GONE,
+                                        MESSAGE_DISCORD};
     uint8_t byte = input_take(input);
     bool data = target->handler && target->handler->route;
     if (!data || byte < MESSAGE_NUMBERS)
         return byte % MESSAGE_NUMBERS;
-    return world.calls && byte >= 96 ? of_calls[byte % COUNT_OF(of_calls)] : own[byte % COUNT_OF(own)];
+    return world.calls && byte >= 96 ? of_calls[byte % COUNT_OF(of_calls)]
+                                     : own[byte % COUNT_OF(own)];
 }
 
 static void ignore_change(struct channel *channel UNUSED)

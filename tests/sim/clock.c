@@ -162,9 +162,9 @@ static void hear_log(void *context, int level, const char *line)
         CASE_LIST(X) CALL_CASE_LIST(X)
 #undef X
     };
-    static const char *const accusations[] = {": it sent ",     ": it pushed ",  ": it went back ",
-                                              ": it told of ",  ": it left at ", ": it put ",
-                                              ": it asked for ", ": it uploaded ", ": it is not on "};
+    static const char *const accusations[] = {
+        ": it sent ", ": it pushed ",    ": it went back ", ": it told of ",  ": it left at ",
+        ": it put ",  ": it asked for ", ": it uploaded ",  ": it is not on "};
     struct process *process = context;
     if (process->dead)
         return;
@@ -178,7 +178,8 @@ static void hear_log(void *context, int level, const char *line)
         sscanf(line, "[%80[^]]", name);
         EACH_JOB()
             require(focus->harmed || strcmp(focus->name, name) != 0 ||
-                        (strstr(line, "none has uploaded") && (focus->left_early || focus->asked_early)),
+                        (strstr(line, "none has uploaded") &&
+                         (focus->left_early || focus->asked_early)),
                     "a checkpoint fails without a fault");
     }
     for (size_t i = 0; i < COUNT_OF(accusations); i++)

@@ -91,7 +91,8 @@ static void check_upload(struct terminal *terminal, struct point point)
     terminal->fetched = point;
     for (uint32_t i = 0; i < console->shards.count; i++) {
         const struct tensors *other = console->terminals[i].tensors;
-        require(focus->harmed || focus->left_early || !point_equal(console->terminals[i].fetched, point) ||
+        require(focus->harmed || focus->left_early ||
+                    !point_equal(console->terminals[i].fetched, point) ||
                     tensors_fit_together(terminal->tensors, other),
                 "an export is of two uploads without a fault");
     }
@@ -190,7 +191,8 @@ void console_start(enum console_command command)
     trace("%s starts", console->process.name);
     console->command = command;
     if (command == CONSOLE_EVICT)
-        console->victim = trainer_client(focus->trainers[below(focus->trainer_count)])->member.worker;
+        console->victim =
+            trainer_client(focus->trainers[below(focus->trainer_count)])->member.worker;
     console->tick = (struct timer){.fire = on_tick, .owner = &console->process};
     if (!shard_set_init(&console->shards, world.shard_count))
         sim_fail("out of memory");

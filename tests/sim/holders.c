@@ -99,8 +99,9 @@ static void begin_receiving(struct holder *holder, struct error *error)
     for (size_t i = 0; i < 2; i++) {
         uint8_t *data = wants ? holder->bytes + i * cut : NULL;
         begin_call(holder,
-                   (struct order){CALL_BROADCAST, .type = ELEMENT_U8, .root = token->donor, .in = data,
-                                  .out = data, .count = (int64_t)(i ? size - cut : cut)},
+                   (struct order){CALL_BROADCAST, .type = ELEMENT_U8, .root = token->donor,
+                                  .in = data, .out = data,
+                                  .count = (int64_t)(i ? size - cut : cut)},
                    error);
     }
 }
@@ -129,8 +130,8 @@ static int next_step(struct holder *holder, struct error *error)
     require(holder->done || holder->state->step <= (uint64_t)token->step,
             "the job goes on from step %" PRId64 ", though %s has a newer state", token->step,
             holder->loop.name);
-    require(focus->harmed || focus->left_early || token->joins == 1, "%s joins again without a fault",
-            holder->loop.name);
+    require(focus->harmed || focus->left_early || token->joins == 1,
+            "%s joins again without a fault", holder->loop.name);
     if (token->restored && restore(holder, error) < 0)
         return LW_EORDER;
     if (token->donor >= 0)
@@ -174,7 +175,8 @@ static int make_calls(struct holder *holder, struct error *error)
     float *in = holder->in[call], *out = call == 1 ? in : holder->out[call];
     struct order order = {CALL_ALL_REDUCE, .in = in, .out = out, .count = count_of(holder, call)};
     if (call == 0) {
-        uint32_t weight = one_in(8) && token->world > 1 ? (uint32_t)below(7) : (uint32_t)token->samples;
+        uint32_t weight =
+            one_in(8) && token->world > 1 ? (uint32_t)below(7) : (uint32_t)token->samples;
         if (weight != token->samples && client_set_samples(holder->loop.client, weight, error) < 0)
             return LW_EORDER;
         sim_cases[CASE_NO_SAMPLES] += token->samples == 0;
@@ -324,8 +326,8 @@ void holder_check_plan(const struct client *client, uint64_t claimed_us)
     require(plan->point.step >= newest.step || (tidying && focus->restarted) ||
                 (plan->restored.job && point_before(newest, plan->restored)),
             "%s passes over the checkpoint of step %" PRIu64, client->config.name, newest.step);
-    require(!world.named_folder || client->config.restart || plan->point.generation > 1 || tidying ||
-                !disk_newest(0, claimed_us).job,
+    require(!world.named_folder || client->config.restart || plan->point.generation > 1 ||
+                tidying || !disk_newest(0, claimed_us).job,
             "%s starts afresh beside a checkpoint", client->config.name);
     /* A worker asks for its next token before it has ended a step. */
     require(!world.named_folder || focus->dropped_state || plan->point.step + 1 >= focus->owed_step,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
+FIRST_SEEDS = ("1", "1000001")
 SEEDS = "1500"
 
 
@@ -105,6 +106,54 @@ BUGS = (
         " || work->barrier > slots->keeper->serial",
         "",
     ),
+    Bug(
+        "a collective's floats are added as they come",
+        "psd/lane/meetings.c",
+        "meeting->parties[at - 1].order > party.order",
+        "false",
+    ),
+    Bug(
+        "ranks may differ in their reduction",
+        "proto/call.c",
+        "a->reduction == b->reduction && ",
+        "",
+    ),
+    Bug(
+        "a lane does not say that a rank has gone",
+        "psd/lane/meetings.c",
+        "if (reason && attendee->seat.world &&",
+        "if (false && reason && attendee->seat.world &&",
+    ),
+    Bug(
+        "a mean waits for a worker that has gone",
+        "psd/lane/meetings.c",
+        "meeting->awaited -= !meeting->world &&",
+        "meeting->awaited -= false &&",
+    ),
+    Bug(
+        "a piece may overtake its roster",
+        "psd/lane/meetings.c",
+        "given->roster > meetings->slots->peers->roster_version",
+        "false",
+    ),
+    Bug(
+        "a step goes on without its donor",
+        "libworker/core/calls.c",
+        "calls->spoilt |= missing && calls->needs_roots;",
+        "",
+    ),
+    Bug(
+        "a step begins from an older state",
+        "libworker/core/holding.c",
+        "step != token->step || !own || ",
+        "(!own && false) || ",
+    ),
+    Bug(
+        "the final state is asked only of the oldest",
+        "psd/job/partings.c",
+        "(final || parting->was_oldest",
+        "(parting->was_oldest",
+    ),
 )
 
 
@@ -112,10 +161,12 @@ def first_failure(tree: Path) -> str | None:
     subprocess.run(
         ["ninja", "-C", tree / "build", "tests/sim/sim"], check=True, capture_output=True
     )
-    command = [str(tree / "build/tests/sim/sim"), "1", SEEDS]
-    run = subprocess.run(command, capture_output=True, text=True, check=False)
-    said = re.search(r"^seed \d+\b.*", run.stderr, re.M)
-    return said[0] if said else None
+    for first in FIRST_SEEDS:
+        command = [str(tree / "build/tests/sim/sim"), first, SEEDS]
+        run = subprocess.run(command, capture_output=True, text=True, check=False)
+        if said := re.search(r"^seed \d+\b.*", run.stderr, re.M):
+            return said[0]
+    return None
 
 
 def main() -> int:

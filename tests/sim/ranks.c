@@ -122,7 +122,8 @@ static bool has_met(const struct script *script)
         const struct job_parts *shard = server_job(world.servers[i / script->size]);
         const struct membership *member = rank && !rank->dead ? &rank->loop.client->member : NULL;
         if (!member || !shard || member->phase != PHASE_RUNNING ||
-            shard->generation.stamp != member->stamp || !roster_find(&shard->roster, member->worker))
+            shard->generation.stamp != member->stamp ||
+            !roster_find(&shard->roster, member->worker))
             return false;
     }
     return true;
@@ -145,7 +146,8 @@ void ranks_tend(void)
 
 static int64_t pair_count(const struct script *script, uint32_t line, int from, int to)
 {
-    uint64_t key = world.seed + script->id * 1009 + (uint64_t)line * 101 + (uint64_t)(from * 8 + to);
+    uint64_t key =
+        world.seed + script->id * 1009 + (uint64_t)line * 101 + (uint64_t)(from * 8 + to);
     return (int64_t)(random_next(&key) % (from == to ? 40 : 80)) / 2 * (key % 5 != 0);
 }
 
@@ -247,7 +249,8 @@ static int begin_line(struct rank *rank, uint32_t line, int place, struct error 
     /* lw_ functions copy what a rank gives to itself, which the core leaves to them. */
     if (pairs || size == 1)
         memcpy(own_out, in + own, (size_t)in_counts[place] * width);
-    if (order.kind == CALL_BROADCAST ? place == order.root : order.kind == CALL_ALL_REDUCE && one_in(2))
+    if (order.kind == CALL_BROADCAST ? place == order.root
+                                     : order.kind == CALL_ALL_REDUCE && one_in(2))
         in = memcpy(out, in, (size_t)order.count * width);
     if (order.kind == CALL_SEND && place == order.root) {
         order.kind = CALL_RECEIVE;
@@ -276,8 +279,8 @@ static int await_line(struct rank *rank, struct error *error)
     int result = client_await_call(rank->loop.client, call->id, true, error);
     if (result != LW_OK)
         return result;
-    require(call->line != rank->script->wrong_line, "a call of %s ends well, though its parties disagree",
-            rank->loop.name);
+    require(call->line != rank->script->wrong_line,
+            "a call of %s ends well, though its parties disagree", rank->loop.name);
     require(memcmp(call->out, call->expected, call->size) == 0, "%s gets a wrong result in line %u",
             rank->loop.name, call->line);
     sim_cases[CASE_CALL]++;
@@ -320,8 +323,8 @@ static int follow_script(struct rank *rank, struct error *error)
         return await_line(rank, error);
     const struct line *line = &script->lines[rank->next++];
     int place = place_in(&script->groups[line->order.comm], rank->number);
-    bool bystander = line->order.kind == CALL_SEND && place != line->order.root &&
-                     place != (int)line->sender;
+    bool bystander =
+        line->order.kind == CALL_SEND && place != line->order.root && place != (int)line->sender;
     return place < 0 || bystander ? LW_OK : begin_line(rank, rank->next - 1, place, error);
 }
 
@@ -353,7 +356,9 @@ static void end(struct loop *loop)
 struct loop *rank_start(struct habits habits, struct seat *seat)
 {
     struct rank *rank = habits.script->ranks[habits.rank] = sim_alloc(sizeof *rank);
-    *rank = (struct rank){{.call = call, .end = end}, habits.script, (int)habits.rank,
+    *rank = (struct rank){{.call = call, .end = end},
+                          habits.script,
+                          (int)habits.rank,
                           .depth = one_of(1, 1, 2, 4, MOST_CALLS)};
     *seat = (struct seat){habits.script->id, habits.rank, habits.script->size};
     return &rank->loop;

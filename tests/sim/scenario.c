@@ -128,7 +128,9 @@ void scenario_set_shards(uint32_t count)
 static void choose_jobs(bool small)
 {
     static const char *const names[] = {DEFAULT_JOB, "z", "a/b", "m n", "%s"};
-    world.job_count = small ? 1 : world.calls ? one_of(1, 1, 2) : one_of(1, 1, 2, 2, 2, 2, 3, SIM_JOBS);
+    world.job_count = small         ? 1
+                      : world.calls ? one_of(1, 1, 2)
+                                    : one_of(1, 1, 2, 2, 2, 2, 3, SIM_JOBS);
     const char *const *name = &names[!small && one_in(4)];
     EACH_JOB() {
         focus->name = *name++;
@@ -165,7 +167,11 @@ static void begin_job(bool small)
     const Pb__Job *spec = &focus->spec;
     trace("job %s: %u workers, %u chunks, %s%s%s, aggregate %u, staleness %u, %" PRIu64
           " steps, %" PRIu64 " samples",
-          focus->name, focus->crew, focus->layout->chunk_count, focus_has_ranks() ? "ranks" : spec_is_held(spec) ? "held" : spec->async ? "async" : "sync",
+          focus->name, focus->crew, focus->layout->chunk_count,
+          focus_has_ranks()    ? "ranks"
+          : spec_is_held(spec) ? "held"
+          : spec->async        ? "async"
+                               : "sync",
           spec->deterministic ? ", deterministic" : "", spec->wire ? ", bf16" : "", spec->aggregate,
           spec->max_staleness, spec->steps, spec->total_samples);
 }

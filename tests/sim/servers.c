@@ -124,8 +124,8 @@ static void check_budget(const struct server *server)
     }
     for (const struct end *end = server->process.ends; end; end = end->next)
         ends++;
-    require((uploads ? budget->job_bytes >= bytes : budget->job_bytes == bytes) && bytes <= budget->max_bytes &&
-                (copies || budget->copy_bytes == 0),
+    require((uploads ? budget->job_bytes >= bytes : budget->job_bytes == bytes) &&
+                bytes <= budget->max_bytes && (copies || budget->copy_bytes == 0),
             "%s miscounts its memory", server->process.name);
     require(budget->seats == seats && budget->workers == workers &&
                 budget->connections <= ends + links,
@@ -153,7 +153,9 @@ static uint64_t choose_memory(struct shard_config config)
     config.max_bytes = one_of(16, 1024, 1024) * MIB; /* the first has no room for a copy */
     EACH_JOB() {
         generation_measure(&config, &focus->spec, &bytes, &error);
-        bytes += spec_is_held(&focus->spec) ? 1.5 * (double)state_offset((uint32_t)focus->spec.n_variables) : 0;
+        bytes += spec_is_held(&focus->spec)
+                     ? 1.5 * (double)state_offset((uint32_t)focus->spec.n_variables)
+                     : 0;
         most = bytes > most ? bytes : most;
     }
     return world.tight ? (uint64_t)most + 1 : config.max_bytes;

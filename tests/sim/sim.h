@@ -136,31 +136,32 @@ extern unsigned sim_verbosity;
     X(REMINDER, "long waits explained", " s): ")
 
 /* Those of the seeds with collectives. */
-#define CALL_CASE_LIST(X) \
-    X(CALL, "calls of fixed ranks", NULL) \
-    X(SUBGROUP, "calls of subgroups", NULL) \
-    X(DISCORD, "ranks told of a mismatch", NULL) \
-    X(DEADLOCK, "ranks told of a deadlock", NULL) \
-    X(RANK_LOST, "ranks told of a lost rank or shard", NULL) \
-    X(HELD_STEP, "steps with held variables", NULL) \
-    X(HALF_MEAN, "means with a worker in only some pieces", NULL) \
-    X(NO_SAMPLES, "tokens without samples", NULL) \
-    X(DONATED, "states taken from a donor", NULL) \
-    X(DONOR_LOST, "states lost on their way from a donor", NULL) \
-    X(LOADED, "states loaded from a checkpoint", NULL) \
-    X(HELD_REDEAL, "such checkpoints of other shards", NULL) \
-    X(REWIND, "jobs reset to their workers' state", NULL) \
-    X(FORK, "steps made again", NULL) \
-    X(PARTING, "states stored by a leaving worker", NULL) \
-    X(FILED, "states in a whole checkpoint", NULL) \
-    X(HELD_EXPORT, "states exported", NULL) \
+#define CALL_CASE_LIST(X)                                                                          \
+    X(CALL, "calls of fixed ranks", NULL)                                                          \
+    X(SUBGROUP, "calls of subgroups", NULL)                                                        \
+    X(DISCORD, "ranks told of a mismatch", NULL)                                                   \
+    X(DEADLOCK, "ranks told of a deadlock", NULL)                                                  \
+    X(RANK_LOST, "ranks told of a lost rank or shard", NULL)                                       \
+    X(HELD_STEP, "steps with held variables", NULL)                                                \
+    X(HALF_MEAN, "means with a worker in only some pieces", NULL)                                  \
+    X(NO_SAMPLES, "tokens without samples", NULL)                                                  \
+    X(DONATED, "states taken from a donor", NULL)                                                  \
+    X(DONOR_LOST, "states lost on their way from a donor", NULL)                                   \
+    X(LOADED, "states loaded from a checkpoint", NULL)                                             \
+    X(HELD_REDEAL, "such checkpoints of other shards", NULL)                                       \
+    X(REWIND, "jobs reset to their workers' state", NULL)                                          \
+    X(FORK, "steps made again", NULL)                                                              \
+    X(PARTING, "states stored by a leaving worker", NULL)                                          \
+    X(FILED, "states in a whole checkpoint", NULL)                                                 \
+    X(HELD_EXPORT, "states exported", NULL)                                                        \
     X(EVICT, "workers evicted by psctl", "asks for that")
 
 enum sim_case {
 #define X(name, text, phrase) CASE_##name,
-    CASE_LIST(X) CALL_CASE_LIST(X)
+    CASE_LIST(X)
+    CALL_CASE_LIST(X)
 #undef X
-    CASE_COUNT
+        CASE_COUNT
 };
 
 extern uint64_t sim_cases[CASE_COUNT];

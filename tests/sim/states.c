@@ -94,18 +94,25 @@ struct state *state_check_part(const struct tensors *tensors, struct point point
     uint8_t bytes[SIM_STATE_BYTES];
     struct state *state = find_state((uint32_t)tensors->job.spec->upload);
     state_write(state, bytes);
-    require(state->step == point.step && state->position == point.position &&
-                (!state->job || state->job == point.job),
-            "shard %u has the state of step %" PRIu64 " at sample %" PRIu64 " for that of step %" PRIu64
-            " at %" PRIu64,
+    /* A slice that was handed back at the very end may be given out again. */
+    lw_token between = {.first_sample = (int64_t)point.position,
+                        .samples = (int64_t)(state->position - point.position)};
+    uint64_t samples[COUNT_OF(state->samples)];
+    memcpy(samples, state->samples, sizeof samples);
+    require(state->step == point.step && point.position <= state->position &&
+                samples_add(samples, &between) && (!state->job || state->job == point.job),
+            "shard %u has the state of step %" PRIu64 " at sample %" PRIu64
+            " for that of step %" PRIu64 " at %" PRIu64,
             tensors->part.index, state->step, state->position, point.step, point.position);
     for (uint32_t i = 0; i < tensors->chunk_count && !world.unchecked; i++) {
         const struct chunk *chunk = &tensors->layout.chunks[tensors->numbers[i]];
-        size_t at = (chunk->variable < focus->spec.n_variables ? state_offset(chunk->variable) : 0) +
-                    (chunk->offset - tensors->layout.variables[chunk->variable].offset) * sizeof(float);
-        require(memcmp(tensors_chunk(tensors, chunk, 0), bytes + at, chunk->count * sizeof(float)) == 0,
-                "chunk %u of shard %u is not of step %" PRIu64, tensors->numbers[i],
-                tensors->part.index, point.step);
+        size_t at =
+            (chunk->variable < focus->spec.n_variables ? state_offset(chunk->variable) : 0) +
+            (chunk->offset - tensors->layout.variables[chunk->variable].offset) * sizeof(float);
+        require(
+            memcmp(tensors_chunk(tensors, chunk, 0), bytes + at, chunk->count * sizeof(float)) == 0,
+            "chunk %u of shard %u is not of step %" PRIu64, tensors->numbers[i],
+            tensors->part.index, point.step);
     }
     return state;
 }
@@ -209,7 +216,8 @@ struct state *round_end(struct round *round, uint64_t job, uint64_t outcome)
     memcpy(state->samples, round->before->samples, sizeof state->samples);
     for (uint32_t i = 0; i < min_u64(round->count, COUNT_OF(round->shares)); i++)
         require(samples_add(state->samples, &round->shares[i].token),
-                "samples from %" PRId64 " are trained on twice", round->shares[i].token.first_sample);
+                "samples from %" PRId64 " are trained on twice",
+                round->shares[i].token.first_sample);
     sim_cases[CASE_HELD_STEP]++;
     return state;
 }
@@ -223,5 +231,6 @@ void state_check_final(struct state *state, uint64_t stamp, struct point end)
             "the workers end the job with different states");
     bool keeps_all = !focus->left_early || (focus->spec.total_samples && end.generation == 1);
     for (uint64_t i = 0; keeps_all && !focus->harmed && i < min_u64(end.position, SIM_SAMPLES); i++)
-        require(state->samples[i / 64] >> i % 64 & 1, "sample %" PRIu64 " is lost without a fault", i);
+        require(state->samples[i / 64] >> i % 64 & 1, "sample %" PRIu64 " is lost without a fault",
+                i);
 }

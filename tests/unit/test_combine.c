@@ -108,8 +108,9 @@ static void expect_integer(enum element_type type, enum reduction reduction, siz
     for (size_t o = 1; o < n; o++) {
         uint64_t x = (uint64_t)integer_at(type, &given[o], i);
         bool less = (int64_t)x < (int64_t)value;
-        value = (uint64_t[REDUCTIONS]){value + x,        value + x, value * x, less ? x : value,
-                                       less ? value : x, value & x, value | x, value ^ x}[reduction];
+        value =
+            (uint64_t[REDUCTIONS]){value + x,        value + x, value * x, less ? x : value,
+                                   less ? value : x, value & x, value | x, value ^ x}[reduction];
     }
     set_integer(type, &expected, i, value);
     if (reduction == REDUCE_MEAN)
@@ -129,7 +130,8 @@ static void check(enum element_type type, const union array *got)
         if (type < ELEMENT_U8 && isnan(float_at(type, &expected, i)))
             assert_true(isnan(float_at(type, got, i)));
         else
-            assert_memory_equal((const uint8_t *)got + i * width, (uint8_t *)&expected + i * width, width);
+            assert_memory_equal((const uint8_t *)got + i * width, (uint8_t *)&expected + i * width,
+                                width);
     }
 }
 
@@ -149,7 +151,8 @@ static void every_type_and_reduction_is_the_plain_loop(void **state UNUSED)
 {
     for (enum element_type type = 0; type < ELEMENT_TYPES; type++) {
         fill(type, false);
-        for (enum reduction reduction = 0; reduction < (type < ELEMENT_U8 ? REDUCE_AND : REDUCTIONS); reduction++)
+        for (enum reduction reduction = 0;
+             reduction < (type < ELEMENT_U8 ? REDUCE_AND : REDUCTIONS); reduction++)
             check_reduction(type, reduction);
     }
 }
@@ -170,7 +173,8 @@ static void outputs_may_be_the_operands(void **state UNUSED)
         for (size_t n = 1; n <= OPERANDS; n += OPERANDS - 1) {
             fill(type, true);
             expect(type, REDUCE_MEAN, n);
-            combine(type, REDUCE_MEAN, operands, n, outputs, COUNT_OF(outputs), COUNT * element_bytes(type));
+            combine(type, REDUCE_MEAN, operands, n, outputs, COUNT_OF(outputs),
+                    COUNT * element_bytes(type));
             for (size_t i = 0; i < COUNT_OF(outputs); i++)
                 check(type, outputs[i]);
         }

@@ -14,7 +14,8 @@ enum {
 static float magnitude_of(uint32_t half)
 {
     int exponent = (int)(half >> 10), fraction = (int)(half & 0x3FF);
-    return exponent ? ldexpf((float)(1024 + fraction), exponent - 25) : ldexpf((float)fraction, -24);
+    return exponent ? ldexpf((float)(1024 + fraction), exponent - 25)
+                    : ldexpf((float)fraction, -24);
 }
 
 static void every_half_widens_exactly_and_comes_back(void **state UNUSED)
