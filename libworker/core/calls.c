@@ -511,7 +511,8 @@ int calls_find_doom(const struct calls *calls, struct error *reason)
     if (calls->starved)
         return out_of_memory(reason);
     const struct departure *first = calls->departures;
-    for (const struct departure *gone = first; gone < first + calls->departure_count; gone++) {
+    for (uint32_t i = 0; i < calls->departure_count; i++) {
+        const struct departure *gone = &first[i];
         if (gone->links < calls->links->count && calls->stalled_ms < DEPARTURE_PATIENCE_MS)
             continue;
         const struct call *call = TAILQ_FIRST(&calls->open);

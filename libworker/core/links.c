@@ -172,7 +172,8 @@ uint32_t links_first_of(const struct links *links, const struct control *control
 enum links_state links_state(const struct links *links)
 {
     enum links_state state = LINKS_IDLE;
-    for (const struct link *link = links->all; link < links->all + links->count; link++) {
+    for (uint32_t i = 0; i < links->count; i++) {
+        const struct link *link = &links->all[i];
         uint64_t silent_ms =
             link->channel ? max_u64(link->channel->silent_ms, link->unheard_ms) : 0;
         if ((link->channel && link->sender) ||

@@ -131,10 +131,10 @@ BUGS = (
         "meeting->awaited -= false &&",
     ),
     Bug(
-        "a piece may overtake its roster",
-        "psd/lane/meetings.c",
-        "given->roster > meetings->slots->peers->roster_version",
-        "false",
+        "a checkpoint takes an upload of another step",
+        "psd/job/barriers.c",
+        "if (uploads_have(uploads, barrier.point)) {",
+        "if (uploads->kept) {",
     ),
     Bug(
         "a step goes on without its donor",
