@@ -80,7 +80,8 @@ static struct line choose_line(const struct script *script)
     if (order.kind != CALL_BARRIER && order.kind != CALL_ALL_TO_ALL)
         order.count = (int64_t)below(one_of(3, 20, MOST_COUNT));
     order.tag = (int)below(2);
-    return (struct line){order, ((uint32_t)order.root + 1 + (uint32_t)below(size - 1)) % size};
+    uint32_t other = (uint32_t)order.root + 1 + (uint32_t)below(size - 1);
+    return (struct line){order, other < size ? other : other - size};
 }
 
 void ranks_launch(uint64_t delay_us)
@@ -106,7 +107,8 @@ void ranks_launch(uint64_t delay_us)
     if (!one_in(4))
         script->lines[0] = (struct line){.order.kind = CALL_BARRIER};
     script->wrong_line = (uint32_t)below(4 * (uint64_t)script->length);
-    const struct line *wrong = &script->lines[script->wrong_line % script->length];
+    const struct line *wrong =
+        &script->lines[script->wrong_line < script->length ? script->wrong_line : 0];
     const struct group *group = &script->groups[wrong->order.comm];
     script->culprit = wrong->order.kind == CALL_SEND ? wrong->sender : (uint32_t)below(group->size);
     script->wrong_line = group->size > 1 ? script->wrong_line : UINT32_MAX;

@@ -122,12 +122,15 @@ static void check_budget(const struct server *server)
             seats += session->has_seat;
         links += job->roster.count * job->lanes.count; /* until a lane's loss is heard */
     }
-    for (const struct end *end = server->process.ends; end; end = end->next)
+    uint32_t strange = 0; /* ends, which may have a seat in a job of another name */
+    for (const struct end *end = server->process.ends; end; end = end->next) {
         ends++;
+        strange += strncmp(end->channel.peer, "stranger", 8) == 0;
+    }
     require((uploads ? budget->job_bytes >= bytes : budget->job_bytes == bytes) &&
                 bytes <= budget->max_bytes && (copies || budget->copy_bytes == 0),
             "%s miscounts its memory", server->process.name);
-    require(budget->seats == seats && budget->workers == workers &&
+    require(budget->seats - seats <= strange && budget->workers == workers &&
                 budget->connections <= ends + links,
             "%s miscounts its connections", server->process.name);
 }
