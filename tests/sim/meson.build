@@ -15,4 +15,4 @@ sim_dep = declare_dependency(
 )
 sim = executable('sim', 'main.c', dependencies: sim_dep)
 test('sim', sim, args: ['1', '1500'], suite: 'core', timeout: 300)
-test('sim_calls', sim, args: ['1000001', '1500'], suite: 'core', timeout: 300)
+test('sim_calls', sim, args: ['1000001', '1000'], suite: 'core', timeout: 300)

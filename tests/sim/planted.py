@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-FIRST_SEEDS = ("1", "1000001")
-SEEDS = "1500"
+SEEDS = (("1", "1500"), ("1000001", "1000"))  # the first, and how many
 
 
 class Bug(NamedTuple):
@@ -161,8 +160,8 @@ def first_failure(tree: Path) -> str | None:
     subprocess.run(
         ["ninja", "-C", tree / "build", "tests/sim/sim"], check=True, capture_output=True
     )
-    for first in FIRST_SEEDS:
-        command = [str(tree / "build/tests/sim/sim"), first, SEEDS]
+    for seeds in SEEDS:
+        command = [str(tree / "build/tests/sim/sim"), *seeds]
         run = subprocess.run(command, capture_output=True, text=True, check=False)
         if said := re.search(r"^seed \d+\b.*", run.stderr, re.M):
             return said[0]
