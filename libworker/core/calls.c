@@ -68,6 +68,7 @@ static int out_of_memory(struct error *error)
 
 void calls_init(struct calls *calls)
 {
+    calls->donor = -1;
     TAILQ_INIT(&calls->open);
     STAILQ_INIT(&calls->spare);
 }
@@ -174,7 +175,7 @@ void calls_end_piece(struct calls *calls, struct piece *piece, bool missing)
     struct call *call = flow->call;
     calls->stalled_ms = 0;
     call->lacked_root |= missing;
-    calls->spoilt |= missing && calls->needs_roots;
+    calls->spoilt |= missing && (int)flow->what.root == calls->donor;
     call->open_flows -= ++flow->answered == flow->pieces;
     flow->stream->window_used -= window_cost(calls, piece);
     calls_drop_piece(calls, piece);
@@ -401,7 +402,8 @@ void calls_begin_step(struct calls *calls)
     forget_all(calls);
     comms_begin_step(calls->comms, token);
     calls->weight = token->samples;
-    calls->spoilt = calls->weighed = calls->needs_roots = false;
+    calls->spoilt = calls->weighed = false;
+    calls->donor = -1;
 }
 
 void calls_set_weight(struct calls *calls, uint64_t weight)
@@ -409,9 +411,9 @@ void calls_set_weight(struct calls *calls, uint64_t weight)
     calls->weight = weight;
 }
 
-void calls_need_roots(struct calls *calls, bool needs)
+void calls_set_donor(struct calls *calls, int donor)
 {
-    calls->needs_roots = needs;
+    calls->donor = donor;
 }
 
 bool calls_open(struct calls *calls)
@@ -469,6 +471,7 @@ bool calls_hear_gone(struct calls *calls, const Pb__Gone *gone)
         calls->departures = list;
     }
     calls->departures[at].links++;
+    calls->stalled_ms = 0; /* the other lanes get their time, however long that rank was awaited */
     return true;
 }
 

@@ -39,10 +39,10 @@ struct calls {
     int64_t blocking_id; /* for which the thread that joined waits, or did last */
     bool starved;        /* of memory for a piece */
 
-    uint64_t weight;  /* of this step's means */
-    bool weighed;     /* it has made one */
-    bool spoilt;      /* a call of this step has met a loss */
-    bool needs_roots; /* or else a broadcast whose root has gone spoils only itself */
+    uint64_t weight; /* of this step's means */
+    bool weighed;    /* it has made one */
+    bool spoilt;     /* a call of this step has met a loss */
+    int donor;       /* or -1. The broadcast of another root that has gone spoils only itself */
 
     struct departure *departures; /* of other ranks, in the order in which they were heard of */
     uint32_t departure_count;
@@ -70,7 +70,7 @@ void calls_describe(const struct calls *calls, Pb__Heartbeat *heartbeat, struct 
 /* For a token that the caller has just been handed. */
 void calls_begin_step(struct calls *calls);
 void calls_set_weight(struct calls *calls, uint64_t weight);
-void calls_need_roots(struct calls *calls, bool needs);
+void calls_set_donor(struct calls *calls, int donor);
 
 /* ---- For the channels' thread */
 

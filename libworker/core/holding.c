@@ -108,7 +108,7 @@ int holding_elect(struct holding *holding)
     now->has_served = true;
     if (!holding->needs_state && !holding->restores)
         confirm_here(holding);
-    calls_need_roots(holding->calls, holding->donor >= 0);
+    calls_set_donor(holding->calls, holding->donor);
     return LW_OK;
 }
 

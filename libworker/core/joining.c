@@ -302,6 +302,8 @@ static void add_holding(const struct joining *joining, struct planner *planner)
     planner->rewound_stamp = holding->rewound_stamp;
     planner->wanted_step =
         holding->rewound_stamp == joining->views[0].stamp ? holding->wanted_step : 0;
+    planner->ran_rewound =
+        planner->wanted_step > 0 && holding->origin.stamp == holding->rewound_stamp;
     planner->mixed = joining->mixed;
 }
 

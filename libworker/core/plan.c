@@ -474,8 +474,9 @@ static bool resume_held(struct survey *survey, uint64_t job, const struct part *
     }
     const struct view *first = survey->views;
     uint64_t reached = first->point.job == job ? first->point.step : 0;
-    /* The shards count the step that was under way, and the one whose tokens were out. */
-    plan->lost_steps = reached > point.step + 2 ? reached - point.step : 0;
+    /* The shards count the step that was under way, and the one whose tokens were out. After a
+     * rewind they also count those that newcomers opened in vain. */
+    plan->lost_steps = reached > point.step + 2 && !planner->ran_rewound ? reached - point.step : 0;
     plan->could_go_on =
         planner->wanted_step > point.step || (plan->lost_steps && first->lost_lately);
     return reset_all(survey, PB__SOURCE__SEED, point);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "proto/base/util.h"
+#include "proto/spec.h"
 
 void queue_init(struct queue *queue, const Pb__Job *spec, uint64_t step, uint64_t position,
                 const struct queue_hooks *hooks, void *context)
@@ -160,6 +161,17 @@ static bool has_open_tickets(const struct queue *queue)
     return false;
 }
 
+/* A step's calls may all meet on a shard that a member has left already. So the others can get
+ * further ahead of it than its two tickets reach, unless the queue holds them. */
+static bool is_too_early(const struct queue *queue)
+{
+    for (uint32_t i = 0; i < queue->member_count && spec_is_held(queue->spec); i++) {
+        if (is_rostered(queue->members[i]) && queue->members[i]->next_step < queue->next_step)
+            return true;
+    }
+    return false;
+}
+
 /* Returns whether others may now be answered. */
 static bool serve_sync(struct queue *queue, struct member *member, uint64_t now_ms)
 {
@@ -175,6 +187,8 @@ static bool serve_sync(struct queue *queue, struct member *member, uint64_t now_
             tell_last(queue, member);
             return true;
         }
+        if ((queue->held_back = is_too_early(queue)))
+            return false;
         open_step(queue);
     }
     /* A backup worker skips the steps that went on without it. */
@@ -182,7 +196,7 @@ static bool serve_sync(struct queue *queue, struct member *member, uint64_t now_
     uint64_t step = max_u64(member->next_step + kept, queue->next_step) - kept;
     member->next_step = step + 1;
     issue(queue, member, &member->tickets[step % 2]);
-    return opens;
+    return opens || (queue->held_back && !is_too_early(queue));
 }
 
 /* ---- Async mode */

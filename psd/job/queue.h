@@ -55,6 +55,7 @@ struct queue {
 
     uint64_t next_step, position;
     uint32_t holders; /* sync: tickets of the newest step that were not handed back */
+    bool held_back;   /* the next step, until all have been given the newest */
     bool stopped;     /* no more steps, whatever the job's length */
     bool over;        /* somebody has been told so */
 

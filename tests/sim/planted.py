@@ -138,7 +138,7 @@ BUGS = (
     Bug(
         "a step goes on without its donor",
         "libworker/core/calls.c",
-        "calls->spoilt |= missing && calls->needs_roots;",
+        "calls->spoilt |= missing && (int)flow->what.root == calls->donor;",
         "",
     ),
     Bug(
