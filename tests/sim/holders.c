@@ -261,7 +261,8 @@ static int leave(struct holder *holder, struct error *error)
         return result;
     holder->has_left = holder->farewell != FAREWELL_HURRY;
     require(!holder->final || holder->farewell != FAREWELL_FINISH || !world.checkpoints ||
-                !world.named_folder || holder->state->filed || holder->state->step == 0,
+                !world.named_folder || holder->state->filed || focus->lost_folder ||
+                holder->state->step == 0,
             "%s finishes well, and its final state is in no checkpoint", holder->loop.name);
     return LW_DONE;
 }

@@ -160,10 +160,10 @@ static void refuses_a_later_format_and_skips_a_renamed_file(void **state UNUSED)
     assert_int_equal(scan("."), 0);
     assert_contains(logged, "renamed");
 
-    const struct metadata later[] = {{"psd_checkpoint", "3"}, {0}};
+    const struct metadata later[] = {{"psd_checkpoint", "4"}, {0}};
     assert_int_equal(safetensors_write(new.text, NULL, 0, later, &error), 0);
     assert_int_equal(scan("."), -1);
-    assert_contains(error.text, "format 3, and this psd reads up to 2; use a newer psd");
+    assert_contains(error.text, "format 4, and this psd reads up to 3; use a newer psd");
 }
 
 static void touches_only_its_own_files(void **state UNUSED)
@@ -238,6 +238,46 @@ static void exports_the_newest_that_is_whole(void **state UNUSED)
     assert_contains(error.text, "b holds job 0000000000000001");
 }
 
+static void write_upload(struct part part, uint64_t upload)
+{
+    Pb__Variable variables[] = {PB__VARIABLE__INIT, PB__VARIABLE__INIT};
+    for (size_t i = 0; i < COUNT_OF(variables); i++) {
+        variables[i].name = i ? REST_NAME : "scale";
+        variables[i].kind = VARIABLE_HELD;
+        variables[i].stored = true;
+    }
+    Pb__Optimizer optimizer = PB__OPTIMIZER__INIT;
+    optimizer.n_weight_decays = 1;
+    optimizer.weight_decays = &(double){0};
+    Pb__Job spec = PB__JOB__INIT;
+    spec.n_variables = COUNT_OF(variables);
+    spec.variables = (Pb__Variable *[]){&variables[0], &variables[1]};
+    spec.n_optimizers = 1;
+    spec.optimizers = (Pb__Optimizer *[]){&optimizer};
+    spec.upload = upload;
+    uint8_t packed[256];
+    struct tensors *tensors =
+        tensors_create(part, packed, pb__job__pack(&spec, packed), GIB, &error);
+    assert_non_null(tensors);
+    assert_int_equal(checkpoint_write(".", tensors, &error), 0);
+    tensors_destroy(tensors);
+}
+
+static void skips_a_step_whose_files_are_of_two_uploads(void **state UNUSED)
+{
+    for (uint32_t index = 0; index < 2; index++) {
+        write_upload(part_of(1, index, 2), 7);
+        write_upload(part_of(2, index, 2), 8 + index);
+    }
+    struct point point;
+    logged[0] = '\0';
+    assert_int_equal(checkpoint_export_folders("out", (const char *[]){"."}, 1, DEFAULT_JOB,
+                                               &keeper, &point, &error),
+                     0);
+    assert_int_equal(point.step, 1);
+    assert_contains(logged, "step 2: its files are of different uploads");
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -246,6 +286,7 @@ int main(void)
         scratch_test(refuses_a_later_format_and_skips_a_renamed_file),
         scratch_test(touches_only_its_own_files),
         scratch_test(exports_the_newest_that_is_whole),
+        scratch_test(skips_a_step_whose_files_are_of_two_uploads),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

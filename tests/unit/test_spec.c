@@ -108,10 +108,12 @@ static void check_refused(const char *advice)
 
 static void refuses_a_job_that_makes_no_sense(void **state UNUSED)
 {
-    assert_refused(ours.spec.n_variables = 0, "must declare 1 to");
+    assert_refused((ours.spec.n_variables = 0, ours.spec.async = true),
+                   "collectives need sync mode");
     assert_refused(ours.names[1][1] = '0', "two variables are named 'v0'");
     assert_refused(ours.names[1][0] = '\0', "name must have 1 to 255 bytes");
-    assert_refused(ours.variables[0].kind = 3, "trained, averaged or frozen");
+    assert_refused(ours.variables[0].kind = 4, "trained, averaged, frozen or held");
+    assert_refused(ours.variables[0].kind = VARIABLE_HELD, "either all variables are held or none");
     assert_refused(ours.variables[0].group = 2, "does not exist");
     assert_refused(ours.shapes[0][0] = ours.shapes[0][1] = (uint64_t)1 << 32, "limit of 1 TiB");
     assert_refused((ours.shapes[0][0] = 1, ours.shapes[0][1] = MAX_ELEMENTS), "limit of 1 TiB");
