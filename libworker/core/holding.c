@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#define LAST_BALLOT_STEP (INT64_MAX / MAX_WORKERS - 1)
+#define LAST_BALLOT_STEP (INT64_MAX / MAX_WORKERS / 2 - 1)
 
 struct point holding_point(const struct holding *holding)
 {
@@ -16,18 +16,42 @@ static bool has_fetched(const struct holding *holding)
            holding->fetched.point.step > holding->step;
 }
 
-uint64_t holding_newest_step(const struct holding *holding)
+static uint64_t newest_step(const struct holding *holding)
 {
     return has_fetched(holding) ? holding->fetched.point.step : holding->step;
 }
 
-void holding_keep_fetched(struct holding *holding, struct point point)
+struct point holding_newest_point(const struct holding *holding)
+{
+    struct point point = holding_point(holding), fetched = holding->fetched.point;
+    return has_fetched(holding)
+               ? (struct point){point.job, point.generation, fetched.step, fetched.position}
+               : point;
+}
+
+void holding_keep_fetched(struct holding *holding, struct point point, struct origin origin)
 {
     if (holding->seeds->fetched.count == 0)
         return;
     stored_parts_free(&holding->fetched);
     holding->fetched = seeds_take_fetched(holding->seeds);
     holding->fetched.point = point;
+    holding->fetched_for = origin;
+}
+
+void holding_confirm(struct holding *holding, struct origin origin)
+{
+    *(has_fetched(holding) ? &holding->fetched_for : &holding->origin) = origin;
+}
+
+static struct origin newest_origin(const struct holding *holding)
+{
+    return has_fetched(holding) ? holding->fetched_for : holding->origin;
+}
+
+static void confirm_here(struct holding *holding)
+{
+    holding->origin = (struct origin){holding->member->stamp, holding->member->point.generation};
 }
 
 void holding_forget(struct holding *holding)
@@ -37,7 +61,7 @@ void holding_forget(struct holding *holding)
 
 /* ---- Steps */
 
-static int rewind_to(struct holding *holding, uint64_t step)
+int holding_rewind(struct holding *holding, uint64_t step)
 {
     holding->rewound_stamp = holding->member->stamp;
     holding->wanted_step = step;
@@ -48,7 +72,8 @@ static int rewind_to(struct holding *holding, uint64_t step)
 void holding_begin_step(struct holding *holding)
 {
     const Pb__Token *token = &holding->requests->token;
-    uint64_t step = min_u64(holding_newest_step(holding), LAST_BALLOT_STEP);
+    uint64_t step = min_u64(newest_step(holding), LAST_BALLOT_STEP);
+    bool own = newest_origin(holding).stamp == holding->member->stamp;
     struct order order = {CALL_ALL_REDUCE,
                           .type = ELEMENT_I64,
                           .reduction = REDUCE_MAX,
@@ -57,7 +82,8 @@ void holding_begin_step(struct holding *holding)
                           .count = 1};
     struct error ignored;
     calls_begin_step(holding->calls);
-    holding->now.ballot = (int64_t)(step * MAX_WORKERS + (MAX_WORKERS - 1 - token->rank));
+    holding->now.ballot =
+        (int64_t)((2 * step + own) * MAX_WORKERS + (MAX_WORKERS - 1 - token->rank));
     holding->now.election = token->newcomers ? calls_begin(holding->calls, &order, &ignored) : 0;
 }
 
@@ -71,15 +97,18 @@ int holding_elect(struct holding *holding)
     if (result == CLIENT_WAIT)
         return result;
     now->election = 0;
-    uint64_t step = (uint64_t)now->ballot / MAX_WORKERS;
+    uint64_t step = (uint64_t)now->ballot / MAX_WORKERS / 2;
     uint32_t winner = MAX_WORKERS - 1 - (uint32_t)((uint64_t)now->ballot % MAX_WORKERS);
-    if (result < 0 || step != token->step || winner >= token->world)
-        return rewind_to(holding, step);
+    bool own = (uint64_t)now->ballot / MAX_WORKERS % 2 || step == 0; /* any initial state will do */
+    if (result < 0 || step != token->step || !own || winner >= token->world)
+        return holding_rewind(holding, step);
     holding->donor = token->newcomers && token->world > 1 ? (int)winner : -1;
     holding->needs_state = winner != token->rank && !now->has_served;
     holding->restores = winner == token->rank && has_fetched(holding);
     now->has_served = true;
-    calls_need_roots(holding->calls, holding->needs_state);
+    if (!holding->needs_state && !holding->restores)
+        confirm_here(holding);
+    calls_set_donor(holding->calls, holding->needs_state ? holding->donor : -1);
     return LW_OK;
 }
 
@@ -103,9 +132,14 @@ int holding_end_step(struct holding *holding, struct error *error)
     return LW_OK;
 }
 
+bool holding_has_end(const struct holding *holding, struct point end)
+{
+    return newest_step(holding) == end.step && newest_origin(holding).generation == end.generation;
+}
+
 bool holding_conclude(struct holding *holding)
 {
-    bool has_last = holding_newest_step(holding) == holding->requests->last.step;
+    bool has_last = holding_has_end(holding, holding->requests->last);
     holding->donor = -1;
     holding->needs_state = false;
     holding->restores = has_last && has_fetched(holding);
@@ -147,7 +181,8 @@ int holding_take(struct holding *holding, struct error *error)
     holding->step = holding->restores ? holding->fetched.point.step : token->step;
     holding->position = holding->restores ? holding->fetched.point.position : token->position;
     holding->needs_state = holding->restores = false;
-    calls_need_roots(holding->calls, false);
+    confirm_here(holding);
+    calls_set_donor(holding->calls, -1);
     stored_parts_free(&holding->fetched);
     return LW_OK;
 }

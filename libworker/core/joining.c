@@ -102,8 +102,12 @@ static void attach(struct joining *joining, uint32_t index)
 
 static int begin_attaching(struct joining *joining)
 {
+    const struct plan *plan = &joining->plan;
+    struct origin origin = {joining->stamp, plan->point.generation};
     if (spec_is_held(joining->config->spec))
-        holding_keep_fetched(joining->holding, joining->plan.restored);
+        holding_keep_fetched(joining->holding, plan->restored, origin);
+    if (plan->verdict == PLAN_RESET && !plan->restored.job)
+        holding_confirm(joining->holding, origin);
     seeds_forget(joining->seeds);
     attach(joining, 0);
     return enter(joining, PHASE_ATTACHING);
@@ -167,7 +171,7 @@ static void log_reset(const struct joining *joining)
             spec_slots(joining->config->spec) ? "; with no checkpoint, its optimizer state restarts"
                                               : "");
     else if (plan->point.step == 0 && !joining->config->addresses->local &&
-             !joining->config->seat.world)
+             !joining->config->seat.world && !(joined && spec_is_held(joining->config->spec)))
         log_info(log, "starting a new job on %u shard%s", shard_count(joining),
                  plural(shard_count(joining)));
     if (plan->change.text[0])
@@ -193,7 +197,7 @@ static int reset(struct joining *joining)
     Pb__Point point = point_message(plan->point), restored = point_message(plan->restored);
     Pb__Reset message = PB__RESET__INIT;
     message.point = &point;
-    message.restored = &restored;
+    message.restored = plan->unfiled ? NULL : &restored;
     message.stamp = joining->stamp = random_next(&joining->random) | 1;
     message.discard = plan->discard;
     for (uint32_t i = 0; i < shard_count(joining); i++) {
@@ -212,6 +216,7 @@ static int carry_out(struct joining *joining)
 {
     struct plan *plan = &joining->plan;
     struct part part = part_at(plan->restored, joining->seeds->fetched.count, plan->foreign_parts);
+    part.upload = plan->upload;
     if (part.index == part.count)
         return plan->verdict == PLAN_RESET ? reset(joining) : begin_attaching(joining);
     size_t size = 0;
@@ -292,11 +297,13 @@ static bool should_yield(struct joining *joining)
 static void add_holding(const struct joining *joining, struct planner *planner)
 {
     const struct holding *holding = joining->holding;
-    planner->mine = planner->mine.job ? holding_point(holding) : planner->mine;
+    planner->mine = planner->mine.job ? holding_newest_point(holding) : planner->mine;
     planner->contributed = holding->step > 0;
     planner->rewound_stamp = holding->rewound_stamp;
     planner->wanted_step =
         holding->rewound_stamp == joining->views[0].stamp ? holding->wanted_step : 0;
+    planner->ran_rewound =
+        planner->wanted_step > 0 && holding->origin.stamp == holding->rewound_stamp;
     planner->mixed = joining->mixed;
 }
 

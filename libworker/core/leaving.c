@@ -41,10 +41,12 @@ void leaving_hear_end(struct leaving *leaving, struct point end)
     tell_end(leaving);
 }
 
-void leaving_miss_end(struct leaving *leaving, struct point end)
+void leaving_miss_end(struct leaving *leaving, struct point end, bool filed)
 {
-    bool holds_end = spec_is_held(leaving->config->spec) &&
-                     holding_newest_step(leaving->steps->holding) == end.step;
+    /* One that is in a step may yet complete it. */
+    bool holds_end =
+        spec_is_held(leaving->config->spec) &&
+        (leaving->steps->caller == CALLER_IN_STEP || holding_has_end(leaving->steps->holding, end));
     if (leaving->steps->caller != CALLER_LEAVING && !holds_end)
         log_warning(leaving->config->log,
                     "the job ended at step %" PRIu64 " while this worker was away, so its values "
@@ -52,6 +54,8 @@ void leaving_miss_end(struct leaving *leaving, struct point end)
                     end.step);
     requests_note_last(leaving->requests, end, false);
     leaving->ended = true;
+    leaving->saw_end &= !spec_is_held(leaving->config->spec);
+    leaving->missed_file = !filed;
 }
 
 void leaving_hear_left(struct leaving *leaving, struct control *from, const Pb__Left *left)
@@ -73,7 +77,8 @@ void leaving_begin_upload(struct leaving *leaving, struct upload *upload)
         upload_free(upload);
         return;
     }
-    uploader_begin(leaving->uploader, upload, holding_point(leaving->steps->holding));
+    uploader_begin(leaving->uploader, upload, holding_point(leaving->steps->holding),
+                   leaving->parting == PARTING_ASKED);
     if (leaving->parting == PARTING_ASKED)
         leaving->parting = PARTING_UPLOADS;
 }
@@ -102,7 +107,8 @@ static void send_leave(struct leaving *leaving)
     leave.horizon = now->named.step;
     leave.position = now->named.position;
     Pb__Point state = point_message(holding_point(leaving->steps->holding));
-    if (spec_is_held(leaving->config->spec) && !leaving->steps->hurried)
+    if (spec_is_held(leaving->config->spec) && !leaving->steps->hurried &&
+        leaving->steps->holding->origin.stamp == leaving->member->stamp)
         leave.state = &state;
     controls_ask_slices(controls); /* for the last time; the answer comes before Left */
     for (uint32_t i = 0; i < controls->shards.count; i++)
@@ -153,5 +159,6 @@ uint64_t leaving_advance(struct leaving *leaving, uint64_t now_ms)
 void leaving_forget(struct leaving *leaving)
 {
     leaving->end_told = false;
-    leaving->parting = PARTING_UNASKED;
+    if (leaving->parting != PARTING_UPLOADED)
+        leaving->parting = PARTING_UNASKED;
 }

@@ -32,6 +32,14 @@ static void put(const struct piece *piece, void *to)
         memcpy(to, piece->in, piece->header.size);
 }
 
+static void begin_span(const struct pieces *pieces, const struct link *link, const struct piece *piece, enum span_kind kind, struct span *span)
+{
+    const Pb__Call *call = piece->header.call;
+    span_begin(pieces->config->tracer, span, kind, call->step ? call->step - 1 : call->number, NO_VARIABLE);
+    span->lane = (uint16_t)link->lane;
+    span->bytes = piece->count * (uint32_t)element_bytes(call->type);
+}
+
 /* Frames without a payload go several at once. */
 static bool send_pieces(void *owner, const struct link *link, struct payload *payload)
 {
@@ -52,6 +60,9 @@ static bool send_pieces(void *owner, const struct link *link, struct payload *pa
         if (header->gives && !header->slot)
             gather_add(&payload->gather, header->narrow ? payload->encoded : piece->in,
                        header->size);
+        span_end(pieces->config->tracer, &payload->span, &link->control->remote);
+        if (header->gives)
+            begin_span(pieces, link, piece, SPAN_PUSH, &payload->span);
         channel_send_gather(link->channel, &header->base, &payload->gather);
     }
     return sent;
@@ -73,6 +84,8 @@ static int expect_outcome(void *owner, const struct link *link, const void *head
     const struct piece *piece = find(owner, link, outcome);
     if (!piece)
         return error_set(error, "it sent the outcome of no call");
+    if (piece->header.takes)
+        begin_span(owner, link, piece, SPAN_PULL, &payload->span);
     if (piece->header.takes && !piece->header.slot && !outcome->missing)
         gather_add(&payload->gather, piece->header.narrow ? payload->encoded : piece->out,
                    piece->header.size);

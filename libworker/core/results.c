@@ -38,7 +38,8 @@ void results_describe_kept(const struct leaving *leaving, struct error *text)
     const struct remote *first = shards->listed[0];
     bool filed = first->checkpoint_dir[0] && !find_unsaved(shards, first->named);
     bool held = !leaving->stored && (leaving->config->stores || first->checkpoint_dir[0]);
-    if (!leaving->member->joined || first->address.local || leaving->config->seat.world ||
+    bool lack = spec_has_calls(leaving->config->spec) && (leaving->parting != PARTING_UPLOADED || leaving->uploader->failure.text[0]);
+    if (!leaving->member->joined || first->address.local || lack ||
         ((leaving->ended || leaving->steps->done) && !filed && !held))
         return;
     describe_export(leaving->config, text);
@@ -57,8 +58,11 @@ void results_describe_kept(const struct leaving *leaving, struct error *text)
 /* The shards have only what a worker has uploaded. */
 static int judge_parting(const struct leaving *leaving, bool *unstored, struct error *error)
 {
+    bool needless =
+        leaving->ended && (!leaving->missed_file ||
+                           !holding_has_end(leaving->steps->holding, leaving->requests->last));
     const char *failure = leaving->uploader->failure.text;
-    if (!leaving->controls->shards.listed[0]->named || leaving->ended || leaving->released)
+    if (!leaving->controls->shards.listed[0]->named || needless || leaving->released)
         return LW_OK;
     error_format(error, "the shards lack the job's last state (%s), so save it from this worker",
                  *failure ? failure : "they were lost");

@@ -8,14 +8,16 @@
 struct uploads {
     struct snapshots *snapshots;
     struct snapshot *kept; /* may be NULL */
+    bool kept_at_parting;
     struct arrival *arrivals;
     struct error refusal;  /* of the latest, if it was refused, */
     uint64_t refused_step; /* and 1 + its step */
 };
 
-/* Contents, and the Pieces that follow. `ended` says that this was an upload's last frame. */
+/* Contents, and the Pieces that follow. `ended` says that this was an upload's last frame. Unless
+ * it was refused, the caller then has to release it as `arrived`, be it kept or not. */
 int uploads_receive(struct uploads *uploads, struct session *session, const struct frame *frame,
-                    bool *ended, struct error *error);
+                    bool *ended, struct snapshot **arrived, struct error *error);
 
 void uploads_forget_session(struct uploads *uploads, const struct session *session);
 
@@ -25,7 +27,12 @@ void uploads_clear(struct uploads *uploads, struct point next);
 /* Zeros if nothing is kept. */
 static inline struct part uploads_part(const struct uploads *uploads)
 {
-    return uploads->kept ? uploads->kept->tensors->part : (struct part){0};
+    if (!uploads->kept)
+        return (struct part){0};
+    struct part part = uploads->kept->tensors->part;
+    part.upload = uploads->kept->tensors->job.spec->upload;
+    part.unfiled = true;
+    return part;
 }
 
 static inline bool uploads_have(const struct uploads *uploads, struct point point)

@@ -3,6 +3,7 @@
 
 #include "psd/job/job.h"
 #include "psd/job/parts.h"
+#include "tests/sim/loops.h"
 #include "tests/sim/model.h"
 
 static void on_lane(struct shard_host *host UNUSED, uint32_t lane UNUSED, void (*call)(void *),
@@ -61,6 +62,7 @@ static void leave(struct shard_host *host, int status)
                      (status == 0 ? focus->ended || server_job(server)->generation.ended[0].job
                                   : focus->left_early);
         focus->harmed |= status != 0 && focus->left_early;
+        focus->tip = world.checkpoints ? focus->tip : NULL; /* nothing remembers the job */
     }
     require(explained, "%s exits for no reason, with %d", server->process.name, status);
     timer_arm(&server->exit, 0);
@@ -107,22 +109,28 @@ static void check_budget(const struct server *server)
     const struct budget *budget = job_parts(shard_find(server->shard, DEFAULT_JOB))->env.budget;
     uint64_t bytes = 0;
     uint32_t seats = 0, workers = 0, links = 0, ends = 0;
-    bool copies = false;
+    bool copies = false, uploads = false; /* beside those that are kept */
     EACH_JOB() {
         const struct job_parts *job = server_job(server);
         bytes += job->generation.memory_bytes;
+        bytes += job->uploads.kept ? tensors_bytes(job->uploads.kept->tensors) : 0;
+        uploads |= spec_is_held(&focus->spec) &&
+                   (job->uploads.arrivals || job->fetches.first || job->files.saves);
         workers += job->roster.trainers;
         copies |= job->snapshots.filling || job->fetches.first || job->files.saves;
         EACH_SESSION(session, &job->sessions)
             seats += session->has_seat;
         links += job->roster.count * job->lanes.count; /* until a lane's loss is heard */
     }
-    for (const struct end *end = server->process.ends; end; end = end->next)
+    uint32_t strange = 0; /* ends, which may have a seat in a job of another name */
+    for (const struct end *end = server->process.ends; end; end = end->next) {
         ends++;
-    require(budget->job_bytes == bytes && bytes <= budget->max_bytes &&
-                (copies || budget->copy_bytes == 0),
+        strange += strncmp(end->channel.peer, "stranger", 8) == 0;
+    }
+    require((uploads ? budget->job_bytes >= bytes : budget->job_bytes == bytes) &&
+                bytes <= budget->max_bytes && (copies || budget->copy_bytes == 0),
             "%s miscounts its memory", server->process.name);
-    require(budget->seats == seats && budget->workers == workers &&
+    require(budget->seats - seats <= strange && budget->workers == workers &&
                 budget->connections <= ends + links,
             "%s miscounts its connections", server->process.name);
 }
@@ -148,6 +156,9 @@ static uint64_t choose_memory(struct shard_config config)
     config.max_bytes = one_of(16, 1024, 1024) * MIB; /* the first has no room for a copy */
     EACH_JOB() {
         generation_measure(&config, &focus->spec, &bytes, &error);
+        bytes += spec_is_held(&focus->spec)
+                     ? 1.5 * (double)state_offset((uint32_t)focus->spec.n_variables)
+                     : 0;
         most = bytes > most ? bytes : most;
     }
     return world.tight ? (uint64_t)most + 1 : config.max_bytes;
