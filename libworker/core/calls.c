@@ -217,11 +217,11 @@ static void start_flow(struct calls *calls, struct call *call, struct flow given
                    flow->what.type == ELEMENT_F32 && flow->what.reduction <= REDUCE_MEAN &&
                    count * sizeof(float) >= most_bytes / NARROWED_SHARE;
     size_t width = element_bytes(flow->narrow ? ELEMENT_BF16 : flow->what.type);
-    uint64_t even_bytes = count * flow->segments * width / (4 * (uint64_t)calls->links->count);
-    flow->piece_count =
-        (uint32_t)(min_u64(round_up(max_u64(even_bytes, most_bytes / SMALLEST_SHARE), 8),
-                           most_bytes) /
-                   width);
+    /* Whole rounds over the links, so that none carries a piece more than another. */
+    uint64_t bytes = count * width, links = calls->links->count;
+    uint64_t rounds = max_u64(divide_up(bytes, most_bytes * links), divide_up(4, flow->segments));
+    uint64_t even_bytes = max_u64(divide_up(bytes, rounds * links), most_bytes / SMALLEST_SHARE);
+    flow->piece_count = (uint32_t)(min_u64(round_up(even_bytes, 8), most_bytes) / width);
     flow->pieces = (uint32_t)max_u64(divide_up(count, flow->piece_count), 1) * flow->segments;
     call->open_flows++;
     /* The pairs of an all_to_all go by its number, and so need no order among calls. */

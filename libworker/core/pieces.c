@@ -5,6 +5,8 @@
 
 #include "proto/base/bf16.h"
 
+#define LINE_BYTES 64
+#define AHEAD_BYTES 512
 #define SLOT_SHARE 64 /* a piece that is smaller than this part of a slot rides with its header */
 
 static uint8_t *slot_of(const struct pieces *pieces, const struct piece *piece)
@@ -24,12 +26,27 @@ static void take_slot(struct pieces *pieces, const struct link *link, Pb__Contri
     }
 }
 
+/* Four streams at once keep more of the memory busy. On AMD's Zen 3, glibc's memcpy() makes a large
+ * call an eighth slower, and one in pieces of 256 KiB twice as slow. */
+static void copy(uint8_t *restrict to, const uint8_t *restrict from, size_t size)
+{
+    size_t quarter = size / 4 / LINE_BYTES * LINE_BYTES;
+    for (size_t line = 0; line < quarter; line += LINE_BYTES) {
+        size_t ahead = line + AHEAD_BYTES < quarter ? AHEAD_BYTES : 0;
+        for (size_t at = line; at < 4 * quarter; at += quarter) {
+            __builtin_prefetch(from + at + ahead);
+            memcpy(to + at, from + at, LINE_BYTES);
+        }
+    }
+    memcpy(to + 4 * quarter, from + 4 * quarter, size - 4 * quarter);
+}
+
 static void put(const struct piece *piece, void *to)
 {
     if (piece->header.narrow)
         bf16_narrow(to, (const float *)piece->in, piece->count);
     else
-        memcpy(to, piece->in, piece->header.size);
+        copy(to, piece->in, piece->header.size);
 }
 
 static void begin_span(const struct pieces *pieces, const struct link *link, const struct piece *piece, enum span_kind kind, struct span *span)
@@ -103,7 +120,7 @@ static void receive_outcome(void *owner, const struct link *link, const void *he
     if (given->takes && !outcome->missing && given->narrow)
         bf16_widen((float *)piece->out, (const uint16_t *)from, piece->count);
     else if (given->takes && !outcome->missing && given->slot)
-        memcpy(piece->out, from, given->size);
+        copy(piece->out, from, given->size);
     if (given->slot)
         pieces->busy_slots &= ~((uint64_t)1 << (given->slot - 1));
     STAILQ_REMOVE(&pieces->sent[link->number], piece, piece, link);

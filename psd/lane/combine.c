@@ -120,19 +120,54 @@ INLINE void combine_block(enum element_type type, const struct task *task, size_
     }
 }
 
-static void combine_portably(enum element_type type, const struct task *task, size_t first,
-                             size_t count, void *to)
+/* The usual sum or mean of float32, from memory to memory in one pass. Returns how many it did. */
+INLINE size_t add_floats(const struct task *task, size_t count, void *const *outputs, size_t output_count)
 {
-    combine_block(type, task, first, count, to);
+    typedef float row __attribute__((vector_size(32), aligned(4)));
+    size_t rows = count / 16 * 2;
+    float divisor = (float)task->divisor;
+    for (size_t i = 0; i < rows; i += 2) {
+        row low = ((const row *)task->operands->data)[i], high = ((const row *)task->operands->data)[i + 1];
+        for (size_t o = 1; o < task->operand_count; o++) {
+            low += ((const row *)task->operands[o].data)[i];
+            high += ((const row *)task->operands[o].data)[i + 1];
+        }
+        if (divisor != 1) {
+            low /= divisor;
+            high /= divisor;
+        }
+        for (size_t o = 0; o < output_count; o++) {
+            ((row *)outputs[o])[i] = low;
+            ((row *)outputs[o])[i + 1] = high;
+        }
+    }
+    return rows * 8;
+}
+
+INLINE void combine_all(enum element_type type, const struct task *task, size_t count, void *const *outputs, size_t output_count)
+{
+    /* More arrays than this, all at the same offset in their pages, would evict each other. */
+    bool usual = type == ELEMENT_F32 && task->reduction <= REDUCE_MEAN && !task->weighted && task->operand_count <= 8;
+    size_t width = element_bytes(type);
+    _Alignas(64) uint8_t block[BLOCK * sizeof(uint64_t)];
+    for (size_t first = usual ? add_floats(task, count, outputs, output_count) : 0; first < count; first += BLOCK) {
+        size_t length = min_u64(BLOCK, count - first);
+        combine_block(type, task, first, length, block);
+        for (size_t i = 0; i < output_count; i++)
+            memcpy((uint8_t *)outputs[i] + first * width, block, length * width);
+    }
+}
+
+static void combine_portably(enum element_type type, const struct task *task, size_t count, void *const *outputs, size_t output_count)
+{
+    combine_all(type, task, count, outputs, output_count);
 }
 
 #ifdef __x86_64__
 /* Without FMA, so that both give the same bits. */
-__attribute__((target("avx2"))) static void combine_with_avx2(enum element_type type,
-                                                              const struct task *task, size_t first,
-                                                              size_t count, void *to)
+__attribute__((target("avx2"))) static void combine_with_avx2(enum element_type type, const struct task *task, size_t count, void *const *outputs, size_t output_count)
 {
-    combine_block(type, task, first, count, to);
+    combine_all(type, task, count, outputs, output_count);
 }
 #define COMBINE_BEST (__builtin_cpu_supports("avx2") ? combine_with_avx2 : combine_portably)
 #else
@@ -167,12 +202,5 @@ void combine(enum element_type type, enum reduction reduction, const struct oper
         return;
     }
     struct task task = make_task(type, reduction, operands, operand_count);
-    size_t width = element_bytes(type), count = size_bytes / width;
-    _Alignas(64) uint8_t block[BLOCK * sizeof(uint64_t)];
-    for (size_t first = 0; first < count; first += BLOCK) {
-        size_t length = min_u64(BLOCK, count - first);
-        COMBINE_BEST(type, &task, first, length, block);
-        for (size_t i = 0; i < output_count; i++)
-            memcpy((uint8_t *)outputs[i] + first * width, block, length * width);
-    }
+    COMBINE_BEST(type, &task, size_bytes / element_bytes(type), outputs, output_count);
 }

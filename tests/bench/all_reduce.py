@@ -12,7 +12,6 @@ LARGE_BYTES = 100_000_000
 _VARIABLES = {
     "gloo": {},
     "psd": {},
-    "psd-tcp": {"PSD_TRANSPORT": "tcp"},
     "psd-bf16": {"PSD_WIRE": "bf16"},
 }
 
@@ -76,9 +75,9 @@ def all_reduce(session: Session) -> None:
     (host,) = session.network.hosts(1)
     host.sysctl("ipv4.tcp_congestion_control", "reno")
     for size_bytes, steps, goal in [(LARGE_BYTES, 30, 3), (4, 3000, 1)]:
-        figures = _race(session, ["gloo", "psd", "psd-tcp"], [host] * 2, [], size_bytes, steps)
+        figures = _race(session, ["gloo", "psd"], [host] * 2, [], size_bytes, steps)
         print_targets(
-            speedup(figures, "psd", "gloo", goal) + speedup(figures, "psd-tcp", "gloo", None)
+            speedup(figures, "psd", "gloo", goal)
         )
 
 

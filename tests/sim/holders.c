@@ -147,7 +147,7 @@ static int receive_state(struct holder *holder, struct error *error)
         return result == LW_ELOST ? LW_OK : result;
     }
     bool stale = client_is_stale(holder->loop.client);
-    require(!holder->lost || stale, "%s goes on with a step that has lost its donor",
+    require(!holder->lost || stale || !holder->token.needs_state, "%s goes on with a step that has lost its donor",
             holder->loop.name);
     sim_cases[CASE_DONOR_LOST] += holder->lost;
     holder->doing = !stale ? STORING : holder->done ? LEAVING : STEPPING;

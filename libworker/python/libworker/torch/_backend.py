@@ -37,6 +37,8 @@ _spare_buffers: collections.deque[_cuda.Pinned] = collections.deque(maxlen=_KEPT
 
 def _reduction(options: Any, tensor: Tensor) -> Reduction:
     op = _OPS.get(options.reduceOp.op)
+    if op and tensor.dtype is torch.float32:
+        return op
     if not op or not can_add(tensor.dtype) or (tensor.is_complex() and op not in ("sum", "mean")):
         raise ArgumentError(
             f"psd cannot reduce {tensor.dtype} by {options.reduceOp.op.name}; it has floats, "
