@@ -432,8 +432,9 @@ LW_API int lw_test(lw_worker *worker, int64_t call);
  *
  * Change the state only when the step's calls have all ended well and lw_stale() is 0, and then go
  * on to lw_next_step(). lw_finish() also ends a step that has made a mean, and lw_leave() never
- * does. A newcomer whose donor goes is stale, and the others go on. A token may have no samples: that worker computes nothing,
- * but makes the step's calls and its update. So does one that sets its samples to 0.
+ * does. A newcomer whose donor goes is stale, and the others go on. A token may have no samples:
+ * that worker computes nothing, but makes the step's calls and its update. So does one that sets
+ * its samples to 0.
  *
  * lw_store() copies the state, and uploads it behind the caller's back, for a checkpoint, an export
  * or a later worker. `values` has a pointer for each variable, or NULL to leave one out. `rest` is
@@ -460,7 +461,8 @@ LW_API int lw_hold(lw_worker *worker);
 LW_API int lw_finish(lw_worker *worker);
 
 /* Leaves without finishing, so that the job stays for a later worker. With LW_HELD variables, this
- * and lw_finish() return LW_STORE if the shards need this worker's state first. One that is cut off can only warn. */
+ * and lw_finish() return LW_STORE if the shards need this worker's state first. One that is cut off
+ * can only warn. */
 LW_API int lw_leave(lw_worker *worker);
 
 /* After lw_finish() or lw_abort(): a sentence with the command that gets the job's values from the

@@ -49,10 +49,12 @@ static void put(const struct piece *piece, void *to)
         copy(to, piece->in, piece->header.size);
 }
 
-static void begin_span(const struct pieces *pieces, const struct link *link, const struct piece *piece, enum span_kind kind, struct span *span)
+static void begin_span(const struct pieces *pieces, const struct link *link,
+                       const struct piece *piece, enum span_kind kind, struct span *span)
 {
     const Pb__Call *call = piece->header.call;
-    span_begin(pieces->config->tracer, span, kind, call->step ? call->step - 1 : call->number, NO_VARIABLE);
+    span_begin(pieces->config->tracer, span, kind, call->step ? call->step - 1 : call->number,
+               NO_VARIABLE);
     span->lane = (uint16_t)link->lane;
     span->bytes = piece->count * (uint32_t)element_bytes(call->type);
 }

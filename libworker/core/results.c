@@ -38,7 +38,8 @@ void results_describe_kept(const struct leaving *leaving, struct error *text)
     const struct remote *first = shards->listed[0];
     bool filed = first->checkpoint_dir[0] && !find_unsaved(shards, first->named);
     bool held = !leaving->stored && (leaving->config->stores || first->checkpoint_dir[0]);
-    bool lack = spec_has_calls(leaving->config->spec) && (leaving->parting != PARTING_UPLOADED || leaving->uploader->failure.text[0]);
+    bool lack = spec_has_calls(leaving->config->spec) &&
+                (leaving->parting != PARTING_UPLOADED || leaving->uploader->failure.text[0]);
     if (!leaving->member->joined || first->address.local || lack ||
         ((leaving->ended || leaving->steps->done) && !filed && !held))
         return;

@@ -121,13 +121,15 @@ INLINE void combine_block(enum element_type type, const struct task *task, size_
 }
 
 /* The usual sum or mean of float32, from memory to memory in one pass. Returns how many it did. */
-INLINE size_t add_floats(const struct task *task, size_t count, void *const *outputs, size_t output_count)
+INLINE size_t add_floats(const struct task *task, size_t count, void *const *outputs,
+                         size_t output_count)
 {
     typedef float row __attribute__((vector_size(32), aligned(4)));
     size_t rows = count / 16 * 2;
     float divisor = (float)task->divisor;
     for (size_t i = 0; i < rows; i += 2) {
-        row low = ((const row *)task->operands->data)[i], high = ((const row *)task->operands->data)[i + 1];
+        row low = ((const row *)task->operands->data)[i],
+            high = ((const row *)task->operands->data)[i + 1];
         for (size_t o = 1; o < task->operand_count; o++) {
             low += ((const row *)task->operands[o].data)[i];
             high += ((const row *)task->operands[o].data)[i + 1];
@@ -144,13 +146,16 @@ INLINE size_t add_floats(const struct task *task, size_t count, void *const *out
     return rows * 8;
 }
 
-INLINE void combine_all(enum element_type type, const struct task *task, size_t count, void *const *outputs, size_t output_count)
+INLINE void combine_all(enum element_type type, const struct task *task, size_t count,
+                        void *const *outputs, size_t output_count)
 {
     /* More arrays than this, all at the same offset in their pages, would evict each other. */
-    bool usual = type == ELEMENT_F32 && task->reduction <= REDUCE_MEAN && !task->weighted && task->operand_count <= 8;
+    bool usual = type == ELEMENT_F32 && task->reduction <= REDUCE_MEAN && !task->weighted &&
+                 task->operand_count <= 8;
     size_t width = element_bytes(type);
     _Alignas(64) uint8_t block[BLOCK * sizeof(uint64_t)];
-    for (size_t first = usual ? add_floats(task, count, outputs, output_count) : 0; first < count; first += BLOCK) {
+    for (size_t first = usual ? add_floats(task, count, outputs, output_count) : 0; first < count;
+         first += BLOCK) {
         size_t length = min_u64(BLOCK, count - first);
         combine_block(type, task, first, length, block);
         for (size_t i = 0; i < output_count; i++)
@@ -158,14 +163,18 @@ INLINE void combine_all(enum element_type type, const struct task *task, size_t 
     }
 }
 
-static void combine_portably(enum element_type type, const struct task *task, size_t count, void *const *outputs, size_t output_count)
+static void combine_portably(enum element_type type, const struct task *task, size_t count,
+                             void *const *outputs, size_t output_count)
 {
     combine_all(type, task, count, outputs, output_count);
 }
 
 #ifdef __x86_64__
 /* Without FMA, so that both give the same bits. */
-__attribute__((target("avx2"))) static void combine_with_avx2(enum element_type type, const struct task *task, size_t count, void *const *outputs, size_t output_count)
+__attribute__((target("avx2"))) static void combine_with_avx2(enum element_type type,
+                                                              const struct task *task, size_t count,
+                                                              void *const *outputs,
+                                                              size_t output_count)
 {
     combine_all(type, task, count, outputs, output_count);
 }

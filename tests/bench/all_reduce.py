@@ -76,9 +76,7 @@ def all_reduce(session: Session) -> None:
     host.sysctl("ipv4.tcp_congestion_control", "reno")
     for size_bytes, steps, goal in [(LARGE_BYTES, 30, 3), (4, 3000, 1)]:
         figures = _race(session, ["gloo", "psd"], [host] * 2, [], size_bytes, steps)
-        print_targets(
-            speedup(figures, "psd", "gloo", goal)
-        )
+        print_targets(speedup(figures, "psd", "gloo", goal))
 
 
 def all_reduce_2_hosts(session: Session) -> None:

@@ -147,8 +147,8 @@ static int receive_state(struct holder *holder, struct error *error)
         return result == LW_ELOST ? LW_OK : result;
     }
     bool stale = client_is_stale(holder->loop.client);
-    require(!holder->lost || stale || !holder->token.needs_state, "%s goes on with a step that has lost its donor",
-            holder->loop.name);
+    require(!holder->lost || stale || !holder->token.needs_state,
+            "%s goes on with a step that has lost its donor", holder->loop.name);
     sim_cases[CASE_DONOR_LOST] += holder->lost;
     holder->doing = !stale ? STORING : holder->done ? LEAVING : STEPPING;
     require(!stale || !holder->done || focus->harmed || focus->left_early || holder->steps == 0,

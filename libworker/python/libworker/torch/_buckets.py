@@ -9,70 +9,81 @@ from torch import Tensor
 from libworker._calls import Call, Communicator
 from libworker._errors import LostError
 from libworker.torch import _cuda
-from libworker.torch._spans import is_plain, span_of
+from libworker.torch._spans import span_of
 
-_ALONE_BYTES = 1 << 18  # a gradient of this size goes from where it lies
-_BUCKET_BYTES = 1 << 20
+_BUCKET_BYTES = 1 << 20  # at least, but for the last
 _SPARSE, _DENSE, _LATE = 1, 2, 4  # what a worker had for a parameter; _LATE came after it had left
+
+
+def _holders(tensor: Tensor) -> int:
+    """Of its memory."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
 class _Bucket:
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
         self._sizes = [each.numel() for each in parameters]
+        self._flat: Tensor | None = None
         self._pinned: _cuda.Pinned | None = None
+
+    def _room(self) -> Tensor:
+        """The last mean's, unless the loop still holds that. New pages cost as much as the sum."""
+        first, flat = self.parameters[0], self._flat
+        fits = flat is not None and (flat.dtype, flat.device) == (first.dtype, first.device)
+        if flat is None or not fits or _holders(flat) > self._own_holders:
+            flat = self._flat = first.new_empty(sum(self._sizes))
+            self._own_holders: int = _holders(flat)
+            self._pinned = _cuda.Pinned(flat.nbytes) if flat.is_cuda and not fits else self._pinned
+        return flat
 
     def send(self, roster: Communicator, line: _cuda.Line) -> list[int]:
         """Takes the gradients away, so that autograd cannot add to one in flight."""
-        first, had = self.parameters[0], [each.grad for each in self.parameters]
-        kinds = [0 if each is None else _SPARSE if each.is_sparse else _DENSE for each in had]
-        parts = [
-            (
-                parameter.new_zeros(parameter.shape)
-                if gradient is None
-                else gradient.detach().to_dense()
-            )
-            .reshape(-1)
-            .to(first.device, first.dtype)
-            for parameter, gradient in zip(self.parameters, had, strict=True)
-        ]
+        had = [each.grad for each in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
-        given = self._mean = torch.cat(parts) if len(parts) > 1 else parts[0]
+        flat = self._flat
+        if flat is None or not self._lie_in(flat, had):
+            flat = self._room()
+            for part, gradient in zip(flat.split(self._sizes), had, strict=True):
+                if gradient is None:
+                    part.zero_()
+                else:
+                    part.view(gradient.shape).copy_(gradient.detach().to_dense())
         downloads = []
-        if given.is_cuda:
-            if not self._pinned or self._pinned.bytes.numel() != given.nbytes:
-                self._pinned = _cuda.Pinned(given.nbytes)
-            self._mean = self._pinned.like(given)
-            downloads.append(_cuda.download(given, self._mean))
-            given = self._mean
-        elif len(parts) == 1:  # autograd may share its memory with a gradient that it still needs
-            given = given if is_plain(given) else given.resolve_conj().clone()
-            self._mean = torch.empty_like(given)
-        spans = span_of(given), span_of(self._mean)
-        self.call = line.run(lambda: roster.all_reduce(spans[0], "mean", spans[1]), downloads)
-        return kinds
+        if flat.is_cuda and self._pinned:
+            downloads.append(_cuda.download(flat, host := self._pinned.like(flat)))
+            flat = host
+        span = span_of(flat)
+        self.call = line.run(lambda: roster.all_reduce(span, "mean"), downloads)
+        return [0 if each is None else _SPARSE if each.is_sparse else _DENSE for each in had]
+
+    def _lie_in(self, flat: Tensor, gradients: Sequence[Tensor | None]) -> bool:
+        """As when autograd has added to the last mean."""
+        address = flat.data_ptr()
+        for gradient in gradients:
+            if gradient is None or gradient.is_sparse or gradient.data_ptr() != address:
+                return False
+            address += gradient.nbytes
+        return True
 
     def deliver(self, kinds: Sequence[int]) -> None:
-        mean, device = self._mean, self.parameters[0].device
-        if device.type == "cuda":
-            mean = torch.empty_like(mean, device=device)
-            _cuda.upload(self._mean, mean)
+        flat = self._flat
+        assert flat is not None
+        if flat.is_cuda and self._pinned:
+            _cuda.upload(self._pinned.like(flat), flat)
         for parameter, part, kind in zip(
-            self.parameters, mean.split(self._sizes), kinds, strict=True
+            self.parameters, flat.split(self._sizes), kinds, strict=True
         ):
             if not kind & (_SPARSE | _DENSE):
                 continue
-            gradient = part.view(parameter.shape).to(parameter.device)
+            # It is no view to autograd, so what is done to it leaves the others' versions alone.
+            gradient = part.view(parameter.shape).data.to(parameter.device)
             if not kind & _DENSE:
                 gradient = gradient.to_sparse(1)
             elif not parameter.is_contiguous():
                 gradient = torch.empty_like(parameter).copy_(gradient)
             parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
-        self.forget()
-
-    def forget(self) -> None:
-        self.__dict__.pop("_mean", None)
 
 
 def _deal(parameters: Sequence[Tensor]) -> list[_Bucket]:
@@ -82,9 +93,6 @@ def _deal(parameters: Sequence[Tensor]) -> list[_Bucket]:
     sizes: dict[torch.dtype, int] = {}
     for parameter in reversed(parameters):
         kind = parameter.dtype
-        if parameter.nbytes >= _ALONE_BYTES:
-            full.append([parameter])
-            continue
         filling.setdefault(kind, []).append(parameter)
         sizes[kind] = sizes.get(kind, 0) + parameter.nbytes
         if sizes[kind] >= _BUCKET_BYTES:
@@ -130,7 +138,6 @@ class Buckets:
                 pass
         except LostError:
             for bucket in self._buckets:
-                bucket.forget()
                 for parameter in bucket.parameters:
                     parameter.grad = None
             self._reset()

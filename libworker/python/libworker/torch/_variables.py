@@ -4,6 +4,7 @@ The model keeps its own memory, into which each new value is copied. So nothing 
 backward pass, and a value travels in the order of its shape whatever its strides, type and device.
 """
 
+import ctypes
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,9 @@ from libworker.torch import _cuda, _lazy
 
 Kind = Literal["trained", "averaged", "frozen"]
 
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -139,6 +143,14 @@ class Variable:
             )
 
     def _holds(self, tensor: torch.Tensor) -> bool:
+        if (
+            tensor.dtype == torch.float32
+            and tensor.is_contiguous()
+            and tensor.shape == self.value.shape
+        ):
+            addresses = tensor.data_ptr(), self.value.data_ptr()
+            if _memcmp(*addresses, tensor.nbytes) == 0:  # in a third of the time
+                return True
         return bool(torch.equal(tensor, self.value.to(tensor.dtype)))
 
 
