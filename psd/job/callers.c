@@ -35,6 +35,17 @@ uint64_t callers_blame_ms(struct callers callers, const struct worker *worker)
     return elsewhere ? stalled->stalled_ms : 0;
 }
 
+uint32_t callers_missing(const struct roster *roster)
+{
+    const struct worker *oldest = roster->count > 0 ? roster->workers[0] : NULL;
+    uint32_t present = 0;
+    if (!oldest || !oldest->seat.world || oldest->bereft)
+        return 0;
+    for (uint32_t i = 0; i < roster->count; i++)
+        present += roster->workers[i]->seat.world == oldest->seat.world;
+    return oldest->seat.size - (uint32_t)min_u64(present, oldest->seat.size);
+}
+
 /* A rank counts only while it is heard from, and has the thread that joined waiting in the call. */
 static bool is_stuck(const struct worker *worker, uint32_t timeout_ms)
 {

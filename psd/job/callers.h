@@ -13,5 +13,8 @@ struct callers callers_survey(const struct roster *roster);
 /* For how long a call has stood still for this worker, or 0. */
 uint64_t callers_blame_ms(struct callers callers, const struct worker *worker);
 
+/* The ranks that the oldest one's world has yet to see. */
+uint32_t callers_missing(const struct roster *roster);
+
 /* Returns a world whose ranks all wait, in calls that cannot meet, and says which; or 0. */
 uint64_t callers_find_deadlock(const struct roster *roster, struct error *reason);

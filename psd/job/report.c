@@ -1,5 +1,7 @@
 #include "psd/job/report.h"
 
+#include "psd/job/callers.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -33,7 +35,9 @@ static void name_holder(const struct job_parts *job, const struct session *sessi
 
 static uint32_t count_missing(const struct job_parts *job)
 {
-    return job->roster.queue ? queue_missing(job->roster.queue, job->env.clock->now_ms) : 0;
+    if (!job->roster.queue)
+        return 0;
+    return queue_missing(job->roster.queue, job->env.clock->now_ms) + callers_missing(&job->roster);
 }
 
 struct error report_wait(const struct job_parts *job)

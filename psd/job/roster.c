@@ -121,6 +121,8 @@ void roster_remove(struct roster *roster, struct worker *worker, uint64_t used)
     uint32_t at = place_of(roster, worker->id);
     memmove(&roster->workers[at], &roster->workers[at + 1],
             (--roster->count - at) * sizeof(struct worker *));
+    for (uint32_t i = 0; worker->seat.world && i < roster->count; i++)
+        roster->workers[i]->bereft |= roster->workers[i]->seat.world == worker->seat.world;
     if (!worker->observer) {
         roster->trainers--;
         roster->left_in_order = used != NO_STEP;

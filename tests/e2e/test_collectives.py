@@ -1,5 +1,7 @@
 """libworker.Ranks over NumPy arrays. tests/pytorch compares the same calls with Gloo's."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -102,3 +104,23 @@ def test_wrong_arguments_harm_nothing():
                 call()
         ranks.all_gather(data, out := np.zeros(4)).wait()
         assert out.tolist() == [1] * 4
+
+
+RANK = """
+import os, sys, libworker
+rank = int(os.environ["PSD_RANK"])
+if rank == 2 and sys.argv[1] == "fails":
+    sys.exit(3)
+with libworker.Ranks(rank=rank, size=3) as ranks:
+    ranks.barrier().wait()
+    pair = ranks.subgroup([0, 1]) if rank < 2 else None
+    for _ in range(10_000 if pair else 0):
+        pair.barrier().wait()
+"""
+
+
+def test_psrun_ends_ranks_that_wait_for_one_that_never_came(processes):
+    command = ("psrun", "--workers", 3, sys.executable, "-c", RANK)
+    assert "rank 2" in processes.run(*command, "fails", expect=None).stderr.splitlines()[-1]
+    assert processes.started[-1].status
+    processes.run(*command, "leaves early")

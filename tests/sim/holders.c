@@ -150,6 +150,7 @@ static int receive_state(struct holder *holder, struct error *error)
     require(!holder->lost || stale || !holder->token.needs_state,
             "%s goes on with a step that has lost its donor", holder->loop.name);
     sim_cases[CASE_DONOR_LOST] += holder->lost;
+    focus->orphaned |= holder->lost && holder->token.needs_state;
     holder->doing = !stale ? STORING : holder->done ? LEAVING : STEPPING;
     require(!stale || !holder->done || focus->harmed || focus->left_early || holder->steps == 0,
             "%s lacks the final state without a fault", holder->loop.name);
