@@ -281,3 +281,23 @@ def on_one_gpu(rank):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_ddp_with_sync_batch_norm_on_a_gpu(processes):
     torch_ranks.start(processes, on_one_gpu, 2).wait()
+
+
+def wait_in_a_callback(rank):
+    """As PowerSGD's hook does. Rank 1 comes only once the callback is in place."""
+
+    def add_again(done):
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+    dist.init_process_group("psd")
+    side = dist.new_group()
+    if rank == 1:
+        dist.barrier(side)
+    total = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(add_again)
+    if rank == 0:
+        dist.barrier(side)
+    assert total.wait().item() == 4
+
+
+def test_a_callback_may_wait_for_a_call_of_its_own(processes):
+    torch_ranks.start(processes, wait_in_a_callback, 2).wait()

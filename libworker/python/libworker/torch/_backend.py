@@ -155,14 +155,18 @@ class Work(dist.Work):
         return self._future
 
 
-def _complete(works: "queue.SimpleQueue[tuple[Work, Any] | None]") -> None:
+def _complete(work: Work, outcome: Any) -> None:
+    try:
+        work.wait()
+    except (Error, TimeoutError, RuntimeError) as error:
+        outcome.set_exception(error)
+    else:
+        outcome.set_result(work.result())
+
+
+def _complete_all(works: "queue.SimpleQueue[tuple[Work, Any] | None]") -> None:
     for work, outcome in iter(works.get, None):
-        try:
-            work.wait()
-        except (Error, TimeoutError, RuntimeError) as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(work.result())
+        _complete(work, outcome)
         del work, outcome
 
 
@@ -179,9 +183,12 @@ class Backend(torch._C._distributed_c10d.Backend):
         self._completer: threading.Thread | None = None
 
     def complete_later(self, work: Work, outcome: Any) -> None:
+        if self._completer is threading.current_thread():  # in a callback, which may wait for it
+            _complete(work, outcome)
+            return
         if not self._completer:
             self._completer = threading.Thread(
-                target=_complete, args=(self._futures,), name="libworker", daemon=True
+                target=_complete_all, args=(self._futures,), name="libworker", daemon=True
             )
             self._completer.start()
             self.world.last_tasks.append(self._stop_completer)
