@@ -301,3 +301,16 @@ def wait_in_a_callback(rank):
 
 def test_a_callback_may_wait_for_a_call_of_its_own(processes):
     torch_ranks.start(processes, wait_in_a_callback, 2).wait()
+
+
+def overlapping_groups(rank):
+    dist.init_process_group("gloo")
+    for ranks in ([0, 1], [1, 2], [0, 1, 2]):
+        group = dist.new_group(ranks, backend="psd")
+        if rank in ranks:
+            dist.all_reduce(total := torch.tensor(rank), group=group)
+            assert total == sum(ranks)
+
+
+def test_groups_that_overlap_under_another_back_end(processes):
+    torch_ranks.start(processes, overlapping_groups, 3).wait()

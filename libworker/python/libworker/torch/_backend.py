@@ -424,7 +424,7 @@ def _create(options: Any, _backend_options: object) -> Backend:
     if listed and whole:
         members = whole.ranks.subgroup(listed, zlib.crc32(options.group_id.encode()))
         return Backend(whole, members, options.timeout, owns_world=False)
-    world = World(options.store, rank, size, shares_store=not OwnStore.made, is_default=not listed)
+    world = World(options.store, rank, size, shares_store=not OwnStore.made, listed=listed)
     group = Backend(world, world.ranks, options.timeout, owns_world=True)
     group.barrier().wait()
     return group

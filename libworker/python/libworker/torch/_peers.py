@@ -1,6 +1,6 @@
 """Shards for ranks that were given none, as under torchrun: each host's first rank has one."""
 
-import itertools
+import collections
 import json
 import os
 import socket
@@ -17,7 +17,7 @@ from libworker.torch import _leaving
 
 _REMINDER_S = 5
 _PARTING_S = 2  # in which the others hear from the shard why this rank has failed
-_meetings = itertools.count()
+_meetings: collections.Counter[str] = collections.Counter()
 _stores: list[Any] = []  # without torchrun's agent, rank 0 serves the store while it holds it
 
 
@@ -26,10 +26,12 @@ class Peers(NamedTuple):
     rank: int
     size: int
 
-    def meet(self) -> "Peers":
-        """With keys that no earlier meeting of these ranks has used."""
+    def meet(self, party: str = "wrappers") -> "Peers":
+        """With keys that no earlier meeting has used. The same ranks come to all of a `party`."""
         run = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        return self._replace(store=dist.PrefixStore(f"psd/{run}/{next(_meetings)}", self.store))
+        _meetings[party] += 1
+        prefix = f"psd/{run}/{party}/{_meetings[party]}"
+        return self._replace(store=dist.PrefixStore(prefix, self.store))
 
     def gather(self, topic: str, own: object) -> list[Any]:
         self.store.set(f"{topic}/{self.rank}", json.dumps(own))

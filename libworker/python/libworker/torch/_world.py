@@ -20,9 +20,10 @@ class World:
     _count = 0  # of this process, so far
 
     def __init__(
-        self, store: Any, rank: int, size: int, *, shares_store: bool, is_default: bool
+        self, store: Any, rank: int, size: int, *, shares_store: bool, listed: list[int]
     ) -> None:
-        self.is_default = is_default
+        """`listed` has its ranks in the default group, and none if it is that group."""
+        self.is_default = not listed
         self.last_tasks: list[Callable[[], None]] = []
         servers = os.environ.get("PSD_PS")
         options: dict[str, Any] = {}
@@ -33,7 +34,7 @@ class World:
         World._count += 1
         name = zlib.crc32(f"{servers} {World._count}".encode())
         if shares_store and size > 1:
-            peers = _peers.Peers(store, rank, size).meet()
+            peers = _peers.Peers(store, rank, size).meet(f"{zlib.crc32(repr(listed).encode()):08x}")
             told = peers.gather("world", [secrets.randbits(64), bool(servers)])
             name, given = told[0][0], [each[1] for each in told]
             if any(given) and not all(given):
