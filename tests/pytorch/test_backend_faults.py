@@ -1,9 +1,11 @@
 """The back end "psd" under its launchers, and when ranks disagree, die or dawdle."""
 
+import datetime
 import os
 import re
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -166,3 +168,23 @@ def freeze(rank):
         dist.barrier()
     finally:
         os.kill(int(pids[1]), signal.SIGCONT)
+
+
+def time_out(rank):
+    dist.init_process_group("psd")
+    group = dist.new_group(timeout=datetime.timedelta(seconds=2))
+    if rank == 1:
+        wait_until(Path("gone").exists, "rank 0")
+        return
+    try:
+        with pytest.raises(RuntimeError, match="timeout of 2 s"):
+            dist.barrier(group)
+        start = time.monotonic()
+        dist.destroy_process_group()
+        assert time.monotonic() - start < 2
+    finally:
+        Path("gone").touch()
+
+
+def test_a_timeout_is_a_runtime_error_and_is_not_waited_out_twice(processes):
+    torch_ranks.start(processes, time_out, 2).wait()

@@ -47,6 +47,10 @@ def _reduction(options: Any, tensor: Tensor) -> Reduction:
     return _LOGICAL.get(op, op) if tensor.dtype == torch.bool else op
 
 
+class OverdueError(TimeoutError, RuntimeError):
+    """Scripts catch the second, which Gloo and NCCL raise."""
+
+
 class Work(dist.Work):
     """The calls behind one of torch's, and the copies of strided and CUDA tensors."""
 
@@ -61,6 +65,7 @@ class Work(dist.Work):
         self._future: Any = None
         self.source = -1  # the other end of a send or a receive
         self.earlier: list[Work] = []
+        self.is_overdue = False
 
     def memory(self, *tensors: Tensor, given: bool = True, taken: bool = True) -> Span:
         """That holds the tensors end to end, before the call if `given` and after it if `taken`."""
@@ -123,7 +128,8 @@ class Work(dist.Work):
             for call in self._calls:
                 call().wait(limit_s)
         except TimeoutError:
-            raise TimeoutError(
+            self.is_overdue = True
+            raise OverdueError(
                 f"rank {self._group.world.ranks.rank} has waited for a call for its timeout of "
                 f"{limit_s:g} s"
             ) from None
@@ -158,7 +164,7 @@ class Work(dist.Work):
 def _complete(work: Work, outcome: Any) -> None:
     try:
         work.wait()
-    except (Error, TimeoutError, RuntimeError) as error:
+    except (Error, RuntimeError) as error:
         outcome.set_exception(error)
     else:
         outcome.set_result(work.result())

@@ -66,6 +66,7 @@ class World:
         if self not in World.open:
             return
         World.open.remove(self)
+        failed = failed or any(work.is_overdue for work in self.unfinished.copy())
         try:
             with contextlib.suppress(Error, TimeoutError):  # nobody has asked for these
                 for work in [] if failed else list(self.unfinished):
