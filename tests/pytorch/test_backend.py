@@ -156,6 +156,11 @@ def other_calls(rank):
     assert all(work.is_completed() for work in works)
     assert [set(each.unique().tolist()) for each in tensors] == [{3 * i + 3} for i in range(300)]
 
+    with torch.inference_mode():
+        work = dist.all_reduce(scores := strided(torch.ones(2)), async_op=True)
+    work.get_future().wait()
+    assert scores.tolist() == [3, 3]
+
     things = [None] * 3
     dist.all_gather_object(things, {"rank": "x" * rank})
     assert things == [{"rank": ""}, {"rank": "x"}, {"rank": "xx"}]

@@ -137,7 +137,8 @@ class Work(dist.Work):
             self._group.world.fail(error)
         with self._lock:
             for host, tensor in self._copies:
-                _cuda.upload(host, tensor) if tensor.is_cuda else tensor.copy_(host)
+                with torch.inference_mode(tensor.is_inference()):  # this may be another thread
+                    _cuda.upload(host, tensor) if tensor.is_cuda else tensor.copy_(host)
             _spare_buffers.extend(self._pinned)
             self._copies, self._pinned, self._calls = [], [], []
             self._group.world.unfinished.pop(self, None)
