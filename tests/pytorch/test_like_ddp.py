@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from harness import psctl, torch_ranks, wait_until
+from libworker import RefusedError
 from libworker.torch import DistributedOptimizer
 
 STEPS, DEATH = 50, 20
@@ -159,3 +160,21 @@ def test_it_still_does_after_one_is_killed_and_returns(processes, tmp_path, reci
     assert run.wait(None).status in (1, 2, 4) and "failed" not in run.stdout
     reference.wait()
     assert_all_match(tmp_path, recipe, range(3))
+
+
+def start_apart(rank):
+    for update in ["worker", "shards"] * 5:
+        model = nn.Linear(1, 1)
+        nn.init.constant_(model.weight, rank + 5)
+        with DistributedOptimizer(
+            model, torch.optim.SGD(model.parameters()), update=update
+        ) as optimizer:
+            assert model.weight.item() == 5
+            assert optimizer.rank == rank or update == "shards"
+    model = nn.Linear(1, 1 + (rank == 1))
+    with pytest.raises(RefusedError, match="2x1 here and 1x1 there"):
+        DistributedOptimizer(model, torch.optim.SGD(model.parameters()))
+
+
+def test_under_torchrun_all_start_from_rank_0_or_all_are_refused(processes):
+    torch_ranks.start(processes, start_apart, 3).wait()

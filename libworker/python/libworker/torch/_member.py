@@ -30,6 +30,8 @@ class Slice(NamedTuple):
 
 
 class Member:
+    _joins_in_order = False  # of torchrun's ranks, which is slow if a join fetches the values
+
     def __init__(
         self,
         wrapper: Any,
@@ -91,7 +93,8 @@ class Member:
             self._job += "/model"
             options = {**options, "job": self._job}
         self._place = (threading.current_thread(), servers, self._job)
-        if not servers and (peers := _peers.find()):
+        self._peers = peers = None if servers else _peers.find()
+        if peers:
             shards = list(_peers.start_shards(peers, options.get("secret_file")))
             return {**options, "servers": shards, "workers": options.get("workers") or peers.size}
         if (
@@ -105,7 +108,10 @@ class Member:
 
     def _enter_job(self) -> None:
         """Once all is declared."""
-        self._worker.join()
+        if self._peers:
+            self._peers.join(self._worker, in_order=self._joins_in_order)
+        else:
+            self._worker.join()
         self._has_joined = True
         if self._place[1] and not self._is_async:  # one thread cannot be two workers of a step
             _leaving.close_earlier(self, lambda other: other._place == self._place)

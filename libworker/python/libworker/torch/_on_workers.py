@@ -35,6 +35,8 @@ class OnWorkers(Member):
     """A step opens with its first forward pass, or else its first gradient. By then the loop has
     stepped its schedulers and edited its weights, so that is when a state is given and taken."""
 
+    _joins_in_order = True
+
     def __init__(
         self,
         wrapper: Any,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from libworker._errors import ArgumentError
+from libworker._errors import ArgumentError, Error, RefusedError
 from libworker._handle import logger
 from libworker._worker import Worker, _text
 from libworker.torch import _leaving
@@ -35,17 +35,32 @@ class Peers(NamedTuple):
 
     def gather(self, topic: str, own: object) -> list[Any]:
         self.store.set(f"{topic}/{self.rank}", json.dumps(own))
+        return [self._hear(topic, rank) for rank in range(self.size)]
+
+    def _hear(self, topic: str, rank: int) -> Any:
         start = told = time.monotonic()
-        for rank in range(self.size):
-            while not self.store.check([f"{topic}/{rank}"]):
-                time.sleep(0.005)
-                waited = time.monotonic() - start
-                if waited > self.store.timeout.total_seconds():
-                    raise TimeoutError(f"rank {rank} has not come to psd in {waited:.0f} s")
-                if time.monotonic() > told + _REMINDER_S:
-                    told = time.monotonic()
-                    logger.warning("waiting for rank %d to come to psd (%.0f s)", rank, waited)
-        return [json.loads(self.store.get(f"{topic}/{rank}")) for rank in range(self.size)]
+        while not self.store.check([f"{topic}/{rank}"]):
+            time.sleep(0.005)
+            waited = time.monotonic() - start
+            if waited > self.store.timeout.total_seconds():
+                raise TimeoutError(f"rank {rank} has not come to psd in {waited:.0f} s")
+            if time.monotonic() > told + _REMINDER_S:
+                told = time.monotonic()
+                logger.warning("waiting for rank %d to come to psd (%.0f s)", rank, waited)
+        return json.loads(self.store.get(f"{topic}/{rank}"))
+
+    def join(self, worker: Worker, *, in_order: bool) -> None:
+        """Rank 0 is first, so that the job starts from its values. If one is refused, all are."""
+        if self.rank:
+            self._hear("join", self.rank - 1 if in_order else 0)
+        try:
+            worker.join()
+        except Error as error:
+            self.gather("join", str(error))
+            raise
+        for rank, fault in enumerate(self.gather("join", None)):
+            if fault:
+                raise RefusedError(f"rank {rank} cannot join: {fault}")
 
 
 def find() -> Peers | None:
