@@ -310,3 +310,16 @@ def test_a_filler_weighs_nothing(processes):
         return model.weight.tolist()
 
     assert in_threads(work, work) == [[[0.25, 0.25, 0.25, 0.25, 1]]] * 2
+
+
+def test_a_later_hook_sees_this_workers_gradient(processes):
+    servers = processes.shards(1).servers
+
+    def work(value):
+        model, seen = nn.Linear(1, 1, bias=False), []
+        with DistributedOptimizer(model, torch.optim.SGD(model.parameters()), servers, workers=2):
+            model.weight.register_post_accumulate_grad_hook(lambda it: seen.append(it.grad.item()))
+            model(torch.tensor([value])).backward()
+            return [*seen, model.weight.grad.item()]
+
+    assert in_threads(lambda: work(1.0), lambda: work(3.0)) == [[1, 2], [3, 2]]

@@ -116,14 +116,18 @@ class Buckets:
 
     def _reset(self) -> None:
         self._awaited = [set(bucket.parameters) for bucket in self._buckets]
+        self._latest: list[Tensor] = []
         self._sent: list[list[int]] = []
         self._summary: tuple[Tensor, Callable[[], Call]] | None = None
 
     def note(self, parameter: Tensor) -> None:
-        """Its gradient is there."""
-        if (place := self._places.get(parameter)) is None:
-            return
-        self._awaited[place].discard(parameter)
+        """Its gradient is there. If other hooks may yet read that, it stays until the next."""
+        ready, self._latest = [*self._latest, parameter], []
+        if len(parameter._post_accumulate_grad_hooks) > 1:
+            self._latest.append(ready.pop())
+        for each in ready:
+            if (place := self._places.get(each)) is not None:
+                self._awaited[place].discard(each)
         with contextlib.suppress(LostError):  # finish() meets it again
             while len(self._sent) < len(self._buckets) and not self._awaited[len(self._sent)]:
                 self._sent.append(self._buckets[len(self._sent)].send(self._roster, self._line))
