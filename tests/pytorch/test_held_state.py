@@ -323,3 +323,16 @@ def test_a_later_hook_sees_this_workers_gradient(processes):
             return [*seen, model.weight.grad.item()]
 
     assert in_threads(lambda: work(1.0), lambda: work(3.0)) == [[1, 2], [3, 2]]
+
+
+def test_float32_gradients_of_bfloat16_weights(processes):
+    servers = processes.shards(1).servers
+
+    def work(value):
+        model = nn.Linear(1, 1).bfloat16()
+        model.weight.grad_dtype = torch.float32
+        with DistributedOptimizer(model, torch.optim.SGD(model.parameters()), servers, workers=2):
+            model(torch.tensor([value]).bfloat16()).backward()
+            return model.weight.grad.item()
+
+    assert in_threads(lambda: work(1.0), lambda: work(1024.0)) == [512.5] * 2

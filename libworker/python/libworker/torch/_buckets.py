@@ -20,6 +20,10 @@ def _holders(tensor: Tensor) -> int:
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
+def _gradient_type(parameter: Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
 class _Bucket:
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
@@ -30,9 +34,10 @@ class _Bucket:
     def _room(self) -> Tensor:
         """The last mean's, unless the loop still holds that. New pages cost as much as the sum."""
         first, flat = self.parameters[0], self._flat
-        fits = flat is not None and (flat.dtype, flat.device) == (first.dtype, first.device)
+        dtype = _gradient_type(first)
+        fits = flat is not None and (flat.dtype, flat.device) == (dtype, first.device)
         if flat is None or not fits or _holders(flat) > self._own_holders:
-            flat = self._flat = first.new_empty(sum(self._sizes))
+            flat = self._flat = first.new_empty(sum(self._sizes), dtype=dtype)
             self._own_holders: int = _holders(flat)
             self._pinned = _cuda.Pinned(flat.nbytes) if flat.is_cuda and not fits else self._pinned
         return flat
@@ -82,7 +87,7 @@ class _Bucket:
             if not kind & _DENSE:
                 gradient = gradient.to_sparse(1)
             elif not parameter.is_contiguous():
-                gradient = torch.empty_like(parameter).copy_(gradient)
+                gradient = torch.empty_like(parameter, dtype=flat.dtype).copy_(gradient)
             parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
 
 
@@ -92,7 +97,7 @@ def _deal(parameters: Sequence[Tensor]) -> list[_Bucket]:
     filling: dict[torch.dtype, list[Tensor]] = {}
     sizes: dict[torch.dtype, int] = {}
     for parameter in reversed(parameters):
-        kind = parameter.dtype
+        kind = _gradient_type(parameter)
         filling.setdefault(kind, []).append(parameter)
         sizes[kind] = sizes.get(kind, 0) + parameter.nbytes
         if sizes[kind] >= _BUCKET_BYTES:
