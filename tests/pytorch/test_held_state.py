@@ -2,6 +2,8 @@
 
 import copy
 import threading
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from harness.torch_jobs import (
     make_scheduler,
     train_step,
 )
-from libworker.torch import DataLoader, DistributedOptimizer
+from libworker.torch import DataLoader, DistributedOptimizer, _cuda
 
 
 class StoppedError(Exception):
@@ -55,7 +57,11 @@ def stop():
     raise StoppedError
 
 
-def test_a_shard_that_restarts_costs_only_the_step_under_way(processes):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_shard_that_restarts_costs_only_the_step_under_way(processes, monkeypatch, as_on_a_gpu):
+    if as_on_a_gpu:  # where each call waits in a thread for its download
+        run, event = _cuda.Line.run, mock.Mock(synchronize=lambda: time.sleep(0.01))
+        monkeypatch.setattr(_cuda.Line, "run", lambda line, task, *_: run(line, task, [event]))
     shards = processes.shards(2, "--checkpoint-dir", "none")
     both = threading.Barrier(2, lambda: shards.restart(1))
     results = in_threads(

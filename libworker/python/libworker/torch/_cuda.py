@@ -79,6 +79,12 @@ class Line:
         self._pending.append(future)  # type: ignore[arg-type]
         return future.result
 
+    def forget(self) -> None:
+        """Waits, and keeps the tasks' failures from later callers."""
+        while self._pending:
+            self._pending[0].exception()
+            self._pending.pop(0)
+
     def wait(self) -> None:
         while self._pending:
             self._pending[0].exception()  # waits, and Ctrl-C leaves it pending

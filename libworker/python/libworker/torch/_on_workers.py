@@ -274,6 +274,7 @@ class OnWorkers(Member):
                     self._buckets.finish(counts=not self._abstains)
                 else:
                     self._roster.all_reduce(_EMPTY, "mean").wait()  # which uses the token
+            self._line.forget()  # what is left in it belongs to a step that is void
             self._is_passing, self._has_mean = False, True
             self._lead.take(self._replica.buffers, self.optimizer.param_groups)
         except RefusedError:
