@@ -342,3 +342,27 @@ def test_float32_gradients_of_bfloat16_weights(processes):
             return model.weight.grad.item()
 
     assert in_threads(lambda: work(1.0), lambda: work(1024.0)) == [512.5] * 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_void_step_passes_through_a_scaler_and_a_second_optimizer(processes, order):
+    shards = processes.shards(2, "--checkpoint-dir", "none")
+    both = threading.Barrier(2, lambda: shards.restart(1))
+
+    def work(at_step, **options):
+        model, scaler = make_model(), torch.amp.GradScaler("cpu", growth_interval=2)
+        first, *rest = model.parameters()
+        optimizer = DistributedOptimizer(model, torch.optim.Adam([first]), steps=6, **options)
+        optimizers = [optimizer, torch.optim.Adam(rest)][::order]
+        with optimizer:
+            while not optimizer.done:
+                at_step.pop(optimizer.token.step, lambda: None)()
+                model.zero_grad()
+                scaler.scale(loss_of(model, batch(optimizer.token.step))).backward()
+                for each in optimizers:
+                    scaler.step(each)
+                scaler.update()
+        return model
+
+    for model in in_threads(*[lambda: work({3: both.wait}, servers=shards.servers, workers=2)] * 2):
+        assert_same(model, work({}), 0)

@@ -140,7 +140,8 @@ class Buckets:
     def finish(self, *, counts: bool) -> None:
         """Gives each parameter that any worker used the mean. After Ctrl-C it may be called again.
 
-        `counts` says that this worker has a weight. After LostError there are no gradients.
+        `counts` says that this worker has a weight. After LostError all gradients are zero, since a
+        GradScaler fails without any.
         """
         try:
             while self._finish_round(counts):
@@ -148,7 +149,7 @@ class Buckets:
         except LostError:
             for bucket in self._buckets:
                 for parameter in bucket.parameters:
-                    parameter.grad = None
+                    parameter.grad = torch.zeros_like(parameter, dtype=_gradient_type(parameter))
             self._reset()
             raise
 

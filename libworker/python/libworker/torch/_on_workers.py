@@ -51,6 +51,7 @@ class OnWorkers(Member):
         self._lock = threading.RLock()  # autograd has a thread for each device
         self._pending: State | None = None  # to be applied again when the step opens
         self._triggers: list[Any] = []
+        self._mutes: list[Any] = []
         self._buckets: Buckets | None = None
         self._is_torn = self._is_open = self._is_passing = self._owes_share = self._lacks_state = (
             False
@@ -75,7 +76,11 @@ class OnWorkers(Member):
         self._enter_job()
         self._begin_step(first=True)
         self._lead.note_sound(self._replica.buffers)
-        self._releases += [self._disarm, lambda: self._replica.release(self.wrapper())]
+        self._releases += [
+            self._disarm,
+            self._unmute,
+            lambda: self._replica.release(self.wrapper()),
+        ]
         for parameter in self._learning.values():
             self._releases.append(
                 parameter.register_post_accumulate_grad_hook(self._on_gradient).remove
@@ -182,6 +187,7 @@ class OnWorkers(Member):
             return
         self._is_open = True
         self._disarm()
+        self._unmute()
         self._replica.keep_companions(self.wrapper())
         outdated = self._lacks_state
         with torch.no_grad():
@@ -274,12 +280,25 @@ class OnWorkers(Member):
                     self._buckets.finish(counts=not self._abstains)
                 else:
                     self._roster.all_reduce(_EMPTY, "mean").wait()  # which uses the token
+            if self._worker.stale:
+                self._mute()
             self._line.forget()  # what is left in it belongs to a step that is void
             self._is_passing, self._has_mean = False, True
             self._lead.take(self._replica.buffers, self.optimizer.param_groups)
         except RefusedError:
             self.close()
             raise
+
+    def _mute(self) -> None:
+        """In a void step, any further optimizer finds no gradients."""
+        self._mutes = self._mutes or [
+            each.register_step_pre_hook(lambda optimizer, *_: optimizer.zero_grad())
+            for each in self._replica.optimizers[1:]
+        ]
+
+    def _unmute(self) -> None:
+        while self._mutes:
+            self._mutes.pop().remove()
 
     # ---- What the loop calls
 
@@ -304,8 +323,12 @@ class OnWorkers(Member):
         if self._worker.stale and not self._lacks_state:
             course = {"course": self._replica.capture_course()}
             self._lead.undo(self._replica.buffers)
-            for parameter in self._learning.values():
-                parameter.grad = None  # for any further optimizer
+            self._mute()
+            groups = [group for it in self._replica.optimizers[1:] for group in it.param_groups]
+            for parameter in set(self._learning.values()).difference(
+                *(group["params"] for group in groups)
+            ):
+                parameter.grad = None  # also for an optimizer that was not found
         self._pending = course or self._pending
         self._steps_taken += 1
         self._is_torn = False
