@@ -188,3 +188,8 @@ def time_out(rank):
 
 def test_a_timeout_is_a_runtime_error_and_is_not_waited_out_twice(processes):
     torch_ranks.start(processes, time_out, 2).wait()
+
+
+def test_under_pytorchs_own_checks(processes):
+    run = torch_ranks.start(processes, add_up, 2, env={"TORCH_DISTRIBUTED_DEBUG": "DETAIL"})
+    assert run.wait().stdout.count(str(3 + 2**-9)) == 2

@@ -210,6 +210,10 @@ class Backend(torch._C._distributed_c10d.Backend):
     def getBackendName(self) -> str:
         return "psd"
 
+    def _get_sequence_number_for_group(self) -> int:
+        """TORCH_DISTRIBUTED_DEBUG=DETAIL compares it among the ranks. The shards do that anyway."""
+        return 0
+
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self.timeout = timeout
 
