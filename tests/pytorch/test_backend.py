@@ -241,6 +241,8 @@ def train_with_fsdp(model, group, rank):
     for part in (model.body, model.rare, model):
         fully_shard(part, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    with pytest.raises(ValueError, match="is a DTensor"):
+        sys.modules["libworker.torch"].DistributedOptimizer(model, optimizer)
     for step in range(10):
         optimizer.zero_grad()
         model(words(step, rank)).backward()

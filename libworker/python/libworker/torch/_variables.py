@@ -230,6 +230,11 @@ def named_tensors(
                 raise ArgumentError(
                     f"{name!r} has no shape yet; run the model once before wrapping it"
                 )
+            if hasattr(tensor, "device_mesh"):
+                raise ArgumentError(
+                    f"{name!r} is a DTensor, and a wrapper needs the whole model on each worker; "
+                    'for FSDP2, use init_process_group("psd") and no wrapper'
+                )
             if tensor.device.type in ("cpu", "cuda") and tensor.layout == torch.strided:
                 yield name, module, attribute, tensor
             elif attribute in module._parameters or tensor.is_meta:
