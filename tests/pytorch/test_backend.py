@@ -156,6 +156,11 @@ def other_calls(rank):
     assert all(work.is_completed() for work in works)
     assert [set(each.unique().tolist()) for each in tensors] == [{3 * i + 3} for i in range(300)]
 
+    with torch.inference_mode():
+        work = dist.all_reduce(scores := strided(torch.ones(2)), async_op=True)
+    work.get_future().wait()
+    assert scores.tolist() == [3, 3]
+
     things = [None] * 3
     dist.all_gather_object(things, {"rank": "x" * rank})
     assert things == [{"rank": ""}, {"rank": "x"}, {"rank": "xx"}]
@@ -236,6 +241,8 @@ def train_with_fsdp(model, group, rank):
     for part in (model.body, model.rare, model):
         fully_shard(part, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    with pytest.raises(ValueError, match="is a DTensor"):
+        sys.modules["libworker.torch"].DistributedOptimizer(model, optimizer)
     for step in range(10):
         optimizer.zero_grad()
         model(words(step, rank)).backward()
@@ -281,3 +288,36 @@ def on_one_gpu(rank):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_ddp_with_sync_batch_norm_on_a_gpu(processes):
     torch_ranks.start(processes, on_one_gpu, 2).wait()
+
+
+def wait_in_a_callback(rank):
+    """As PowerSGD's hook does. Rank 1 comes only once the callback is in place."""
+
+    def add_again(done):
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+    dist.init_process_group("psd")
+    side = dist.new_group()
+    if rank == 1:
+        dist.barrier(side)
+    total = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(add_again)
+    if rank == 0:
+        dist.barrier(side)
+    assert total.wait().item() == 4
+
+
+def test_a_callback_may_wait_for_a_call_of_its_own(processes):
+    torch_ranks.start(processes, wait_in_a_callback, 2).wait()
+
+
+def overlapping_groups(rank):
+    dist.init_process_group("gloo")
+    for ranks in ([0, 1], [1, 2], [0, 1, 2]):
+        group = dist.new_group(ranks, backend="psd")
+        if rank in ranks:
+            dist.all_reduce(total := torch.tensor(rank), group=group)
+            assert total == sum(ranks)
+
+
+def test_groups_that_overlap_under_another_back_end(processes):
+    torch_ranks.start(processes, overlapping_groups, 3).wait()

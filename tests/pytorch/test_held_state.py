@@ -2,6 +2,8 @@
 
 import copy
 import threading
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from harness.torch_jobs import (
     make_scheduler,
     train_step,
 )
-from libworker.torch import DataLoader, DistributedOptimizer
+from libworker.torch import DataLoader, DistributedOptimizer, _cuda
 
 
 class StoppedError(Exception):
@@ -55,7 +57,11 @@ def stop():
     raise StoppedError
 
 
-def test_a_shard_that_restarts_costs_only_the_step_under_way(processes):
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_a_shard_that_restarts_costs_only_the_step_under_way(processes, monkeypatch, as_on_a_gpu):
+    if as_on_a_gpu:  # where each call waits in a thread for its download
+        run, event = _cuda.Line.run, mock.Mock(synchronize=lambda: time.sleep(0.01))
+        monkeypatch.setattr(_cuda.Line, "run", lambda line, task, *_: run(line, task, [event]))
     shards = processes.shards(2, "--checkpoint-dir", "none")
     both = threading.Barrier(2, lambda: shards.restart(1))
     results = in_threads(
@@ -310,3 +316,53 @@ def test_a_filler_weighs_nothing(processes):
         return model.weight.tolist()
 
     assert in_threads(work, work) == [[[0.25, 0.25, 0.25, 0.25, 1]]] * 2
+
+
+def test_a_later_hook_sees_this_workers_gradient(processes):
+    servers = processes.shards(1).servers
+
+    def work(value):
+        model, seen = nn.Linear(1, 1, bias=False), []
+        with DistributedOptimizer(model, torch.optim.SGD(model.parameters()), servers, workers=2):
+            model.weight.register_post_accumulate_grad_hook(lambda it: seen.append(it.grad.item()))
+            model(torch.tensor([value])).backward()
+            return [*seen, model.weight.grad.item()]
+
+    assert in_threads(lambda: work(1.0), lambda: work(3.0)) == [[1, 2], [3, 2]]
+
+
+def test_float32_gradients_of_bfloat16_weights(processes):
+    servers = processes.shards(1).servers
+
+    def work(value):
+        model = nn.Linear(1, 1).bfloat16()
+        model.weight.grad_dtype = torch.float32
+        with DistributedOptimizer(model, torch.optim.SGD(model.parameters()), servers, workers=2):
+            model(torch.tensor([value]).bfloat16()).backward()
+            return model.weight.grad.item()
+
+    assert in_threads(lambda: work(1.0), lambda: work(1024.0)) == [512.5] * 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_void_step_passes_through_a_scaler_and_a_second_optimizer(processes, order):
+    shards = processes.shards(2, "--checkpoint-dir", "none")
+    both = threading.Barrier(2, lambda: shards.restart(1))
+
+    def work(at_step, **options):
+        model, scaler = make_model(), torch.amp.GradScaler("cpu", growth_interval=2)
+        first, *rest = model.parameters()
+        optimizer = DistributedOptimizer(model, torch.optim.Adam([first]), steps=6, **options)
+        optimizers = [optimizer, torch.optim.Adam(rest)][::order]
+        with optimizer:
+            while not optimizer.done:
+                at_step.pop(optimizer.token.step, lambda: None)()
+                model.zero_grad()
+                scaler.scale(loss_of(model, batch(optimizer.token.step))).backward()
+                for each in optimizers:
+                    scaler.step(each)
+                scaler.update()
+        return model
+
+    for model in in_threads(*[lambda: work({3: both.wait}, servers=shards.servers, workers=2)] * 2):
+        assert_same(model, work({}), 0)

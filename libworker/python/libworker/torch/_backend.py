@@ -47,6 +47,10 @@ def _reduction(options: Any, tensor: Tensor) -> Reduction:
     return _LOGICAL.get(op, op) if tensor.dtype == torch.bool else op
 
 
+class OverdueError(TimeoutError, RuntimeError):
+    """Scripts catch the second, which Gloo and NCCL raise."""
+
+
 class Work(dist.Work):
     """The calls behind one of torch's, and the copies of strided and CUDA tensors."""
 
@@ -61,6 +65,7 @@ class Work(dist.Work):
         self._future: Any = None
         self.source = -1  # the other end of a send or a receive
         self.earlier: list[Work] = []
+        self.is_overdue = False
 
     def memory(self, *tensors: Tensor, given: bool = True, taken: bool = True) -> Span:
         """That holds the tensors end to end, before the call if `given` and after it if `taken`."""
@@ -123,7 +128,8 @@ class Work(dist.Work):
             for call in self._calls:
                 call().wait(limit_s)
         except TimeoutError:
-            raise TimeoutError(
+            self.is_overdue = True
+            raise OverdueError(
                 f"rank {self._group.world.ranks.rank} has waited for a call for its timeout of "
                 f"{limit_s:g} s"
             ) from None
@@ -131,7 +137,8 @@ class Work(dist.Work):
             self._group.world.fail(error)
         with self._lock:
             for host, tensor in self._copies:
-                _cuda.upload(host, tensor) if tensor.is_cuda else tensor.copy_(host)
+                with torch.inference_mode(tensor.is_inference()):  # this may be another thread
+                    _cuda.upload(host, tensor) if tensor.is_cuda else tensor.copy_(host)
             _spare_buffers.extend(self._pinned)
             self._copies, self._pinned, self._calls = [], [], []
             self._group.world.unfinished.pop(self, None)
@@ -155,14 +162,18 @@ class Work(dist.Work):
         return self._future
 
 
-def _complete(works: "queue.SimpleQueue[tuple[Work, Any] | None]") -> None:
+def _complete(work: Work, outcome: Any) -> None:
+    try:
+        work.wait()
+    except (Error, RuntimeError) as error:
+        outcome.set_exception(error)
+    else:
+        outcome.set_result(work.result())
+
+
+def _complete_all(works: "queue.SimpleQueue[tuple[Work, Any] | None]") -> None:
     for work, outcome in iter(works.get, None):
-        try:
-            work.wait()
-        except (Error, TimeoutError, RuntimeError) as error:
-            outcome.set_exception(error)
-        else:
-            outcome.set_result(work.result())
+        _complete(work, outcome)
         del work, outcome
 
 
@@ -179,9 +190,12 @@ class Backend(torch._C._distributed_c10d.Backend):
         self._completer: threading.Thread | None = None
 
     def complete_later(self, work: Work, outcome: Any) -> None:
+        if self._completer is threading.current_thread():  # in a callback, which may wait for it
+            _complete(work, outcome)
+            return
         if not self._completer:
             self._completer = threading.Thread(
-                target=_complete, args=(self._futures,), name="libworker", daemon=True
+                target=_complete_all, args=(self._futures,), name="libworker", daemon=True
             )
             self._completer.start()
             self.world.last_tasks.append(self._stop_completer)
@@ -195,6 +209,10 @@ class Backend(torch._C._distributed_c10d.Backend):
 
     def getBackendName(self) -> str:
         return "psd"
+
+    def _get_sequence_number_for_group(self) -> int:
+        """TORCH_DISTRIBUTED_DEBUG=DETAIL compares it among the ranks. The shards do that anyway."""
+        return 0
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         self.timeout = timeout
@@ -417,7 +435,7 @@ def _create(options: Any, _backend_options: object) -> Backend:
     if listed and whole:
         members = whole.ranks.subgroup(listed, zlib.crc32(options.group_id.encode()))
         return Backend(whole, members, options.timeout, owns_world=False)
-    world = World(options.store, rank, size, shares_store=not OwnStore.made, is_default=not listed)
+    world = World(options.store, rank, size, shares_store=not OwnStore.made, listed=listed)
     group = Backend(world, world.ranks, options.timeout, owns_world=True)
     group.barrier().wait()
     return group

@@ -20,6 +20,10 @@ def _holders(tensor: Tensor) -> int:
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
+def _gradient_type(parameter: Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
 class _Bucket:
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
@@ -30,9 +34,10 @@ class _Bucket:
     def _room(self) -> Tensor:
         """The last mean's, unless the loop still holds that. New pages cost as much as the sum."""
         first, flat = self.parameters[0], self._flat
-        fits = flat is not None and (flat.dtype, flat.device) == (first.dtype, first.device)
+        dtype = _gradient_type(first)
+        fits = flat is not None and (flat.dtype, flat.device) == (dtype, first.device)
         if flat is None or not fits or _holders(flat) > self._own_holders:
-            flat = self._flat = first.new_empty(sum(self._sizes))
+            flat = self._flat = first.new_empty(sum(self._sizes), dtype=dtype)
             self._own_holders: int = _holders(flat)
             self._pinned = _cuda.Pinned(flat.nbytes) if flat.is_cuda and not fits else self._pinned
         return flat
@@ -82,7 +87,7 @@ class _Bucket:
             if not kind & _DENSE:
                 gradient = gradient.to_sparse(1)
             elif not parameter.is_contiguous():
-                gradient = torch.empty_like(parameter).copy_(gradient)
+                gradient = torch.empty_like(parameter, dtype=flat.dtype).copy_(gradient)
             parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
 
 
@@ -92,7 +97,7 @@ def _deal(parameters: Sequence[Tensor]) -> list[_Bucket]:
     filling: dict[torch.dtype, list[Tensor]] = {}
     sizes: dict[torch.dtype, int] = {}
     for parameter in reversed(parameters):
-        kind = parameter.dtype
+        kind = _gradient_type(parameter)
         filling.setdefault(kind, []).append(parameter)
         sizes[kind] = sizes.get(kind, 0) + parameter.nbytes
         if sizes[kind] >= _BUCKET_BYTES:
@@ -116,14 +121,18 @@ class Buckets:
 
     def _reset(self) -> None:
         self._awaited = [set(bucket.parameters) for bucket in self._buckets]
+        self._latest: list[Tensor] = []
         self._sent: list[list[int]] = []
         self._summary: tuple[Tensor, Callable[[], Call]] | None = None
 
     def note(self, parameter: Tensor) -> None:
-        """Its gradient is there."""
-        if (place := self._places.get(parameter)) is None:
-            return
-        self._awaited[place].discard(parameter)
+        """Its gradient is there. If other hooks may yet read that, it stays until the next."""
+        ready, self._latest = [*self._latest, parameter], []
+        if len(parameter._post_accumulate_grad_hooks) > 1:
+            self._latest.append(ready.pop())
+        for each in ready:
+            if (place := self._places.get(each)) is not None:
+                self._awaited[place].discard(each)
         with contextlib.suppress(LostError):  # finish() meets it again
             while len(self._sent) < len(self._buckets) and not self._awaited[len(self._sent)]:
                 self._sent.append(self._buckets[len(self._sent)].send(self._roster, self._line))
@@ -131,7 +140,8 @@ class Buckets:
     def finish(self, *, counts: bool) -> None:
         """Gives each parameter that any worker used the mean. After Ctrl-C it may be called again.
 
-        `counts` says that this worker has a weight. After LostError there are no gradients.
+        `counts` says that this worker has a weight. After LostError all gradients are zero, since a
+        GradScaler fails without any.
         """
         try:
             while self._finish_round(counts):
@@ -139,7 +149,7 @@ class Buckets:
         except LostError:
             for bucket in self._buckets:
                 for parameter in bucket.parameters:
-                    parameter.grad = None
+                    parameter.grad = torch.zeros_like(parameter, dtype=_gradient_type(parameter))
             self._reset()
             raise
 
