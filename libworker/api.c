@@ -202,6 +202,7 @@ static int start(lw_worker *worker)
         .seat = declaration->seat,
         .samples = (uint64_t)options->samples,
         .quorum = (uint32_t)options->workers,
+        .place = declaration->place,
         .restart = options->restart != 0,
         .observer = options->observer != 0,
         .tcp_only = options->transport == LW_TCP || worker->arenas.fd < 0,

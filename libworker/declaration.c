@@ -127,6 +127,8 @@ int declaration_init(struct declaration *declaration, const lw_options *given, s
         return LW_EINVAL;
     snprintf(declaration->job, sizeof declaration->job, "%s", options->job);
     options->job = declaration->job;
+    const char *rank = variable("PSD_RANK") ? variable("PSD_RANK") : variable("RANK");
+    declaration->place = rank ? (uint32_t)strtoul(rank, NULL, 10) + 1 : 0;
     describe_job(declaration);
     int group = groups_add(&declaration->groups, &options->optimizer, error);
     if (group < 0)

@@ -18,6 +18,7 @@ struct declaration {
     struct secret held_secret;
 
     struct seat seat;
+    uint32_t place; /* 1 + the rank that a launcher gave this process, or 0 */
     Pb__Job spec;
     struct groups groups;
     char data[MAX_NAME_BYTES + 2];

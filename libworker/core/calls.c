@@ -110,6 +110,7 @@ static void cut_piece(struct calls *calls, struct flow *flow, struct piece *piec
     header->call = &flow->what;
     header->stream = flow->stream->id;
     header->piece = index;
+    header->rank = is_ranked(calls) ? calls->config->seat.rank : call->comm->rank;
     header->parties = !is_ranked(calls) ? 0 : flow->peer == NO_PEER ? call->comm->size : 2;
     header->size = piece->count * (uint32_t)(flow->narrow ? sizeof(uint16_t) : width);
     header->narrow = flow->narrow;

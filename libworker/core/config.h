@@ -40,6 +40,7 @@ struct client_config {
     struct seat seat;
     uint64_t samples;
     uint32_t quorum;
+    uint32_t place; /* as in Enlist */
     bool restart, observer, tcp_only;
     bool keeps_state; /* stay with the shards after LW_DONE, until client_leave() */
     bool stores;      /* the caller stores the values before it finishes */

@@ -73,7 +73,7 @@ void holding_begin_step(struct holding *holding)
 {
     const Pb__Token *token = &holding->requests->token;
     uint64_t step = min_u64(newest_step(holding), LAST_BALLOT_STEP);
-    bool own = newest_origin(holding).stamp == holding->member->stamp;
+    bool own = newest_origin(holding).stamp == holding->member->stamp && step > 0;
     struct order order = {CALL_ALL_REDUCE,
                           .type = ELEMENT_I64,
                           .reduction = REDUCE_MAX,

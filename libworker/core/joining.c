@@ -131,6 +131,7 @@ static int enlist(struct joining *joining)
     uint32_t world = joining->requests->token.world;
     Pb__Enlist message = PB__ENLIST__INIT;
     message.samples = joining->config->samples;
+    message.place = joining->config->place;
     if (world == 0) {
         message.quorum = joining->config->seat.world ? 0 : joining->config->quorum;
     } else if (joining->config->spec->deterministic) {

@@ -317,10 +317,19 @@ static void place(struct queue *queue, struct member *member, uint32_t rank)
     member->rank = rank;
 }
 
+/* Workers that hold the variables take weights and buffers from rank 0, so those who begin together
+ * keep their launcher's order, as under DistributedDataParallel. */
+static bool goes_before(const struct queue *queue, const struct member *member, const struct member *other)
+{
+    if (spec_is_held(queue->spec) && (queue->rostered > 0 || member->place != other->place))
+        return queue->rostered == 0 && member->place < other->place;
+    return member->id < other->id;
+}
+
 void queue_add(struct queue *queue, struct member *member, uint64_t now_ms)
 {
     uint32_t at = queue->member_count++;
-    for (; at > 0 && queue->members[at - 1]->id > member->id; at--)
+    for (; at > 0 && goes_before(queue, member, queue->members[at - 1]); at--)
         place(queue, queue->members[at - 1], at);
     place(queue, member, at);
     queue->batch_sum += member->samples;

@@ -19,6 +19,7 @@ struct ticket {
 /* The caller fills the first group, and keeps the member in place until queue_remove(). */
 struct member {
     uint32_t id;
+    uint32_t place; /* as in Enlist */
     uint64_t samples;
     uint32_t quorum;          /* a job without a roster waits for this many members, */
     uint64_t quorum_until_ms; /* until then, unless 0 */
@@ -47,7 +48,7 @@ struct queue {
     const struct queue_hooks *hooks;
     void *context;
 
-    struct member *members[MAX_WORKERS]; /* by id */
+    struct member *members[MAX_WORKERS]; /* by rank */
     uint32_t member_count;
     uint64_t batch_sum;
     uint32_t rostered; /* members that have a first step */

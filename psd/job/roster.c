@@ -103,6 +103,7 @@ void roster_enlist(struct roster *roster, struct worker *worker, const Pb__Enlis
     worker->enlisted = true;
     worker->member = (struct member){
         .id = worker->id,
+        .place = enlist->place,
         .samples = enlist->samples,
         .quorum = enlist->quorum,
         .quorum_until_ms = enlist->patience_ms ? now_ms + enlist->patience_ms : 0,
@@ -164,10 +165,11 @@ void roster_send(struct roster *roster, struct session *session)
     news.stamp = roster->generation->stamp;
     news.workers = ids;
     news.first_steps = first_steps;
-    for (uint32_t i = 0; i < queue->member_count; i++) {
-        if (queue->members[i]->first_step != NO_STEP) {
-            ids[news.n_workers++] = queue->members[i]->id;
-            first_steps[news.n_first_steps++] = queue->members[i]->first_step;
+    for (uint32_t i = 0; i < roster->count; i++) {
+        const struct worker *worker = roster->workers[i];
+        if (worker->enlisted && worker->member.first_step != NO_STEP) {
+            ids[news.n_workers++] = worker->id;
+            first_steps[news.n_first_steps++] = worker->member.first_step;
         }
     }
     roster_take(roster, &news);

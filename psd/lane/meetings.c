@@ -225,7 +225,7 @@ static void add_party(struct meeting *meeting, struct attendee *attendee,
                       const Pb__Contribution *given)
 {
     const struct layout *layout = layout_of(attendee->meetings);
-    struct party party = {attendee,      meeting->world ? attendee->seat.rank : attendee->peer->id,
+    struct party party = {attendee,      given->rank,
                           given->ticket, attendee->arriving,
                           NULL,          (float)given->weight,
                           given->gives,  given->takes};

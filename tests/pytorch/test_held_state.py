@@ -366,3 +366,29 @@ def test_a_void_step_passes_through_a_scaler_and_a_second_optimizer(processes, o
 
     for model in in_threads(*[lambda: work({3: both.wait}, servers=shards.servers, workers=2)] * 2):
         assert_same(model, work({}), 0)
+
+
+def test_buffers_are_rank_0s_and_unequal_passes_are_explained(processes):
+    servers = processes.shards(1).servers
+
+    def work():
+        model = nn.Linear(1, 1)
+        model.register_buffer("places", torch.zeros(3).expand(2, 3))
+        model.register_buffer("count", torch.tensor(0))
+        optimizer = DistributedOptimizer(
+            model, torch.optim.SGD(model.parameters()), servers, workers=2
+        )
+
+        def step(passes):
+            for _ in range(passes):
+                model(torch.ones(1)).backward()
+            optimizer.step()
+
+        model.places[0] += 4 + optimizer.rank
+        model.count += 7 + optimizer.rank
+        step(1)
+        assert (model.places.tolist(), model.count.item()) == ([[4] * 3] * 2, 7)
+        with pytest.raises(libworker.CallError, match="as many backward passes"):
+            [step(1 + optimizer.rank) for _ in range(2)]
+
+    in_threads(work, work)

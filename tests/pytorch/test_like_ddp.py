@@ -178,3 +178,23 @@ def start_apart(rank):
 
 def test_under_torchrun_all_start_from_rank_0_or_all_are_refused(processes):
     torch_ranks.start(processes, start_apart, 3).wait()
+
+
+def start_in_reverse(rank, servers):
+    if rank < 2:
+        wait_until(Path(f"{rank}-may-join").exists, "its turn")
+    model = nn.Linear(1, 1)
+    nn.init.constant_(model.weight, rank + 5)
+    with DistributedOptimizer(
+        model, torch.optim.SGD(model.parameters()), servers, workers=3
+    ) as optimizer:
+        assert (optimizer.rank, model.weight.item()) == (rank, 5)
+
+
+def test_on_named_shards_rank_0_gives_the_weights_though_it_comes_last(processes, tmp_path):
+    shards = processes.shards(1)
+    run = torch_ranks.start(processes, start_in_reverse, 3, shards.servers)
+    for rank in (1, 0):
+        shards[0].wait_for(f"worker {2 - rank} .* joined")
+        (tmp_path / f"{rank}-may-join").touch()
+    run.wait()

@@ -486,6 +486,7 @@ struct trainer *trainer_start(struct habits habits)
         .job = focus->name,
         .samples = between(1, 4),
         .quorum = habits.quorum,
+        .place = trainer->number * 5 % 7,
         .restart = habits.restart,
         .observer = habits.observer,
         .keeps_state = (world.errand_odds && trainer->number % 2) || trainer->number % 3 == 0,

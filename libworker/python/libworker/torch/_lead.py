@@ -14,7 +14,7 @@ from libworker._handle import logger
 from libworker.torch import _cuda
 from libworker.torch._settings import set_rate
 from libworker.torch._spans import bytes_of, span_of
-from libworker.torch._variables import not_finite
+from libworker.torch._variables import not_finite, overwrite
 
 
 def _padding(size_bytes: int) -> int:
@@ -44,7 +44,7 @@ class Lead:
     def _give(self, buffers: dict[str, Tensor]) -> None:
         for name, buffer in buffers.items():
             if (value := self._sound.get(name)) is not None and value.shape == buffer.shape:
-                buffer.data.copy_(value)  # a graph that is kept must not see a new version
+                overwrite(buffer, value)
 
     def send(
         self, buffers: dict[str, Tensor], groups: Sequence[dict[str, Any]], order: int

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from libworker import _native
 from libworker._calls import Communicator
-from libworker._errors import Error, LostError, RefusedError
+from libworker._errors import CallError, Error, LostError, RefusedError
 from libworker._handle import logger
 from libworker.torch import _leaving
 from libworker.torch._buckets import Buckets
@@ -288,6 +288,11 @@ class OnWorkers(Member):
         except RefusedError:
             self.close()
             raise
+        except CallError as error:
+            raise CallError(
+                f"{error}. Every worker must make as many backward passes in a step as the others; "
+                f"run all but the last under optimizer.no_sync()"
+            ) from None
 
     def _mute(self) -> None:
         """In a void step, any further optimizer finds no gradients."""

@@ -19,7 +19,7 @@ from libworker._handle import logger
 from libworker.torch import _companions
 from libworker.torch._settings import arguments_of
 from libworker.torch._spans import bytes_of
-from libworker.torch._variables import named_tensors
+from libworker.torch._variables import named_tensors, overwrite
 
 State = dict[
     str, Any
@@ -193,7 +193,7 @@ class Replica:
         if name in self._buffers:
             module, key = self._buffers[name]
             if (buffer := module._buffers[key]) is not None and buffer.shape == value.shape:
-                buffer.data.copy_(value)
+                overwrite(buffer, value)
             else:
                 module._buffers[key] = value.to(getattr(buffer, "device", "cpu"), copy=True)
         return False

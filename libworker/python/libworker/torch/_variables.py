@@ -40,6 +40,12 @@ def _extremes(tensor: torch.Tensor) -> tuple[float, float]:
     return float(least), float(greatest)
 
 
+def overwrite(buffer: torch.Tensor, value: torch.Tensor) -> None:
+    """With no new version, which a kept graph would refuse. An expanded one repeats its numbers."""
+    once = tuple(slice(1 if stride == 0 else None) for stride in buffer.stride())
+    buffer.data[once].copy_(value[once])
+
+
 def not_finite(tensors: Mapping[str, torch.Tensor]) -> list[str]:
     """The names of those with a NaN or an infinity.
 
