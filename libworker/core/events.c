@@ -145,9 +145,6 @@ static int receive(void *owner, struct control *from, const struct frame *frame,
     case MESSAGE_UPLOADED:
         uploader_receive(events->uploader, &from->remote, frame->header);
         return 0;
-    case MESSAGE_DISCORD:
-        hear_news(events, frame);
-        return 0;
     default:
         return joining_receive(events->joining, from, frame, error);
     }

@@ -113,6 +113,16 @@ bool lanes_attach(struct lanes *lanes, uint32_t lane, uint32_t worker, const cha
     return call.flag;
 }
 
+static void tell_discord(struct call *call)
+{
+    lane_tell_discord(call->lane, *(const uint64_t *)call->given, call->text);
+}
+
+void lanes_tell_discord(struct lanes *lanes, uint64_t world, const char *reason)
+{
+    on_one(lanes, 0, &(struct call){tell_discord, .text = reason, .given = &world});
+}
+
 static void detach(struct call *call)
 {
     lane_detach(call->lane, call->object, call->text, call->given);

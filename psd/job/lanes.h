@@ -24,6 +24,7 @@ bool lanes_attach(struct lanes *lanes, uint32_t lane, uint32_t worker, const cha
                   struct seat seat, struct channel *channel);
 void lanes_detach(struct lanes *lanes, Pb__WorkerReport *record, const char *farewell,
                   const char *how);
+void lanes_tell_discord(struct lanes *lanes, uint64_t world, const char *reason); /* on one */
 uint32_t lanes_find_loss(struct lanes *lanes, struct error *reason);
 void lanes_tick(struct lanes *lanes, uint64_t awake_ms);
 void lanes_set_roster(struct lanes *lanes, const Pb__Roster *roster);

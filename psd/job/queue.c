@@ -319,7 +319,8 @@ static void place(struct queue *queue, struct member *member, uint32_t rank)
 
 /* Workers that hold the variables take weights and buffers from rank 0, so those who begin together
  * keep their launcher's order, as under DistributedDataParallel. */
-static bool goes_before(const struct queue *queue, const struct member *member, const struct member *other)
+static bool goes_before(const struct queue *queue, const struct member *member,
+                        const struct member *other)
 {
     if (spec_is_held(queue->spec) && (queue->rostered > 0 || member->place != other->place))
         return queue->rostered == 0 && member->place < other->place;

@@ -13,7 +13,7 @@ struct worker {
     uint32_t id;
     struct seat seat;
     bool observer, stores, enlisted;
-    bool bereft; /* it has seen another rank of its world go */
+    bool bereft;           /* it has seen another rank of its world go */
     const char *expulsion; /* why, while that is being told */
     uint64_t linked_lanes; /* a bit each */
     struct member member;

@@ -114,14 +114,8 @@ void workers_break_deadlock(struct job_parts *job)
 {
     struct error reason;
     uint64_t world = callers_find_deadlock(&job->roster, &reason);
-    Pb__Discord discord = PB__DISCORD__INIT;
-    discord.reason = reason.text;
     if (world)
-        log_warning(job->env.log, "%s", reason.text);
-    for (uint32_t i = 0; world && i < job->roster.count; i++) {
-        if (job->roster.workers[i]->seat.world == world)
-            session_send(job->roster.workers[i]->session, &discord.base);
-    }
+        lanes_tell_discord(&job->lanes, world, reason.text);
 }
 
 void workers_poll(struct job_parts *job)

@@ -163,6 +163,11 @@ void lane_tick(struct lane *lane, uint64_t awake_ms, uint64_t limit_ms)
 
 /* ---- News from the job, for which frames may have been put off */
 
+void lane_tell_discord(struct lane *lane, uint64_t world, const char *reason)
+{
+    meetings_tell_discord(&lane->meetings, world, reason);
+}
+
 void lane_set_roster(struct lane *lane, const Pb__Roster *roster)
 {
     slots_note_enrolled(&lane->slots, peers_enroll(&lane->peers, roster));

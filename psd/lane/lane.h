@@ -37,6 +37,9 @@ bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct se
 void lane_detach(struct lane *lane, Pb__WorkerReport *record, const char *farewell,
                  const char *how);
 
+/* As in meetings.h. */
+void lane_tell_discord(struct lane *lane, uint64_t world, const char *reason);
+
 /* Returns a worker whose connection was lost, and why, until that one is detached; or 0. */
 uint32_t lane_find_loss(const struct lane *lane, struct error *reason);
 

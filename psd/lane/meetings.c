@@ -111,7 +111,19 @@ static void close_meeting(struct meetings *meetings, struct meeting **link)
     dissolve(meetings, link);
 }
 
-/* Nobody can go on, so all are told, also those who have made no such call yet. */
+void meetings_tell_discord(struct meetings *meetings, uint64_t world, const char *reason)
+{
+    log_warning(meetings->slots->log, "%s", reason);
+    Pb__Discord discord = PB__DISCORD__INIT;
+    discord.reason = (char *)reason;
+    struct attendee *attendee;
+    LIST_FOREACH(attendee, &meetings->attendees, link)
+    {
+        if (attendee->seat.world == world)
+            channel_send(attendee->answers.channel, &discord.base);
+    }
+}
+
 static void tell_discord(struct attendee *attendee, const struct meeting *meeting,
                          const Pb__Call *call)
 {
@@ -120,15 +132,7 @@ static void tell_discord(struct attendee *attendee, const struct meeting *meetin
     struct error reason;
     error_format(&reason, "%s called %s, but %s called %s", meeting->caller,
                  call_describe(&meeting->call).text, caller, call_describe(call).text);
-    log_warning(attendee->meetings->slots->log, "%s", reason.text);
-    Pb__Discord discord = PB__DISCORD__INIT;
-    discord.reason = reason.text;
-    struct attendee *other;
-    LIST_FOREACH(other, &attendee->meetings->attendees, link)
-    {
-        if (other->seat.world == meeting->world)
-            channel_send(other->answers.channel, &discord.base);
-    }
+    meetings_tell_discord(attendee->meetings, meeting->world, reason.text);
 }
 
 /* ---- Contributions */
@@ -225,10 +229,8 @@ static void add_party(struct meeting *meeting, struct attendee *attendee,
                       const Pb__Contribution *given)
 {
     const struct layout *layout = layout_of(attendee->meetings);
-    struct party party = {attendee,      given->rank,
-                          given->ticket, attendee->arriving,
-                          NULL,          (float)given->weight,
-                          given->gives,  given->takes};
+    struct party party = {attendee, given->rank,          given->ticket, attendee->arriving,
+                          NULL,     (float)given->weight, given->gives,  given->takes};
     if (given->slot)
         party.slot = layout_slot(layout, attendee->answers.channel->shared + layout->arena_bytes,
                                  given->slot - 1);

@@ -35,6 +35,9 @@ struct meetings {
 
 void meetings_free(struct meetings *meetings);
 
+/* None of that world can go on. Each hears why before it hears that another has gone for it. */
+void meetings_tell_discord(struct meetings *meetings, uint64_t world, const char *reason);
+
 void attendee_enter(struct attendee *attendee, struct meetings *meetings, struct peer *peer,
                     struct seat seat);
 

@@ -382,7 +382,7 @@ struct sim_job {
     bool harmed;        /* by more than joins and polite leaves */
     bool ended;         /* it has, for all that its user knows */
     bool left_early;    /* a worker has */
-    bool orphaned; /* a newcomer's donor has gone, and with that the newcomer's slice */
+    bool orphaned;      /* a newcomer's donor has gone, and with that the newcomer's slice */
     uint64_t owed_step; /* after a SIGTERM and no other fault, a checkpoint has at least this */
     bool needs_restart, restarted;
 

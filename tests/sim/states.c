@@ -229,7 +229,8 @@ void state_check_final(struct state *state, uint64_t stamp, struct point end)
             end.step);
     require(end.step == 0 || find_round(stamp, end.step, state)->before == state,
             "the workers end the job with different states");
-    bool keeps_all = !focus->left_early || (focus->spec.total_samples && end.generation == 1 && !focus->orphaned);
+    bool keeps_all = !focus->left_early ||
+                     (focus->spec.total_samples && end.generation == 1 && !focus->orphaned);
     for (uint64_t i = 0; keeps_all && !focus->harmed && i < min_u64(end.position, SIM_SAMPLES); i++)
         require(state->samples[i / 64] >> i % 64 & 1, "sample %" PRIu64 " is lost without a fault",
                 i);
