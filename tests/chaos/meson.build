@@ -1,4 +1,5 @@
 executable('threads', 'threads.c', link_with: workload_lib, dependencies: [base_dep, libworker_dep])
+executable('delay_line', 'delay_line.c', link_with: workload_lib, dependencies: base_dep)
 
 # These are preloaded, also into programs that have no sanitizer.
 foreach name : ['faulty_disk', 'slow_lanes']

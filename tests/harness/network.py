@@ -1,4 +1,4 @@
-"""Several hosts on one machine: network namespaces, joined by links that can be shaped and cut.
+"""Several hosts on one machine: network namespaces, joined by links that can be slow, long or cut.
 
 The namespaces have no names and no way out. Each is held by a process that ends with its owner, so
 not even a crash leaves one behind. Without root, they lie in a user namespace.
@@ -10,6 +10,8 @@ import subprocess
 from collections.abc import Sequence
 from typing import Self
 
+from harness.build import program
+
 _AS_ROOT = os.geteuid() == 0
 
 
@@ -17,10 +19,12 @@ class NoNamespacesError(Exception):
     """This machine does not let us make network namespaces."""
 
 
-class _Namespace:
-    def __init__(self, unshare: Sequence[str]) -> None:
+class _Held:
+    """What a process holds from when it says "ready" until its standard input closes."""
+
+    def __init__(self, what: str, command: Sequence[str]) -> None:
         self._holder = subprocess.Popen(
-            [*unshare, "sh", "-c", "echo ready && exec cat"],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -29,8 +33,17 @@ class _Namespace:
         assert self._holder.stdout
         if (line := self._holder.stdout.readline().strip()) != "ready":
             self.close()
-            raise NoNamespacesError(f"cannot make a network namespace: {line}")
+            raise NoNamespacesError(f"cannot make {what}: {line}")
         self.pid = self._holder.pid
+
+    def close(self) -> None:
+        self._holder.kill()
+        self._holder.communicate()
+
+
+class _Namespace(_Held):
+    def __init__(self, unshare: Sequence[str]) -> None:
+        super().__init__("a network namespace", [*unshare, "sh", "-c", "echo ready && exec cat"])
 
     def wrap(self, command: Sequence[str]) -> list[str]:
         """The command that runs `command` in here, under the same process id."""
@@ -43,10 +56,6 @@ class _Namespace:
         if done.returncode != 0:
             raise RuntimeError(f"{script}: {done.stderr}")
         return done.stdout
-
-    def close(self) -> None:
-        self._holder.kill()
-        self._holder.communicate()
 
 
 class Host(_Namespace):
@@ -105,28 +114,27 @@ class Network:
         user = [] if _AS_ROOT else ["--user", "--map-root-user"]
         self._switch = _Namespace(["unshare", *user, "--net"])
         self._hosts: list[Host] = []
+        self._delay_lines: list[_Held] = []
         self._switch.shell("ip link add name switch up type bridge")
 
-    def hosts(self, count: int, mbit: float | None = None) -> list[Host]:
-        """More hosts on the network's one switch."""
+    def hosts(self, count: int, mbit: float | None = None, round_trip_ms: float = 0) -> list[Host]:
+        """More hosts on the network's one switch. The round trip is that between two of them."""
         hosts = [self._new_host() for _ in range(count)]
         for host in hosts:
-            self._switch.shell(
-                f"ip link add name {host._far_end[1]} up master switch "
-                f"type veth peer name eth0 netns {host.pid}"
-            )
+            self._lay_cable(host, *host._far_end, round_trip_ms / 4)
+            self._switch.shell(f"ip link set {host._far_end[1]} up master switch")
         return self._bring_up(hosts, mbit)
 
-    def pair(self, mbit: float | None = None) -> list[Host]:
+    def pair(self, mbit: float | None = None, round_trip_ms: float = 0) -> list[Host]:
         """Two hosts on one cable of their own, which costs less CPU than the switch."""
         left, right = self._new_host(), self._new_host()
-        left.shell(f"ip link add name eth0 type veth peer name eth0 netns {right.pid}")
+        self._lay_cable(left, right, "eth0", round_trip_ms / 2)
         left._far_end, right._far_end = (right, "eth0"), (left, "eth0")
         return self._bring_up([left, right], mbit)
 
     def close(self) -> None:
-        for namespace in (*self._hosts, self._switch):
-            namespace.close()
+        for held in (*self._delay_lines, *self._hosts, self._switch):
+            held.close()
 
     def __enter__(self) -> Self:
         return self
@@ -137,6 +145,18 @@ class Network:
     def _new_host(self) -> Host:
         self._hosts.append(Host(self._switch, len(self._hosts) + 1))
         return self._hosts[-1]
+
+    def _lay_cable(self, host: Host, far: _Namespace, device: str, delay_ms: float) -> None:
+        """From the host's eth0 to that device. The delay is that of each direction."""
+        if not delay_ms:
+            far.shell(f"ip link add name {device} type veth peer name eth0 netns {host.pid}")
+            return
+        line = [str(program("tests/chaos/delay_line")), "eth0", "far", f"{delay_ms * 1000:.0f}"]
+        self._delay_lines.append(_Held("a delayed link", host.wrap(line)))
+        host.shell(
+            "ip link set eth0 txqueuelen 10000; "
+            f"ip link set far txqueuelen 10000 netns {far.pid} name {device}"
+        )
 
     @staticmethod
     def _bring_up(hosts: list[Host], mbit: float | None) -> list[Host]:
