@@ -227,8 +227,10 @@ static int start(lw_worker *worker)
         .secret = declaration->secret,
         .log = &worker->log,
     };
-    worker->driver = (struct driver){
-        .lock = &worker->lock, .progress = &worker->progress, .arenas = &worker->arenas};
+    worker->driver = (struct driver){.lock = &worker->lock,
+                                     .progress = &worker->progress,
+                                     .arenas = &worker->arenas,
+                                     .most_threads = declaration->io_threads};
     return driver_start(&worker->driver, config, error) < 0 ? LW_ESYSTEM : LW_OK;
 }
 
@@ -442,8 +444,7 @@ static void gather_stats(lw_worker *worker)
     if (worker->driver.client)
         client_stats(worker->driver.client, &worker->stats);
     worker->stats.wait_ns = wait_ns;
-    worker->stats.bytes_sent = (int64_t)worker->driver.net.bytes_sent;
-    worker->stats.bytes_received = (int64_t)worker->driver.net.bytes_received;
+    driver_count_bytes(&worker->driver, &worker->stats);
 }
 
 int lw_get_stats(lw_worker *worker, lw_stats *stats)

@@ -48,6 +48,18 @@ static const char *variable(const char *name)
     return value && *value ? value : NULL;
 }
 
+/* Returns 0 if it is unset, or -1. */
+static int read_count(const char *name, int most, struct error *error)
+{
+    const char *text = variable(name);
+    char *end = NULL;
+    long count = text ? strtol(text, &end, 10) : 0;
+    if (text && (*end || count < 1 || count > most))
+        return error_set(error, "the variable %s takes a whole number from 1 to %d, not '%.100s'",
+                         name, most, text);
+    return (int)count;
+}
+
 /* Fills in what the options leave unset. */
 static int read_environment(lw_options *options, struct error *error)
 {
@@ -60,17 +72,10 @@ static int read_environment(lw_options *options, struct error *error)
         return error_wrap(error, "the variable PSD_JOB");
     if (!options->job)
         options->job = job ? job : DEFAULT_JOB;
-    const char *workers = variable("PSD_WORKERS");
-    if (!workers || options->workers || !options->servers)
+    if (options->workers || !options->servers)
         return 0;
-    char *end;
-    long count = strtol(workers, &end, 10);
-    if (*end || count < 1 || count > MAX_WORKERS)
-        return error_set(error,
-                         "the variable PSD_WORKERS takes a whole number from 1 to %d, not '%.100s'",
-                         MAX_WORKERS, workers);
-    options->workers = (int)count;
-    return 0;
+    options->workers = read_count("PSD_WORKERS", MAX_WORKERS, error);
+    return options->workers < 0 ? -1 : 0;
 }
 
 static int check_options(const lw_options *options, struct error *error)
@@ -131,6 +136,10 @@ int declaration_init(struct declaration *declaration, const lw_options *given, s
     bool own_servers = options->servers, own_secret = options->secret_file;
     if (read_environment(options, error) < 0 || check_options(options, error) < 0)
         return LW_EINVAL;
+    int io_threads = read_count("PSD_IO_THREADS", MAX_IO_THREADS, error);
+    if (io_threads < 0)
+        return LW_EINVAL;
+    declaration->io_threads = (uint32_t)io_threads;
     snprintf(declaration->job, sizeof declaration->job, "%s", options->job);
     options->job = declaration->job;
     const char *rank = variable("PSD_RANK") ? variable("PSD_RANK") : variable("RANK");

@@ -17,6 +17,7 @@ struct declaration {
     struct secret *secret; /* NULL, or the next */
     struct secret held_secret;
 
+    uint32_t io_threads; /* at most; 0 leaves it to the machine */
     struct seat seat;
     uint32_t place; /* 1 + the rank that a launcher gave this process, or 0 */
     Pb__Job spec;

@@ -1,4 +1,8 @@
-/* The I/O thread: the libuv shell around a client. */
+/* The I/O threads: the libuv shell around a client.
+ *
+ * Each has a loop and its own connections, and runs the client under the one lock. They read, write
+ * and encrypt without it. The first has every connection until one proves to carry large payloads.
+ */
 #pragma once
 
 #include "libworker/arena.h"
@@ -10,23 +14,26 @@ struct driver {
     pthread_mutex_t *lock;
     pthread_cond_t *progress;
     struct arenas *arenas;
+    uint32_t most_threads; /* 0 leaves it to the machine */
 
-    struct client *client; /* NULL unless the thread runs */
+    struct client *client; /* NULL unless the threads run */
     struct client_host host;
     struct secret *secret;
-    struct net net;
-    pthread_t thread;
-    uv_async_t wake;
-    uv_timer_t timer;
+    struct io_thread *threads[MAX_IO_THREADS];
+    uint32_t thread_count;
+    uint32_t turn; /* of the thread that gets the next data connection */
     uint64_t due_ms;
+    uint64_t bytes_sent, bytes_received; /* by threads that have ended */
     bool stopping;
 };
 
-/* Fills in the config's host and seed. With the lock held. */
+/* Fills in the config's host and seed. With the lock held, as for all of these. */
 int driver_start(struct driver *driver, struct client_config config, struct error *error);
 
-/* With the lock held, after a call into the client: wakes the thread if that left it work. */
+/* After a call into the client: wakes a thread if that left it work. */
 void driver_kick(struct driver *driver);
 
-/* With the lock held, which it releases meanwhile. The client is gone afterwards. */
+void driver_count_bytes(const struct driver *driver, lw_stats *stats);
+
+/* Releases the lock meanwhile. The client is gone afterwards. */
 void driver_stop(struct driver *driver);

@@ -5,7 +5,7 @@
  *         -> lw_pull ... -> lw_finish -> lw_destroy
  *
  * A call that fails returns a negative LW_E* code, and lw_error() then gives a sentence. The
- * library never exits, prints or touches signal handling. Its I/O runs on a thread of its own, and
+ * library never exits, prints or touches signal handling. Its I/O runs on threads of its own, and
  * rides out lost shards and evictions by joining again. A process may hold several workers. Any
  * thread may call any function on a worker, except that lw_destroy() must be alone and last.
  *

@@ -10,6 +10,7 @@
 #define MAX_SHARDS 1024
 #define MAX_JOBS 4096 /* that one shard knows by name */
 #define MAX_LANES 64
+#define MAX_IO_THREADS 64 /* of a worker */
 #define MAX_WORKERS 4096
 #define MAX_VARIABLES 1000000
 #define MAX_GROUPS 65536

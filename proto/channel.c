@@ -84,6 +84,7 @@ static bool queue_header(struct channel *channel, const ProtobufCMessage *header
 {
     if (channel->closed || channel->broken)
         return false;
+    channel_claim(channel);
     size_t header_size = protobuf_c_message_get_packed_size(header);
     size_t size = FRAME_PREFIX_BYTES + header_size + copied;
     struct byte_queue *out = &channel->out;
@@ -150,6 +151,7 @@ static void drop_output(struct channel *channel)
 
 void channel_spill(struct channel *channel)
 {
+    channel_claim(channel);
     size_t size = spans_size(channel->lent);
     if (size == 0 || (uintptr_t)channel->lent.parts->iov_base - (uintptr_t)channel->spill <
                          channel->spill_capacity)
@@ -188,7 +190,9 @@ static unsigned plain_output(struct channel *channel, struct iovec parts[CHANNEL
 
 static void plain_sent(struct channel *channel, size_t size)
 {
-    size_t own = channel->lent.count ? min_u64(size, channel->lent_after) : size;
+    /* The output may have been dropped while these bytes were leaving. */
+    size_t own =
+        min_u64(size, channel->lent.count ? channel->lent_after : byte_queue_size(&channel->out));
     byte_queue_consume(&channel->out, own);
     if (channel->lent.count == 0)
         return;
@@ -236,6 +240,7 @@ void channel_sent(struct channel *channel, size_t size)
 
 void channel_close(struct channel *channel)
 {
+    channel_claim(channel);
     if (channel->lent.count > 0)
         drop_output(channel);
     channel->closed = true;
@@ -315,6 +320,8 @@ void *channel_scatter(struct channel *channel, struct gather *gather)
 
 void channel_received(struct channel *channel, size_t size)
 {
+    if (channel->closed) /* meanwhile, and the gather is no longer lent */
+        return;
     if (channel->tls) {
         channel->tls->arrived.end += size;
         return;
@@ -346,7 +353,7 @@ static bool open_input(struct channel *channel)
     set_ciphering(channel, false);
     channel->in.end += between ? size : 0;
     channel->heard |= size > 0;
-    return size > 0;
+    return size > 0 && !channel->closed;
 }
 
 void channel_resume(struct channel *channel)

@@ -2,7 +2,7 @@
  *
  * A shell (a socket, or a simulated wire) owns the channel and moves its bytes. A core handles its
  * frames. Only the shell's calls reach the handler, so a core is never entered from within itself.
- * One thread uses a channel at a time.
+ * One thread uses a channel at a time, but see `claim`.
  *
  * A frame is "psd", a type byte, the sizes of header and payload as little-endian 32-bit numbers, a
  * protobuf header and a raw payload. Where the handshake turns to TLS, the shell moves its records,
@@ -65,6 +65,9 @@ struct channel {
     char route[ROUTE_BYTES];
     /* Optional. Surrounds the cipher's work, for which the core's lock is not needed. */
     void (*ciphering)(struct channel *channel, bool begins);
+    /* Optional, where a core may call while the shell moves bytes on another thread. Returns when
+     * that read, write or cipher has ended. The shell reports it only after the core's call. */
+    void (*claim)(const struct channel *channel);
     uint8_t *shared; /* the peer's arenas, if they are mapped here */
     size_t shared_size;
     bool muffled;         /* for now, output is only what is queued: `drained` is not called */
@@ -124,6 +127,12 @@ void *channel_scatter(struct channel *channel, struct gather *gather);
 /* Copies what is unsent of the lent memory, so that it may change. */
 void channel_spill(struct channel *channel);
 
+static inline void channel_claim(const struct channel *channel)
+{
+    if (channel->claim)
+        channel->claim(channel);
+}
+
 /* What is queued and unsent, lent memory and a sealed batch aside. */
 static inline size_t channel_backlog_bytes(const struct channel *channel)
 {
@@ -132,6 +141,7 @@ static inline size_t channel_backlog_bytes(const struct channel *channel)
 
 static inline bool channel_is_drained(const struct channel *channel)
 {
+    channel_claim(channel);
     return channel_backlog_bytes(channel) == 0 && channel->lent.count == 0 &&
            !(channel->tls && byte_queue_size(&channel->tls->sealed) > 0);
 }

@@ -3,8 +3,8 @@
  *
  * The training loop's calls only change the state and never touch a channel, so they may come from
  * any thread that holds the client's lock. One that cannot finish returns CLIENT_WAIT, and is
- * repeated when `progressed` has been set. The channels' thread calls client_poll() after every
- * event, and whenever `needs_poll` is set. */
+ * repeated when `progressed` has been set. A thread of the channels calls client_poll() after
+ * every event, and whenever `needs_poll` is set. */
 #pragma once
 
 #include "libworker/core/errands.h"
@@ -16,7 +16,7 @@ struct upload;
 
 struct client *client_create(const struct client_config *config, uint64_t now_ms);
 
-/* On the channels' thread. Closes them without a word. */
+/* On a thread of the channels. Closes them without a word. */
 void client_destroy(struct client *client);
 
 /* Returns the time at which it is due again at the latest. */

@@ -16,10 +16,17 @@ enum farewell {
     FAREWELL_HURRY, /* the same, within a few seconds */
 };
 
+enum dialled {
+    DIAL_CONTROL,
+    DIAL_SHARED, /* a listener on this host is offered the arenas */
+    DIAL_PAYLOADS,
+};
+
 struct client_host {
-    /* NULL when out of memory. With `share`, a listener on this host is offered the arenas. The
-     * first call after a renewal comes while the caller holds no buffer. */
-    struct channel *(*dial)(struct client_host *host, const struct address *address, bool share);
+    /* NULL when out of memory. The first call after a renewal comes while the caller holds no
+     * buffer. */
+    struct channel *(*dial)(struct client_host *host, const struct address *address,
+                            enum dialled dialled);
 
     /* Moves both arenas to new pages at the same addresses, out of reach of every shard. The
      * caller may be reading values and writing gradients meanwhile. */

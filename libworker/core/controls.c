@@ -205,7 +205,7 @@ static uint64_t dial(struct control *control, uint64_t now_ms)
         control->redial_ms = now_ms + control->backoff_ms;
     if (now_ms < control->redial_ms)
         return control->redial_ms;
-    remote->channel = set->config->host->dial(set->config->host, &remote->address, false);
+    remote->channel = set->config->host->dial(set->config->host, &remote->address, DIAL_CONTROL);
     if (remote->channel)
         channel_start(remote->channel, SIDE_CLIENT, set->config->secret, &handler, control);
     else

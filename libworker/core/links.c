@@ -114,7 +114,8 @@ static bool dial(struct link *link, const struct link_transport *transport)
     while (!transport->locate(&link->control->remote, &address))
         transport++;
     link->transport = transport;
-    link->channel = config->host->dial(config->host, &address, transport->shares);
+    link->channel =
+        config->host->dial(config->host, &address, transport->shares ? DIAL_SHARED : DIAL_PAYLOADS);
     if (link->channel)
         channel_start(link->channel, SIDE_CLIENT, config->secret, &handler, link);
     return link->channel != NULL;

@@ -28,6 +28,29 @@ void net_enter(struct net *net)
 {
     if (net->lock)
         pthread_mutex_lock(net->lock);
+    net->entered = true;
+}
+
+/* Between these two the core may run on other threads, and has to claim this socket's channel. */
+static void begin_moving(struct socket *socket)
+{
+    if (socket->net->lock)
+        pthread_mutex_lock(&socket->moving);
+    unlock(socket->net);
+}
+
+static void end_moving(struct socket *socket)
+{
+    if (socket->net->lock)
+        pthread_mutex_unlock(&socket->moving);
+    net_enter(socket->net);
+}
+
+static void claim(const struct channel *channel)
+{
+    struct socket *socket = CONTAINER_OF(channel, struct socket, channel);
+    pthread_mutex_lock(&socket->moving);
+    pthread_mutex_unlock(&socket->moving);
 }
 
 static void make_due(struct channel *channel)
@@ -36,15 +59,13 @@ static void make_due(struct channel *channel)
     if (!socket->due)
         STAILQ_INSERT_TAIL(&socket->net->due, socket, in_due);
     socket->due = true;
+    if (socket->net->wake && !socket->net->entered)
+        uv_async_send(socket->net->wake);
 }
 
 static void unlock_for_cipher(struct channel *channel, bool begins)
 {
-    struct net *net = CONTAINER_OF(channel, struct socket, channel)->net;
-    if (begins)
-        unlock(net);
-    else
-        net_enter(net);
+    (begins ? begin_moving : end_moving)(CONTAINER_OF(channel, struct socket, channel));
 }
 
 struct socket *socket_create(struct net *net)
@@ -54,7 +75,10 @@ struct socket *socket_create(struct net *net)
         return NULL;
     socket->channel.changed = make_due;
     socket->channel.ciphering = unlock_for_cipher;
+    socket->channel.claim = net->lock ? claim : NULL;
     socket->net = net;
+    socket->moving = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    socket->lendable = net->lendable;
     socket->fd = -1;
     forks_hold();
     LIST_INSERT_HEAD(&net->sockets, socket, in_net);
@@ -67,27 +91,35 @@ static void free_poll(uv_handle_t *poll)
     free(poll);
 }
 
-/* Closes its descriptor and takes this one, which may be an error code. Returns such a code. */
-static int replace_fd(struct socket *socket, int fd)
+static int begin_polling(struct socket *socket)
 {
-    if (socket->poll) {
-        socket->poll->data = NULL;
-        uv_close((uv_handle_t *)socket->poll, free_poll);
-    }
-    if (socket->fd >= 0)
-        close(socket->fd);
-    socket->fd = fd < 0 ? -1 : fd;
-    socket->events = 0;
-    socket->poll = NULL;
-    if (fd < 0)
-        return fd;
     uv_poll_t *poll = malloc(sizeof *poll);
-    int status = poll ? uv_poll_init(&socket->net->loop, poll, fd) : UV_ENOMEM;
+    int status = poll ? uv_poll_init(&socket->net->loop, poll, socket->fd) : UV_ENOMEM;
     if (status < 0)
         free(poll);
     else
         (socket->poll = poll)->data = socket;
     return status;
+}
+
+static void end_polling(struct socket *socket)
+{
+    if (socket->poll) {
+        socket->poll->data = NULL;
+        uv_close((uv_handle_t *)socket->poll, free_poll);
+    }
+    socket->events = 0;
+    socket->poll = NULL;
+}
+
+/* Closes its descriptor and takes this one, which may be an error code. Returns such a code. */
+static int replace_fd(struct socket *socket, int fd)
+{
+    end_polling(socket);
+    if (socket->fd >= 0)
+        close(socket->fd);
+    socket->fd = fd < 0 ? -1 : fd;
+    return fd < 0 ? fd : begin_polling(socket);
 }
 
 struct socket *socket_of(struct net *net, int fd)
@@ -151,10 +183,11 @@ static bool read_once(struct socket *socket)
     size_t room = spans_size(input);
     if (room == 0)
         return false;
-    unlock(socket->net);
+    begin_moving(socket);
     ssize_t size = or_errno((int)readv(socket->fd, input.parts, (int)input.count));
-    net_enter(socket->net);
+    end_moving(socket);
     if (size > 0) {
+        socket->most_bytes = max_u64(socket->most_bytes, (size_t)size);
         socket->net->bytes_received += (uint64_t)size;
         channel_received(&socket->channel, (size_t)size);
     } else if (size != UV_EAGAIN) {
@@ -196,7 +229,7 @@ void socket_await(struct socket *socket, int events, void (*prepare)(struct sock
 
 static bool goes_by_reference(const struct socket *socket, struct iovec part)
 {
-    const struct mapped_file *file = &socket->net->lendable;
+    const struct mapped_file *file = &socket->lendable;
     return part.iov_len >= SMALLEST_REFERENCE_BYTES &&
            (uintptr_t)part.iov_base - (uintptr_t)file->base < file->size && !socket->local;
 }
@@ -205,7 +238,7 @@ static bool goes_by_reference(const struct socket *socket, struct iovec part)
  * Returns the bytes written or a libuv error. */
 static ssize_t write_parts(struct socket *socket, struct iovec *parts, unsigned count, size_t *size)
 {
-    struct mapped_file *file = &socket->net->lendable;
+    struct mapped_file *file = &socket->lendable;
     struct msghdr copied = {.msg_iov = parts};
     while (copied.msg_iovlen < count && !goes_by_reference(socket, parts[copied.msg_iovlen]))
         *size += parts[copied.msg_iovlen++].iov_len;
@@ -231,15 +264,16 @@ static bool write_once(struct socket *socket)
     if (count == 0)
         return false;
     size_t size = 0;
-    unlock(net);
+    begin_moving(socket);
     ssize_t written = write_parts(socket, parts, count, &size);
-    net_enter(net);
+    end_moving(socket);
     if (written < 0 && written != UV_EAGAIN) {
         socket->mute = true;
         return false;
     }
     size_t sent = written < 0 ? 0 : (size_t)written;
     channel_sent(&socket->channel, sent);
+    socket->most_bytes = max_u64(socket->most_bytes, sent);
     net->bytes_sent += sent;
     net->write_budget_bytes -= min_u64(net->write_budget_bytes, sent);
     socket->blocked = sent < size;
@@ -263,10 +297,38 @@ static void on_later(uv_idle_t *idle)
     net_leave(net);
 }
 
+void net_hand_over(struct channel *channel, struct net *heir, size_t least_bytes)
+{
+    struct socket *socket = CONTAINER_OF(channel, struct socket, channel);
+    socket->heir = heir == socket->net ? NULL : heir;
+    socket->heir_bytes = least_bytes;
+}
+
+/* The heir begins to poll it, since a loop belongs to its thread. */
+static void bequeath(struct socket *socket)
+{
+    end_polling(socket);
+    forks_hold();
+    LIST_REMOVE(socket, in_net);
+    LIST_INSERT_HEAD(&socket->heir->sockets, socket, in_net);
+    forks_allow();
+    socket->net = socket->heir;
+    socket->heir = NULL;
+    socket->postponed = socket->yielded = false;
+    make_due(&socket->channel);
+}
+
 /* Returns whether only the end of the turn keeps it from going on. */
 static bool serve(struct socket *socket, uint64_t turn_end_ns)
 {
     struct channel *channel = &socket->channel;
+    if (socket->heir && socket->connected && socket->most_bytes >= socket->heir_bytes &&
+        !channel->closed) {
+        bequeath(socket);
+        return false;
+    }
+    if (socket->connected && !socket->poll && begin_polling(socket) < 0)
+        socket->failure = "out of memory";
     if (socket->failure)
         channel_lose(channel, LOSS_BROKEN, socket->failure);
     if (!socket->yielded && channel_dispatch(channel)) {
@@ -318,6 +380,7 @@ void net_leave(struct net *net)
     }
     if (!STAILQ_EMPTY(&net->due) && !uv_is_closing((uv_handle_t *)&net->later))
         uv_idle_start(&net->later, on_later);
+    net->entered = false;
     unlock(net);
 }
 

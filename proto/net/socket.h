@@ -17,8 +17,13 @@ struct net {
     pthread_mutex_t *lock;
     void (*settled)(struct net *net);
 
-    /* Optional. Output that lies in this file is not copied: the kernel sends its very pages, so
-     * they must not change until the peer has read them, even after the channel has closed. */
+    /* Needed where several loops share a lock, and so a core: a handle of this loop whose callback
+     * calls net_enter() and net_leave(). */
+    uv_async_t *wake;
+
+    /* Optional, for the sockets that are made from now on. Output that lies in this file is not
+     * copied: the kernel sends its very pages, so they must not change until the peer has read
+     * them, even after the channel has closed. */
     struct mapped_file {
         int fd;
         size_t offset; /* of `base` in the file */
@@ -28,6 +33,7 @@ struct net {
 
     uint64_t bytes_sent, bytes_received;
 
+    bool entered;
     uv_idle_t later;
     LIST_HEAD(, socket) sockets;
     STAILQ_HEAD(, socket) due;
@@ -56,6 +62,10 @@ void net_free(struct net *net);
  * loop waits. The caller then closes `from`. NULL when out of memory or descriptors. */
 struct channel *net_move(struct net *net, struct channel *from);
 
+/* Has another loop with the same lock take the channel over, once that is connected and one read or
+ * write has moved `least_bytes`. It stays the same channel. */
+void net_hand_over(struct channel *channel, struct net *heir, size_t least_bytes);
+
 /* ---- For the files of proto/net, which connect sockets */
 
 struct socket {
@@ -68,6 +78,11 @@ struct socket {
     uv_poll_t *poll; /* of that, and allocated apart, since libuv keeps it a little longer */
     int events;      /* that are polled for */
     void (*prepare)(struct socket *socket); /* gets them, if it carries no frames yet */
+
+    pthread_mutex_t moving; /* held in place of the net's lock */
+    struct mapped_file lendable;
+    struct net *heir;
+    size_t heir_bytes, most_bytes; /* of one read or write: what the heir waits for, and so far */
 
     bool due, postponed, connected, reading;
     bool local;   /* and not TCP */

@@ -94,7 +94,7 @@ def test_collectives(processes: Processes, way: Way) -> None:
         shard.stop()
 
 
-def harass(processes: Processes, shards: Shards, way: Way, host: Host | None) -> None:
+def harass(processes: Processes, shards: Shards, way: Sequence[object], host: Host | None) -> None:
     """Aborts, a killed and an evicted worker, each shard restarted, and psctl's commands."""
     job = (processes.build / THREADS, "--ps", shards.servers, *way)
     processes.run(*job, "--aborts", 10, host=host)
@@ -139,6 +139,23 @@ def test_faults_behind_tls(processes: Processes, network: Network, way: Way) -> 
     """The workers share a host with shard 0, and reach shard 1 through TLS."""
     hosts = network.pair()
     harass(processes, start_shards(processes, hosts=hosts), way, hosts[0])
+
+
+@ways("sync-tcp")
+def test_io_threads(
+    processes: Processes, network: Network, monkeypatch: pytest.MonkeyPatch, way: Way
+) -> None:
+    """Frames that are large enough to spread, in the clear to shard 0 and through TLS to shard 1.
+    Aborts and restarts close connections that other threads are reading and writing."""
+    monkeypatch.setenv("PSD_IO_THREADS", "3")
+    hosts = network.pair()
+    large = (*way, "--elements", 400_000)
+    shards = start_shards(processes, hosts=hosts)
+    job = (processes.build / THREADS, "--ps", shards.servers, *large)
+    processes.run(*job, "--ranks", host=hosts[0])
+    for index in (0, 1):
+        shards.restart(index)
+    harass(processes, shards, large, hosts[0])
 
 
 def make_passphrase() -> str:

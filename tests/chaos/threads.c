@@ -15,11 +15,12 @@
 
 #define WORKERS 2
 #define VARIABLES 4
-#define LARGEST 40000
+#define USUAL 40000
+#define LARGEST 400000
 #define PUSHES_PER_NAN 23
 #define MAX_ABORT_DELAY_US 60000
 
-static const int64_t counts[VARIABLES] = {5, LARGEST, LARGEST / 2, 7};
+static int64_t counts[VARIABLES] = {5, USUAL, USUAL / 2, 7};
 
 struct half {
     lw_worker *worker;
@@ -173,14 +174,14 @@ static void *make_calls(void *argument)
     lw_worker *worker = caller->worker;
     for (int round = 0; round < ROUNDS; round++) {
         float own = (float)(round + caller->rank);
-        for (int i = 0; i < LARGEST; i++)
+        for (int i = 0; i < counts[1]; i++)
             caller->sums[i] = own + (float)i;
-        int64_t sum = lw_all_reduce(worker, caller->comm, caller->sums, caller->sums, LARGEST,
+        int64_t sum = lw_all_reduce(worker, caller->comm, caller->sums, caller->sums, counts[1],
                                     LW_F32, LW_SUM);
         int64_t gather = lw_all_gather(worker, caller->comm, &own, caller->gathered, 1, LW_F32);
         if (lw_wait(worker, gather) < 0 || lw_test(worker, sum) < 0 || lw_wait(worker, sum) < 0)
             die("%s", lw_error(worker));
-        for (int i = 0; i < LARGEST; i++) {
+        for (int i = 0; i < counts[1]; i++) {
             if (caller->sums[i] != (float)(2 * (round + i) + 1) ||
                 caller->gathered[i % WORKERS] != (float)(round + i % WORKERS))
                 die("rank %d has a wrong result in round %d", caller->rank, round);
@@ -224,6 +225,8 @@ int main(int argc, char **argv)
         {"aborts", "N", "instead join N times, and abort at a random moment", .integer = &aborts},
         {"ranks", NULL, "instead be two fixed ranks, each with two threads in collectives",
          .boolean = &ranks},
+        {"elements", "N", "of the largest variable, or of a sum", .integer = &counts[1], .min = 1,
+         .max = LARGEST},
         {"mode", .choice = &options.mode, .choices = (const char *[]){"sync", "async", NULL}},
         {"transport", .choice = &options.transport,
          .choices = (const char *[]){"auto", "tcp", NULL}},

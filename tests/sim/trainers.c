@@ -60,8 +60,10 @@ struct client *trainer_client(struct trainer *trainer)
 
 /* ---- The shell */
 
-static struct channel *dial(struct client_host *host, const struct address *address, bool share)
+static struct channel *dial(struct client_host *host, const struct address *address,
+                            enum dialled dialled)
 {
+    bool share = dialled == DIAL_SHARED;
     struct trainer *trainer = CONTAINER_OF(host, struct trainer, host);
     if (!arenas_settle(&trainer->arenas))
         return NULL;
