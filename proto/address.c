@@ -1,6 +1,7 @@
 #include "proto/address.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -95,4 +96,19 @@ struct address *address_parse_list(const char *text, uint32_t *count, struct err
         return NULL;
     }
     return list;
+}
+
+static bool is_loopback(const char *text)
+{
+    return strncmp(text, "localhost:", 10) == 0 || strncmp(text, "127.", 4) == 0 ||
+           strncmp(text, "[::1]:", 6) == 0 || text[0] == ':';
+}
+
+const char *address_seen_from(const char *text, const char *peer, char room[ADDRESS_BYTES])
+{
+    const char *port = strrchr(text, ':'), *peer_port = strrchr(peer, ':');
+    if (!is_loopback(text) || is_loopback(peer) || !port || !peer_port)
+        return text;
+    snprintf(room, ADDRESS_BYTES, "%.*s%s", (int)(peer_port - peer), peer, port);
+    return room;
 }

@@ -17,5 +17,9 @@ struct address {
 /* Port 0 is allowed, for listening. */
 int address_parse(struct address *address, const char *text, struct error *error);
 
+/* An address that came from `peer`. A loopback one means the sender's host, so it gets the peer's,
+ * unless that is this one. Returns `text` or `room`. */
+const char *address_seen_from(const char *text, const char *peer, char room[ADDRESS_BYTES]);
+
 /* A list of shards, separated by commas. The caller frees the result. */
 struct address *address_parse_list(const char *text, uint32_t *count, struct error *error);

@@ -8,7 +8,8 @@
 #define GIB ((uint64_t)1 << 30)
 
 #define MAX_SHARDS 1024
-#define MAX_JOBS 4096 /* that one shard knows by name */
+#define MAX_MEMBERS 128 /* of a set whose shards know each other */
+#define MAX_JOBS 4096   /* that one shard knows by name */
 #define MAX_LANES 64
 #define MAX_IO_THREADS 64 /* of a worker */
 #define MAX_WORKERS 4096

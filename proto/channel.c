@@ -122,6 +122,17 @@ void channel_send_copy(struct channel *channel, const ProtobufCMessage *header, 
     channel->changed(channel);
 }
 
+void channel_send_packed(struct channel *channel, const ProtobufCMessage *header,
+                         const ProtobufCMessage *payload)
+{
+    uint8_t *bytes = malloc(protobuf_c_message_get_packed_size(payload) + 1);
+    if (bytes)
+        channel_send_copy(channel, header, bytes, protobuf_c_message_pack(payload, bytes));
+    else
+        channel_break(channel, "out of memory");
+    free(bytes);
+}
+
 void channel_send_gather(struct channel *channel, const ProtobufCMessage *header,
                          struct gather *gather)
 {

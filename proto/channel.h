@@ -74,6 +74,8 @@ struct channel {
     const char *dialling; /* what holds up the connection. The shell limits that wait, which is not
                            * the peer's silence */
 
+    bool turned_away; /* the dial failed because the host is there, and nobody has the port */
+
     /* Set with channel_start() or channel_adopt(). */
     const struct channel_handler *handler;
     void *owner;
@@ -114,6 +116,9 @@ void channel_adopt(struct channel *channel, const struct channel_handler *handle
 void channel_send(struct channel *channel, const ProtobufCMessage *header);
 void channel_send_copy(struct channel *channel, const ProtobufCMessage *header, const void *payload,
                        size_t size);
+
+void channel_send_packed(struct channel *channel, const ProtobufCMessage *header,
+                         const ProtobufCMessage *payload);
 
 /* Only from `drained`. The gather and its memory are lent until the next `drained`, or until
  * channel_spill() or the close. */

@@ -20,6 +20,7 @@ proto_lib = static_library(
     'buffers.c',
     'call.c',
     'channel.c',
+    'charter.c',
     'crypto.c',
     'handshake.c',
     'job_name.c',

@@ -11,6 +11,8 @@
 
 /* The same for the connections of one job, where the shard goes on. */
 #define CLOSED_REASON "psd has closed this job"
+/* The same where the job goes on from other shards of the set. */
+#define MOVED_REASON "the job has moved"
 
 /* number, name, message, largest payload. The busiest come first. */
 #define MESSAGE_LIST(X)                                                                            \
@@ -72,7 +74,18 @@
     X(53, UPLOADED, uploaded, 0)                                                                   \
     X(60, LAUNCH, launch, MIB)                                                                     \
     X(61, RECORDS, records, MAX_CHUNK_BYTES)                                                       \
-    X(62, MORE, more, 0)
+    X(62, MORE, more, 0)                                                                           \
+    X(80, COPY, copy, 3 * MAX_CHUNK_BYTES)                                                         \
+    X(81, KEPT, kept, 0)                                                                           \
+    X(82, COPY_ROWS, copy_rows, MAX_CHUNK_BYTES)                                                   \
+    X(83, COPY_QUEUE, copy_queue, 4 * MIB)                                                         \
+    X(84, FEED, feed, MAX_JOB_BYTES)                                                               \
+    X(85, FED, fed, 0)                                                                             \
+    X(86, BEAT, beat, MAX_JOB_BYTES)                                                               \
+    X(87, FOUND, found, 0)                                                                         \
+    X(88, ROUTE, route, 0)                                                                         \
+    X(89, SURVEY, survey, 0)                                                                       \
+    X(90, DEPOSIT, deposit, 0)
 
 enum message_type {
 #define X(number, NAME, name, payload) MESSAGE_##NAME = (number),
@@ -89,3 +102,7 @@ struct message_kind {
 /* Each returns NULL if there is no such kind. */
 const struct message_kind *message_kind_of_type(unsigned type);
 const struct message_kind *message_kind_of(const ProtobufCMessage *message);
+
+/* A deep copy of any message, for message_free(). NULL when out of memory. */
+void *message_clone(const ProtobufCMessage *message);
+void message_free(void *message); /* which may be NULL */

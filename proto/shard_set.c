@@ -23,6 +23,8 @@ void remote_open(struct remote *remote, const char *name, const char *job, bool 
     open.name = (char *)name;
     open.job = (char *)job;
     open.is_worker = is_worker;
+    Pb__Post post = post_message(remote->post);
+    open.post = remote->post.set ? &post : NULL;
     channel_send(remote->channel, &open.base);
 }
 
@@ -61,6 +63,10 @@ static int check_pair(const struct remote *a, const struct remote *b, struct err
             "%s is shard %u/%u and %s is shard %u/%u, so they belong to different sets; "
             "check the list and each psd's --shard",
             a->address.text, a->index, a->count, b->address.text, b->index, b->count);
+    if (a->copies && b->copies && a->copies != b->copies)
+        return error_set(error,
+                         "%s has --copies %u and %s has --copies %u; give all shards the same",
+                         a->address.text, a->copies, b->address.text, b->copies);
     if (a->index == b->index)
         return error_set(
             error,
@@ -114,7 +120,15 @@ int shard_set_welcome(struct shard_set *set, struct remote *remote, const Pb__We
     remote->named = welcome->named;
     remote->saved = (struct barrier){0};
     snprintf(remote->local_address, sizeof remote->local_address, "%s", welcome->local_address);
-    for (uint32_t i = 0; i < set->count; i++) {
+    const Pb__Member *member = welcome->member;
+    remote->copies = member ? welcome->copies : 0;
+    remote->member = member ? member->id : 0;
+    remote->machine = member ? member->machine : 0;
+    remote->network = member ? member->network : 0;
+    remote->set = welcome->set;
+    if (remote->post.set && (remote->index != remote->post.part || remote->count != set->count))
+        return error_set(error, "%s has another part than its set says", remote->address.text);
+    for (uint32_t i = 0; i < set->count && !remote->post.set; i++) {
         const struct remote *other = set->listed[i];
         if (other != remote && other->welcomed && check_pair(other, remote, error) < 0)
             return -1;
@@ -125,6 +139,48 @@ int shard_set_welcome(struct shard_set *set, struct remote *remote, const Pb__We
         set->by_index[remote->index] = remote;
     set->roster_version = set->barrier_serial = set->settled_serial = 0;
     return 0;
+}
+
+int shard_set_found(const struct shard_set *set, struct error *error)
+{
+    Pb__Charter charter = PB__CHARTER__INIT;
+    Pb__Member members[MAX_MEMBERS], *list[MAX_MEMBERS];
+    charter.members = list;
+    bool known = true;
+    for (uint32_t i = 0; i < set->count; i++) {
+        struct remote *remote = set->by_index[i];
+        if (!remote->copies || set->count > MAX_MEMBERS)
+            return remote->copies > 1
+                       ? error_set(error, "a set with copies has at most %d shards", MAX_MEMBERS)
+                       : 0;
+        members[i] = (Pb__Member)PB__MEMBER__INIT;
+        members[i].id = remote->member;
+        members[i].address = remote->address.text;
+        members[i].local_address = remote->local_address;
+        members[i].lanes = remote->lanes;
+        members[i].machine = remote->machine;
+        members[i].network = remote->network;
+        list[charter.n_members++] = &members[i];
+    }
+    charter_found(&charter, set->by_index[0]->copies);
+    for (uint32_t i = 0; i < set->count; i++)
+        known &= set->by_index[i]->set == charter.set;
+    Pb__Found found = PB__FOUND__INIT;
+    found.charter = &charter;
+    if (!known)
+        shard_set_send(set, NULL, &found.base);
+    return !charter.asleep;
+}
+
+bool remote_follow(struct remote *remote, const Pb__Charter *route, uint32_t part)
+{
+    const Pb__Placement *placement = route->jobs[0];
+    const Pb__Holders *holders = placement->parts[part];
+    const Pb__Member *owner = charter_member(route, holders->owner);
+    struct error ignored; /* charter_read() has checked it */
+    address_parse(&remote->address, owner ? owner->address : holders->lost_at, &ignored);
+    remote->post = (struct post){route->set, placement->id, holders->owner, part};
+    return owner != NULL;
 }
 
 void shard_set_send(const struct shard_set *set, const struct remote *except,

@@ -5,6 +5,7 @@
 #include "proto/address.h"
 #include "proto/base/text.h"
 #include "proto/channel.h"
+#include "proto/charter.h"
 #include "proto/job_name.h"
 #include "proto/point.h"
 
@@ -12,6 +13,7 @@
 struct remote {
     struct address address;
     struct channel *channel; /* NULL while there is none */
+    struct post post;        /* zeros, unless a Route has named it */
 
     bool welcomed; /* and so the rest of this group is valid */
     uint32_t index, count, lanes, timeout_ms;
@@ -19,6 +21,8 @@ struct remote {
     char checkpoint_dir[512]; /* empty if it keeps none */
     bool named;
     char local_address[80];
+    uint32_t copies;                        /* 0 unless it could found a set, */
+    uint64_t member, machine, network, set; /* as its Welcome says */
 
     struct barrier saved; /* the last that it carried out, */
     struct error failure; /* with this, unless it is empty */
@@ -49,6 +53,14 @@ int shard_set_welcome(struct shard_set *set, struct remote *remote, const Pb__We
                       struct error *error);
 
 bool shard_set_is_whole(const struct shard_set *set);
+
+/* For a set that is whole: tells its shards of each other, unless they know. Returns 1 if they keep
+ * copies, and so each answers with a Route; 0 if they go on as they are; or -1. */
+int shard_set_found(const struct shard_set *set, struct error *error);
+
+/* Points the remote, which has no connection, at a part of the job that a Route is about. False if
+ * that part is vacant. */
+bool remote_follow(struct remote *remote, const Pb__Charter *route, uint32_t part);
 
 /* After LOSS_SECRET: what the user can do about it. */
 void shard_set_advise(const struct shard_set *set, const struct remote *remote,

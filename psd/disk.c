@@ -216,7 +216,7 @@ static void submit(struct shard_disk *requests, const char *name, struct disk_ta
 }
 
 static void save(struct shard_disk *requests, const char *name, const struct tensors *tensors,
-                 struct row_save *rows)
+                 struct row_save *rows, const char *copy_to UNUSED)
 {
     submit(requests, name,
            (struct disk_task){

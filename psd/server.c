@@ -125,6 +125,11 @@ static struct channel *host_move(struct shard_host *host, uint32_t lane, struct 
     return moved;
 }
 
+static struct channel *host_dial(struct shard_host *host, const struct address *address)
+{
+    return net_dial(&server_of(host)->net, address, -1);
+}
+
 static void host_wake(struct shard_host *host)
 {
     uv_async_send(&server_of(host)->wake);
@@ -222,7 +227,7 @@ uint32_t server_default_lanes(void)
 int server_open(struct server *server, struct shard_config config, const struct address *listen,
                 struct error *error)
 {
-    *server = (struct server){.host = {host_on_lane, host_move, host_wake, host_exit},
+    *server = (struct server){.host = {host_on_lane, host_move, host_dial, host_wake, host_exit},
                               .secret = config.secret,
                               .moving = PTHREAD_MUTEX_INITIALIZER};
     if (net_init(&server->net, error) < 0)

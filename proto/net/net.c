@@ -162,6 +162,7 @@ static void try_next_address(struct socket *self, int last_status)
         if (self->dial_status != UV_ECONNREFUSED)
             self->dial_status = last_status;
         if (!self->untried) {
+            self->channel.turned_away = self->dial_status == UV_ECONNREFUSED;
             socket_fail(self, uv_strerror(self->dial_status));
             return;
         }

@@ -1,6 +1,7 @@
 /* What a job is given by the shard that it runs on, and the shard by its shell. */
 #pragma once
 
+#include "proto/address.h"
 #include "proto/base/log.h"
 #include "proto/channel.h"
 #include "proto/job_name.h"
@@ -14,6 +15,8 @@ struct shard_host {
     /* Within on_lane(): makes a channel of that lane for the same connection, or returns NULL. */
     struct channel *(*move)(struct shard_host *host, uint32_t lane, struct channel *channel);
 
+    /* A channel to another shard, on this thread. NULL when out of memory. */
+    struct channel *(*dial)(struct shard_host *host, const struct address *address);
     /* From any thread: asks for a call of shard_poll(). */
     void (*wake)(struct shard_host *host);
 
@@ -25,6 +28,11 @@ struct shard_host {
 struct shard_config {
     uint32_t index, count;
     uint32_t lane_count;
+    uint32_t copies;           /* of each part of a job. 0 for a shard that is in no set, ever */
+    const char *address;       /* at which other shards reach it. See address_seen_from() */
+    uint64_t machine, network; /* as in Member */
+    const struct address *sponsors; /* members of the set that it is to join */
+    uint32_t sponsor_count;
     uint32_t timeout_ms;
     uint64_t step_timeout_ms; /* only shard 0's counts */
     uint32_t max_connections;

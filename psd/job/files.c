@@ -18,7 +18,7 @@ bool files_save(struct files *files, struct snapshot *snapshot)
         return false;
     (*link)->snapshot = snapshot;
     files->env->config->disk->save(files->env->config->disk, files->env->name, snapshot->tensors,
-                                   snapshot->rows ? &snapshot->rows->file : NULL);
+                                   snapshot->rows ? &snapshot->rows->file : NULL, NULL);
     return true;
 }
 

@@ -1,14 +1,16 @@
 /* What a shard asks of its checkpoint folder. psd/disk.c and the simulation each provide one. */
 #pragma once
 
+#include "proto/channel.h"
 #include "proto/tensors.h"
 #include "psd/store/rows.h"
 
 /* `name` is the job's. The requests of one job are carried out later, in order. */
 struct shard_disk {
-    /* Then shard_saved(). Without `rows` the part has none. */
+    /* Then shard_saved(). Without `rows` the part has none. Unless `copy_to` is NULL, the shard at
+     * that address is first given the files too, or the log says why it could not be. */
     void (*save)(struct shard_disk *disk, const char *name, const struct tensors *tensors,
-                 struct row_save *rows);
+                 struct row_save *rows, const char *copy_to);
 
     /* Then shard_loaded(). With `resumes`, the job goes on from that file. Its rows go to the
      * shelves of `rows`, if there are any. */
@@ -28,4 +30,8 @@ struct shard_disk {
 
     const char *folder; /* for workers to name */
     bool named; /* by the user, so any worker resumes from it. Otherwise it only recovers a job */
+
+    /* Takes over a connection whose first frame is a Deposit: another shard's `copy_to` is this
+     * one. Then shard_found(), before that shard is answered. May be NULL. */
+    void (*deposit)(struct shard_disk *disk, struct channel *channel, const struct frame *frame);
 };

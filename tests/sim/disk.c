@@ -338,7 +338,7 @@ static void submit(struct shard_disk *requests, const char *name, struct task wa
 }
 
 static void save(struct shard_disk *requests, const char *name, const struct tensors *tensors,
-                 struct row_save *rows)
+                 struct row_save *rows, const char *copy_to UNUSED)
 {
     struct server *server = CONTAINER_OF(requests, struct server, disk);
     focus_on(name);
@@ -400,8 +400,9 @@ static void scan(struct server *server)
 
 void disk_open(struct server *server)
 {
-    server->disk = (struct shard_disk){save,      load,    read_rows, remove_part,
-                                       set_aside, release, "/folder", world.named_folder};
+    server->disk =
+        (struct shard_disk){save,    load,      read_rows,          remove_part,    set_aside,
+                            release, "/folder", world.named_folder, .deposit = NULL};
     EACH_JOB()
         scan(server);
 }

@@ -174,7 +174,7 @@ void server_start(uint32_t index)
     process_init(process, "shard", index);
     process->settled = on_settled;
     server->index = index;
-    server->host = (struct shard_host){on_lane, move, wake, leave};
+    server->host = (struct shard_host){on_lane, move, NULL, wake, leave};
     server->tick = (struct timer){.fire = on_tick, .owner = process};
     server->poll = (struct timer){.fire = on_poll, .owner = process};
     server->exit = (struct timer){.fire = on_exit_timer, .owner = process};
