@@ -85,7 +85,9 @@
     X(87, FOUND, found, 0)                                                                         \
     X(88, ROUTE, route, 0)                                                                         \
     X(89, SURVEY, survey, 0)                                                                       \
-    X(90, DEPOSIT, deposit, 0)
+    X(90, DEPOSIT, deposit, 0)                                                                     \
+    X(91, LACK, lack, 0)                                                                           \
+    X(92, BLOCK, block, MIB)
 
 enum message_type {
 #define X(number, NAME, name, payload) MESSAGE_##NAME = (number),

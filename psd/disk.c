@@ -1,16 +1,14 @@
 #include "psd/disk.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "proto/base/home.h"
+#include "psd/depositor.h"
 #include "psd/store/row_file.h"
 #include "psd/store/state_folder.h"
-
-/* Of more, the shard goes on listing files until it finds them gone. */
-#define TOLD_PRUNINGS 16
 
 struct disk_task {
     uv_work_t work;
@@ -28,13 +26,14 @@ struct disk_task {
     const struct tensors *saved;
     struct tensors *loaded;
     struct row_save *saved_rows;
+    char copy_to[ADDRESS_BYTES]; /* or empty */
+    struct bundle bundle;        /* that goes there */
     struct row_load loaded_rows;
     struct row_reading *reading;
     uint64_t max_bytes;
     bool resumes, keep;
     bool failed, lasting;
-    uint64_t pruned[TOLD_PRUNINGS];
-    unsigned pruned_count;
+    struct prunings pruned;
     struct error error;
 };
 
@@ -44,54 +43,21 @@ struct disk_queue {
     struct disk *disk;
     char name[MAX_JOB_NAME_BYTES + 1];
     struct disk_task *first, *last;
-
-    /* The id whose folder is ready, and in the state folder kept from pruning. Only the task that
-     * runs touches these. */
-    uint64_t held_job;
-    int hold_fd;
+    struct hold hold; /* only the task that runs touches it */
 };
 
 /* ---- In libuv's pool */
 
-static void note_pruned(void *context, uint64_t job)
-{
-    struct disk_task *task = context;
-    if (task->pruned_count < TOLD_PRUNINGS)
-        task->pruned[task->pruned_count++] = job;
-}
-
-static void release_job(struct disk_queue *queue)
-{
-    if (queue->held_job && !queue->disk->requests.named)
-        state_folder_release(queue->disk->folder, queue->held_job, queue->hold_fd);
-    queue->held_job = 0;
-}
-
-/* In the state folder, a job's first file makes room by pruning. A folder that the user named is
- * not made again once it has gone. */
-static int hold_job(struct disk_task *task, const char *folder)
+static int hold_job(struct disk_task *task)
 {
     struct disk_queue *queue = task->queue;
-    const struct disk *disk = queue->disk;
-    uint64_t job = task->part.point.job;
-    if ((queue->held_job == job && access(folder, F_OK) == 0) ||
-        (disk->requests.named &&
-         (job_name_is_default(queue->name) || access(disk->folder, F_OK) < 0)))
-        return 0;
-    release_job(queue);
-    if (!disk->requests.named) {
-        queue->hold_fd = state_folder_hold(disk->folder, queue->name, job, &task->error);
-        if (task->kind == TASK_SAVE)
-            state_folder_prune(disk->folder, disk->log, note_pruned, task);
-        if (queue->hold_fd < 0)
-            return -1;
-    }
-    queue->held_job = job;
-    return checkpoint_prepare(folder, disk->index, &task->error);
+    return place_hold(&queue->disk->place, &queue->hold, queue->name, task->part.point.job,
+                      task->kind == TASK_SAVE ? &task->pruned : NULL, &task->error);
 }
 
 static int write_part(struct disk_task *task, const char *folder)
 {
+    checkpoint_clear(folder, task->part);
     if (!task->saved_rows)
         return checkpoint_write(folder, task->saved, NULL, &task->error);
     if (checkpoint_write_rows(folder, task->saved, task->saved_rows, &task->error) < 0)
@@ -118,35 +84,38 @@ static enum part_state read_part(struct disk_task *task, const char *folder)
 static void run_task(uv_work_t *work)
 {
     struct disk_task *task = (struct disk_task *)work;
-    const struct disk *disk = task->queue->disk;
-    struct folder of_id = folder_of_id(disk->folder, task->part.point.job);
-    const char *root = disk->requests.named ? disk->folder : of_id.path;
-    struct folder folder = folder_of_name(root, task->queue->name);
+    struct disk *disk = task->queue->disk;
+    struct folder root = place_root(&disk->place, task->part.point.job);
+    struct folder folder = folder_of_name(root.path, task->queue->name);
     enum part_state state = PART_GOOD;
     switch (task->kind) {
     case TASK_SAVE:
-        task->failed = hold_job(task, folder.path) < 0 || write_part(task, folder.path) < 0;
+        task->failed = hold_job(task) < 0 || write_part(task, folder.path) < 0;
+        if (!task->failed && task->copy_to[0])
+            bundle_describe(&task->bundle, folder.path, task->part, &task->error);
         break;
     case TASK_LOAD:
     case TASK_READ_ROWS:
         if (task->resumes)
-            hold_job(task,
-                     folder.path); /* reading needs no room, so it goes on even if this fails */
+            hold_job(task); /* reading needs no room, so it goes on even if this fails */
         state = task->reading ? row_file_read(folder.path, task->reading, &task->error)
                               : read_part(task, folder.path);
         task->failed = state != PART_GOOD;
         task->lasting = state != PART_UNREADABLE;
         break;
     case TASK_REMOVE:
+        pthread_rwlock_rdlock(&disk->depository.sweeping);
         task->failed = checkpoint_remove(folder.path, task->part, &task->error) < 0;
+        pthread_rwlock_unlock(&disk->depository.sweeping);
         break;
     case TASK_RELEASE:
         if (task->keep)
-            state_folder_keep(root);
-        release_job(task->queue);
+            state_folder_keep(root.path);
+        place_release(&disk->place, &task->queue->hold, true);
         break;
     case TASK_SET_ASIDE:
-        task->failed = checkpoint_set_aside(root, task->queue->name, task->part, &task->error) < 0;
+        task->failed =
+            checkpoint_set_aside(root.path, task->queue->name, task->part, &task->error) < 0;
         break;
     }
 }
@@ -161,18 +130,25 @@ static struct disk_queue **find_queue(struct disk *disk, const char *name)
     return link;
 }
 
-static void finish_task(uv_work_t *work, int status UNUSED)
+static void forget_pruned(struct depository *depository, const struct prunings *pruned)
 {
-    struct disk_task *task = (struct disk_task *)work;
+    struct disk *disk = CONTAINER_OF(depository, struct disk, depository);
+    for (unsigned i = 0; i < pruned->count; i++)
+        shard_forget(disk->server->shard, pruned->jobs[i]);
+}
+
+static void on_task_run(uv_work_t *work, int status);
+
+static void finish_task(struct disk_task *task)
+{
     struct disk_queue *queue = task->queue;
     struct disk *disk = queue->disk;
     struct server *server = disk->server;
     const char *failure = task->failed ? task->error.text : NULL;
     queue->first = task->next;
     if (queue->first)
-        uv_queue_work(work->loop, &queue->first->work, run_task, finish_task);
-    for (unsigned i = 0; i < task->pruned_count; i++)
-        shard_forget(server->shard, task->pruned[i]);
+        uv_queue_work(&server->net.loop, &queue->first->work, run_task, on_task_run);
+    forget_pruned(&disk->depository, &task->pruned);
     if (task->kind == TASK_SAVE)
         shard_saved(server->shard, queue->name, failure);
     else if (task->kind == TASK_LOAD)
@@ -180,13 +156,53 @@ static void finish_task(uv_work_t *work, int status UNUSED)
     else if (task->kind == TASK_READ_ROWS)
         shard_read_rows(server->shard, queue->name, task->reading, failure, task->lasting);
     else if (failure)
-        log_warning(disk->log, "%s", failure);
+        log_warning(disk->place.log, "%s", failure);
     free(task);
-    if (!queue->first && !queue->held_job) {
+    if (!queue->first && !queue->hold.job) {
         *find_queue(disk, queue->name) = queue->next;
         free(queue);
     }
-    net_leave(&server->net);
+}
+
+static void on_deposited(void *context, const char *failure)
+{
+    struct disk_task *task = context;
+    bool named = !job_name_is_default(task->queue->name);
+    if (failure)
+        log_warning(task->queue->disk->place.log,
+                    "%s%s%sthe checkpoint of step %" PRIu64
+                    " is only on this shard's disk, since %s has no copy: %s",
+                    named ? "[" : "", named ? task->queue->name : "", named ? "] " : "",
+                    task->part.point.step, task->copy_to, failure);
+    finish_task(task);
+}
+
+/* The job's later tasks wait for it, so the files stay as they are. */
+static void send_copy(struct disk_task *task)
+{
+    struct disk *disk = task->queue->disk;
+    struct deposit_order order = {
+        .net = &disk->server->net,
+        .secret = disk->server->secret,
+        .timeout_ms = disk->depository.timeout_ms,
+        .log = disk->place.log,
+        .address = task->copy_to,
+        .name = task->queue->name,
+        .folder = place_folder(&disk->place, task->queue->name, task->part.point.job),
+        .bundle = task->bundle,
+        .done = on_deposited,
+        .context = task,
+    };
+    if (!task->bundle.part.count || depositor_start(&order, &task->error) < 0)
+        on_deposited(task, task->error.text);
+}
+
+static void on_task_run(uv_work_t *work, int status UNUSED)
+{
+    struct disk_task *task = (struct disk_task *)work;
+    struct net *net = &task->queue->disk->server->net;
+    (task->copy_to[0] && !task->failed ? send_copy : finish_task)(task);
+    net_leave(net);
 }
 
 static void submit(struct shard_disk *requests, const char *name, struct disk_task wanted)
@@ -201,7 +217,7 @@ static void submit(struct shard_disk *requests, const char *name, struct disk_ta
     struct disk_task *task = queue ? malloc(sizeof *task) : NULL;
     if (!task) {
         /* The shard cannot be answered, and what is on the disk is whole. */
-        log_error(disk->log, "out of memory");
+        log_error(disk->place.log, "out of memory");
         _Exit(EXIT_FAILURE);
     }
     *task = wanted;
@@ -210,17 +226,18 @@ static void submit(struct shard_disk *requests, const char *name, struct disk_ta
         queue->last->next = task;
     } else {
         queue->first = task;
-        uv_queue_work(&disk->server->net.loop, &task->work, run_task, finish_task);
+        uv_queue_work(&disk->server->net.loop, &task->work, run_task, on_task_run);
     }
     queue->last = task;
 }
 
 static void save(struct shard_disk *requests, const char *name, const struct tensors *tensors,
-                 struct row_save *rows, const char *copy_to UNUSED)
+                 struct row_save *rows, const char *copy_to)
 {
-    submit(requests, name,
-           (struct disk_task){
-               .kind = TASK_SAVE, .part = tensors->part, .saved = tensors, .saved_rows = rows});
+    struct disk_task task = {
+        .kind = TASK_SAVE, .part = tensors->part, .saved = tensors, .saved_rows = rows};
+    snprintf(task.copy_to, sizeof task.copy_to, "%s", copy_to ? copy_to : "");
+    submit(requests, name, task);
 }
 
 static void load(struct shard_disk *requests, const char *name, struct part part,
@@ -256,41 +273,59 @@ static void release(struct shard_disk *requests, const char *name, uint64_t id, 
            (struct disk_task){.kind = TASK_RELEASE, .part.point.job = id, .keep = keep});
 }
 
+static void deposit(struct shard_disk *requests, struct channel *channel, const struct frame *frame)
+{
+    depository_admit(&CONTAINER_OF(requests, struct disk, requests)->depository, channel,
+                     frame->header);
+}
+
+static void list_deposit(struct depository *depository, const char *name,
+                         const struct part_file *file)
+{
+    shard_found(CONTAINER_OF(depository, struct disk, depository)->server->shard, name, file->part,
+                file->job, file->job_size);
+}
+
 int disk_init(struct disk *disk, const char *folder, const char *advice,
               const struct shard_config *config, struct server *server, struct error *error)
 {
     *disk = (struct disk){
-        .requests = {save, load, read_rows, remove_part, set_aside, release, disk->folder,
-                     folder != NULL},
-        .index = config->index,
-        .count = config->count,
+        .requests = {save, load, read_rows, remove_part, set_aside, release, disk->place.path,
+                     folder != NULL, deposit},
+        .place = {.named = folder != NULL, .log = config->log},
+        .depository = {&server->net, &disk->place, config->timeout_ms, list_deposit, forget_pruned,
+                       .sweeping = PTHREAD_RWLOCK_INITIALIZER},
         .advice = advice,
-        .log = config->log,
         .server = server,
     };
-    if (!folder && home_folder(HOME_STATE, disk->folder, error) < 0)
+    if (!folder && home_folder(HOME_STATE, disk->place.path, error) < 0)
         return error_set(error, "%s; %s", error->text, advice);
-    if (folder && snprintf(disk->folder, sizeof disk->folder, "%s", folder) >= PATH_MAX)
+    if (folder && snprintf(disk->place.path, sizeof disk->place.path, "%s", folder) >= PATH_MAX)
         return error_set(error, "the path of --checkpoint-dir is too long");
     return 0;
 }
 
 int disk_open(struct disk *disk, struct error *error)
 {
-    struct scan scan = {disk->log, shard_found, .context = disk->server->shard};
+    struct scan scan = {disk->place.log, shard_found, disk->server->shard,
+                        .lenient = !disk->place.named};
     if (!disk->requests.named) {
-        if (state_folder_prepare(disk->folder, error) < 0)
+        if (state_folder_prepare(disk->place.path, error) < 0)
             return error_set(error, "%s; %s", error->text, disk->advice);
-        scan.index = disk->index;
-        scan.count = disk->count;
-        return state_folder_scan(disk->folder, &scan, error);
+        return state_folder_scan(disk->place.path, &scan, error);
     }
-    if (checkpoint_prepare(disk->folder, disk->index, error) < 0)
+    if (checkpoint_prepare(disk->place.path, error) < 0)
         return -1;
-    state_folder_keep(disk->folder);
-    if (realpath(disk->folder, disk->whole_path))
+    state_folder_keep(disk->place.path);
+    if (realpath(disk->place.path, disk->whole_path))
         disk->requests.folder = disk->whole_path;
-    return checkpoint_scan(disk->folder, &scan, error);
+    return checkpoint_scan(disk->place.path, &scan, error);
+}
+
+void disk_await_deposits(struct disk *disk)
+{
+    while (disk->depository.open_count > 0)
+        uv_run(&disk->server->net.loop, UV_RUN_ONCE);
 }
 
 void disk_close(struct disk *disk)
@@ -300,8 +335,9 @@ void disk_close(struct disk *disk)
             uv_run(&disk->server->net.loop, UV_RUN_ONCE);
             continue;
         }
-        release_job(queue);
+        place_release(&disk->place, &queue->hold, true);
         disk->queues = queue->next;
         free(queue);
     }
+    disk_await_deposits(disk);
 }

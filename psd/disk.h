@@ -1,6 +1,7 @@
 /* The checkpoint folder of psd: carries out each job's requests in order, off the event loop. */
 #pragma once
 
+#include "psd/depository.h"
 #include "psd/server.h"
 
 #define DEFAULT_CHECKPOINT_SECS 300
@@ -9,10 +10,10 @@
 struct disk {
     struct shard_disk requests;
     struct disk_queue *queues; /* one for each job that has a task or holds a folder */
-    char folder[PATH_MAX], whole_path[PATH_MAX];
-    uint32_t index, count; /* of the shard */
+    struct place place;
+    char whole_path[PATH_MAX];
+    struct depository depository;
     const char *advice;
-    const struct log *log;
     struct server *server;
 };
 
@@ -23,6 +24,9 @@ int disk_init(struct disk *disk, const char *folder, const char *advice,
 
 /* Prepares the folder, and tells the server's shard what it holds. */
 int disk_open(struct disk *disk, struct error *error);
+
+/* Before server_close(): lets the deposits that are arriving end. `disk` may be zeros. */
+void disk_await_deposits(struct disk *disk);
 
 /* For a process that lives on, before server_close(): ends its tasks, and lets go of its folders.
  * `disk` may be zeros. */

@@ -15,7 +15,11 @@ core_lib = static_library(
 )
 core_dep = declare_dependency(link_with: core_lib, dependencies: [proto_dep, optimizer_dep, rows_dep])
 
-server_lib = static_library('server', files('disk.c', 'server.c'), dependencies: [core_dep, net_dep, checkpoint_dep])
+server_lib = static_library(
+  'server',
+  files('courier.c', 'depositor.c', 'depository.c', 'disk.c', 'server.c'),
+  dependencies: [core_dep, net_dep, checkpoint_dep],
+)
 server_dep = declare_dependency(link_with: server_lib, dependencies: [core_dep, net_dep, checkpoint_dep])
 
 cold_store_lib = static_library('cold_store', files('cold_block.c', 'cold_store.c'), dependencies: [base_dep, lmdb_dep])

@@ -192,47 +192,17 @@ static int find_files(struct finds *finds, const char *const *roots, size_t root
     return 0;
 }
 
-/* One checkpoint, as far as it has been read. */
+/* One checkpoint, as far as it has been read. A part may have several files among these, or none.
+ */
 struct contents {
+    const struct find *files;
+    size_t file_count;
     struct tensors *parts[MAX_SHARDS];
-    const struct find *files[MAX_SHARDS]; /* that those are from */
     struct sorter *rows;
+    bool rows_lost; /* the sorter has failed, which no other copy cures */
 };
 
-/* Reads the checkpoint of the first of these files. A shard may have several for it, or none. */
-static enum part_state read_parts(struct contents *contents, const struct find *files,
-                                  size_t file_count, struct error *error)
-{
-    struct tensors **parts = contents->parts;
-    for (uint32_t shard = 0; shard < files->part.count; shard++) {
-        error_format(error,
-                     "the file of shard %" PRIu32 " of %" PRIu32
-                     " is missing; name every shard's folder",
-                     shard, files->part.count);
-        struct part wanted = files->part;
-        wanted.index = shard;
-        enum part_state state = PART_GONE;
-        for (size_t i = 0; i < file_count && state != PART_GOOD && state != PART_UNREADABLE; i++) {
-            contents->files[shard] = &files[i];
-            if (part_serves(files[i].part, wanted))
-                state = checkpoint_read(files[i].folder, files[i].part, UINT64_MAX, &parts[shard],
-                                        error);
-        }
-        if (!parts[shard]) {
-            error_prepend(error, "step %" PRIu64, files->part.point.step);
-            return state;
-        }
-        parts[shard]->part = wanted;
-        if (!tensors_fit_together(parts[0], parts[shard])) {
-            error_format(error, "step %" PRIu64 ": its files are of different uploads",
-                         wanted.point.step);
-            return PART_GONE;
-        }
-    }
-    return PART_GOOD;
-}
-
-static enum part_state sort_rows(struct sorter *rows, const struct find *file, uint64_t step,
+static enum part_state sort_rows(struct contents *contents, const struct find *file, uint64_t step,
                                  struct error *error)
 {
     struct row_reading *reading = row_reading_create(file->part, step, true);
@@ -243,24 +213,74 @@ static enum part_state sort_rows(struct sorter *rows, const struct find *file, u
     enum part_state state = PART_GOOD;
     while (state == PART_GOOD && !row_reading_is_over(reading)) {
         state = row_file_read(file->folder, reading, error);
-        if (state != PART_GOOD)
-            error_prepend(error, "step %" PRIu64, step);
-        else if (sorter_add(rows, &reading->block, error) < 0)
-            state = PART_UNREADABLE;
+        contents->rows_lost =
+            state == PART_GOOD && sorter_add(contents->rows, &reading->block, error) < 0;
+        state = contents->rows_lost ? PART_UNREADABLE : state;
     }
     row_reading_destroy(reading);
     return state;
 }
 
-static enum part_state read_rows(struct contents *contents, const char *path, struct error *error)
+/* Rows that came before the damage in a copy are harmless, since the next copy replaces them. */
+static enum part_state read_copy(struct contents *contents, const struct find *file,
+                                 struct part wanted, const char *path, struct error *error)
 {
-    const struct tensors *first = contents->parts[0];
-    if (!first || first->job.spec->n_tables == 0)
-        return PART_GOOD;
-    contents->rows = sorter_create(first->job.spec, path, SORTER_RUN_BYTES, error);
-    enum part_state state = contents->rows ? PART_GOOD : PART_UNREADABLE;
-    for (uint32_t shard = 0; shard < first->part.count && state == PART_GOOD; shard++)
-        state = sort_rows(contents->rows, contents->files[shard], first->part.point.step, error);
+    struct tensors **part = &contents->parts[wanted.index];
+    enum part_state state = checkpoint_read(file->folder, file->part, UINT64_MAX, part, error);
+    if (state != PART_GOOD)
+        return state;
+    (*part)->part = wanted;
+    const Pb__Job *spec = (*part)->job.spec;
+    if (!tensors_fit_together(contents->parts[0], *part)) {
+        error_format(error, "its files are of different uploads");
+        state = PART_GONE;
+    } else if (spec->n_tables > 0) {
+        if (wanted.index == 0) {
+            sorter_destroy(contents->rows);
+            contents->rows = sorter_create(spec, path, SORTER_RUN_BYTES, error);
+        }
+        state =
+            contents->rows ? sort_rows(contents, file, wanted.point.step, error) : PART_UNREADABLE;
+    }
+    if (state != PART_GOOD) {
+        tensors_destroy(*part);
+        *part = NULL;
+    }
+    return state;
+}
+
+/* A copy that cannot be read counts only if no other is good. */
+static enum part_state read_part(struct contents *contents, struct part wanted, const char *path,
+                                 struct error *error)
+{
+    enum part_state worst = PART_GONE;
+    error_format(
+        error, "the file of shard %" PRIu32 " of %" PRIu32 " is missing; name every shard's folder",
+        wanted.index, wanted.count);
+    for (size_t i = 0; i < contents->file_count && !contents->rows_lost; i++) {
+        if (!part_serves(contents->files[i].part, wanted))
+            continue;
+        struct error failure;
+        enum part_state state = read_copy(contents, &contents->files[i], wanted, path, &failure);
+        if (state == PART_GOOD)
+            return state;
+        if (worst != PART_UNREADABLE || contents->rows_lost) {
+            worst = state;
+            *error = failure;
+        }
+    }
+    return worst;
+}
+
+/* Reads the checkpoint of the first file. */
+static enum part_state read_parts(struct contents *contents, const char *path, struct error *error)
+{
+    enum part_state state = PART_GOOD;
+    struct part wanted = contents->files->part;
+    for (wanted.index = 0; wanted.index < wanted.count && state == PART_GOOD; wanted.index++)
+        state = read_part(contents, wanted, path, error);
+    if (state != PART_GOOD)
+        error_prepend(error, "step %" PRIu64, wanted.point.step);
     return state;
 }
 
@@ -274,10 +294,8 @@ static int export_newest(const char *path, const struct finds *finds, uint64_t s
             end++;
         if (step != EXPORT_NEWEST && files->part.point.step != step)
             continue;
-        struct contents contents = {0};
-        enum part_state state = read_parts(&contents, files, finds->count - first, error);
-        if (state == PART_GOOD)
-            state = read_rows(&contents, path, error);
+        struct contents contents = {files, .file_count = finds->count - first};
+        enum part_state state = read_parts(&contents, path, error);
         int result = state == PART_GOOD ? checkpoint_export(path, contents.parts, files->part.count,
                                                             contents.rows, error)
                                         : -1;

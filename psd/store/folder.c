@@ -103,24 +103,33 @@ int folder_remove_file(const char *path, struct error *error)
     return 0;
 }
 
+/* A part has one writer at a time, whichever shard that is. The parts of another count are shared
+ * out among those of this one. */
 static int remove_if_temporary(void *context, const char *path, struct part part, const char *rest,
                                struct error *error)
 {
-    const uint32_t *index = context;
-    bool ours =
-        part.index == *index && (fnmatch(".????????" ATOMIC_FILE_SUFFIX, rest, 0) == 0 ||
-                                 fnmatch(".*.rows.????????" ATOMIC_FILE_SUFFIX, rest, 0) == 0);
-    return ours ? folder_remove_file(path, error) : 0;
+    const struct part *next = context;
+    bool later =
+        part.point.job == next->point.job && part.point.generation > next->point.generation;
+    bool left = part.index % next->count == next->index && !later &&
+                (fnmatch(".????????" ATOMIC_FILE_SUFFIX, rest, 0) == 0 ||
+                 fnmatch(".*.rows.????????" ATOMIC_FILE_SUFFIX, rest, 0) == 0);
+    return left ? folder_remove_file(path, error) : 0;
 }
 
-int checkpoint_prepare(const char *folder, uint32_t index, struct error *error)
+void checkpoint_clear(const char *folder, struct part part)
 {
-    if (make_folders(folder, error) < 0 ||
-        folder_visit(folder, remove_if_temporary, &index, error) < 0)
+    struct error ignored; /* the write will tell */
+    folder_visit(folder, remove_if_temporary, &part, &ignored);
+}
+
+int checkpoint_prepare(const char *folder, struct error *error)
+{
+    if (make_folders(folder, error) < 0)
         return -1;
     /* Only an attempt tells whether a network file system lets us write. A full disk must not keep
      * a job from resuming. */
-    struct part_path probe = part_path(folder, (struct part){.index = index, .count = index + 1});
+    struct part_path probe = part_path(folder, (struct part){.count = 1});
     struct atomic_file *file = atomic_file_open(probe.text, error);
     if (!file && errno != ENOSPC && errno != EDQUOT)
         return error_set(error, "cannot write in the folder %s: %s", folder, strerror(errno));
@@ -138,7 +147,7 @@ static int scan_file(void *context, const char *path, struct part part, const ch
 {
     const struct scan *scan = ((const struct scan_of_name *)context)->scan;
     const char *name = ((const struct scan_of_name *)context)->name;
-    if (*rest || (scan->count && (part.index != scan->index || part.count != scan->count)))
+    if (*rest)
         return 0;
     struct part_file file;
     enum part_state state = part_open(&file, path, part, error);
@@ -150,9 +159,9 @@ static int scan_file(void *context, const char *path, struct part part, const ch
     if (state == PART_GOOD || state == PART_GONE)
         return 0;
     /* One that cannot be read is not damaged, and skipping it would silently lose its steps. */
-    if (state == PART_UNREADABLE && !scan->count && (scan->name || job_name_is_default(name)))
+    if (state == PART_UNREADABLE && !scan->lenient && (scan->name || job_name_is_default(name)))
         return error_set(error, "%s; " UNREADABLE_ADVICE, error->text);
-    if (state == PART_LATER_FORMAT && !scan->count)
+    if (state == PART_LATER_FORMAT && !scan->lenient)
         return -1;
     log_warning(scan->log, "%s%s",
                 state == PART_UNREADABLE ? "" : "skipping a checkpoint file: ", error->text);

@@ -27,9 +27,11 @@ typedef int (*visit_fn)(void *context, const char *path, struct part part, const
 int folder_visit(const char *folder, visit_fn visit, void *context, struct error *error);
 int folder_remove_file(const char *path, struct error *error);
 
-/* Makes the folder if need be, checks that it can be written, and deletes the temporary files that
- * shard `index` left there. */
-int checkpoint_prepare(const char *folder, uint32_t index, struct error *error);
+/* Makes the folder if need be, and checks that it can be written. */
+int checkpoint_prepare(const char *folder, struct error *error);
+
+/* Before a part is written: deletes the temporary files that its earlier writers left there. */
+void checkpoint_clear(const char *folder, struct part part);
 
 struct scan {
     const struct log *log;
@@ -40,9 +42,8 @@ struct scan {
 
     const char *name; /* of the only job that is wanted, or NULL */
 
-    /* Unless `count` is 0, the folder is in the state folder, where other files belong to other
-     * shards, and perhaps to other sets. */
-    uint32_t index, count;
+    /* It is in the state folder, where files may belong to other sets, and none is an error. */
+    bool lenient;
 };
 
 /* Reads only headers and jobs. A damaged file is named in the log, skipped and left where it is.

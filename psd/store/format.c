@@ -234,6 +234,7 @@ static enum part_state check_header(struct part_file *file, struct error *error)
                        : safetensors_read(file->tensors, job, file->job, error) < 0)
             return state_from_errno();
     }
+    file->checksum = field_read(file->tensors, FIELD_CHECKSUM);
     file->part.initial = safetensors_metadata(file->tensors, INITIAL_KEY) != NULL;
     file->part.ended = safetensors_metadata(file->tensors, ENDED_KEY) != NULL;
     file->part.point.position = field_read(file->tensors, FIELD_POSITION);

@@ -34,6 +34,7 @@ struct part_file {
     void *job;
     size_t job_size;
     struct row_chain chain;
+    uint64_t checksum; /* as its metadata has it */
 };
 
 /* Only a good file needs closing. For the others, `error` names the path. A read that fails is

@@ -214,8 +214,8 @@ static enum part_state begin_reading(const char *folder, struct row_reading *rea
     return state;
 }
 
-static enum part_state take(int fd, const char *path, void *to, size_t size, uint64_t offset,
-                            struct error *error)
+enum part_state file_read_at(int fd, const char *path, void *to, size_t size, uint64_t offset,
+                             struct error *error)
 {
     for (size_t done = 0; done < size;) {
         ssize_t got = pread(fd, (uint8_t *)to + done, size - done, (off_t)(offset + done));
@@ -232,7 +232,7 @@ static enum part_state read_file_head(int fd, const char *path, struct row_readi
                                       struct error *error)
 {
     struct file_head head, expected = file_head(reading->chain.links[reading->link].id);
-    enum part_state state = take(fd, path, &head, sizeof head, 0, error);
+    enum part_state state = file_read_at(fd, path, &head, sizeof head, 0, error);
     if (state != PART_GOOD)
         return state;
     if (memcmp(&head, &expected, sizeof head) != 0)
@@ -245,14 +245,14 @@ static enum part_state read_block(int fd, const char *path, struct row_reading *
                                   struct error *error)
 {
     struct block_head head;
-    enum part_state state = take(fd, path, &head, sizeof head, reading->offset, error);
+    enum part_state state = file_read_at(fd, path, &head, sizeof head, reading->offset, error);
     if (state != PART_GOOD)
         return state;
     struct row_block block = {head.table, head.count, head.floats, head.updates, reading->room};
     if (!row_block_fits(reading->job.spec, &block))
         return damaged(path, "a block does not fit its job", error);
     size_t size = head.count * record_bytes(head.floats);
-    state = take(fd, path, block.records, size, reading->offset + sizeof head, error);
+    state = file_read_at(fd, path, block.records, size, reading->offset + sizeof head, error);
     if (state != PART_GOOD)
         return state;
     uint64_t id = reading->chain.links[reading->link].id;

@@ -13,6 +13,10 @@ uint64_t row_file_id(const char *rest);
 int checkpoint_write_rows(const char *folder, const struct tensors *tensors, struct row_save *rows,
                           struct error *error);
 
+/* Reads exactly `size` bytes of any file of a checkpoint. */
+enum part_state file_read_at(int fd, const char *path, void *to, size_t size, uint64_t offset,
+                             struct error *error);
+
 /* Reads, checks and sifts the next block, unless the reading is over. An error names the file. */
 enum part_state row_file_read(const char *folder, struct row_reading *reading, struct error *error);
 

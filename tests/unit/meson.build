@@ -10,6 +10,7 @@ unit_tests = {
   'clock': [declare_dependency(sources: '../../libworker/trace/clock.c'), base_dep],
   'combine': [core_dep, math_dep],
   'cores': [sim_dep, counted_allocations_dep],
+  'deposit': [server_dep],
   'flags': [base_dep],
   'fork': [libworker_dep, base_dep],
   'half': [base_dep, math_dep],

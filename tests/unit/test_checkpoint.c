@@ -72,7 +72,7 @@ static struct tensors *tensors_of(struct part part, uint64_t rows)
 static void write_part(const char *folder, struct part part, uint64_t rows)
 {
     struct tensors *tensors = tensors_of(part, rows);
-    assert_int_equal(checkpoint_prepare(folder, part.index, &error), 0);
+    assert_int_equal(checkpoint_prepare(folder, &error), 0);
     assert_int_equal(checkpoint_write(folder, tensors, NULL, &error), 0);
     tensors_destroy(tensors);
 }
@@ -175,7 +175,7 @@ static void touches_only_its_own_files(void **state UNUSED)
     assert_int_equal(atomic_file_save("step-1.tmp", "", 0, &error), 0);
     assert_int_equal(scan("."), 0);
     assert_string_equal(logged, "");
-    assert_int_equal(checkpoint_prepare(".", 0, &error), 0);
+    checkpoint_clear(".", part_of(8, 0, 2));
     assert_int_equal(atomic_file_commit(left[0], &error), -1);
     assert_int_equal(atomic_file_commit(left[1], &error), 0);
     assert_int_equal(access("step-1.tmp", F_OK), 0);
@@ -189,7 +189,7 @@ static void touches_only_its_own_files(void **state UNUSED)
     assert_string_equal(logged, "");
     assert_int_equal(scan("job-abcdef0123456789"), 1);
 
-    assert_int_equal(checkpoint_prepare("step-1.tmp/below", 0, &error), -1);
+    assert_int_equal(checkpoint_prepare("step-1.tmp/below", &error), -1);
     assert_string_equal(error.text, "cannot make the folder step-1.tmp: Not a directory");
 }
 
