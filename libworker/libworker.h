@@ -77,7 +77,11 @@ enum lw_transport {
 
 enum lw_wire {
     LW_FP32,
-    LW_BF16 /* trained variables and large sums travel as bf16; shards keep and add fp32 */
+    LW_BF16, /* trained variables and large sums travel as bf16; shards keep and add fp32 */
+
+    /* The same at a byte a number, and what one step rounds away goes with the next. For a sum,
+     * that is the next from the same buffer. Rows, and values in async mode, travel as bf16. */
+    LW_INT8
 };
 
 enum lw_type {

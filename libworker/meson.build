@@ -26,6 +26,7 @@ client_lib = static_library(
     'core/row_relay.c',
     'core/row_set.c',
     'core/seeds.c',
+    'core/sites.c',
     'core/steps.c',
     'core/transfers.c',
     'core/transports.c',

@@ -88,6 +88,13 @@ void layout_free(struct layout *layout);
 uint32_t layout_lane(const struct layout *layout, uint32_t shard, uint32_t lane,
                      uint32_t lane_count, uint32_t *numbers);
 
+/* That of the trained variables' values. A change leads only from one version to the next, and in
+ * async mode workers skip most. */
+static inline enum wire_kind value_wire(const Pb__Job *spec)
+{
+    return spec->wire == WIRE_INT8 && spec->async ? WIRE_BF16 : (enum wire_kind)spec->wire;
+}
+
 /* The chunk's format on a connection whose trained variables travel as `wire`. */
 static inline const struct wire *chunk_wire(const struct chunk *chunk, const struct wire *wire)
 {

@@ -23,6 +23,7 @@ proto_lib = static_library(
     'charter.c',
     'crypto.c',
     'handshake.c',
+    'int8.c',
     'job_name.c',
     'layout.c',
     'message.c',
@@ -39,6 +40,7 @@ proto_lib = static_library(
     'tuning.c',
     'wire.c',
   ),
+  c_args: '-ffp-contract=off',
   dependencies: [base_dep, protobuf_dep, openssl_dep],
 )
 proto_dep = declare_dependency(

@@ -9,7 +9,15 @@
 enum wire_kind {
     WIRE_FP32,
     WIRE_BF16,
+    WIRE_INT8,
     WIRE_KINDS,
+};
+
+/* How a Values frame brings a chunk. */
+enum value_form {
+    VALUE_WHOLE,  /* as floats, where the wire is int8 */
+    VALUE_SAME,   /* the worker has it already */
+    VALUE_CHANGE, /* int8, to be added to what the worker has */
 };
 
 /* Each function takes one chunk of `count` elements. Its two arrays do not overlap. */

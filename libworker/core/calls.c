@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto/int8.h"
+
 /* A stream's window, in full pieces and for each link. Small pieces count as an eighth. */
 #define WINDOW_PIECES 6
 #define SMALLEST_SHARE 8
@@ -33,7 +35,9 @@ struct flow {
     uint32_t peer; /* in the world, if the flow is between two */
     const uint8_t *in;
     uint8_t *out;
-    bool gives, takes, narrow;
+    bool gives, takes;
+    enum wire_kind wire;
+    struct site *site;    /* or NULL */
     uint32_t segments;    /* of `what.count` elements each, whose pieces take turns */
     uint32_t piece_count; /* of elements */
     uint32_t pieces, queued, answered;
@@ -71,16 +75,22 @@ void calls_init(struct calls *calls)
     calls->donor = -1;
     TAILQ_INIT(&calls->open);
     STAILQ_INIT(&calls->spare);
+    sites_init(&calls->sites);
 }
 
 /* ---- Pieces */
 
 /* The first piece of a call goes to a lane that its shape has no say in, so that parties who
- * disagree meet there. */
-static uint32_t choose_link(const struct calls *calls, const struct flow *flow, uint64_t place)
+ * disagree meet there. With int8 that piece is empty, and the others go where they went last time,
+ * since their lanes have what they rounded away. */
+static uint32_t choose_link(const struct calls *calls, const struct flow *flow, uint64_t place,
+                            bool empty)
 {
     const struct controls *controls = calls->links->controls;
-    uint64_t turn = flow->stream->id % 65521 + flow->what.number + place;
+    uint64_t shape = flow->what.count;
+    uint64_t start =
+        flow->wire == WIRE_INT8 && !empty ? random_next(&shape) >> 32 : flow->what.number;
+    uint64_t turn = flow->stream->id % 65521 + start + place;
     const struct control *shard =
         controls_shard(controls, (uint32_t)(turn % controls->shards.count));
     return links_first_of(calls->links, shard) +
@@ -92,28 +102,45 @@ static uint64_t window_cost(const struct calls *calls, const struct piece *piece
     return max_u64(piece->header.size, calls->config->layout->frame_bytes / SMALLEST_SHARE);
 }
 
+static void feed_back(const struct calls *calls, const struct flow *flow, struct piece *piece)
+{
+    const struct site *site = flow->site;
+    piece->header.count = piece->count;
+    if (!site || !piece->in)
+        return;
+    piece->residual = site->residual + ((const float *)piece->in - site->floats);
+    piece->header.site = site->id;
+    /* A lane has its share of each site, give or take a piece. */
+    piece->header.kept = min_u64(calls->sites.kept, 2 * calls->sites.kept / calls->links->count +
+                                                        (uint64_t)calls->sites.count *
+                                                            calls->config->layout->frame_bytes);
+}
+
 static void cut_piece(struct calls *calls, struct flow *flow, struct piece *piece)
 {
     const struct call *call = flow->call;
-    uint32_t index = flow->queued++, segment = index % flow->segments;
+    uint32_t number = flow->queued++;
+    bool empty = flow->wire == WIRE_INT8 && number == 0;
+    uint32_t index = number - (flow->wire == WIRE_INT8 && !empty), segment = index % flow->segments;
     uint64_t first = (uint64_t)(index / flow->segments) * flow->piece_count;
     size_t width = element_bytes(flow->what.type);
     size_t within = first * width, across = within + segment * flow->what.count * width;
     bool scatters = flow->what.kind == CALL_REDUCE_SCATTER,
          gathers = flow->what.kind == CALL_ALL_GATHER;
     bool own = segment == call->comm->rank;
-    *piece =
-        (struct piece){.flow = flow,
-                       .header = PB__CONTRIBUTION__INIT,
-                       .count = (uint32_t)min_u64(flow->piece_count, flow->what.count - first)};
+    *piece = (struct piece){
+        .flow = flow,
+        .header = PB__CONTRIBUTION__INIT,
+        .count = (uint32_t)min_u64(empty ? 0 : flow->piece_count, flow->what.count - first)};
     Pb__Contribution *header = &piece->header;
     header->call = &flow->what;
     header->stream = flow->stream->id;
-    header->piece = index;
+    header->piece = number;
     header->rank = is_ranked(calls) ? calls->config->seat.rank : call->comm->rank;
     header->parties = !is_ranked(calls) ? 0 : flow->peer == NO_PEER ? call->comm->size : 2;
-    header->size = piece->count * (uint32_t)(flow->narrow ? sizeof(uint16_t) : width);
-    header->narrow = flow->narrow;
+    header->size =
+        (uint32_t)(flow->wire ? wires[flow->wire].size_bytes(piece->count) : piece->count * width);
+    header->wire = flow->wire;
     header->gives = piece->count > 0 && flow->gives && (own || !gathers);
     header->takes = piece->count > 0 && flow->takes && (gathers ? !own : own || !scatters);
     header->weight = call->weight;
@@ -122,7 +149,9 @@ static void cut_piece(struct calls *calls, struct flow *flow, struct piece *piec
         piece->in = flow->in + (scatters ? across : within);
     if (header->takes || (gathers && piece->count > 0))
         piece->out = flow->out + (gathers ? across : within);
-    uint32_t link = choose_link(calls, flow, index / flow->segments + segment);
+    if (flow->wire == WIRE_INT8)
+        feed_back(calls, flow, piece);
+    uint32_t link = choose_link(calls, flow, index / flow->segments + segment, empty);
     STAILQ_INSERT_TAIL(&calls->queued[link], piece, link);
     links_note_news(calls->links, link);
     flow->stream->window_used += window_cost(calls, piece);
@@ -167,6 +196,7 @@ void calls_drop_piece(struct calls *calls, struct piece *piece)
 static void forget(struct calls *calls, struct call *call)
 {
     TAILQ_REMOVE(&calls->open, call, link);
+    site_release(call->flows->site);
     free(call);
 }
 
@@ -214,16 +244,27 @@ static void start_flow(struct calls *calls, struct call *call, struct flow given
     *flow = given;
     flow->call = call;
     flow->segments = count > 0 && flow->segments ? flow->segments : 1;
-    flow->narrow = !wires[calls->config->spec->wire].exact && call_reduces(&flow->what) &&
-                   flow->what.type == ELEMENT_F32 && flow->what.reduction <= REDUCE_MEAN &&
-                   count * sizeof(float) >= most_bytes / NARROWED_SHARE;
-    size_t width = element_bytes(flow->narrow ? ELEMENT_BF16 : flow->what.type);
+    bool narrow = call_reduces(&flow->what) && flow->what.type == ELEMENT_F32 &&
+                  flow->what.reduction <= REDUCE_MEAN &&
+                  count * sizeof(float) >= most_bytes / NARROWED_SHARE;
+    flow->wire = narrow ? calls->config->spec->wire : WIRE_FP32;
+    size_t width = element_bytes(flow->wire == WIRE_BF16 ? ELEMENT_BF16 : flow->what.type);
+    if (flow->wire == WIRE_INT8) { /* its pieces are whole blocks, with room for their scales */
+        width = 1;
+        most_bytes = most_bytes / INT8_BLOCK_BYTES * INT8_BLOCK;
+        flow->site = flow->gives ? sites_take(&calls->sites, stream_id, (const float *)flow->in,
+                                              count * flow->segments)
+                                 : NULL;
+    }
     /* Whole rounds over the links, so that none carries a piece more than another. */
     uint64_t bytes = count * width, links = calls->links->count;
     uint64_t rounds = max_u64(divide_up(bytes, most_bytes * links), divide_up(4, flow->segments));
-    uint64_t even_bytes = max_u64(divide_up(bytes, rounds * links), most_bytes / SMALLEST_SHARE);
-    flow->piece_count = (uint32_t)(min_u64(round_up(even_bytes, 8), most_bytes) / width);
-    flow->pieces = (uint32_t)max_u64(divide_up(count, flow->piece_count), 1) * flow->segments;
+    uint64_t least_bytes = most_bytes / SMALLEST_SHARE / (flow->wire == WIRE_INT8 ? 4 : 1);
+    uint64_t even_bytes = max_u64(divide_up(bytes, rounds * links), least_bytes);
+    even_bytes = round_up(even_bytes, flow->wire == WIRE_INT8 ? INT8_BLOCK : 8);
+    flow->piece_count = (uint32_t)(min_u64(even_bytes, most_bytes) / width);
+    flow->pieces = (uint32_t)max_u64(divide_up(count, flow->piece_count), 1) * flow->segments +
+                   (flow->wire == WIRE_INT8);
     call->open_flows++;
     /* The pairs of an all_to_all go by its number, and so need no order among calls. */
     flow->stream =
@@ -452,6 +493,7 @@ void calls_free(struct calls *calls)
         next = STAILQ_NEXT(piece, link);
         free(piece);
     }
+    sites_clear(&calls->sites);
     free(calls->departures);
 }
 

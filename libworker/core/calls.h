@@ -11,6 +11,7 @@
 #include "libworker/core/comms.h"
 #include "libworker/core/links.h"
 #include "libworker/core/requests.h"
+#include "libworker/core/sites.h"
 
 struct piece {
     STAILQ_ENTRY(piece) link;
@@ -18,7 +19,8 @@ struct piece {
     Pb__Contribution header; /* but for its ticket, slot and roster */
     const uint8_t *in;
     uint8_t *out;
-    uint32_t count; /* of elements */
+    float *residual; /* of `in`, or NULL */
+    uint32_t count;  /* of elements */
 };
 
 STAILQ_HEAD(piece_list, piece);
@@ -34,6 +36,7 @@ struct calls {
     LIST_HEAD(, stream) streams;
     struct piece_list *queued; /* by link */
     struct piece_list spare;
+    struct sites sites;
     int64_t last_id;
     Pb__Call last;       /* of the call with that id */
     int64_t blocking_id; /* for which the thread that joined waits, or did last */

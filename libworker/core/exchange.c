@@ -1,5 +1,7 @@
 #include "libworker/core/exchange.h"
 
+#include "proto/pages.h"
+
 static struct work_header *header_of(struct exchange *exchange)
 {
     return &exchange->headers[exchange->serial % 2];
@@ -90,7 +92,8 @@ void exchange_note_late(struct exchange *exchange, uint64_t step)
 
 static struct parcel parcel_of(float *arena, const struct chunk *chunk, uint32_t wire)
 {
-    return (struct parcel){arena + chunk->offset, chunk->count, chunk_wire(chunk, &wires[wire])};
+    return (struct parcel){arena + chunk->offset, chunk->count,
+                           .wire = chunk_wire(chunk, &wires[wire])};
 }
 
 static void begin_span(const struct exchange *exchange, const struct link *link, struct span *span,
@@ -119,6 +122,8 @@ static void take_pushes(struct exchange *exchange, const struct link *link, enum
         if (size > room)
             break;
         room -= size;
+        if (gradient.wire == &wires[WIRE_INT8])
+            gradient.residual = exchange->residuals + chunk->offset;
         work->pushes[work->n_pushes++] = chunks_take(exchange->chunks, link, queue);
         work_add_tuning(work, &exchange->pushes[chunk->variable].tuning);
         link->transport->pack(payload, gradient);
@@ -164,8 +169,14 @@ static bool send_work(void *owner, const struct link *link, struct payload *payl
 static struct parcel value_of(const struct exchange *exchange, const struct link *link,
                               const Pb__Values *values, size_t i)
 {
-    return parcel_of(exchange->config->values, chunks_at(exchange->chunks, link, values->chunks[i]),
-                     values->exact ? WIRE_FP32 : exchange->config->spec->wire);
+    enum value_form form = values->n_forms > 0 ? values->forms[i] : VALUE_WHOLE;
+    enum wire_kind wire = value_wire(exchange->config->spec);
+    bool exact = values->exact || (wire == WIRE_INT8 && form != VALUE_CHANGE);
+    struct parcel value =
+        parcel_of(exchange->config->values, chunks_at(exchange->chunks, link, values->chunks[i]),
+                  exact ? WIRE_FP32 : wire);
+    value.count = form == VALUE_SAME ? 0 : value.count;
+    return value;
 }
 
 static int expect_values(void *owner, const struct link *link, const void *header,
@@ -176,6 +187,7 @@ static int expect_values(void *owner, const struct link *link, const void *heade
     if ((values->horizon | values->position) >= MAX_COUNTER)
         return error_set(error, "it sent values of a step that does not exist");
     if (values->n_versions != values->n_chunks || values->n_chunks > MAX_FRAME_CHUNKS ||
+        (values->n_forms > 0 && values->n_forms != values->n_chunks) ||
         (values->n_late > 0 && !chunks_state(exchange->chunks, link, values->late[0])))
         return error_set(error, "it sent a chunk that does not exist");
     for (size_t i = 0; i < values->n_chunks; i++) {
@@ -215,6 +227,10 @@ static bool open_exchange(void *owner)
 {
     struct exchange *exchange = owner;
     exchange->headers[0] = exchange->headers[1] = (struct work_header){0};
+    const struct client_config *config = exchange->config;
+    if (config->spec->wire == WIRE_INT8 && config->layout->chunk_count > 0 &&
+        !(exchange->residuals = pages_alloc(config->layout->row_room_at)))
+        return false;
     return chunks_open(exchange->chunks) &&
            causes_open(exchange->causes, exchange->chunks->links->count);
 }
@@ -222,6 +238,8 @@ static bool open_exchange(void *owner)
 static void close_exchange(void *owner)
 {
     struct exchange *exchange = owner;
+    pages_free(exchange->residuals, exchange->config->layout->row_room_at);
+    exchange->residuals = NULL;
     causes_close(exchange->causes);
     chunks_close(exchange->chunks);
 }

@@ -26,7 +26,8 @@ struct exchange {
     uint64_t serial;               /* of the caller's step, from 1, whatever number the job gives */
     struct work_header headers[2]; /* by the serial's parity */
     bool exact;                    /* values are to come as floats */
-    struct sent_push *pushes;      /* by variable */
+    float *residuals; /* what int8 has yet to send of the gradients, laid out like them, or NULL */
+    struct sent_push *pushes;       /* by variable */
     uint64_t late_steps, late_step; /* 1 + the last that was counted */
 };
 

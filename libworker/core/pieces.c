@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/base/bf16.h"
+#include "proto/int8.h"
 
 #define LINE_BYTES 64
 #define AHEAD_BYTES 512
@@ -43,8 +43,10 @@ static void copy(uint8_t *restrict to, const uint8_t *restrict from, size_t size
 
 static void put(const struct piece *piece, void *to)
 {
-    if (piece->header.narrow)
-        bf16_narrow(to, (const float *)piece->in, piece->count);
+    if (piece->residual)
+        int8_encode(to, (const float *)piece->in, piece->residual, piece->count);
+    else if (piece->header.wire)
+        wires[piece->header.wire].encode(to, (const float *)piece->in, piece->count);
     else
         copy(to, piece->in, piece->header.size);
 }
@@ -72,13 +74,12 @@ static bool send_pieces(void *owner, const struct link *link, struct payload *pa
         header->ticket = ++pieces->last_ticket;
         header->roster = link->control->set->shards.roster_version;
         take_slot(pieces, link, header);
-        if (header->gives && (header->slot || header->narrow))
+        if (header->gives && (header->slot || header->wire))
             put(piece, header->slot ? slot_of(pieces, piece) : payload->encoded);
         if (header->gives && !header->takes && piece->out && header->call->kind == CALL_ALL_GATHER)
             memmove(piece->out, piece->in, header->size);
         if (header->gives && !header->slot)
-            gather_add(&payload->gather, header->narrow ? payload->encoded : piece->in,
-                       header->size);
+            gather_add(&payload->gather, header->wire ? payload->encoded : piece->in, header->size);
         span_end(pieces->config->tracer, &payload->span, &link->control->remote);
         if (header->gives)
             begin_span(pieces, link, piece, SPAN_PUSH, &payload->span);
@@ -106,7 +107,7 @@ static int expect_outcome(void *owner, const struct link *link, const void *head
     if (piece->header.takes)
         begin_span(owner, link, piece, SPAN_PULL, &payload->span);
     if (piece->header.takes && !piece->header.slot && !outcome->missing)
-        gather_add(&payload->gather, piece->header.narrow ? payload->encoded : piece->out,
+        gather_add(&payload->gather, piece->header.wire ? payload->encoded : piece->out,
                    piece->header.size);
     return 0;
 }
@@ -119,8 +120,8 @@ static void receive_outcome(void *owner, const struct link *link, const void *he
     struct piece *piece = find(pieces, link, outcome);
     const Pb__Contribution *given = &piece->header;
     const uint8_t *from = given->slot ? slot_of(pieces, piece) : payload->encoded;
-    if (given->takes && !outcome->missing && given->narrow)
-        bf16_widen((float *)piece->out, (const uint16_t *)from, piece->count);
+    if (given->takes && !outcome->missing && given->wire)
+        wires[given->wire].decode((float *)piece->out, from, piece->count);
     else if (given->takes && !outcome->missing && given->slot)
         copy(piece->out, from, given->size);
     if (given->slot)

@@ -1,5 +1,7 @@
 #include "libworker/core/transports.h"
 
+#include "proto/int8.h"
+
 /* ---- Shared memory: the shard reads and writes the arenas itself, so frames have no payload. */
 
 /* Small enough that the shard answers for the first chunks while it works on the rest. */
@@ -35,13 +37,18 @@ static void *next_encoded(struct payload *payload, struct parcel parcel)
 
 static void expect_bytes(struct payload *payload, struct parcel value)
 {
-    gather_add(&payload->gather, value.wire->exact ? value.floats : next_encoded(payload, value),
-               value.wire->size_bytes(value.count));
+    if (value.count > 0)
+        gather_add(&payload->gather,
+                   value.wire->exact ? value.floats : next_encoded(payload, value),
+                   value.wire->size_bytes(value.count));
 }
 
 static void pack_bytes(struct payload *payload, struct parcel gradient)
 {
-    if (!gradient.wire->exact)
+    if (gradient.residual)
+        int8_encode(payload->encoded + payload->encoded_bytes, gradient.floats, gradient.residual,
+                    gradient.count);
+    else if (!gradient.wire->exact)
         gradient.wire->encode(payload->encoded + payload->encoded_bytes, gradient.floats,
                               gradient.count);
     expect_bytes(payload, gradient);
@@ -49,7 +56,9 @@ static void pack_bytes(struct payload *payload, struct parcel gradient)
 
 static void unpack_bytes(struct payload *payload, struct parcel value)
 {
-    if (!value.wire->exact)
+    if (value.wire == &wires[WIRE_INT8]) /* it is a change */
+        int8_add(value.floats, next_encoded(payload, value), 1, value.count);
+    else if (!value.wire->exact)
         value.wire->decode(value.floats, next_encoded(payload, value), value.count);
 }
 

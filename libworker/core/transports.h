@@ -10,6 +10,7 @@ struct parcel {
     float *floats;
     size_t count;
     const struct wire *wire;
+    float *residual; /* of an int8 gradient */
 };
 
 /* Of the frame that is leaving a link, or arriving on it. */

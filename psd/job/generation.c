@@ -7,12 +7,13 @@
 
 #define MAX_VAIN_RESETS 3
 
-/* Values, optimizer state and accumulator, and a bf16 copy. A snapshot does without room of its own
- * if it must. */
+/* Values, optimizer state and accumulator, and what workers are shown. A snapshot does without room
+ * of its own if it must. */
 int generation_measure(const struct shard_config *config, const Pb__Job *spec, double *bytes,
                        struct error *error)
 {
-    double like_values = 1.0 + !spec->async + (spec->wire ? 0.5 : 0);
+    static const double shown[WIRE_KINDS] = {[WIRE_BF16] = 0.5, [WIRE_INT8] = 1.254};
+    double like_values = 1.0 + !spec->async + shown[value_wire(spec)];
     double arrays = like_values + spec_spare_arrays(spec); /* that every variable has */
     double even_bytes = 0;
     for (size_t i = 0; i < spec->n_variables; i++)

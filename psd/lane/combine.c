@@ -5,6 +5,7 @@
 #include "proto/base/bf16.h"
 #include "proto/base/half.h"
 #include "proto/base/util.h"
+#include "proto/int8.h"
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -212,4 +213,23 @@ void combine(enum element_type type, enum reduction reduction, const struct oper
     }
     struct task task = make_task(type, reduction, operands, operand_count);
     COMBINE_BEST(type, &task, size_bytes / element_bytes(type), outputs, output_count);
+}
+
+void combine_int8(enum reduction reduction, const struct operand *operands, size_t operand_count,
+                  void *const *outputs, size_t output_count, size_t count, float *residual)
+{
+    if (operand_count <= 1)
+        return combine(ELEMENT_U8, reduction, operands, operand_count, outputs, output_count,
+                       int8_size_bytes(count));
+    struct task task = make_task(ELEMENT_F32, reduction, operands, operand_count);
+    for (size_t first = 0; first < count && output_count > 0; first += BLOCK) {
+        size_t length = min_u64(BLOCK, count - first), at = int8_size_bytes(first);
+        float sums[BLOCK] = {0};
+        for (const struct operand *each = operands; each < operands + operand_count; each++)
+            int8_add(sums, (const uint8_t *)each->data + at,
+                     (float)((task.weighted ? each->weight : 1) / task.divisor), length);
+        int8_encode((uint8_t *)*outputs + at, sums, residual ? residual + first : NULL, length);
+        for (size_t i = 1; i < output_count; i++)
+            memcpy((uint8_t *)outputs[i] + at, (uint8_t *)*outputs + at, int8_size_bytes(length));
+    }
 }

@@ -13,3 +13,7 @@ struct operand {
  * result is zeros. */
 void combine(enum element_type type, enum reduction reduction, const struct operand *operands,
              size_t operand_count, void *const *outputs, size_t output_count, size_t size_bytes);
+
+/* A sum or a mean of `count` numbers that come and go as proto/int8.h has them. */
+void combine_int8(enum reduction reduction, const struct operand *operands, size_t operand_count,
+                  void *const *outputs, size_t output_count, size_t count, float *residual);

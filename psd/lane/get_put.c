@@ -76,14 +76,14 @@ static bool is_untouched(const struct slots *slots, const struct slot *slot)
 
 static void overwrite(struct slots *slots, const Pb__Put *put, const float *from)
 {
-    const struct holding *holding = &slots->holdings->at[put->chunk];
+    struct holding *holding = &slots->holdings->at[put->chunk];
     unsigned end = 1U + (put->has_state ? holding->chunk->updater.arrays : 0);
     slot_before_change(slots, put->chunk);
     for (unsigned i = put->has_value ? 0 : 1; from && i < end; i++, from += holding->chunk->count)
         memcpy(holding_array(slots->holdings, put->chunk, i), from, holding_bytes(holding));
     if (put->has_state)
         *holding->updates = put->updates;
-    holding_encode(holding);
+    shown_restart(&holding->shown, holding->value, holding->chunk->count);
 }
 
 static int receive_put(struct get_put *stream, const struct frame *frame, struct error *error)

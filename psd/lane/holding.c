@@ -4,16 +4,9 @@
 
 #include "proto/pages.h"
 
-static size_t room_to_encode(const struct holding *holding)
+static const struct wire *wire_of_value(const struct holdings *holdings, uint32_t index)
 {
-    size_t size = holding->wire->size_bytes(holding->chunk->count);
-    return holding->wire->exact ? 0 : round_up(size, LAYOUT_ALIGNMENT * sizeof(float));
-}
-
-void holding_encode(const struct holding *holding)
-{
-    if (!holding->wire->exact)
-        holding->wire->encode(holding->encoded, holding->value, holding->chunk->count);
+    return chunk_wire(holdings->at[index].chunk, &wires[value_wire(holdings->spec)]);
 }
 
 bool holdings_init(struct holdings *holdings, struct tensors *live, uint32_t lane,
@@ -36,15 +29,15 @@ bool holdings_init(struct holdings *holdings, struct tensors *live, uint32_t lan
         };
         if (numbers[i] >= live->layout.first_anchor && holdings->anchor == NO_ANCHOR)
             holdings->anchor = i;
-        holdings->encoded_bytes += room_to_encode(&holdings->at[i]);
+        holdings->encoded_bytes += shown_room_bytes(wire_of_value(holdings, i), chunk->count);
     }
     free(numbers);
     uint8_t *next = holdings->encoded = holdings->at ? pages_alloc(holdings->encoded_bytes) : NULL;
     for (uint32_t i = 0; next && i < holdings->count; i++) {
         struct holding *holding = &holdings->at[i];
-        holding->encoded = holding->wire->exact ? (void *)holding->value : next;
-        holding_encode(holding);
-        next += room_to_encode(holding);
+        const struct wire *wire = wire_of_value(holdings, i);
+        shown_init(&holding->shown, wire, holding->value, holding->chunk->count, next);
+        next += shown_room_bytes(wire, holding->chunk->count);
     }
     return holdings->encoded != NULL;
 }

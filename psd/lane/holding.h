@@ -3,16 +3,17 @@
 #pragma once
 
 #include "proto/tensors.h"
+#include "psd/lane/shown.h"
 #include "psd/optimizer/optimizer.h"
 
 #define NO_ANCHOR UINT32_MAX
 
 struct holding {
     const struct chunk *chunk;
-    const struct wire *wire; /* of its gradients, and of its value unless a worker wants it exact */
+    const struct wire *wire; /* of its gradients */
     float *value;
-    void *encoded;     /* the value in that format, which whoever changes the value renews */
-    uint64_t *updates; /* how often it has been changed by a step */
+    struct shown shown; /* which whoever changes the value renews */
+    uint64_t *updates;  /* how often it has been changed by a step */
 };
 
 struct holdings {
@@ -22,7 +23,7 @@ struct holdings {
     struct holding *at;
     uint32_t count;
     uint32_t anchor;  /* its first chunk of that variable, with which its rows step */
-    uint8_t *encoded; /* room for the values whose format is not exact */
+    uint8_t *encoded; /* room for what is shown, where that is not the value */
     size_t encoded_bytes;
 };
 
@@ -41,6 +42,3 @@ static inline size_t holding_bytes(const struct holding *holding)
 {
     return holding->chunk->count * sizeof(float);
 }
-
-/* Renews `encoded`. */
-void holding_encode(const struct holding *holding);

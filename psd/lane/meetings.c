@@ -15,13 +15,14 @@ struct party {
     uint8_t *slot;       /* unless that lies in its arena, where the outcome then goes too */
     float weight;
     bool gives, takes;
+    uint64_t site, kept;
 };
 
 struct meeting {
     struct meeting *next; /* the oldest first */
     uint64_t world, stream, number;
     uint32_t piece, size;
-    bool narrow;
+    uint32_t wire, elements;
     Pb__Call call; /* as the first party made it */
     char caller[WORKER_NAME_BYTES + 24];
     uint32_t awaited, count;
@@ -60,6 +61,16 @@ static void dissolve(struct meetings *meetings, struct meeting **link)
 
 /* ---- Closing */
 
+/* The first party keeps it, and so it goes with that one. */
+static float *residual_of(const struct meeting *meeting)
+{
+    const struct party *first = meeting->parties;
+    return meeting->count > 1 && first->site
+               ? leftovers_of(&first->attendee->leftovers, first->site, meeting->piece,
+                              meeting->elements, first->kept)
+               : NULL;
+}
+
 /* Returns the outcome's block if any taker needs one. That is a giver's own, if there is one. */
 static bool work_out(struct meetings *meetings, struct meeting *meeting, struct block **result,
                      size_t *giver_count)
@@ -84,8 +95,13 @@ static bool work_out(struct meetings *meetings, struct meeting *meeting, struct 
         return false;
     if (*result)
         meetings->outputs[outputs++] = (*result)->bytes;
-    combine(meeting->narrow ? ELEMENT_BF16 : meeting->call.type, meeting->call.reduction,
-            meetings->operands, *giver_count, meetings->outputs, outputs, meeting->size);
+    if (meeting->wire == WIRE_INT8)
+        combine_int8(meeting->call.reduction, meetings->operands, *giver_count, meetings->outputs,
+                     outputs, meeting->elements, residual_of(meeting));
+    else
+        combine(meeting->wire == WIRE_BF16 ? ELEMENT_BF16 : meeting->call.type,
+                meeting->call.reduction, meetings->operands, *giver_count, meetings->outputs,
+                outputs, meeting->size);
     return true;
 }
 
@@ -143,10 +159,12 @@ static int check(const struct attendee *attendee, const struct frame *frame, str
     const struct layout *layout = layout_of(attendee->meetings);
     if (call_check(given->call, error) < 0)
         return -1;
-    size_t width = element_bytes(given->narrow ? ELEMENT_BF16 : given->call->type);
+    size_t width = element_bytes(given->wire == WIRE_BF16 ? ELEMENT_BF16 : given->call->type);
     bool ranked = attendee->seat.world;
     if (given->size > layout->frame_bytes || given->size % width != 0 || !layout->staging_slots ||
-        (given->narrow && given->call->type != ELEMENT_F32) || given->weight > MAX_SAMPLES ||
+        given->wire >= WIRE_KINDS || (given->wire && given->call->type != ELEMENT_F32) ||
+        (given->wire == WIRE_INT8 && given->size != wires[WIRE_INT8].size_bytes(given->count)) ||
+        given->weight > MAX_SAMPLES ||
         given->slot > (attendee->peer->port.transport->mapped ? layout->staging_slots : 0) ||
         frame->payload_size != (given->gives && !given->slot ? given->size : 0) ||
         given->parties > attendee->seat.size || (given->parties > 0) != ranked ||
@@ -220,7 +238,7 @@ static struct meeting *convene(struct attendee *attendee, const Pb__Contribution
         return NULL;
     *meeting = (struct meeting){
         NULL,        attendee->seat.world, given->stream, given->call->number, given->piece,
-        given->size, given->narrow,        *given->call,  .awaited = parties};
+        given->size, given->wire,          given->count,  *given->call,        .awaited = parties};
     name_caller(attendee, meeting->caller, sizeof meeting->caller);
     return meeting;
 }
@@ -229,8 +247,9 @@ static void add_party(struct meeting *meeting, struct attendee *attendee,
                       const Pb__Contribution *given)
 {
     const struct layout *layout = layout_of(attendee->meetings);
-    struct party party = {attendee, given->rank,          given->ticket, attendee->arriving,
-                          NULL,     (float)given->weight, given->gives,  given->takes};
+    struct party party = {attendee,    given->rank,          given->ticket, attendee->arriving,
+                          NULL,        (float)given->weight, given->gives,  given->takes,
+                          given->site, given->kept};
     if (given->slot)
         party.slot = layout_slot(layout, attendee->answers.channel->shared + layout->arena_bytes,
                                  given->slot - 1);
@@ -262,7 +281,7 @@ int attendee_receive(struct attendee *attendee, const struct frame *frame, struc
         return error_set(error, "out of memory");
     struct meeting *meeting = *link;
     if (!calls_agree(&meeting->call, given->call) || meeting->size != given->size ||
-        meeting->narrow != given->narrow) {
+        meeting->wire != given->wire || meeting->elements != given->count) {
         tell_discord(attendee, meeting, given->call);
         block_release(&meetings->blocks, attendee->arriving);
         attendee->arriving = NULL;
@@ -323,6 +342,7 @@ void attendee_leave(struct attendee *attendee, const char *reason)
     }
     block_release(&meetings->blocks, attendee->arriving);
     answers_free(&attendee->answers);
+    leftovers_free(&attendee->leftovers);
 }
 
 void meetings_free(struct meetings *meetings)

@@ -8,6 +8,7 @@
 
 #include "proto/call.h"
 #include "psd/lane/answers.h"
+#include "psd/lane/leftovers.h"
 #include "psd/lane/slot.h"
 
 /* One worker's side. */
@@ -19,6 +20,7 @@ struct attendee {
     struct answers answers;
     struct block *arriving;
     uint32_t open_pieces;
+    struct leftovers leftovers;
 };
 
 /* The user fills the first group. */

@@ -4,6 +4,26 @@
 
 /* ---- Values out */
 
+static void note_given(struct peer *peer, uint32_t index, size_t size_bytes)
+{
+    const struct holding *holding = &peer->peers->holdings->at[index];
+    meter_note_value(&peer->meter, holding, size_bytes);
+    if (size_bytes > 0)
+        peer->editions[index] = holding->shown.edition;
+}
+
+/* What a frame has to bring it. */
+static struct view view_for(const struct peer *peer, uint32_t index)
+{
+    const struct holding *holding = &peer->peers->holdings->at[index];
+    if (peer->port.transport->mapped)
+        return (struct view){.form = VALUE_WHOLE};
+    struct view view = shown_view(&holding->shown, holding->chunk->count, peer->editions[index]);
+    return peer->exact && view.form != VALUE_SAME
+               ? (struct view){VALUE_WHOLE, holding->value, holding_bytes(holding)}
+               : view;
+}
+
 void peer_offer(struct peer *peer, uint32_t index, uint64_t version, struct point reach)
 {
     uint8_t flags = peer->flags[index];
@@ -11,8 +31,9 @@ void peer_offer(struct peer *peer, uint32_t index, uint64_t version, struct poin
     if (!due && !(flags & PEER_READY)) /* one that is queued goes as the version that it has now */
         return;
     const struct holding *holding = &peer->peers->holdings->at[index];
-    size_t size = peer->port.transport->offer(&peer->port, holding, peer->exact, reach);
-    meter_note_value(&peer->meter, holding, size);
+    if (peer->editions[index] != holding->shown.edition)
+        note_given(peer, index,
+                   peer->port.transport->offer(&peer->port, holding, peer->exact, reach));
     peer->flags[index] |= PEER_READY;
     bitset_add(&peer->ready, index);
     channel_wake(peer->port.channel);
@@ -57,18 +78,18 @@ bool peer_add_value(struct peer *peer, Pb__Values *values)
     if (peer->ready.count == 0 || values->n_chunks == MAX_FRAME_CHUNKS)
         return false;
     uint32_t index = bitset_lowest(&peer->ready);
-    const struct holding *holding = &peer->peers->holdings->at[index];
-    if (port->gather.size + port_payload_bytes(port, holding, peer->exact) >
-        peer->peers->pool->block_bytes)
+    struct view view = view_for(peer, index);
+    if (port->gather.size + view.size_bytes > peer->peers->pool->block_bytes)
         return false;
     bitset_pop(&peer->ready);
-    size_t size = port->transport->send(port, holding, peer->exact);
-    meter_note_value(&peer->meter, holding, size);
+    size_t size = port->transport->send(port, view);
+    note_given(peer, index, size);
     if (size > 0)
         begin_reading(peer, index);
     if (peer->flags[index] & PEER_LATE)
         values->late[values->n_late++] = index;
     peer->flags[index] &= ~(PEER_GRANTED | PEER_READY | PEER_LATE);
+    values->forms[values->n_chunks] = view.form;
     values->chunks[values->n_chunks++] = index;
     return true;
 }
@@ -89,6 +110,8 @@ bool peer_note_work(struct peer *peer, const Pb__Work *work)
     bool rises = !peer->peers->holdings->spec->async && work->step > peer->floor;
     meter_note_work(&peer->meter, work);
     peer->floor = rises ? work->step : peer->floor;
+    if (work->exact && !peer->exact)
+        memset(peer->editions, 0, peer->peers->holdings->count * sizeof *peer->editions);
     peer->exact |= work->exact;
     return rises;
 }
@@ -159,6 +182,7 @@ static void free_peer(struct peer *peer)
     row_stage_clear(&peer->stage);
     bitset_free(&peer->ready);
     free(peer->flags);
+    free(peer->editions);
 }
 
 bool peers_add(struct peers *peers, struct peer *peer, uint32_t id, const char *name,
@@ -166,8 +190,9 @@ bool peers_add(struct peers *peers, struct peer *peer, uint32_t id, const char *
 {
     *peer = (struct peer){.peers = peers, .id = id, .first_step = NEVER};
     peer->flags = calloc(peers->holdings->count + 1, 1);
-    if (!peer->flags || !bitset_init(&peer->ready, peers->holdings->count) || !make_room(peers) ||
-        !port_open(&peer->port, channel, peers->holdings, peers->pool)) {
+    peer->editions = calloc(peers->holdings->count + 1, sizeof *peer->editions);
+    if (!peer->flags || !peer->editions || !bitset_init(&peer->ready, peers->holdings->count) ||
+        !make_room(peers) || !port_open(&peer->port, channel, peers->holdings, peers->pool)) {
         free_peer(peer);
         return false;
     }

@@ -26,6 +26,7 @@ struct peer {
     bool exact;          /* it wants its values unrounded */
 
     uint8_t *flags;      /* by chunk */
+    uint64_t *editions;  /* by chunk: the one that it has been given, or 0 */
     struct bitset ready; /* the chunks that are PEER_READY */
     uint32_t reading[MAX_FRAME_CHUNKS];
     uint32_t reading_count;
@@ -87,7 +88,8 @@ void peer_offer(struct peer *peer, uint32_t index, uint64_t version, struct poin
 /* The last frame has gone, so the next one can be filled. */
 void peer_begin_frame(struct peer *peer);
 
-/* Adds the lowest queued value to the frame, and its number to the header, if there is room. */
+/* Adds the lowest queued value to the frame, and its number and form to the header, if there is
+ * room. */
 bool peer_add_value(struct peer *peer, Pb__Values *values);
 
 /* Adds the chunk's optimizer state to the frame. */

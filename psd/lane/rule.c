@@ -4,7 +4,7 @@
 static bool step_optimizer(const struct holdings *holdings, uint32_t index,
                            const struct closing *closing)
 {
-    const struct holding *holding = &holdings->at[index];
+    struct holding *holding = &holdings->at[index];
     struct update update = {
         .kind = holding->chunk->updater.kind,
         .tuning = closing->tuning,
@@ -13,14 +13,16 @@ static bool step_optimizer(const struct holdings *holdings, uint32_t index,
         .last = closing->last,
         .total_weight = closing->total_weight,
         .value = holding->value,
-        .narrowed = holding->wire == &wires[WIRE_BF16] ? holding->encoded : NULL,
+        .narrowed = holding->shown.wire == &wires[WIRE_BF16] ? holding->shown.whole : NULL,
         .count = holding->chunk->count,
     };
     if (closing->count == 1) /* the mean of one gradient is that gradient, to the bit */
         update.last.weight = update.total_weight = 1;
     for (unsigned i = 0; i < holding->chunk->updater.arrays; i++)
         update.state[i] = holding_array(holdings, index, 1 + i);
-    return holdings->kernels->apply(&update);
+    bool finite = holdings->kernels->apply(&update);
+    shown_step(&holding->shown, holding->value, holding->chunk->count);
+    return finite;
 }
 
 const struct rule *rule_of(const struct chunk *chunk)

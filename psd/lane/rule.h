@@ -16,8 +16,8 @@ struct closing {
 struct rule {
     bool takes_tuning;
 
-    /* Changes the value, and its encoded copy. Returns false if part of it would have overflowed,
-     * and so is as before. */
+    /* Changes the value, and what is shown of it. Returns false if part of it would have
+     * overflowed, and so is as before. */
     bool (*close)(const struct holdings *holdings, uint32_t index, const struct closing *closing);
 };
 

@@ -9,7 +9,11 @@ static struct gradient gradient_in_inbox(struct port *port, const struct holding
 {
     struct term term = {.data = (uint8_t *)port->inbox.block + offset,
                         .bf16 = holding->wire == &wires[WIRE_BF16]};
-    return (struct gradient){.term = term, .inbox = &port->inbox};
+    if (holding->wire != &wires[WIRE_INT8])
+        return (struct gradient){.term = term, .inbox = &port->inbox};
+    inbox_end_frame(&port->widened);
+    holding->wire->decode(port->widened.block, term.data, holding->chunk->count);
+    return (struct gradient){.term.data = port->widened.block, .inbox = &port->widened};
 }
 
 static size_t await_frame(struct port *port UNUSED, const struct holding *holding UNUSED,
@@ -18,11 +22,11 @@ static size_t await_frame(struct port *port UNUSED, const struct holding *holdin
     return 0;
 }
 
-static size_t lend_value(struct port *port, const struct holding *holding, bool exact)
+static size_t lend_value(struct port *port, struct view view)
 {
-    size_t size = port_payload_bytes(port, holding, exact);
-    gather_add(&port->gather, exact ? holding->value : holding->encoded, size);
-    return size;
+    if (view.size_bytes > 0)
+        gather_add(&port->gather, view.bytes, view.size_bytes);
+    return view.size_bytes;
 }
 
 static const struct transport payloads = {false, gradient_in_inbox, await_frame, lend_value};
@@ -62,15 +66,16 @@ static size_t write_value(struct port *port, const struct holding *holding, bool
     struct reach *shared = reach_of(values, port->holdings->live->layout.arena_bytes);
     raise_shared(&shared->horizon, reach.step);
     raise_shared(&shared->position, reach.position);
-    if (exact || holding->wire->exact)
-        port->holdings->kernels->publish(values + chunk->offset, holding->value, chunk->count);
+    const struct shown *shown = &holding->shown;
+    if (exact || shown->wire->exact)
+        port->holdings->kernels->publish(values + chunk->offset,
+                                         exact ? holding->value : shown->whole, chunk->count);
     else
-        holding->wire->decode(values + chunk->offset, holding->encoded, chunk->count);
+        shown->wire->decode(values + chunk->offset, shown->whole, chunk->count);
     return holding_bytes(holding);
 }
 
-static size_t only_name(struct port *port UNUSED, const struct holding *holding UNUSED,
-                        bool exact UNUSED)
+static size_t only_name(struct port *port UNUSED, struct view view UNUSED)
 {
     return 0;
 }
@@ -82,13 +87,19 @@ static const struct transport arenas = {true, gradient_in_arena, write_value, on
 bool port_open(struct port *port, struct channel *channel, const struct holdings *holdings,
                struct pool *pool)
 {
-    bool mapped = channel->shared && channel->shared_size == 2 * holdings->live->layout.arena_bytes;
+    bool widens = holdings->spec->wire == WIRE_INT8 && holdings->count > 0;
+    /* Only the worker can round to int8, since it keeps what was rounded away. */
+    bool mapped = channel->shared &&
+                  channel->shared_size == 2 * holdings->live->layout.arena_bytes &&
+                  !(widens && holdings->spec->deterministic);
     *port = (struct port){mapped ? &arenas : &payloads, holdings, .channel = channel};
     bool needs_block = !mapped || rounds(holdings->spec, &wires[holdings->spec->wire]);
-    return !needs_block || inbox_open(&port->inbox, pool);
+    return !needs_block ||
+           (inbox_open(&port->inbox, pool) && (!widens || inbox_open(&port->widened, pool)));
 }
 
 void port_close(struct port *port)
 {
     inbox_close(&port->inbox);
+    inbox_close(&port->widened);
 }

@@ -11,6 +11,7 @@ struct port {
     const struct holdings *holdings;
     struct channel *channel;
     struct inbox inbox;
+    struct inbox widened; /* an int8 gradient as floats */
     struct gather gather; /* the payload of the frame that is being sent */
 };
 
@@ -25,7 +26,7 @@ struct transport {
      * read from where it lies. `reach` is how far the job has come. */
     size_t (*offer)(struct port *port, const struct holding *holding, bool exact,
                     struct point reach);
-    size_t (*send)(struct port *port, const struct holding *holding, bool exact);
+    size_t (*send)(struct port *port, struct view view);
 };
 
 /* Chooses the transport. Returns false when out of memory. Closing leaves the channel alone. */
@@ -33,11 +34,8 @@ bool port_open(struct port *port, struct channel *channel, const struct holdings
                struct pool *pool);
 void port_close(struct port *port);
 
-/* What a gradient or a value takes of a frame's payload. */
-static inline size_t port_payload_bytes(const struct port *port, const struct holding *holding,
-                                        bool exact)
+/* What a gradient takes of a frame's payload. */
+static inline size_t port_payload_bytes(const struct port *port, const struct holding *holding)
 {
-    if (port->transport->mapped)
-        return 0;
-    return exact ? holding_bytes(holding) : holding->wire->size_bytes(holding->chunk->count);
+    return port->transport->mapped ? 0 : holding->wire->size_bytes(holding->chunk->count);
 }

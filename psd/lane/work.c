@@ -30,7 +30,7 @@ static int check_work(const struct work_stream *stream, const struct frame *fram
         struct updater updater = holding->chunk->updater;
         if (optimizer_arrays(updater.kind, work_tuning(work, i)) > updater.arrays)
             return error_set(error, "it sent a momentum for a chunk that has no buffer");
-        size += port_payload_bytes(&stream->peer->port, holding, false);
+        size += port_payload_bytes(&stream->peer->port, holding);
     }
     if (size != frame->payload_size || size > holdings->live->layout.frame_bytes)
         return error_set(error, "it sent %zu bytes for chunks of %zu", frame->payload_size, size);
@@ -65,7 +65,7 @@ static int take_pushes(struct work_stream *stream, const struct frame *frame, st
     for (uint32_t i = 0; i < work->n_pushes; i++, offset += size) {
         uint32_t index = work->pushes[i];
         const struct holding *holding = &slots->holdings->at[index];
-        size = port_payload_bytes(&peer->port, holding, false);
+        size = port_payload_bytes(&peer->port, holding);
         if (i < stream->taken)
             continue;
         if (check_push(stream, index, work->step, error) < 0)
@@ -123,16 +123,19 @@ int work_receive(struct work_stream *stream, const struct frame *frame, struct e
 bool work_send_values(struct work_stream *stream)
 {
     struct peer *peer = stream->peer;
-    uint32_t chunks[MAX_FRAME_CHUNKS], late[MAX_FRAME_CHUNKS];
+    uint32_t chunks[MAX_FRAME_CHUNKS], late[MAX_FRAME_CHUNKS], forms[MAX_FRAME_CHUNKS];
     uint64_t versions[MAX_FRAME_CHUNKS];
     Pb__Values values = PB__VALUES__INIT;
     values.chunks = chunks;
     values.versions = versions;
     values.late = late;
+    values.forms = forms;
     while (peer_add_value(peer, &values))
         versions[values.n_versions++] = stream->slots->at[chunks[values.n_chunks - 1]].version;
     if (values.n_chunks == 0)
         return false;
+    for (size_t i = 0; i < values.n_chunks; i++)
+        values.n_forms = forms[i] == VALUE_WHOLE ? values.n_forms : values.n_chunks;
     values.exact = peer->exact;
     values.horizon = stream->slots->reach.step;
     values.position = stream->slots->reach.position;

@@ -134,7 +134,7 @@ def test_a_variable_without_a_gradient_keeps_its_value_and_state(processes):
     assert in_threads(train, train) == [(-(1 + 1.5 + 1.75 + 1.875), -(1 + 1.5))] * 2
 
 
-@pytest.mark.parametrize("wire", ["fp32", "bf16"])
+@pytest.mark.parametrize("wire", ["fp32", "bf16", "int8"])
 def test_averaged_and_frozen_variables(processes, wire):
     servers = processes.shards(2).servers
     odd = np.float32(1 + 2**-20)  # not a bf16
@@ -239,10 +239,11 @@ def test_the_c_example_fits_its_line(processes):
         assert processes.run(BUILD / "libworker/fit", *servers).stdout == "y = 3.000 x -1.000\n"
 
 
-def test_deterministic_bf16_gives_the_same_bits_on_every_transport(processes):
+@pytest.mark.parametrize("wire", ["bf16", "int8"])
+def test_a_deterministic_rounded_job_has_the_same_bits_on_every_transport(processes, wire):
     def train(rank, servers, transport):
         dice = np.random.default_rng(rank)
-        options = {"wire": "bf16", "deterministic": True, "steps": 4, "workers": 2}
+        options = {"wire": wire, "deterministic": True, "steps": 4, "workers": 2}
         with join(servers, shapes, transport=transport, **options) as worker:
             for _ in worker.tokens():
                 for variable, shape in enumerate(shapes):

@@ -18,7 +18,7 @@ struct loop {
 /* The same bytes for the same key. With `finite` they are that as floats of any width. */
 void fill_bytes(void *to, size_t size, uint64_t key, bool finite);
 
-/* Whether that many floats travel as bf16 in a sum or a mean. */
+/* Whether that many floats travel rounded in a sum or a mean. */
 static inline bool is_narrowed(uint64_t count)
 {
     return focus->spec.wire && count * sizeof(float) >= focus->layout->frame_bytes / 16;

@@ -2,7 +2,7 @@
 # model of a hundred numbers has full chunks, remainders and shared frames.
 sim_lib = static_library(
   'sim',
-  files('clock.c', 'consoles.c', 'disk.c', 'faults.c', 'holders.c', 'inventories.c', 'lookups.c', 'model.c', 'operator.c', 'ranks.c', 'row_files.c', 'row_loop.c', 'scenario.c', 'servers.c', 'sheets.c', 'spills.c', 'states.c', 'strangers.c', 'tables.c', 'tracer.c', 'trainers.c', 'transfers.c', 'updates.c', 'wire.c'),
+  files('clock.c', 'consoles.c', 'disk.c', 'faults.c', 'holders.c', 'inventories.c', 'lookups.c', 'model.c', 'operator.c', 'ranks.c', 'roundings.c', 'row_files.c', 'row_loop.c', 'scenario.c', 'servers.c', 'sheets.c', 'spills.c', 'states.c', 'strangers.c', 'tables.c', 'tracer.c', 'trainers.c', 'transfers.c', 'updates.c', 'wire.c'),
   files('../../libworker/arena.c', '../../proto/layout.c'),
   # A fuzzer is to be guided by the cores alone.
   c_args: (fuzzing ? ['-fno-sanitize=fuzzer-no-link'] : []) + ['-DMIN_CHUNK_BYTES=128', '-DMIN_FRAME_BYTES=128', '-DLARGEST_PAGE_BYTES=sysconf(_SC_PAGESIZE)', '-include', 'unistd.h'],

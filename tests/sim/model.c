@@ -1,7 +1,6 @@
 /* The versions of each chunk: where a generation's first comes from, and who sees which. */
 #include "tests/sim/model.h"
 
-#include "proto/base/bf16.h"
 #include "psd/job/parts.h"
 #include "tests/sim/tables.h"
 
@@ -78,17 +77,10 @@ static bool same_bits(float a, float b)
     return memcmp(&(float[]){a}, &(float[]){b}, sizeof a) == 0; // NOLINT: the bits are meant
 }
 
-static float as_sent(float value, uint32_t chunk)
-{
-    bool narrow = focus->spec.wire && focus->layout->chunks[chunk].kind == VARIABLE_TRAINED;
-    return narrow ? bf16_to_float(bf16_from_float(value)) : value;
-}
-
 static bool holds(const struct version *version, uint32_t chunk, const float *values, bool exact)
 {
     for (uint32_t i = 0; i < focus->layout->chunks[chunk].count; i++) {
-        float value = version->arrays[0][i];
-        if (!same_bits(values[i], exact ? value : as_sent(value, chunk)))
+        if (!same_bits(values[i], exact ? version->arrays[0][i] : version->shown[i]))
             return false;
     }
     return true;
@@ -143,7 +135,7 @@ static const struct version *find_seed(uint64_t job, uint32_t chunk, const float
         uint32_t same = 0;
         for (uint32_t i = 0; i < count && version->epoch->start.job == job; i++)
             same |= (uint32_t)(same_bits(values[i], version->arrays[0][i]) ||
-                               same_bits(values[i], as_sent(version->arrays[0][i], chunk)))
+                               same_bits(values[i], version->shown[i]))
                     << i;
         if ((uint32_t)__builtin_popcount(same) == count) {
             bool coarse =
@@ -196,6 +188,7 @@ static void begin_history(const struct server *server, struct epoch *epoch, uint
         return;
     struct version *version = first_version(server, epoch, index);
     version->number = version->seen_until = epoch->start.step;
+    rounding_show(version, NULL, chunk);
     model_check_stored(server_job(server)->generation.live, index, version);
     epoch->origin = epoch->origin ? epoch->origin : version->origin;
     require(!version->origin || version->origin == epoch->origin,

@@ -8,6 +8,8 @@
 
 #include "tests/sim/sim.h"
 
+#define SERIAL_DIGITS 3 /* each an element; every chunk but an anchor has as many */
+
 /* One worker's step. */
 struct turn {
     struct epoch *epoch;
@@ -43,6 +45,7 @@ struct version {
     uint32_t gradient_count;
     const struct gradient *gradients;
     float arrays[MAX_TENSOR_ARRAYS][SIM_CHUNK_ELEMENTS];
+    float shown[SIM_CHUNK_ELEMENTS]; /* the value as workers get it */
 };
 
 static inline bool chunk_is_anchor(uint32_t chunk)
@@ -104,6 +107,16 @@ const struct version *model_snapshot(struct epoch *epoch, const struct tensors *
                                      uint32_t index);
 void model_check_stored(const struct tensors *tensors, uint32_t index,
                         const struct version *version);
+
+/* ---- roundings.c */
+
+/* Works out `shown`. `before` is NULL for a generation's first version. */
+void rounding_show(struct version *version, const struct version *before, uint32_t chunk);
+
+/* Changes a gradient that is to travel as int8, so that it arrives as it was only if the worker
+ * adds what it rounded away from `last`. This one is then the last. */
+void rounding_disguise(const struct client *client, const struct gradient *gradient,
+                       const struct gradient **last);
 
 /* ---- transfers.c */
 

@@ -3,6 +3,7 @@
  * differently, which must then fail for all its parties. */
 #include "libworker/core/client_state.h"
 #include "proto/base/bf16.h"
+#include "proto/int8.h"
 #include "psd/job/parts.h"
 #include "psd/lane/combine.h"
 #include "tests/sim/loops.h"
@@ -21,6 +22,7 @@
 struct line {
     struct order order;
     uint32_t sender;
+    uint32_t repeats; /* it sums the same buffer as so many lines before it */
 };
 
 struct script {
@@ -52,6 +54,7 @@ struct rank {
         size_t size;
         uint8_t *out, *expected;
     } open[MOST_CALLS];
+    uint8_t *last_in;
 };
 
 /* ---- Scripts */
@@ -81,7 +84,21 @@ static struct line choose_line(const struct script *script)
         order.count = (int64_t)below(one_of(3, 20, MOST_COUNT));
     order.tag = (int)below(2);
     uint32_t other = (uint32_t)order.root + 1 + (uint32_t)below(size - 1);
-    return (struct line){order, other < size ? other : other - size};
+    return (struct line){order, other < size ? other : other - size, 0};
+}
+
+/* As a training loop does with its gradients. */
+static void repeat_a_sum(struct script *script)
+{
+    struct line *first = &script->lines[1];
+    first->order.kind = one_of(CALL_ALL_REDUCE, CALL_ALL_REDUCE, CALL_REDUCE);
+    first->order.type = ELEMENT_F32;
+    first->order.reduction = (int)one_of(REDUCE_SUM, REDUCE_MEAN);
+    first->order.count = (int64_t)between(4, MOST_COUNT);
+    first->order.root = 0;
+    for (uint32_t i = 1; i < 5 && 1 + i < script->length; i++)
+        first[i] = (struct line){first->order, .repeats = i};
+    script->wrong_line = UINT32_MAX;
 }
 
 void ranks_launch(uint64_t delay_us)
@@ -112,6 +129,8 @@ void ranks_launch(uint64_t delay_us)
     const struct group *group = &script->groups[wrong->order.comm];
     script->culprit = wrong->order.kind == CALL_SEND ? wrong->sender : (uint32_t)below(group->size);
     script->wrong_line = group->size > 1 ? script->wrong_line : UINT32_MAX;
+    if (focus->spec.wire == WIRE_INT8 && one_in(2))
+        repeat_a_sum(script);
     for (uint32_t i = 0; i < script->size; i++)
         operator_hire((struct habits){.script = script, .rank = i},
                       delay_us + below(10 * (uint64_t)world.latency_us));
@@ -157,8 +176,34 @@ static int64_t pair_count(const struct script *script, uint32_t line, int from, 
 static void write_part(const struct script *script, uint32_t line, int from, int part, size_t size,
                        uint8_t *to)
 {
+    line -= script->lines[line].repeats;
     uint64_t key = world.seed << 24 | script->id << 20 | line << 8 | (uint32_t)(from << 4 | part);
     fill_bytes(to, size, key, script->lines[line].order.type < ELEMENT_U8);
+}
+
+/* A buffer's errors are kept from its second sum on, by each rank and for the outcome. */
+static void reduce_int8(const struct script *script, uint32_t line, int part, float *to)
+{
+    const struct order *order = &script->lines[line].order;
+    const struct group *group = &script->groups[order->comm];
+    size_t count = (size_t)order->count;
+    float residuals[SIM_RANKS + 1][MOST_COUNT] = {0}, given[MOST_COUNT];
+    uint8_t bytes[PART_BYTES];
+    for (uint32_t turn = 0; turn <= script->lines[line].repeats; turn++) {
+        memset(to, 0, count * sizeof *to);
+        for (int rank = 0; rank < (int)script->size; rank++) {
+            if (place_in(group, rank) < 0)
+                continue;
+            write_part(script, line, place_in(group, rank), part, count * sizeof *given,
+                       (uint8_t *)given);
+            int8_encode(bytes, given, turn ? residuals[rank] : NULL, count);
+            int8_add(to, bytes, order->reduction == REDUCE_MEAN ? 1 / (float)group->size : 1,
+                     count);
+        }
+        int8_encode(bytes, to, turn ? residuals[SIM_RANKS] : NULL, count);
+    }
+    int8_decode(to, bytes, count);
+    sim_cases[CASE_REPEATED] += script->lines[line].repeats > 1;
 }
 
 static void reduce(const struct script *script, uint32_t line, int part, uint8_t *to)
@@ -170,6 +215,8 @@ static void reduce(const struct script *script, uint32_t line, int part, uint8_t
     size_t count = (size_t)order->count, size = count * element_bytes(order->type), n = 0;
     bool narrow = order->type == ELEMENT_F32 && order->reduction <= REDUCE_MEAN &&
                   is_narrowed(count) && group->size > 1;
+    if (narrow && focus->spec.wire == WIRE_INT8)
+        return reduce_int8(script, line, part, (float *)to);
     uint8_t *spare = given[SIM_RANKS];
     for (int rank = 0; rank < (int)script->size; rank++) {
         if (place_in(group, rank) < 0)
@@ -251,9 +298,12 @@ static int begin_line(struct rank *rank, uint32_t line, int place, struct error 
     /* lw_ functions copy what a rank gives to itself, which the core leaves to them. */
     if (pairs || size == 1)
         memcpy(own_out, in + own, (size_t)in_counts[place] * width);
+    bool repeated = line + 1 < script->length && script->lines[line + 1].repeats;
     if (order.kind == CALL_BROADCAST ? place == order.root
-                                     : order.kind == CALL_ALL_REDUCE && one_in(2))
+                                     : order.kind == CALL_ALL_REDUCE && one_in(2) && !repeated &&
+                                           !script->lines[line].repeats)
         in = memcpy(out, in, (size_t)order.count * width);
+    in = rank->last_in = script->lines[line].repeats ? rank->last_in : in;
     if (order.kind == CALL_SEND && place == order.root) {
         order.kind = CALL_RECEIVE;
         order.root = (int)script->lines[line].sender;

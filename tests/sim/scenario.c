@@ -1,5 +1,6 @@
 /* The cluster of a seed, and its jobs. */
 #include "tests/sim/loops.h"
+#include "tests/sim/model.h"
 #include "tests/sim/tables.h"
 
 /* ---- The job */
@@ -50,7 +51,10 @@ static void choose_job(bool small)
     spec->optimizers = sim_alloc(spec->n_optimizers * sizeof(Pb__Optimizer *));
     for (uint32_t i = 0; i < spec->n_optimizers; i++)
         spec->optimizers[i] = choose_optimizer();
-    spec->wire = one_in(3);
+    spec->wire = !one_in(3) ? WIRE_FP32 : world.seed / 2 % 2 ? WIRE_BF16 : WIRE_INT8;
+    for (uint32_t i = 0; spec->wire == WIRE_INT8 && i < spec->n_variables; i++)
+        *spec->variables[i]->shape +=
+            *spec->variables[i]->shape % SIM_CHUNK_ELEMENTS == SERIAL_DIGITS;
     spec->async = one_in(3);
     if (spec->async)
         spec->max_staleness = one_of(0, 1, 2, 4);
@@ -175,14 +179,14 @@ static void begin_job(bool small)
         operator_hire(habits, start_us + below(10 * (uint64_t)world.latency_us));
     }
     const Pb__Job *spec = &focus->spec;
-    trace("job %s: %u workers, %u chunks, %s%s%s, aggregate %u, staleness %u, %" PRIu64
+    trace("job %s: %u workers, %u chunks, %s%s, %s, aggregate %u, staleness %u, %" PRIu64
           " steps, %" PRIu64 " samples",
           focus->name, focus->crew, focus->layout->chunk_count,
           focus_has_ranks()    ? "ranks"
           : spec_is_held(spec) ? "held"
           : spec->async        ? "async"
                                : "sync",
-          spec->deterministic ? ", deterministic" : "", spec->wire ? ", bf16" : "", spec->aggregate,
+          spec->deterministic ? ", deterministic" : "", wires[spec->wire].name, spec->aggregate,
           spec->max_staleness, spec->steps, spec->total_samples);
 }
 

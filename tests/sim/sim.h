@@ -110,6 +110,7 @@ extern unsigned sim_verbosity;
  * phrase is counted from the logs. */
 #define CASE_LIST(X)                                                                               \
     X(UPDATE, "updates of a chunk", NULL)                                                          \
+    X(FEEDBACK, "int8 gradients that need the last one's error", NULL)                             \
     X(FAULT, "faults", NULL)                                                                       \
     X(HALF_PUSH, "steps that counted on only some chunks", NULL)                                   \
     X(RELAY, "evictions relayed between shards", "another shard lost it")                          \
@@ -148,6 +149,7 @@ extern unsigned sim_verbosity;
 /* Those of the seeds with collectives. */
 #define CALL_CASE_LIST(X)                                                                          \
     X(CALL, "calls of fixed ranks", NULL)                                                          \
+    X(REPEATED, "int8 sums that need the errors of earlier ones", NULL)                            \
     X(SUBGROUP, "calls of subgroups", NULL)                                                        \
     X(DISCORD, "ranks told of a mismatch", NULL)                                                   \
     X(DEADLOCK, "ranks told of a deadlock", NULL)                                                  \

@@ -1,5 +1,7 @@
 /* The plain model of a job whose workers hold its variables: a tree of states, each made from its
  * parent by one step. Bytes name their state, so a mix of two shows wherever it turns up. */
+#include <math.h>
+
 #include "libworker/core/uploader.h"
 #include "proto/base/bf16.h"
 #include "tests/sim/loops.h"
@@ -174,6 +176,15 @@ static float mean_without(const struct round *round, uint64_t absent, size_t i, 
     return narrow ? bf16_to_float(bf16_from_float(mean)) : mean;
 }
 
+/* With int8, each of two roundings may add 1/64 of the largest number, and half a unit. */
+static bool is_mean_without(const struct round *round, uint64_t absent, const float *mean, size_t i,
+                            bool narrow)
+{
+    if (narrow && focus->spec.wire == WIRE_INT8)
+        return fabsf(mean[i] - mean_without(round, absent, i, false)) < 5.2F;
+    return mean[i] == mean_without(round, absent, i, narrow);
+}
+
 /* A worker that goes may be in some pieces and not in others. One that stays is in all. */
 void round_check_mean(const struct round *round, uint32_t own, const float *mean, size_t count)
 {
@@ -186,7 +197,7 @@ void round_check_mean(const struct round *round, uint32_t own, const float *mean
     for (size_t i = 0; i < count; i++) {
         uint64_t tried = 0;
         for (; tried < sets &&
-               (absent >> own & 1 || mean[i] != mean_without(round, absent, i, narrow));
+               (absent >> own & 1 || !is_mean_without(round, absent, mean, i, narrow));
              tried++)
             absent = (absent + 1) % sets;
         require(tried < sets, "element %zu of step %" PRIu64 " is no mean of its gradients", i,

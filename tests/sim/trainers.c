@@ -45,7 +45,7 @@ struct trainer {
     bool held[SIM_VARIABLES]; /* the buffers are the loop's */
     float *seen;              /* and the values were these */
     const struct version *bases[SIM_CHUNKS];
-    const struct gradient *pending[SIM_CHUNKS];
+    const struct gradient *pending[SIM_CHUNKS], *rounded[SIM_CHUNKS];
 };
 
 struct process *trainer_process(struct trainer *trainer)
@@ -241,8 +241,10 @@ static void write_gradient(struct trainer *trainer, uint32_t variable)
         const struct gradient *gradient =
             model_push(trainer->turn, i, model_follows(i) ? trainer->bases[i] : NULL,
                        trainer->arenas.gradients + focus->layout->chunks[i].offset);
-        if (gradient)
-            trainer->pending[i] = gradient;
+        if (!gradient)
+            continue;
+        trainer->pending[i] = gradient;
+        rounding_disguise(trainer->client, gradient, &trainer->rounded[i]);
     }
     if (!trainer->turn->broken)
         model_use(trainer->turn);

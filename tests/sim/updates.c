@@ -6,24 +6,26 @@
 #include "psd/optimizer/optimizer.h"
 #include "tests/sim/model.h"
 
-#define SERIAL_DIGITS 3    /* each an element; every chunk but an anchor has as many */
+#define BASE 253           /* of a serial's digits */
 #define UNFOLLOWED (-1.0F) /* the gradient of an anchor that the model does not follow */
 
 /* The linker sends the lanes' calls of kernels_best() to the second. */
 const struct kernels *__real_kernels_best(void); // NOLINT(bugprone-reserved-identifier)
 const struct kernels *__wrap_kernels_best(void); // NOLINT(bugprone-reserved-identifier)
 
+static const uint32_t places[SERIAL_DIGITS] = {1, BASE, BASE *BASE};
 static const struct kernels *real;
 static struct gradient **gradients;
 static uint32_t gradient_count, gradient_room;
 
-/* Whole numbers that bf16 holds, and whose weighted sums float holds, so no barrier rounds them. */
+/* Whole numbers that bf16 holds, and whose weighted sums float holds, so no barrier rounds them.
+ * The one after the digits gives int8 a scale of 1. */
 static float element(uint32_t serial, uint32_t i, size_t count)
 {
     if (count == 1) /* an anchor, which is never narrowed */
         return (float)serial + 1;
-    uint32_t byte = i < SERIAL_DIGITS ? serial >> 8 * i : (serial + i) * 0x9E3779B1 >> 24;
-    return (float)(byte & 255) - 128;
+    uint32_t digit = i < SERIAL_DIGITS ? serial / places[i] : (serial + i) * 0x9E3779B1 >> 24;
+    return i == SERIAL_DIGITS ? 127 : (float)(digit % BASE) - 126;
 }
 
 void updates_start(void)
@@ -113,8 +115,8 @@ static struct gradient *decode(struct term term, size_t count)
 {
     uint32_t serial = count == 1 ? (uint32_t)term_at(term, 0) - 1 : 0;
     for (uint32_t i = 0; count > 1 && i < SERIAL_DIGITS; i++)
-        serial |= (fabsf(term_at(term, i)) <= 128 ? (uint32_t)(term_at(term, i) + 128) : 255)
-                  << 8 * i;
+        serial +=
+            (fabsf(term_at(term, i)) <= 126 ? (uint32_t)(term_at(term, i) + 126) : 0) * places[i];
     bool whole =
         serial < gradient_count && gradients[serial]->finite &&
         gradients[serial]->turn->epoch->job->layout->chunks[gradients[serial]->chunk].count ==
@@ -238,6 +240,7 @@ static const struct version *advance(struct epoch *epoch, uint32_t chunk, struct
         part->turn->anchors_counted += carries_rows(epoch, chunk);
     }
     compute(version, &focus->layout->chunks[chunk]);
+    rounding_show(version, old, chunk);
     if (sim_verbosity > 1)
         trace("chunk %u gets %u gradients of step %" PRIu64, chunk, count, step);
     sim_cases[CASE_UPDATE]++;

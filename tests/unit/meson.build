@@ -14,6 +14,7 @@ unit_tests = {
   'flags': [base_dep],
   'fork': [libworker_dep, base_dep],
   'half': [base_dep, math_dep],
+  'int8': [proto_dep],
   'layout': [proto_dep],
   'libworker': [libworker_dep, base_dep],
   'net': [net_dep],

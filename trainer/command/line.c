@@ -62,7 +62,7 @@ static const struct flag flags[] = {
      "length has 10, and then 100 timed)",
      .integer = &parsed.untimed_steps, .max = 1e12},
     {"wire", NULL, "what crosses the network (default fp32)", .choice = &parsed.wire,
-     .choices = precision_names},
+     .choices = wire_names},
     {"transport", NULL, "auto shares memory with a shard on this host (default auto)",
      .choice = &parsed.transport, .choices = transport_names},
     {"restart", NULL, "discard the unfinished job that the shards hold", .boolean = &parsed.restart,

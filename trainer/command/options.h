@@ -53,7 +53,8 @@ struct shard_plan {
 };
 
 /* Each by its enum, then NULL. */
-extern const char *const optimizer_names[], *const mode_names[], *const precision_names[];
+extern const char *const optimizer_names[], *const mode_names[], *const precision_names[],
+                                                                     *const wire_names[];
 
 /* Whatever was not given is 0, NULL or UNSET. */
 struct options {
@@ -64,7 +65,7 @@ struct options {
 
     int64_t gpus, cpus, threads;
     int gpu_ids[UPDATE_MAX_DEVICES]; /* the first `gpus` count, however they were given */
-    int precision;                   /* as `wire`, or UNSET */
+    int precision;                   /* LW_FP32, LW_BF16 or UNSET */
     int update;                      /* enum update_kind, or UNSET */
     int parameter_device;            /* or UNSET */
 

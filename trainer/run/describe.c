@@ -112,7 +112,7 @@ static void print_update(const struct run *run)
     else if (options->servers)
         snprintf(where, sizeof where, "%d shard%s (%d over TCP, %d by shared memory), %s",
                  stats.shards, plural((uint64_t)stats.shards), stats.shards - stats.shared_shards,
-                 stats.shared_shards, precision_names[options->wire]);
+                 stats.shared_shards, wire_names[options->wire]);
     report_heading("Variable update", "%s, %s", update_names[run->devices.update], where);
     int world = run->token.world > 0 ? run->token.world : 1;
     report_heading("Sync", "%s, %d worker%s", options->mode == LW_SYNC ? "True" : "False", world,
@@ -172,9 +172,9 @@ static json_t *training_settings(const struct run *run)
     const struct recipe *recipe = &run->task.recipe;
     return json_pack(
         "{ss ss ss si ss sf so sf sf sf ss sI sI sb sb}", "mode", mode_names[options->mode],
-        "variable_update", update_names[run->devices.update], "wire",
-        precision_names[options->wire], "shards", update_stats(run->teams[0].update).shards,
-        "optimizer", optimizer_names[recipe->choice], "lr", peak_rate(run), "lr_schedule",
+        "variable_update", update_names[run->devices.update], "wire", wire_names[options->wire],
+        "shards", update_stats(run->teams[0].update).shards, "optimizer",
+        optimizer_names[recipe->choice], "lr", peak_rate(run), "lr_schedule",
         report_text(recipe->schedule_name), "momentum", recipe->optimizer.momentum, "weight_decay",
         recipe->optimizer.weight_decay, "label_smoothing", options->label_smoothing, "augment",
         augment_names[recipe->augment.kind], "untimed_steps", (json_int_t)recipe->untimed_steps,
@@ -202,7 +202,7 @@ void run_conclude(struct run *run, const struct time_spent *spent)
         .evaluates_only = run->options->evaluate_only,
         .embedded = !run->options->servers,
         .over_tcp = stats.shared_shards < stats.shards && run->options->servers,
-        .bf16_wire = run->options->wire == LW_BF16,
+        .bf16_wire = run->options->wire != LW_FP32,
         .async = run->options->mode == LW_ASYNC,
         .all_reduces = run->devices.update == UPDATE_DISTRIBUTED_ALL_REDUCE,
         .job_flag = options_job_flag(run->options),
