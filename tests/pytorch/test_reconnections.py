@@ -75,12 +75,12 @@ def test_the_shards_get_a_round_that_an_eviction_interrupted(processes, before, 
     assert climber.optimizer.stats.joins == 2
 
 
-@pytest.mark.parametrize("wire", ["fp32", "bf16"])
+@pytest.mark.parametrize("wire", ["fp32", "bf16", "int8"])
 @pytest.mark.parametrize("lost", ["up", "down"], ids=["half-arrives", "no-reply"])
 @pytest.mark.parametrize("outer", [None, DILOCO], ids=["local-sgd", "diloco"])
 def test_a_push_that_is_cut_off_counts_once(processes, outer, lost, wire):
     shards = processes.shards(2)
-    least = SHARD_BYTES // (2 if wire == "bf16" else 1)
+    least = SHARD_BYTES // {"fp32": 1, "bf16": 2, "int8": 4}[wire]
     with Relay(shards.addresses[0]) as first, Relay(shards.addresses[1]) as second:
         servers = [first.address, second.address]
         climber = Climber(servers, outer=outer and libworker.SGD(**outer), wire=wire)
@@ -105,7 +105,10 @@ def test_a_push_that_is_cut_off_counts_once(processes, outer, lost, wire):
         return value.item()
 
     late = after(50, 100) if lost == "up" else after(50, 50, 50)
-    assert heights == pytest.approx(sorted({late, after(50, 50, 50)}), rel=2**-8 * (wire == "bf16"))
+    rounding = {"fp32": 0, "bf16": 2**-8, "int8": 2**-7}[wire]
+    ends = sorted([late, after(50, 50, 50)])
+    assert len(heights) <= 2
+    assert [heights[0], heights[-1]] == pytest.approx(ends, rel=rounding)
 
 
 def two_near_their_second_exchange(servers, relay, steps):

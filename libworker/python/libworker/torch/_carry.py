@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import torch
 
+from libworker._handle import logger
 from libworker._optimizers import SGD, Optimizer
 from libworker._worker import Token
 from libworker.torch._variables import Variable
@@ -16,11 +17,19 @@ from libworker.torch._variables import Variable
 _BLOCK = 4096  # numbers; every chunk is a multiple of it, counted from its variable's start
 
 
+def _largest(numbers: torch.Tensor) -> torch.Tensor:
+    """Of each block."""
+    padded = torch.nn.functional.pad(numbers.flatten(), (0, -numbers.numel() % _BLOCK))
+    return padded.view(-1, _BLOCK).amax(1)
+
+
+def _spread(by_block: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return by_block.repeat_interleave(_BLOCK)[: like.numel()].view(like.shape)
+
+
 def _by_block(flags: torch.Tensor) -> torch.Tensor:
     """True throughout each block in which any flag is."""
-    count = flags.numel()
-    blocks = torch.nn.functional.pad(flags.flatten(), (0, -count % _BLOCK)).view(-1, _BLOCK)
-    return blocks.any(1).repeat_interleave(_BLOCK)[:count].view(flags.shape)
+    return _spread(_largest(flags), flags)
 
 
 def mean_rate(outer: Optimizer) -> float | None:
@@ -29,17 +38,53 @@ def mean_rate(outer: Optimizer) -> float | None:
     return outer.lr if is_plain and outer.lr > 0 else None
 
 
+def warn_of_last_round() -> None:
+    logger.warning(
+        "the job ended while this worker's last round was on its way; "
+        "this model has that round, and the values on the shards lack it"
+    )
+
+
+class Rounding:
+    """Tells a move of trained values from the rounding of those that came before exact ones."""
+
+    def __init__(self, wire: str, *, is_async: bool) -> None:
+        self._wire = "bf16" if wire == "int8" and is_async else wire
+        self._strides: dict[Variable, torch.Tensor] = {}  # the last move, by block
+
+    def note(self, variable: Variable, start: torch.Tensor) -> None:
+        if self._wire == "int8":
+            self._strides[variable] = _largest((start - variable.value).abs_())
+
+    def move(self, variable: Variable, start: torch.Tensor) -> torch.Tensor:
+        if self._wire == "bf16":
+            return start - variable.value.bfloat16().float()
+        move = start - variable.value
+        if (stride := self._strides.get(variable)) is None:
+            return move
+        # int8 lags by half a 127th of the last move at most.
+        return move * _spread(_largest(move.abs()) > stride / 127, move)
+
+
 class Round:
     """Made before its pushes, while the library still holds the values that it began with."""
 
     def __init__(
-        self, token: Token, samples: int, variables: Iterable[Variable], *, narrow: bool
+        self, token: Token, samples: int, variables: Iterable[Variable], rounding: Rounding
     ) -> None:
-        """`narrow` says that trained values travel as bfloat16."""
         self.token, self.samples = token, samples
         self.sent = False  # whether any push can have counted
-        self._narrow = narrow
+        self._rounding = rounding
         self._starts = {variable: variable.value.clone() for variable in variables}
+
+    def note_moves(self) -> None:
+        """Last of all, once the new values have come."""
+        for variable, start in self._starts.items():
+            if variable.kind == "trained":
+                self._rounding.note(variable, start)
+
+    def moved(self, variable: Variable) -> torch.Tensor:
+        return _by_block(self._move(variable) != 0)
 
     def unsent(self, variable: Variable, *, unless_moved: bool) -> torch.Tensor:
         """Where the job lacks this worker's change. The model must still hold that."""
@@ -68,7 +113,7 @@ class Round:
 
     def _move(self, variable: Variable) -> torch.Tensor:
         """How far the job's value has come, in the direction of a gradient."""
-        value = variable.value
-        if self._narrow and variable.kind == "trained":  # the final values come exact
-            value = value.bfloat16().float()
-        return self._starts[variable] - value
+        start = self._starts[variable]
+        if variable.kind == "trained":
+            return self._rounding.move(variable, start)
+        return start - variable.value

@@ -9,7 +9,7 @@ import torch
 from libworker._errors import LostError
 from libworker._handle import logger
 from libworker._optimizers import SGD, Optimizer
-from libworker.torch._carry import Round, mean_rate
+from libworker.torch._carry import Round, Rounding, mean_rate, warn_of_last_round
 from libworker.torch._member import Slice
 from libworker.torch._settings import arguments_of
 from libworker.torch._sharing import Sharing
@@ -32,7 +32,8 @@ class Local(Sharing):
         self._round: Round | None = None  # during an exchange
         self._owed: tuple[int, int] | None = None  # the step and samples of a round in the model
         self._outer = outer or SGD(lr=1)
-        self._is_narrow = options.get("wire") == "bf16"
+        is_async = options.get("mode") == "async"
+        self._rounding = Rounding(options.get("wire", "fp32"), is_async=is_async)
         super().__init__(
             wrapper, model, optimizer, samples, every, {**options, "optimizer": self._outer}
         )
@@ -91,7 +92,7 @@ class Local(Sharing):
             self._sits_out = True
         self._owed = None
         if not self._sits_out:
-            self._round = Round(self._token, samples, self._changing, narrow=self._is_narrow)
+            self._round = Round(self._token, samples, self._changing, self._rounding)
             self._round.sent = self._is_connected()
             self._worker.set_samples(samples)
             for parameter in self._trained:
@@ -136,6 +137,8 @@ class Local(Sharing):
             self._carry(last)
         else:
             super()._load_values()
+        if last:
+            last.note_moves()
 
     def _await_values(self) -> None:
         """A token may come before the values, and a loss between the two."""
@@ -169,10 +172,7 @@ class Local(Sharing):
             unsent = last.unsent(buffer, unless_moved=self._done or steps > 1)
             buffer.load(torch.where(unsent, buffer.tensor.detach().cpu(), buffer.value))
         if owes and self._done:
-            logger.warning(
-                "the job ended while this worker's last round was on its way; "
-                "this model has that round, and the values on the shards lack it"
-            )
+            warn_of_last_round()
         elif owes:
             self._owed = (last.token.step, last.samples)
 

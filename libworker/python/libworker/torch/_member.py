@@ -292,9 +292,12 @@ class Member:
             self._take_values()
             self._needs_values = False
 
+    def _await_token(self) -> tuple[Token, bool]:
+        return self._worker._next()
+
     def _next_token(self) -> None:
         try:
-            self._last_token, self._done = self._worker._next()
+            self._last_token, self._done = self._await_token()
         except BrokenError:
             self.close()
             raise

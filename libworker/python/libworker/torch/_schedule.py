@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from libworker._checks import Array
 from libworker._errors import RefusedError
 from libworker._handle import logger
 from libworker._worker import Worker
@@ -101,6 +102,7 @@ class Schedule:
         self._order = 0
         self._first_step: int | None = None
         self._order_is_checked = False
+        self._kept: Array | None = None
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
@@ -140,6 +142,13 @@ class Schedule:
                 "shuffle or length of the data set. Match that job, or name another with job="
             )
 
+    def keep_record(self) -> None:
+        """For looks that come after the worker has ended its step."""
+        self._kept = self._worker.pull(self._number)
+
+    def forget_record(self) -> None:
+        self._kept = None
+
     def push(self) -> None:
         record = np.zeros(1, self._record)
         record["format"], record["count"] = _FORMAT, len(self._tracks)
@@ -176,7 +185,8 @@ class Schedule:
 
     def _pull(self) -> Any:
         """The job's record, or None if it is not whole."""
-        words = self._worker.pull(self._number).round().astype("<u2")
+        numbers = self._worker.pull(self._number) if self._kept is None else self._kept
+        words = numbers.round().astype("<u2")
         record = words.view(self._record)[0]
         whole = record["checksum"] == zlib.crc32(words.tobytes()[4:])
         return record if whole and record["format"] == _FORMAT else None

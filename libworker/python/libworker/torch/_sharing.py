@@ -1,6 +1,7 @@
 """A member whose model is a copy of variables that the shards keep."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -112,8 +113,14 @@ class Sharing(Member):
 
     def _end_step(self) -> None:
         """Once the gradients are pushed."""
+        self._push_the_rest(self._buffers)
+        self._tokens_used += 1
+        self._sits_out = False
+        self._turn()
+
+    def _push_the_rest(self, buffers: Sequence[Buffer]) -> None:
         # With backup workers, to abstain is to make the step wait for the slowest.
-        for buffer in self._buffers:
+        for buffer in buffers:
             current = buffer.value if buffer.is_mask else buffer.current()
             is_noted = self._job_is_new() and self._opening.has_values
             if is_noted and not not_finite({buffer.name: current}):
@@ -123,9 +130,6 @@ class Sharing(Member):
         if self._token.rank == 0 or (self._has_backups and not self._schedule.looks_left):
             self._schedule.push()
         self._line.wait()
-        self._tokens_used += 1
-        self._sits_out = False
-        self._turn()
 
     def _next_token(self) -> None:
         before = self._token

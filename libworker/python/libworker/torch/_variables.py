@@ -88,11 +88,13 @@ class Variable:
     def load(self, instead: torch.Tensor | None = None) -> None:
         """Waits for this step's value, and gives the model that or `instead`."""
         self._worker.wait(self.number)
+        self.assign(self.value if instead is None else instead)
+
+    def assign(self, value: torch.Tensor) -> None:
         _lazy.restore(self.tensor)
         self.awaited = False
         target = self.tensor.detach()
         self._check_shape(target)
-        value = self.value if instead is None else instead
         if not target.is_floating_point():
             value = value.round()
         if target.is_cuda:

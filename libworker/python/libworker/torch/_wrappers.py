@@ -16,6 +16,7 @@ from libworker.torch._local import Local
 from libworker.torch._member import Member
 from libworker.torch._on_shards import OnShards
 from libworker.torch._on_workers import OnWorkers
+from libworker.torch._streaming import Streaming
 from libworker.torch._table import find_tables
 from libworker.torch._with_tables import TableRates, WithTables
 
@@ -232,6 +233,9 @@ class LocalOptimizer(Wrapper):
     `outer`. The default averages the workers' values; DiLoCo is SGD(0.7, 0.9, nesterov=True).
     What a reconnection keeps from the shards stays in the model, and goes with the next exchange.
 
+    With `fragments`, the model is exchanged in so many parts, one after another, and each travels
+    behind the `every / fragments` steps until the next leaves. That is streaming DiLoCo.
+
     `samples` is this worker's batch for one step(). Other options are those of libworker.Worker,
     for which a step is an exchange.
     """
@@ -244,6 +248,7 @@ class LocalOptimizer(Wrapper):
         *,
         every: int,
         outer: Optimizer | None = None,
+        fragments: int | None = None,
         samples: int | None = None,
         **options: Any,
     ) -> None:
@@ -255,12 +260,10 @@ class LocalOptimizer(Wrapper):
             )
         if operator.index(every) < 1:
             raise ArgumentError(f"every must be 1 or more, not {every}")
-        self._member = Local(
-            self,
-            model,
-            optimizer,
-            samples,
-            {**options, "servers": servers},
-            every=every,
-            outer=outer,
-        )
+        common = (self, model, optimizer, samples, {**options, "servers": servers})
+        if fragments is None:
+            self._member = Local(*common, every=every, outer=outer)
+        elif operator.index(fragments) < 1 or every % fragments:
+            raise ArgumentError(f"fragments must divide every={every}, and {fragments} does not")
+        else:
+            self._member = Streaming(*common, every=every, fragments=fragments, outer=outer)
