@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import all_reduce, encryption, exchange, limits, pytorch, sizing, tables, tracing
+from bench import all_reduce, encryption, exchange, limits, pytorch, sizing, tables, thin, tracing
 from bench.session import Session
 from harness import ROOT, Network, NoNamespacesError
 
@@ -31,6 +31,10 @@ CASES = {
         pytorch.ddp,
         pytorch.ddp_loopback,
         pytorch.local_sgd,
+        thin.int8_race,
+        thin.int8_accuracy,
+        thin.int8_language,
+        thin.streaming,
         tables.tables_tcp,
         tables.tables_shared,
         tables.tables_link,
@@ -54,6 +58,7 @@ CONTENDERS = [
     "psd",
     "psd-tcp",
     "psd-bf16",
+    "psd-int8",
     "psd-shared",
     "floor-tcp",
     "floor-shared",
@@ -65,6 +70,7 @@ CONTENDERS = [
     "ddp-psd",
     "psd-overlap",
     *tables.CONTENDERS,
+    *thin.RACERS,
 ]
 
 

@@ -13,6 +13,7 @@ _VARIABLES = {
     "gloo": {},
     "psd": {},
     "psd-bf16": {"PSD_WIRE": "bf16"},
+    "psd-int8": {"PSD_WIRE": "int8"},
 }
 
 
@@ -82,8 +83,12 @@ def all_reduce(session: Session) -> None:
 def all_reduce_2_hosts(session: Session) -> None:
     """The same between two hosts at 1 Gbit/s."""
     hosts = session.network.pair(mbit=1000)
-    figures = _race(session, ["gloo", "psd", "psd-bf16"], hosts, [], LARGE_BYTES, 5)
-    print_targets(speedup(figures, "psd", "gloo", 1) + speedup(figures, "psd-bf16", "gloo", 1.9))
+    figures = _race(session, ["gloo", "psd", "psd-bf16", "psd-int8"], hosts, [], LARGE_BYTES, 5)
+    print_targets(
+        speedup(figures, "psd", "gloo", 1)
+        + speedup(figures, "psd-bf16", "gloo", 1.9)
+        + speedup(figures, "psd-int8", "gloo", 3.5)
+    )
     print_targets(speedup(_race(session, ["gloo", "psd"], hosts, [], 4, 3000), "psd", "gloo", 1))
 
 

@@ -1,6 +1,7 @@
 """One rank that times torch.distributed's all_reduce on a back end, and checks the sums."""
 
 import argparse
+import os
 import time
 
 import torch
@@ -31,7 +32,8 @@ def main() -> None:
         ends_ns.append(time.monotonic_ns())
     dist.barrier()
     dist.destroy_process_group()
-    if not torch.equal(data, first * float(size) ** sums):
+    rounding = 61 / 127 * sums if os.environ.get("PSD_WIRE") == "int8" else 0
+    if not torch.allclose(data / float(size) ** sums, first, rtol=0, atol=rounding):
         raise SystemExit("the sums are wrong")
     workload.report(ends_ns)
 

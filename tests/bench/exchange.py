@@ -68,7 +68,7 @@ def _loopback_figures(session: Session, job: Job) -> Figures:
     return session.take_turns(runs)
 
 
-def _on_gigabit(session: Session, job: Job, bf16: bool) -> Figures:
+def _on_gigabit(session: Session, job: Job, *wires: str) -> Figures:
     """In both layouts a link carries one model's bytes each way. "iperf3" is their time."""
     near, far = job.workers[:2]
     assert near and far
@@ -77,8 +77,11 @@ def _on_gigabit(session: Session, job: Job, bf16: bool) -> Figures:
         "psd": lambda: contenders.psd_shared(job).median_ms,
         "gloo": lambda: contenders.gloo(job).median_ms,
     }
-    if bf16:
-        runs["psd-bf16"] = lambda: contenders.psd_shared(job, "--wire", "bf16").median_ms
+
+    def narrow_ms(wire: str) -> float:
+        return contenders.psd_shared(job, "--wire", wire).median_ms
+
+    runs |= {f"psd-{wire}": functools.partial(narrow_ms, wire) for wire in wires}
     figures = session.take_turns(session.chosen(runs))
     print_figures("resnet50: ms a step (iperf3: for its bytes, one way)", figures)
     return figures
@@ -87,11 +90,13 @@ def _on_gigabit(session: Session, job: Job, bf16: bool) -> Figures:
 def two_hosts(session: Session) -> None:
     """Two hosts at 1 Gbit/s, each with a shard and a worker."""
     hosts = session.network.pair(mbit=1000)
-    figures = _on_gigabit(session, session.job(Model.named("resnet50"), 5, hosts, hosts), True)
+    job = session.job(Model.named("resnet50"), 5, hosts, hosts)
+    figures = _on_gigabit(session, job, "bf16", "int8")
     print_targets(
         speedup(figures, "psd", "iperf3", 0.97)
         + speedup(figures, "psd", "gloo", None)
         + speedup(figures, "psd-bf16", "gloo", 1.9)
+        + speedup(figures, "psd-int8", "gloo", 3.5)
     )
 
 
@@ -99,7 +104,7 @@ def eight_hosts(session: Session) -> None:
     """Four worker hosts and four shard hosts at 1 Gbit/s, and Gloo among the workers."""
     hosts = session.network.hosts(8, mbit=1000)
     job = session.job(Model.named("resnet50"), 5, hosts[:4], hosts[4:])
-    figures = _on_gigabit(session, job, False)
+    figures = _on_gigabit(session, job)
     print_targets(speedup(figures, "psd", "iperf3", None) + speedup(figures, "psd", "gloo", 1.35))
 
 

@@ -158,7 +158,7 @@ static void tcp_worker(int worker)
         pthread_barrier_wait(&run.step_end);
     }
     pthread_join(sender, NULL);
-    workload_check(run.values[worker], run.elements, 0, WORKERS, run.steps);
+    workload_check(run.values[worker], run.elements, 0, WORKERS, run.steps, 0);
     if (worker == 0)
         report();
 }
@@ -221,7 +221,7 @@ static void in_shared_memory(void)
     shared_shard(&shards[0]);
     pthread_join(other, NULL);
     for (int worker = 0; worker < WORKERS; worker++)
-        workload_check(run.values[worker], run.elements, 0, WORKERS, run.steps);
+        workload_check(run.values[worker], run.elements, 0, WORKERS, run.steps, 0);
     report();
 }
 

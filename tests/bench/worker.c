@@ -157,13 +157,14 @@ static void measure(struct run *run, const lw_options *options, int64_t rank, si
     lw_stats stats = LW_STATS_INIT;
     checked(run, lw_get_stats(run->worker, &stats));
     checked(run, lw_finish(run->worker));
+    float int8_unit = WORKLOAD_RATE * WORKLOAD_PERIOD * (float)options->workers / 127;
     for (int i = 0; i < run->variable_count; i++) {
         const float *value = lw_value(run->worker, i);
         if (options->mode == LW_ASYNC)
             check_loosely(value, run->variables[i].count, (size_t)i);
         else
             workload_check(value, run->variables[i].count, (size_t)i, alike ? 1 : options->workers,
-                           (int64_t)steps);
+                           (int64_t)steps, options->wire == LW_INT8 ? int8_unit : 0);
     }
     printf("{\"join_ns\": %" PRIu64 ", \"bytes\": %" PRId64 ", \"shared_shards\": %d, ", join_ns,
            stats.bytes_sent + stats.bytes_received, stats.shared_shards);
@@ -187,7 +188,8 @@ int main(int argc, char **argv)
         {"steps", "N", "for each worker (default 10)", .integer = &steps, .min = 1},
         {"aggregate", "N", "close a step on this many", .integer = &aggregate, .max = MAX_WORKERS},
         {"mode", .choice = &options.mode, .choices = (const char *[]){"sync", "async", NULL}},
-        {"wire", .choice = &options.wire, .choices = (const char *[]){"fp32", "bf16", NULL}},
+        {"wire", .choice = &options.wire,
+         .choices = (const char *[]){"fp32", "bf16", "int8", NULL}},
         {"transport", .choice = &options.transport,
          .choices = (const char *[]){"auto", "tcp", NULL}},
         {0},

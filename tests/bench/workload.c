@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -43,16 +44,16 @@ void workload_fill(float *gradient, size_t count, size_t variable, int64_t rank)
 }
 
 void workload_check(const float *value, size_t count, size_t variable, int64_t workers,
-                    int64_t steps)
+                    int64_t steps, float slack)
 {
     float block[BLOCK] = {0};
     fill_block(block, count, variable, -WORKLOAD_RATE * (float)(steps * (workers + 1)) / 2);
     for (size_t first = 0; first < count; first += BLOCK) {
         size_t length = min_u64(count - first, BLOCK), wrong = 0;
         for (size_t i = 0; i < length; i++)
-            wrong += value[first + i] != block[i];
+            wrong += !(fabsf(value[first + i] - block[i]) <= slack);
         for (size_t i = 0; wrong > 0 && i < length; i++) {
-            if (value[first + i] != block[i])
+            if (!(fabsf(value[first + i] - block[i]) <= slack))
                 die("element %zu of variable %zu is %.9g, and should be %.9g", first + i, variable,
                     value[first + i], block[i]);
         }

@@ -19,9 +19,10 @@ void *allocate(size_t count, size_t size);
 /* Element i becomes (rank + 1) * (1 + (variable + i) % WORKLOAD_PERIOD). */
 void workload_fill(float *gradient, size_t count, size_t variable, int64_t rank);
 
-/* Dies unless `value` is what `steps` steps by the mean of `workers` workers leave. */
+/* Dies unless `value` is what `steps` steps by the mean of `workers` workers leave, give or
+ * take `slack`. */
 void workload_check(const float *value, size_t count, size_t variable, int64_t workers,
-                    int64_t steps);
+                    int64_t steps, float slack);
 
 /* Prints the member "ends_ns" of a JSON object: when each step ended, by the monotonic clock. */
 void workload_print_ends(const uint64_t *ends_ns, size_t count);
