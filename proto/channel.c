@@ -486,6 +486,8 @@ static int deliver(struct channel *channel, struct error *error)
         channel_lose(channel, refusal->of_secret ? LOSS_SECRET : loss, refusal->reason);
         return 0;
     }
+    if (channel->frame.type == MESSAGE_FILLER)
+        return 0;
     if (channel->handshake.awaited == HANDSHAKE_DONE)
         return channel->handler->receive(channel->owner, &channel->frame, error);
     if ((channel->frame.type == MESSAGE_HELLO) != (channel->handshake.awaited == HANDSHAKE_HELLO))

@@ -68,6 +68,10 @@ struct channel {
     /* Optional, where a core may call while the shell moves bytes on another thread. Returns when
      * that read, write or cipher has ended. The shell reports it only after the core's call. */
     void (*claim)(const struct channel *channel);
+    /* Of the way to another host, and otherwise 0: the shortest round trip, and what it lately
+     * carried away while there was something to send. */
+    uint32_t round_trip_us;
+    uint64_t bytes_per_ms;
     uint8_t *shared; /* the peer's arenas, if they are mapped here */
     size_t shared_size;
     bool muffled;         /* for now, output is only what is queued: `drained` is not called */

@@ -51,7 +51,15 @@ proto_dep = declare_dependency(
 
 net_lib = static_library(
   'net',
-  files('net/local.c', 'net/lookup.c', 'net/net.c', 'net/process.c', 'net/socket.c'),
+  files(
+    'net/local.c',
+    'net/lookup.c',
+    'net/net.c',
+    'net/path.c',
+    'net/process.c',
+    'net/socket.c',
+    'net/tcp_state.c',
+  ),
   dependencies: [proto_dep, uv_dep],
 )
 net_dep = declare_dependency(link_with: net_lib, dependencies: [proto_dep, uv_dep])

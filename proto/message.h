@@ -29,6 +29,7 @@
     X(1, HELLO, hello, 0)                                                                          \
     X(2, PROOF, proof, 0)                                                                          \
     X(3, REFUSAL, refusal, 0)                                                                      \
+    X(59, FILLER, filler, 0)                                                                       \
     X(9, OPEN, open, 0)                                                                            \
     X(10, WELCOME, welcome, 0)                                                                     \
     X(11, LINK, link, 0)                                                                           \

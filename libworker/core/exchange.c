@@ -2,6 +2,8 @@
 
 #include "proto/pages.h"
 
+#define SLOW_FRAME_BYTES (16 * KIB) /* which is as much as TLS delivers at once */
+
 static struct work_header *header_of(struct exchange *exchange)
 {
     return &exchange->headers[exchange->serial % 2];
@@ -109,6 +111,14 @@ static void begin_span(const struct exchange *exchange, const struct link *link,
         span_add_chunk(span, chunks_at(exchange->chunks, link, indexes[i]));
 }
 
+/* A shard answers only whole frames, so the values trail the gradients by one. On a slow link that
+ * is kept to a millisecond, or a chunk. */
+static size_t wanted_frame_bytes(const struct link *link)
+{
+    return link->channel->bytes_per_ms ? max_u64(link->channel->bytes_per_ms, SLOW_FRAME_BYTES)
+                                       : SIZE_MAX;
+}
+
 static void take_pushes(struct exchange *exchange, const struct link *link, enum chunk_queue queue,
                         Pb__Work *work, struct payload *payload)
 {
@@ -119,7 +129,8 @@ static void take_pushes(struct exchange *exchange, const struct link *link, enum
         const struct chunk *chunk = chunks_at(exchange->chunks, link, index);
         struct parcel gradient = parcel_of(config->gradients, chunk, config->spec->wire);
         size_t size = gradient.wire->size_bytes(gradient.count);
-        if (size > room)
+        if (size > room ||
+            (work->n_pushes > 0 && payload->gather.size + size > wanted_frame_bytes(link)))
             break;
         room -= size;
         if (gradient.wire == &wires[WIRE_INT8])

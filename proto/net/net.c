@@ -15,9 +15,6 @@
 
 #define BACKLOG 4096
 
-/* Little waits in the kernel, so that an urgent chunk can overtake. */
-#define UNSENT_BYTES (256 * KIB)
-
 /* A silent address gives way to the next after this long, which allows for two lost SYNs. */
 #define CONNECT_TIMEOUT_MS 3500
 
@@ -111,6 +108,8 @@ static void tcp_connected(struct socket *self, enum side side)
     if (far.loopback || strncmp(near.text, far.text, host_length + 1) == 0)
         write_route(self->channel.route, side == SIDE_CLIENT ? near.text : far.text,
                     side == SIDE_CLIENT ? far.text : near.text);
+    else
+        path_open(&self->path, self->fd, &self->channel);
     set_option(self->fd, TCP_NODELAY, 1);
     set_option(self->fd, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
     if (far.loopback)

@@ -264,6 +264,7 @@ static bool write_once(struct socket *socket)
     if (count == 0)
         return false;
     size_t size = 0;
+    path_before_write(&socket->path, (struct spans){parts, count});
     begin_moving(socket);
     ssize_t written = write_parts(socket, parts, count, &size);
     end_moving(socket);
@@ -277,6 +278,7 @@ static bool write_once(struct socket *socket)
     net->bytes_sent += sent;
     net->write_budget_bytes -= min_u64(net->write_budget_bytes, sent);
     socket->blocked = sent < size;
+    path_after_write(&socket->path);
     return !socket->blocked;
 }
 
@@ -294,6 +296,20 @@ static void on_later(uv_idle_t *idle)
     struct net *net = CONTAINER_OF(idle, struct net, later);
     uv_idle_stop(idle);
     net_enter(net);
+    net_leave(net);
+}
+
+static void on_path_tick(uv_timer_t *timer)
+{
+    struct net *net = CONTAINER_OF(timer, struct net, path_timer);
+    bool needed = false;
+    net_enter(net);
+    for (struct socket *each = LIST_FIRST(&net->sockets); each; each = LIST_NEXT(each, in_net)) {
+        path_tick(&each->path);
+        needed |= each->path.needs_ticks;
+    }
+    if (!needed)
+        uv_timer_stop(timer);
     net_leave(net);
 }
 
@@ -348,6 +364,8 @@ static bool serve(struct socket *socket, uint64_t turn_end_ns)
     bool out_of_budget = socket->net->write_budget_bytes == 0;
     if (!out_of_budget && write_once(socket))
         make_due(channel);
+    if (socket->path.needs_ticks && !uv_is_active((uv_handle_t *)&socket->net->path_timer))
+        uv_timer_start(&socket->net->path_timer, on_path_tick, PATH_TICK_MS, PATH_TICK_MS);
     if (!socket->due)
         socket_await(socket,
                      (channel->paused ? 0 : UV_READABLE) | (socket->blocked ? UV_WRITABLE : 0),
@@ -421,6 +439,7 @@ int net_init(struct net *net, struct error *error)
     if (status < 0)
         return error_set(error, "cannot make an event loop: %s", uv_strerror(status));
     uv_idle_init(&net->loop, &net->later);
+    uv_timer_init(&net->loop, &net->path_timer);
     return 0;
 }
 
@@ -464,6 +483,8 @@ struct channel *net_move(struct net *net, struct channel *from)
         return NULL;
     old->moved = true;
     socket->local = old->local;
+    if (old->path.channel)
+        path_open(&socket->path, socket->fd, &socket->channel);
     socket_connected(socket);
     channel_move(&socket->channel, from);
     return &socket->channel;

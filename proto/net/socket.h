@@ -7,7 +7,7 @@
 #include <uv.h>
 
 #include "proto/base/forks.h"
-#include "proto/channel.h"
+#include "proto/net/path.h"
 
 struct net {
     uv_loop_t loop;
@@ -35,6 +35,7 @@ struct net {
 
     bool entered;
     uv_idle_t later;
+    uv_timer_t path_timer;
     LIST_HEAD(, socket) sockets;
     STAILQ_HEAD(, socket) due;
     size_t write_budget_bytes;
@@ -92,6 +93,7 @@ struct socket {
     bool moved;
     const char *failure; /* why it never connected */
     int dial_status;
+    struct path path;
 
     struct lookup *lookup;
     void (*end_lookup)(struct socket *socket); /* set with `lookup` */

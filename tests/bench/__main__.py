@@ -10,7 +10,18 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench import all_reduce, encryption, exchange, limits, pytorch, sizing, tables, thin, tracing
+from bench import (
+    all_reduce,
+    encryption,
+    exchange,
+    limits,
+    long_links,
+    pytorch,
+    sizing,
+    tables,
+    thin,
+    tracing,
+)
 from bench.session import Session
 from harness import ROOT, Network, NoNamespacesError
 
@@ -24,6 +35,9 @@ CASES = {
         exchange.scaling_slow,
         exchange.slow_start,
         exchange.congestion,
+        long_links.long_bbr,
+        long_links.long_cubic,
+        long_links.long_4_hosts,
         encryption.encryption,
         all_reduce.all_reduce,
         all_reduce.all_reduce_2_hosts,

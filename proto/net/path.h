@@ -1,0 +1,29 @@
+/* The way to a peer on another host. This measures it for the cores, and keeps TCP's congestion
+ * window through a pause, so that the next step fills a long link from its first byte. */
+#pragma once
+
+#include "proto/channel.h"
+
+/* Little waits in the kernel, so that an urgent chunk can overtake. */
+#define UNSENT_BYTES (256 * KIB)
+
+/* Twice this is under the shortest retransmission timeout. */
+#define PATH_TICK_MS 80
+
+/* Zeros for a connection within the host, for which the calls do nothing. */
+struct path {
+    struct channel *channel;
+    int fd;
+    bool needs_ticks, held;
+    uint32_t idle_ms;              /* since more than a heartbeat was written */
+    uint64_t acked_bytes, busy_us; /* at the last sample */
+};
+
+/* Of a TCP socket that is connected. */
+void path_open(struct path *path, int fd, struct channel *channel);
+
+/* These surround each write to it. `output` is what its channel has to send. */
+void path_before_write(struct path *path, struct spans output);
+void path_after_write(struct path *path);
+
+void path_tick(struct path *path);

@@ -1,0 +1,41 @@
+"""Links with a delay. These look at TCP's state and count trips; tests/bench has the times."""
+
+import re
+
+import pytest
+
+from harness import counting, wait_until
+
+SHAPES = [(250_000,)]
+
+
+def data_connection(host):
+    """What `ss` says of the one that has carried most both ways, as numbers by name."""
+    every = [
+        {name: int(number) for name, number in re.findall(r"(\w+):(\d+)", line)}
+        for line in host.shell("ss --tcp --info --numeric --no-header --oneline").splitlines()
+    ]
+    return max(every, key=lambda it: min(it.get("bytes_received", 0), it.get("bytes_sent", 0)))
+
+
+@pytest.mark.parametrize("secret", ["", "none"])
+def test_a_pause_keeps_the_congestion_window(processes, network, secret):
+    """Linux would halve it again and again, on the worker and on the shard."""
+    hosts = near, far = network.pair(round_trip_ms=40)
+    for host in hosts:
+        host.use_congestion_control("cubic")
+        host.sysctl("ipv4.tcp_slow_start_after_idle", 1)
+    shards = processes.shards(1, *(("--secret-file", secret) if secret else ()), hosts=[far])
+    options = {"shapes": SHAPES, "step_s": 1.8, "secret_file": secret or None}
+    worker = counting.start(processes, shards.servers, near, steps=3, **options)
+    worker.wait_for("^step 1 ")
+    wait_until(lambda: data_connection(far).get("bytes_acked", 0) > 2e6, "the first step's values")
+    windows = []
+
+    def pause_is_over():
+        windows.extend(data_connection(host)["cwnd"] for host in hosts)
+        return "step 2 " in worker.stdout
+
+    wait_until(pause_is_over, "the next step", pause_s=0.2)
+    assert min(windows) > 100
+    assert worker.wait().stdout.endswith("done [-3.0]\n")
