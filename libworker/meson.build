@@ -27,6 +27,7 @@ client_lib = static_library(
     'core/row_set.c',
     'core/seeds.c',
     'core/sites.c',
+    'core/spares.c',
     'core/steps.c',
     'core/transfers.c',
     'core/transports.c',

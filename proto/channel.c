@@ -36,21 +36,37 @@ static void send_for_handshake(struct handshake *handshake, const ProtobufCMessa
     channel_send(CONTAINER_OF(handshake, struct channel, handshake), header);
 }
 
-static bool turn_to_tls(struct handshake *handshake, const uint8_t key[KEY_BYTES])
+static bool begin_tls(struct handshake *handshake, const uint8_t key[KEY_BYTES])
 {
     struct channel *channel = CONTAINER_OF(handshake, struct channel, handshake);
-    channel->tls = tls_create(channel->handshake.side == SIDE_SERVER, key);
-    if (!channel->tls)
+    struct tls *tls = channel->next_tls = tls_create(handshake->side == SIDE_SERVER, key);
+    if (!tls)
         return false;
+    tls->sealed = byte_queue_take(&channel->out);
+    tls_shake_hands(tls);
+    channel->out = byte_queue_take(&tls->sealed);
+    return !tls->failure;
+}
+
+static void turn_to_tls(struct handshake *handshake)
+{
+    struct channel *channel = CONTAINER_OF(handshake, struct channel, handshake);
+    channel->tls = channel->next_tls;
+    channel->next_tls = NULL;
     channel->tls->sealed = byte_queue_take(&channel->out);
     channel->tls->arrived = byte_queue_take(&channel->in);
-    return true;
+}
+
+void channel_hand_on(struct channel *channel, const struct channel_handler *handler, void *owner)
+{
+    channel->handler = handler;
+    channel->owner = owner;
 }
 
 void channel_start(struct channel *channel, enum side side, struct secret *secret,
                    const struct channel_handler *handler, void *owner)
 {
-    static const struct handshake_hooks hooks = {send_for_handshake, turn_to_tls};
+    static const struct handshake_hooks hooks = {send_for_handshake, begin_tls, turn_to_tls};
     channel_adopt(channel, handler, owner);
     if (!handshake_start(&channel->handshake, &hooks, side, secret))
         channel_break(channel, CRYPTO_FAILURE);
@@ -290,6 +306,7 @@ void channel_free(struct channel *channel)
     free(channel->own_payload);
     free(channel->spill);
     tls_free(channel->tls);
+    tls_free(channel->next_tls);
     scratch_free(&channel->scratch);
 }
 

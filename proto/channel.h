@@ -85,7 +85,8 @@ struct channel {
     void *owner;
 
     struct handshake handshake;
-    struct tls *tls; /* NULL in the clear */
+    struct tls *tls;      /* NULL in the clear */
+    struct tls *next_tls; /* a client's, which has begun while the server's Proof is awaited */
     bool closed, paused;
     bool heard;         /* bytes, or under TLS a record, since the silence was last counted */
     uint64_t silent_ms; /* as channel_count_silence() last gave it */
@@ -111,6 +112,26 @@ struct channel {
 /* Begins the handshake. `secret` is NULL or outlives the channel. */
 void channel_start(struct channel *channel, enum side side, struct secret *secret,
                    const struct channel_handler *handler, void *owner);
+
+static inline bool channel_is_open(const struct channel *channel)
+{
+    return channel->handshake.awaited == HANDSHAKE_DONE;
+}
+
+/* For a server's Proof, after channel_start(). */
+static inline void channel_tell_lanes(struct channel *channel, uint32_t lanes)
+{
+    channel->handshake.lanes = (uint8_t)lanes;
+}
+
+/* What the server's Proof told, or 0. */
+static inline uint32_t channel_lanes(const struct channel *channel)
+{
+    return channel->handshake.said.lanes;
+}
+
+/* Changes the handler of a channel that has carried no frame. It may be open already. */
+void channel_hand_on(struct channel *channel, const struct channel_handler *handler, void *owner);
 
 /* Takes over a connection whose handshake another channel did. */
 void channel_adopt(struct channel *channel, const struct channel_handler *handler, void *owner);

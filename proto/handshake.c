@@ -56,7 +56,8 @@ static bool is_intact(const struct transcript *said, const Pb__Proof *proof)
 {
     uint8_t check[KEY_BYTES];
     return proof->mac.len == KEY_BYTES && proof->check.len == CHECK_BYTES &&
-           proof->plain == said->plain && compute_check(said, proof->mac.data, check) &&
+           proof->plain == said->plain && proof->lanes == said->lanes &&
+           compute_check(said, proof->mac.data, check) &&
            memcmp(check, proof->check.data, CHECK_BYTES) == 0;
 }
 
@@ -67,10 +68,18 @@ static bool send_proof(struct handshake *handshake)
     proof.mac = (ProtobufCBinaryData){KEY_BYTES, handshake->derived.proofs[handshake->side]};
     proof.check = (ProtobufCBinaryData){CHECK_BYTES, check};
     proof.plain = handshake->said.plain;
+    proof.lanes = handshake->said.lanes = handshake->lanes;
     if (!compute_check(&handshake->said, proof.mac.data, check))
         return false;
     handshake->hooks->send(handshake, &proof.base);
     return true;
+}
+
+static bool prove(struct handshake *handshake)
+{
+    return send_proof(handshake) &&
+           (handshake->said.plain ||
+            handshake->hooks->begin_tls(handshake, handshake->derived.tls));
 }
 
 static int reject_secret(struct handshake *handshake, struct error *error)
@@ -89,16 +98,19 @@ static int receive_proof(struct handshake *handshake, const Pb__Proof *proof, co
     bool server = handshake->side == SIDE_SERVER;
     if (server)
         handshake->said.plain = proof->plain && *route;
+    else
+        handshake->said.lanes = (uint8_t)min_u64(proof->lanes, MAX_LANES);
     if (!is_intact(&handshake->said, proof) || (server && !derive_keys(handshake)))
         return give_up(handshake, DAMAGED_HANDSHAKE, error);
     if (CRYPTO_memcmp(proof->mac.data, handshake->derived.proofs[!handshake->side], KEY_BYTES) != 0)
         return reject_secret(handshake, error);
     bool plain = handshake->said.plain;
-    bool ready = (!server || send_proof(handshake)) &&
-                 (plain || handshake->hooks->encrypt(handshake, handshake->derived.tls));
+    bool ready = !server || prove(handshake);
     explicit_bzero(&handshake->derived, sizeof handshake->derived);
     if (!ready)
         return give_up(handshake, CRYPTO_FAILURE, error);
+    if (!plain)
+        handshake->hooks->turn_to_tls(handshake);
     handshake->awaited = plain ? HANDSHAKE_DONE : HANDSHAKE_TLS;
     return 0;
 }
@@ -161,8 +173,9 @@ static int receive_hello(struct handshake *handshake, const Pb__Hello *hello, co
         return 0;
     /* Through a proxy or a tunnel the ends see different routes, even if both see loopback. */
     handshake->said.plain = *route && strcmp(route, handshake->said.route) == 0;
-    bool answered = derive_keys(handshake) && send_proof(handshake);
-    return answered ? 0 : give_up(handshake, DAMAGED_HANDSHAKE, error);
+    if (!derive_keys(handshake))
+        return give_up(handshake, DAMAGED_HANDSHAKE, error);
+    return prove(handshake) ? 0 : give_up(handshake, CRYPTO_FAILURE, error);
 }
 
 bool handshake_start(struct handshake *handshake, const struct handshake_hooks *hooks,

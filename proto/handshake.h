@@ -1,6 +1,7 @@
 /* The first frames of every connection. Both ends name their protocol version and, if there is a
  * secret, prove that they hold it: the client first, so that a stranger who dials learns nothing.
- * TLS follows, unless the connection provably stays within one host.
+ * TLS follows, unless the connection provably stays within one host. Its first record goes right
+ * behind the client's proof, and tells no more than that does.
  *
  * The proofs and the key for TLS come from the secret, from all that was said, and from an X25519
  * exchange. So nothing that was said can be changed, and a capture is of no use for guessing. */
@@ -32,6 +33,7 @@ struct transcript {
     bool by_default[2];
     char route[ROUTE_BYTES]; /* the server's, padded with zeros */
     bool plain;
+    uint8_t lanes; /* a hint that comes after the keys, so only the server's check covers it */
 };
 
 struct handshake;
@@ -39,8 +41,12 @@ struct handshake;
 struct handshake_hooks {
     void (*send)(struct handshake *handshake, const ProtobufCMessage *header);
 
-    /* Turns to TLS after the frames that were sent and received so far. False if OpenSSL fails. */
-    bool (*encrypt)(struct handshake *handshake, const uint8_t key[KEY_BYTES]);
+    /* TLS follows the frames that were sent so far, and a client's begins at once. False if OpenSSL
+     * fails. */
+    bool (*begin_tls)(struct handshake *handshake, const uint8_t key[KEY_BYTES]);
+
+    /* It follows the frames that were received so far too. */
+    void (*turn_to_tls)(struct handshake *handshake);
 };
 
 struct handshake {
@@ -54,6 +60,7 @@ struct handshake {
     enum loss loss; /* after a failure */
     enum side side;
     struct secret *secret;
+    uint8_t lanes; /* that a server tells those who have proved the secret */
     struct transcript said;
     uint8_t private_key[KEY_BYTES];
     struct {

@@ -47,7 +47,8 @@ static void connect_parts(struct client *client, uint64_t now_ms)
                             .carried = {{&row_frames_traffic, &client->row_frames},
                                         {&exchange_traffic, exchange},
                                         {&transfers_traffic, &client->transfers},
-                                        {&pieces_traffic, &client->pieces}}};
+                                        {&pieces_traffic, &client->pieces}},
+                            .spares.controls = controls};
     *requests = (struct requests){config, controls, .causes = &client->causes};
     *chunks = (struct chunks){config, .links = links};
     *exchange = (struct exchange){config, member, &client->causes, requests, chunks, .serial = 1};

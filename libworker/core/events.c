@@ -217,6 +217,7 @@ uint64_t events_poll(struct events *events, uint64_t now_ms)
     if (member->phase < PHASE_RUNNING)
         due_ms = min_u64(due_ms, join(events));
     due_ms = min_u64(due_ms, controls_poll(events->controls, now_ms));
+    spares_poll(&events->links->spares);
     links_wake(events->links);
     uploader_poll(events->uploader);
     if (member->phase == PHASE_RUNNING)

@@ -114,6 +114,12 @@ static bool dial(struct link *link, const struct link_transport *transport)
     while (!transport->locate(&link->control->remote, &address))
         transport++;
     link->transport = transport;
+    if (transport == &link_transports[LINK_TCP] &&
+        (link->channel = spares_take(&link->set->spares, &link->control->remote, &handler, link))) {
+        if (channel_is_open(link->channel))
+            introduce(link);
+        return true;
+    }
     link->channel =
         config->host->dial(config->host, &address, transport->shares ? DIAL_SHARED : DIAL_PAYLOADS);
     if (link->channel)
@@ -147,6 +153,7 @@ static const struct channel_handler handler = {
 void links_tick(struct links *links, uint64_t awake_ms)
 {
     const struct connection_hooks *hooks = &links->controls->hooks;
+    spares_tick(&links->spares, awake_ms);
     links->linking_ms += links->linked < links->count ? awake_ms : 0;
     for (uint32_t i = 0; i < links->count; i++) {
         struct link *link = &links->all[i];
@@ -211,6 +218,7 @@ bool links_open(struct links *links)
         for (uint32_t lane = 0; made && lane < controls->listed[i].remote.lanes; lane++)
             made = add_link(links, &controls->listed[i], lane);
     }
+    spares_close(&links->spares);
     for (size_t i = TRAFFIC_KINDS; i-- > 0;) {
         const struct carried *each = &links->carried[i];
         made = made && (!each->traffic->open || each->traffic->open(each->owner));
@@ -220,6 +228,7 @@ bool links_open(struct links *links)
 
 void links_close(struct links *links)
 {
+    spares_close(&links->spares);
     for (uint32_t i = 0; i < links->count; i++) {
         if (links->all[i].channel)
             channel_close(links->all[i].channel);

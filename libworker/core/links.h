@@ -2,7 +2,7 @@
  * carry: each kind of traffic brings a table of functions. */
 #pragma once
 
-#include "libworker/core/controls.h"
+#include "libworker/core/spares.h"
 #include "libworker/core/transports.h"
 #include "proto/bitset.h"
 
@@ -52,6 +52,7 @@ struct links {
     uint32_t count, linked, shared_shards;
     uint64_t linking_ms;
     struct bitset with_news;
+    struct spares spares;
 };
 
 /* False when out of memory; they must be closed all the same. */

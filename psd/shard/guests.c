@@ -80,6 +80,7 @@ void guests_accept(struct guests *guests, struct channel *channel)
     TAILQ_INSERT_TAIL(&guests->waiting, guest, link);
     budget_count_connections(budget, 1);
     channel_start(channel, SIDE_SERVER, guests->env->config->secret, &handler, guest);
+    channel_tell_lanes(channel, guests->env->config->lane_count);
 }
 
 void guests_tick(struct guests *guests, uint64_t awake_ms)

@@ -67,6 +67,7 @@ static struct end *create_end(struct socket *socket)
     end->channel.changed = make_due;
     end->process = socket->timer.owner;
     end->socket = socket;
+    end->channel.round_trip_us = socket->latency_us;
     end->next = end->process->ends;
     end->process->ends = socket->end = end;
     const struct process *other = socket->peer->timer.owner;
@@ -269,8 +270,7 @@ struct channel *wire_move(struct channel *channel)
     struct end *old = CONTAINER_OF(channel, struct end, channel);
     struct end *end = create_end(old->socket);
     old->socket = NULL;
-    end->channel.shared = channel->shared;
-    end->channel.shared_size = channel->shared_size;
+    channel_move(&end->channel, channel);
     return &end->channel;
 }
 

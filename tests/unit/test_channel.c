@@ -125,6 +125,23 @@ static void opens_with_the_same_secret_or_none(void **state UNUSED)
     assert_true(client.opened && server.opened);
 }
 
+/* Each pass is one round trip. A stranger is not told the lanes. */
+static void a_client_may_speak_after_two_round_trips(void **state UNUSED)
+{
+    for (int stranger = 0; stranger < 2; stranger++) {
+        begin(&client, &secrets[stranger]);
+        begin(&server, &secrets[0]);
+        channel_tell_lanes(&server.channel, 3);
+        for (int trip = 0; trip < 2; trip++) {
+            assert_false(client.opened);
+            carry(&client, &server, SIZE_MAX);
+            carry(&server, &client, SIZE_MAX);
+        }
+        assert_int_equal(client.opened, !stranger);
+        assert_int_equal(channel_lanes(&client.channel), stranger ? 0 : 3);
+    }
+}
+
 static void assert_both_rejected(const char *reason)
 {
     assert_false(client.opened || server.opened);
@@ -353,11 +370,14 @@ static void any_changed_byte_breaks_or_stalls_and_is_no_refusal(void **state UNU
     for (struct party *party = &client; party; party = party == &client ? &server : NULL) {
         struct party *peer = party == &client ? &server : &client;
         unsigned harmless = 0;
-        connect_with(&secrets[0], &secrets[0]);
+        begin_on_routes("", "");
+        channel_tell_lanes(&server.channel, 2);
+        carry_all();
         send_text(peer, "a value");
         carry_all();
         for (size_t at = FIRST_GUARDED_BYTE, last = party->heard_size; at <= last; at++) {
             begin_on_routes("", "");
+            channel_tell_lanes(&server.channel, 2);
             party->damaged = at;
             carry_all();
             send_text(peer, "a value");
@@ -510,6 +530,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(opens_with_the_same_secret_or_none),
+        cmocka_unit_test(a_client_may_speak_after_two_round_trips),
         cmocka_unit_test(both_ends_learn_what_is_wrong_with_the_secret),
         cmocka_unit_test(a_recorded_handshake_does_not_open_again),
         cmocka_unit_test(an_echo_does_not_pass_for_a_server),
