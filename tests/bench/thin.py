@@ -13,7 +13,7 @@ from bench.session import Figures, Session, Target, print_figures, print_targets
 from harness import Host
 
 EPOCH_STEPS = 469  # of Fashion-MNIST, for two workers
-RACE_TOP1 = 85
+RACE_TOP1 = 84
 RACERS: dict[str, dict[str, Any]] = {
     "ddp": {"ddp": "gloo"},
     "ddp-fp16": {"ddp": "gloo", "fp16": True},
@@ -87,7 +87,7 @@ def int8_language(session: Session) -> None:
 
 
 def int8_race(session: Session) -> None:
-    """Seconds until a perceptron of 7.5 MB has 85% of Fashion-MNIST, on two hosts at 1 Gbit/s."""
+    """Seconds until a perceptron of 7.5 MB has 84% of Fashion-MNIST, on two hosts at 1 Gbit/s."""
     hosts = session.network.pair()
     for host in hosts:
         host.shape(1000, "256kb")

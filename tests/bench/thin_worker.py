@@ -35,6 +35,7 @@ def _fashion(name: str) -> Task:
     )
     wide = (nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
     model = example["make_model"]() if name == "cnn" else nn.Sequential(nn.Flatten(), *wide)
+    rate = 0.03 if name == "cnn" else 0.1
 
     def top1() -> float:
         guesses = torch.cat([model(part).argmax(1) for part in test[0].split(200)])
@@ -42,7 +43,7 @@ def _fashion(name: str) -> Task:
 
     return Task(
         model,
-        torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9, weight_decay=5e-4),
+        torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9, weight_decay=5e-4),
         len(labels),
         64,
         lambda network, at: nn.functional.cross_entropy(network(images[at]), labels[at]),
@@ -79,7 +80,9 @@ def _wrap(task: Task, way: dict[str, Any], rank: int, meet: str) -> tuple[nn.Mod
     if "ddp" not in way:
         return task.model, libworker.torch.DistributedOptimizer(*task[:2], workers=2, **way)
     dist.init_process_group(way["ddp"], f"file://{meet}", world_size=2, rank=rank)
-    network = nn.parallel.DistributedDataParallel(task.model, gradient_as_bucket_view=True)
+    # On Gloo, PowerSGD's hook hangs if there are two buckets.
+    buckets = {"bucket_cap_mb": 1000} if "power_rank" in way else {}
+    network = nn.parallel.DistributedDataParallel(task.model, gradient_as_bucket_view=True, **buckets)
     if way.get("fp16"):
         network.register_comm_hook(None, default_hooks.fp16_compress_hook)
     if "power_rank" in way:
