@@ -82,7 +82,9 @@ def _wrap(task: Task, way: dict[str, Any], rank: int, meet: str) -> tuple[nn.Mod
     dist.init_process_group(way["ddp"], f"file://{meet}", world_size=2, rank=rank)
     # On Gloo, PowerSGD's hook hangs if there are two buckets.
     buckets = {"bucket_cap_mb": 1000} if "power_rank" in way else {}
-    network = nn.parallel.DistributedDataParallel(task.model, gradient_as_bucket_view=True, **buckets)
+    network = nn.parallel.DistributedDataParallel(
+        task.model, gradient_as_bucket_view=True, **buckets
+    )
     if way.get("fp16"):
         network.register_comm_hook(None, default_hooks.fp16_compress_hook)
     if "power_rank" in way:

@@ -70,7 +70,9 @@ def test_a_terminal_gets_a_progress_line(cnn):
             os.close(ours)
 
 
-@pytest.mark.parametrize("flags", [(), ("--mode", "async"), ("--wire", "bf16")], ids=str)
+@pytest.mark.parametrize(
+    "flags", [(), ("--mode", "async"), ("--wire", "bf16"), ("--wire", "int8")], ids=str
+)
 def test_two_workers_learn_through_two_shards(processes, tmp_path, flags):
     data = small_fashion(tmp_path / "data", train=4000, test=1000)
     common = ("--cpus", 1, "--data", data, "--batch-size", 32, "--epochs", 2, "--transport", "tcp")
