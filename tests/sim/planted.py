@@ -183,6 +183,24 @@ BUGS = (
         "newest_step <= step ||",
         "newest_step <= step + 1 ||",
     ),
+    Bug(
+        "a worker forgets what int8 rounded away",
+        "libworker/core/transports.c",
+        "if (gradient.residual)",
+        "if (false)",
+    ),
+    Bug(
+        "a worker that has missed a change gets only the next",
+        "psd/lane/shown.c",
+        "edition + 1 == shown->edition",
+        "edition > 0",
+    ),
+    Bug(
+        "a lane forgets what it rounded away from a sum",
+        "psd/lane/meetings.c",
+        "meeting->count > 1 && first->site",
+        "false",
+    ),
 )
 
 
