@@ -465,6 +465,7 @@ int lw_take_waits(lw_worker *worker, lw_waits *waits)
     if (result == LW_OK) {
         lw_waits whole = LW_WAITS_INIT;
         client_take_waits(worker->driver.client, &whole);
+        driver_take_waits(&worker->driver, &whole);
         fill_sized(worker, waits, &whole, sizeof whole);
     }
     return leave(worker, result);

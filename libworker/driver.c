@@ -15,6 +15,7 @@ struct io_thread {
     pthread_t thread;
     uv_async_t wake;
     uv_timer_t timer;
+    int64_t taken_cpu_ns;
 };
 
 static _Thread_local struct io_thread *this_thread;
@@ -177,6 +178,22 @@ void driver_kick(struct driver *driver)
 {
     if (driver->host.needs_poll && !driver->stopping)
         uv_async_send(&driver->threads[0]->wake);
+}
+
+void driver_take_waits(struct driver *driver, lw_waits *waits)
+{
+    waits->io_threads = (int)driver->most_threads;
+    for (uint32_t i = 0; i < driver->thread_count && !driver->stopping; i++) {
+        struct io_thread *each = driver->threads[i];
+        clockid_t clock = 0;
+        struct timespec used;
+        if (pthread_getcpuclockid(each->thread, &clock) != 0 || clock_gettime(clock, &used) != 0)
+            continue;
+        int64_t cpu_ns = used.tv_sec * 1000000000 + used.tv_nsec;
+        if (cpu_ns - each->taken_cpu_ns > waits->io_cpu_ns)
+            waits->io_cpu_ns = cpu_ns - each->taken_cpu_ns;
+        each->taken_cpu_ns = cpu_ns;
+    }
 }
 
 void driver_count_bytes(const struct driver *driver, lw_stats *stats)

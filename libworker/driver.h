@@ -33,6 +33,9 @@ int driver_start(struct driver *driver, struct client_config config, struct erro
 /* After a call into the client: wakes a thread if that left it work. */
 void driver_kick(struct driver *driver);
 
+/* Fills in what the threads have done since the last such call. */
+void driver_take_waits(struct driver *driver, lw_waits *waits);
+
 void driver_count_bytes(const struct driver *driver, lw_stats *stats);
 
 /* Releases the lock meanwhile. The client is gone afterwards. */

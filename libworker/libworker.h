@@ -195,7 +195,7 @@ typedef struct lw_options {
      0, 0, 0, 0, 0, NULL, 0, LW_AUTO, 1, 0, 0, NULL, 0, LW_LOG_INFO, NULL, NULL, NULL}
 #define LW_TOKEN_INIT {sizeof(lw_token), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
 #define LW_STATS_INIT {sizeof(lw_stats), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0}
-#define LW_WAITS_INIT {sizeof(lw_waits), 0, 0, 0, 0, 0, 0, {0}, 0, 0}
+#define LW_WAITS_INIT {sizeof(lw_waits), 0, 0, 0, 0, 0, 0, {0}, 0, 0, 0, 0, 0, 0}
 /* clang-format on */
 
 /* The right to one contribution. The job's data is one endless stream of samples numbered from 0:
@@ -257,6 +257,12 @@ typedef struct lw_waits {
     /* Its gradients were in, and those of others were computed but still on their way. */
     int64_t for_links_ns; /* over the network */
     int64_t for_last_ns;  /* from one last worker, whose way is like this one's */
+
+    /* What may limit its own way to the shards. */
+    int64_t round_trip_ns; /* to the furthest shard, with no queue on the way; 0 within the host */
+    int64_t io_cpu_ns;     /* the CPU time of its busiest I/O thread */
+    int io_threads;        /* that it may use */
+    int connections;       /* that carry payloads, each on one thread */
 } lw_waits;
 
 /* The library's version, as "major.minor.patch". */

@@ -321,6 +321,8 @@ void client_stats(const struct client *client, lw_stats *stats)
 void client_take_waits(struct client *client, lw_waits *waits)
 {
     causes_take(&client->causes, waits);
+    waits->round_trip_ns = 1000 * (int64_t)client->links.round_trip_us;
+    waits->connections = (int)client->links.with_payloads;
 }
 
 bool client_wants_own_time(const struct client *client, bool ending)

@@ -60,6 +60,9 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
             link->transport = &link_transports[LINK_TCP];
         link->linked = true;
         link->set->linked++;
+        link->set->with_payloads += !link->transport->shares;
+        link->set->round_trip_us =
+            (uint32_t)max_u64(link->set->round_trip_us, link->channel->round_trip_us);
         link->set->shared_shards += link->transport->shares && link->lane == 0;
         return 0;
     }
@@ -210,6 +213,7 @@ bool links_open(struct links *links)
     uint32_t count = 1;
     for (uint32_t i = 0; i < controls->shards.count; i++)
         count += controls->listed[i].remote.lanes;
+    links->with_payloads = links->round_trip_us = 0;
     links->all = calloc(count, sizeof *links->all);
     links->firsts = calloc(controls->shards.count + 1, sizeof *links->firsts);
     bool made = links->all && links->firsts && bitset_init(&links->with_news, count);

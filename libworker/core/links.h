@@ -50,6 +50,7 @@ struct links {
     struct link *all; /* those of a shard lie together, by lane */
     uint32_t *firsts; /* by listed shard */
     uint32_t count, linked, shared_shards;
+    uint32_t with_payloads, round_trip_us; /* the longest trip. Both outlast the links */
     uint64_t linking_ms;
     struct bitset with_news;
     struct spares spares;

@@ -117,7 +117,7 @@ def test_a_slow_link_to_the_shard(processes, network, mode):
     shards = processes.shards(1, hosts=[server])
     flags, steps = (*RESNET20, "--mode", mode), 4 if mode == "sync" else 8
     for each in run_job(processes, shards, *flags, step_ms=[FAST_MS] * 2, hosts=hosts, steps=steps):
-        assert_bound(each, "link", "--wire bf16")
+        assert_bound(each, "link", "^bounded by the link's rate: .*try --wire int8")
         rates = re.search(r"with ([\d.]+) Mbit/s out and ([\d.]+) in", each["bound_sentence"])
         assert all(1 < float(rate) < 2 * SLOW_MBIT for rate in rates.groups())
 
@@ -127,7 +127,7 @@ def test_a_slow_link_between_hosts_that_each_have_a_shard(processes, network):
     hosts = with_reno(network.pair(mbit=SLOW_MBIT))
     shards = processes.shards(2, hosts=hosts)
     for each in run_job(processes, shards, *RESNET20, step_ms=[FAST_MS] * 2, hosts=hosts, steps=4):
-        assert_bound(each, "link", " in; try --wire bf16")
+        assert_bound(each, "link", " in; try --wire int8")
 
 
 def test_one_shard_with_a_full_link_beside_one_of_its_workers(processes, network):
@@ -135,7 +135,16 @@ def test_one_shard_with_a_full_link_beside_one_of_its_workers(processes, network
     hosts = with_reno(network.hosts(5, mbit=3 * SLOW_MBIT))
     shards = processes.shards(1, hosts=hosts[:1])
     for each in run_job(processes, shards, *RESNET20, step_ms=[FAST_MS] * 5, hosts=hosts, steps=9):
-        assert_bound(each, "link", "more shards")
+        assert_bound(each, "link", "try more shards .* up to 5|their closing lines")
+
+
+def test_a_long_link(processes, network):
+    near, far = network.pair(round_trip_ms=100)
+    shards = processes.shards(1, hosts=[far])
+    flags = ("--model", "lenet", "--image-size", 8, "--wire", "int8")
+    (results,) = run_job(processes, shards, *flags, step_ms=[1], hosts=[near], steps=6)
+    assert_bound(results, "link", r"link's delay: .* trip of 1\d\d ms; try a larger --batch-size")
+    assert results["bound_limit"] == "delay"
 
 
 def test_one_worker_with_a_slow_link(processes, network):

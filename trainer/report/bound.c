@@ -13,8 +13,11 @@
  * pace. A shorter one than this is the jitter of any job. */
 #define NOTABLE_SHARE 0.2
 
-/* A shard whose thread was busy for this part of the wait for it was no faster than the link. */
-#define BUSY_SHARD 0.7
+/* A thread that was busy for this part of the wait for it was no faster than the link. */
+#define BUSY_THREAD 0.7
+
+/* An I/O thread also has about this part of the compute to work in. */
+#define OVERLAPPED 0.5
 
 /* On a link that all share, somebody is last too. One that is so for this part of the wait has a
  * slow link of its own. */
@@ -125,23 +128,59 @@ static void blame_others(struct finding *finding, double seconds)
         say(finding, " use --aggregate or --mode async, which do not wait for the slowest");
 }
 
-static void blame_link(struct finding *finding, double seconds)
+static void conclude_link(struct finding *finding, const char *limit, const char *name,
+                          double seconds)
+{
+    conclude(finding, "link", seconds);
+    finding->bound.limit = limit;
+    say(finding, "the link's %s: this worker waited for the network for %.0f%% of the time, ", name,
+        percent(finding, seconds));
+}
+
+/* A shard's link carries a model for each worker that it serves, and int8 a quarter of fp32. */
+static void blame_rate(struct finding *finding, double seconds)
 {
     const struct time_spent *spent = finding->spent;
+    const struct setting *setting = finding->setting;
     double mbit = 8e-6 / spent->seconds;
-    conclude(finding, "link", seconds);
-    say(finding,
-        "the link: this worker waited for the network for %.0f%% of the time, with %.*f Mbit/s out "
-        "and %.*f in",
-        percent(finding, seconds), mbit * (double)spent->bytes_sent < 10,
+    conclude_link(finding, "rate", "rate", seconds);
+    say(finding, "with %.*f Mbit/s out and %.*f in", mbit * (double)spent->bytes_sent < 10,
         mbit * (double)spent->bytes_sent, mbit * (double)spent->bytes_received < 10,
         mbit * (double)spent->bytes_received);
     bool own = tell_of_others(finding, OWN_LINK * seconds);
-    say(finding, "; %s %sa larger --batch-size%s", own ? "check its own link, or try" : "try",
-        finding->setting->bf16_wire ? ""
-        : own                       ? "--wire bf16 or "
-                                    : "--wire bf16, ",
-        own ? "" : " or, if a shard's link is full, more shards on hosts of their own");
+    int int8_gain = setting->fp32_wire ? 4 : setting->int8_wire ? 1 : 2;
+    say(finding, own ? "; check its own link, or try " : "; try ");
+    if (!own && setting->workers > int8_gain * setting->shards)
+        say(finding, "more shards on hosts of their own, up to %d", setting->workers);
+    else
+        say(finding, setting->int8_wire ? "a larger --batch-size" : "--wire int8");
+}
+
+static void blame_delay(struct finding *finding, double seconds)
+{
+    double trip_ms = 1000 * finding->spent->round_trip_seconds;
+    conclude_link(finding, "delay", "delay", seconds);
+    say(finding, "and each step needs a round trip of %.*f ms", trip_ms < 10 ? 2 : 0, trip_ms);
+    tell_of_others(finding, OWN_LINK * seconds);
+    say(finding, "; try a larger --batch-size, which needs fewer steps");
+}
+
+/* A connection is on one thread, and a shard has one for each of its own. */
+static void blame_io_threads(struct finding *finding, double seconds)
+{
+    const struct time_spent *spent = finding->spent;
+    const struct setting *setting = finding->setting;
+    int usable = spent->connections < setting->cores ? spent->connections : setting->cores;
+    conclude_link(finding, "cpu", "CPU", seconds);
+    say(finding, "and its busiest I/O thread ran for %.0f%%",
+        percent(finding, spent->io_cpu_seconds));
+    tell_of_others(finding, OWN_LINK * seconds);
+    if (spent->io_threads < usable)
+        say(finding, "; set PSD_IO_THREADS=%d", usable);
+    else if (spent->connections < setting->cores)
+        say(finding, "; give psd more --threads, each of which gets a connection of its own");
+    else
+        say(finding, "; try %s", setting->fp32_wire ? "--wire bf16" : "a larger --batch-size");
 }
 
 static void blame_links_of_others(struct finding *finding, double seconds)
@@ -149,10 +188,8 @@ static void blame_links_of_others(struct finding *finding, double seconds)
     conclude(finding, "link", seconds);
     say(finding,
         "the link: this worker shares memory with the shards, and waited for other workers' "
-        "gradients to cross the network for %.0f%% of the time; try %sa larger --batch-size or "
-        "more "
-        "shards on hosts of their own",
-        percent(finding, seconds), finding->setting->bf16_wire ? "" : "--wire bf16, ");
+        "gradients to cross the network for %.0f%% of the time; their closing lines name its limit",
+        percent(finding, seconds));
 }
 
 static void blame_shards(struct finding *finding, double seconds)
@@ -196,22 +233,29 @@ struct bound bound_find(const struct time_spent *spent, const struct setting *se
     double faults = fmin(spent->rejoin_seconds + spent->stall_seconds, spent->exchange_seconds);
     double others = fmin(spent->for_others_seconds, spent->exchange_seconds - faults);
     double rest = spent->exchange_seconds - faults - others;
-    bool busy_shard = spent->shard_cpu_seconds >= BUSY_SHARD * rest;
+    bool busy_shard = spent->shard_cpu_seconds >= BUSY_THREAD * rest;
+    double computed = spent->seconds - input - spent->exchange_seconds;
+    bool busy_io = setting->over_tcp && spent->io_cpu_seconds > spent->shard_cpu_seconds &&
+                   spent->io_cpu_seconds >= BUSY_THREAD * (rest + OVERLAPPED * computed);
     if (!busy_shard && spent->for_last_seconds >= OWN_LINK * rest) {
         others += fmin(spent->for_last_seconds, rest);
         rest -= fmin(spent->for_last_seconds, rest);
     }
     double longest = fmax(fmax(input, faults), fmax(others, rest));
     if (share_of(&finding, longest) < NOTABLE_SHARE)
-        blame_compute(&finding, spent->seconds - input - spent->exchange_seconds);
+        blame_compute(&finding, computed);
     else if (longest == input)
         blame_input(&finding, input);
     else if (longest == faults)
         blame_faults(&finding, faults);
     else if (longest == others)
         blame_others(&finding, others);
+    else if (busy_io)
+        blame_io_threads(&finding, rest);
+    else if (!busy_shard && (double)spent->steps * spent->round_trip_seconds >= rest / 2)
+        blame_delay(&finding, rest);
     else if (!busy_shard && setting->over_tcp)
-        blame_link(&finding, rest);
+        blame_rate(&finding, rest);
     else if (!busy_shard && spent->for_links_seconds >= rest / 2)
         blame_links_of_others(&finding, rest);
     else

@@ -19,7 +19,8 @@ struct time_spent {
     /* As the shards tell it: see lw_waits. */
     double for_others_seconds, for_worker_seconds, for_links_seconds, for_last_seconds;
     double by_others_seconds, shard_cpu_seconds;
-    int worker, shard;
+    double round_trip_seconds, io_cpu_seconds;
+    int worker, shard, io_threads, connections;
     char worker_name[80];
 
     int64_t bytes_sent, bytes_received;
@@ -29,13 +30,15 @@ struct time_spent {
 /* What the advice depends on. */
 struct setting {
     bool on_cpu, emulated, evaluates_only;
-    bool embedded, over_tcp, bf16_wire, async;
+    bool embedded, over_tcp, fp32_wire, int8_wire, async;
+    int cores, workers, shards;
     bool all_reduces;           /* so that no step can go on without the slowest */
     struct shell_word job_flag; /* for psctl */
 };
 
 struct bound {
     const char *cause; /* "compute", "input", "link", "worker", "shards" or "fault" */
+    const char *limit; /* of this worker's link: "rate", "delay" or "cpu". Otherwise NULL */
     double share;      /* of the time, from 0 to 1 */
     int worker;        /* the id of the one to blame, or 0 */
     char sentence[768];

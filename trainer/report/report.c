@@ -189,11 +189,11 @@ void report_bound(struct report *report, const struct time_spent *spent,
         bound = bound_find(spent, setting);
         console_print("%s", bound.sentence);
     }
-    report_settings(report,
-                    json_pack("{so so so so}", "bound", report_text(bound.cause), "bound_share",
-                              real(bound.share), "bound_worker",
-                              bound.worker ? json_integer(bound.worker) : json_null(),
-                              "bound_sentence", report_text(bound.cause ? bound.sentence : NULL)));
+    report_settings(
+        report, json_pack("{so so so so so}", "bound", report_text(bound.cause), "bound_limit",
+                          report_text(bound.limit), "bound_share", real(bound.share),
+                          "bound_worker", bound.worker ? json_integer(bound.worker) : json_null(),
+                          "bound_sentence", report_text(bound.cause ? bound.sentence : NULL)));
 }
 
 void report_test(struct report *report, const struct test_report *test, bool final)

@@ -3,6 +3,8 @@
 
 #include <inttypes.h>
 
+#include "proto/base/cores.h"
+
 static int64_t own_batch(const struct run *run)
 {
     return (int64_t)run->teams[0].size * run->teams[0].batch_size;
@@ -202,7 +204,11 @@ void run_conclude(struct run *run, const struct time_spent *spent)
         .evaluates_only = run->options->evaluate_only,
         .embedded = !run->options->servers,
         .over_tcp = stats.shared_shards < stats.shards && run->options->servers,
-        .bf16_wire = run->options->wire != LW_FP32,
+        .fp32_wire = run->options->wire == LW_FP32,
+        .int8_wire = run->options->wire == LW_INT8,
+        .cores = usable_cores(),
+        .workers = run->token.world,
+        .shards = stats.shards,
         .async = run->options->mode == LW_ASYNC,
         .all_reduces = run->devices.update == UPDATE_DISTRIBUTED_ALL_REDUCE,
         .job_flag = options_job_flag(run->options),

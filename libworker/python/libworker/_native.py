@@ -138,6 +138,10 @@ class WaitsStruct(ctypes.Structure):
         ("worker_name", ctypes.c_char * 80),
         ("for_links_ns", c_int64),
         ("for_last_ns", c_int64),
+        ("round_trip_ns", c_int64),
+        ("io_cpu_ns", c_int64),
+        ("io_threads", c_int),
+        ("connections", c_int),
     )
 
 

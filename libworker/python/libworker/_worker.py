@@ -78,6 +78,10 @@ class Waits:
     worker_name: str
     for_links_ns: int
     for_last_ns: int
+    round_trip_ns: int
+    io_cpu_ns: int
+    io_threads: int
+    connections: int
 
 
 Record = TypeVar("Record", Token, Stats, Waits)

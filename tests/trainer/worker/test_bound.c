@@ -25,7 +25,7 @@ static void a_busy_shard_is_told_from_a_slow_link(UNUSED void **state)
         .bytes_sent = 1250000000,
         .bytes_received = 2500000,
     };
-    struct bound bound = bound_find(&spent, &(struct setting){.over_tcp = true, .bf16_wire = true});
+    struct bound bound = bound_find(&spent, &(struct setting){.over_tcp = true, .int8_wire = true});
     assert_string_equal(bound.cause, "link");
     assert_contains(bound.sentence, "60% of the time, with 1000 Mbit/s out and 2.0 in; try a larg");
     spent.shard_cpu_seconds = 5.5;
@@ -34,6 +34,39 @@ static void a_busy_shard_is_told_from_a_slow_link(UNUSED void **state)
     assert_contains(bound.sentence, "on shard 3, ran for 55%; give psd more --threads");
     spent.shard_cpu_seconds = 0.5;
     assert_contains(bound_find(&spent, &(struct setting){0}).sentence, "ran for 5%; it lacked a");
+}
+
+static void assert_limit(const struct time_spent *spent, const struct setting *setting,
+                         const char *limit, const char *end)
+{
+    struct bound bound = bound_find(spent, setting);
+    assert_string_equal(bound.cause, "link");
+    assert_string_equal(bound.limit, limit);
+    assert_contains(bound.sentence, end);
+}
+
+static void a_link_has_one_limit_and_one_remedy(UNUSED void **state)
+{
+    struct time_spent spent = {.seconds = 10, .exchange_seconds = 6, .steps = 100, .io_threads = 2};
+    struct setting setting = {
+        .over_tcp = true, .fp32_wire = true, .cores = 8, .workers = 8, .shards = 2};
+    spent.round_trip_seconds = 0.025;
+    spent.io_cpu_seconds = 5;
+    assert_limit(&spent, &setting, "rate", " in; try --wire int8.");
+    setting.shards = 1;
+    assert_limit(&spent, &setting, "rate", "; try more shards on hosts of their own, up to 8.");
+    spent.round_trip_seconds = 0.035;
+    assert_limit(&spent, &setting, "delay", "a round trip of 35 ms; try a larger --batch-size");
+    spent.io_cpu_seconds = 6;
+    spent.connections = 16;
+    assert_limit(&spent, &setting, "cpu", "thread ran for 60%; set PSD_IO_THREADS=8.");
+    spent.connections = 2;
+    assert_limit(&spent, &setting, "cpu", "; give psd more --threads");
+    setting.cores = 2;
+    assert_limit(&spent, &setting, "cpu", "; try --wire bf16.");
+    spent.shard_cpu_seconds = 7;
+    assert_string_equal(bound_find(&spent, &setting).cause, "shards");
+    assert_null(bound_find(&spent, &setting).limit);
 }
 
 static void workers_that_take_turns_share_the_blame(UNUSED void **state)
@@ -81,6 +114,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(short_waits_are_not_blamed),
         cmocka_unit_test(a_busy_shard_is_told_from_a_slow_link),
+        cmocka_unit_test(a_link_has_one_limit_and_one_remedy),
         cmocka_unit_test(workers_that_take_turns_share_the_blame),
         cmocka_unit_test(trailing_on_a_shared_link_is_no_fault),
         cmocka_unit_test(evaluation_is_named_where_it_takes_the_time),
