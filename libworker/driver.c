@@ -121,7 +121,7 @@ static struct channel *dial(struct client_host *host, const struct address *addr
     struct arenas *arenas = driver->arenas;
     struct net *net = &this_thread->net;
     forks_hold();
-    bool settled = arenas_settle(arenas);
+    bool settled = host->in_job || arenas_settle(arenas);
     forks_allow();
     if (driver->secret && driver->secret->doubted)
         secret_refresh(driver->secret);
@@ -129,7 +129,8 @@ static struct channel *dial(struct client_host *host, const struct address *addr
         return NULL;
     /* A gradient stays as it is until its chunk's value is back, or the arenas have been renewed.
      */
-    if (arenas->fd >= 0)
+    net->lendable = (struct mapped_file){0};
+    if (arenas->fd >= 0 && !arenas->next_gradients)
         net->lendable = (struct mapped_file){
             arenas->fd, arenas->size_bytes, (const uint8_t *)arenas->gradients, arenas->size_bytes};
     struct channel *channel = net_dial(net, address, dialled == DIAL_SHARED ? arenas->fd : -1);

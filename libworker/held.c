@@ -14,6 +14,9 @@ int lw_store(lw_worker *worker, const float *const *values, const void *rest, si
             result = client_await_upload(worker->driver.client, &worker->error);
         while (wait_again(worker, &result, &since_ns));
     }
+    lw_stats stats = {0};
+    if (result == LW_OK)
+        client_stats(worker->driver.client, &stats);
     if (leave(worker, result) != LW_OK)
         return result;
 
@@ -26,7 +29,7 @@ int lw_store(lw_worker *worker, const float *const *values, const void *rest, si
     spec.optimizers = worker->declaration.spec.optimizers;
     spec.upload = net_entropy();
     struct upload *upload =
-        upload_create(&spec, worker->layout.shard_count, values, rest, rest_bytes, &error);
+        upload_create(&spec, (uint32_t)stats.shards, values, rest, rest_bytes, &error);
     result = enter(worker, __func__, JOINED);
     if (result == LW_OK && !upload) {
         worker->error = error;

@@ -48,3 +48,12 @@ static inline uint32_t bitset_pop(struct bitset *set)
     set->count--;
     return lowest;
 }
+
+/* Returns whether it was a member. */
+static inline bool bitset_remove(struct bitset *set, uint32_t number)
+{
+    uint64_t bit = set->words[number / 64] & (uint64_t)1 << (number % 64);
+    set->words[number / 64] &= ~bit;
+    set->count -= bit != 0;
+    return bit != 0;
+}

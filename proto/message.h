@@ -13,6 +13,8 @@
 #define CLOSED_REASON "psd has closed this job"
 /* The same where the job goes on from other shards of the set. */
 #define MOVED_REASON "the job has moved"
+/* For a client that a Route has sent, or that needs one. */
+#define STRANGER_REASON "the psd there is not in the set yet"
 
 /* number, name, message, largest payload. The busiest come first. */
 #define MESSAGE_LIST(X)                                                                            \
@@ -76,7 +78,7 @@
     X(60, LAUNCH, launch, MIB)                                                                     \
     X(61, RECORDS, records, MAX_CHUNK_BYTES)                                                       \
     X(62, MORE, more, 0)                                                                           \
-    X(80, COPY, copy, 3 * MAX_CHUNK_BYTES)                                                         \
+    X(80, COPY, copy, 4 * MAX_CHUNK_BYTES)                                                         \
     X(81, KEPT, kept, 0)                                                                           \
     X(82, COPY_ROWS, copy_rows, MAX_CHUNK_BYTES)                                                   \
     X(83, COPY_QUEUE, copy_queue, 4 * MIB)                                                         \

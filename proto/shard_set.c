@@ -15,6 +15,7 @@ bool shard_set_init(struct shard_set *set, uint32_t count)
 void shard_set_free(struct shard_set *set)
 {
     free(set->listed);
+    message_free(set->roster);
 }
 
 void remote_open(struct remote *remote, const char *name, const char *job, bool is_worker)
@@ -137,7 +138,12 @@ int shard_set_welcome(struct shard_set *set, struct remote *remote, const Pb__We
         return -1;
     if (remote->index < set->count)
         set->by_index[remote->index] = remote;
+    if (remote->resuming)
+        return 0;
     set->roster_version = set->barrier_serial = set->settled_serial = 0;
+    set->barrier = (struct barrier){0};
+    message_free(set->roster);
+    set->roster = NULL;
     return 0;
 }
 
@@ -187,7 +193,7 @@ void shard_set_send(const struct shard_set *set, const struct remote *except,
                     const ProtobufCMessage *message)
 {
     for (uint32_t i = 0; i < set->count; i++) {
-        if (set->listed[i] != except && set->listed[i]->channel)
+        if (set->listed[i] != except && set->listed[i]->channel && !set->listed[i]->resuming)
             channel_send(set->listed[i]->channel, message);
     }
 }
@@ -232,6 +238,23 @@ static void hear_saved(struct shard_set *set, struct remote *from, const Pb__Sav
     shard_set_send(set, NULL, &settled.base);
 }
 
+static void keep_roster(struct shard_set *set, struct remote *from, const ProtobufCMessage *roster)
+{
+    message_free(set->roster);
+    set->roster = message_clone(roster);
+    if (!set->roster)
+        channel_break(from->channel, "out of memory");
+}
+
+void shard_set_repeat_news(const struct shard_set *set, const struct remote *to)
+{
+    struct barrier_room room;
+    if (set->roster)
+        channel_send(to->channel, &set->roster->base);
+    if (shard_set_has_open_barrier(set))
+        channel_send(to->channel, &barrier_message(set->barrier, &room)->base);
+}
+
 bool shard_set_relay(struct shard_set *set, struct remote *from, const struct frame *frame)
 {
     switch (frame->type) {
@@ -239,14 +262,17 @@ bool shard_set_relay(struct shard_set *set, struct remote *from, const struct fr
         hear_saved(set, from, frame->header);
         return true;
     case MESSAGE_WANT:
-        if (set->by_index[0]->channel)
+        if (set->by_index[0]->channel && !set->by_index[0]->resuming)
             channel_send(set->by_index[0]->channel, frame->header);
         return true;
     case MESSAGE_ROSTER:
         set->roster_version = ((const Pb__Roster *)frame->header)->version;
+        if (from->post.set)
+            keep_roster(set, from, frame->header);
         break;
     case MESSAGE_BARRIER:
         set->barrier_serial = ((const Pb__Barrier *)frame->header)->serial;
+        set->barrier = barrier_from(frame->header);
         break;
     case MESSAGE_EVICTED:
         break;

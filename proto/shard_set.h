@@ -13,6 +13,7 @@
 struct remote {
     struct address address;
     struct channel *channel; /* NULL while there is none */
+    bool resuming; /* it stands for a part whose owner is lost, and is sent no news yet */
     struct post post;        /* zeros, unless a Route has named it */
 
     bool welcomed; /* and so the rest of this group is valid */
@@ -35,6 +36,8 @@ struct shard_set {
     struct remote **by_index;                                /* valid once all are welcomed */
     uint64_t roster_version, barrier_serial, settled_serial; /* the newest that were carried */
     bool settled_failed;
+    Pb__Roster *roster;     /* in a set, the newest of each, */
+    struct barrier barrier; /* for a part that is taken over */
 };
 
 /* The caller then fills `listed`. Returns false when out of memory. */
@@ -74,7 +77,15 @@ void shard_set_send(const struct shard_set *set, const struct remote *except,
 void shard_set_send_end(const struct shard_set *set, struct point end);
 void shard_set_send_stored(const struct shard_set *set, struct point end);
 
-/* Shards do not know each other, so their clients carry the news. Passes on a Roster, Barrier,
+static inline bool shard_set_has_open_barrier(const struct shard_set *set)
+{
+    return set->barrier.serial > set->settled_serial;
+}
+
+/* Sends the newest Roster, and the Barrier that is not settled. */
+void shard_set_repeat_news(const struct shard_set *set, const struct remote *to);
+
+/* A job's clients carry its news from shard to shard. Passes on a Roster, Barrier,
  * Want, Evicted or Saved, and returns whether the frame was one. When every shard has Saved a
  * barrier, they are all told that it is Settled, and `settled_serial` becomes its serial. */
 bool shard_set_relay(struct shard_set *set, struct remote *from, const struct frame *frame);

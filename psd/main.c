@@ -63,17 +63,32 @@ static void parse_address(const struct command *command, const char *flag, const
         flags_fail(command, "%s takes host:port or :port, not '%s'", flag, text);
 }
 
+static void parse_sponsors(const struct command *command, const char *text, bool has_shard,
+                           struct shard_config *config)
+{
+    struct error error;
+    if (has_shard)
+        flags_fail(command, "--join contradicts --shard: a shard that joins gets its part from the set");
+    if (!(config->sponsors = address_parse_list(text, &config->sponsor_count, &error)))
+        flags_fail(command, "--join: %s", error.text);
+    for (uint32_t i = 0; i < config->sponsor_count; i++) {
+        if (config->sponsors[i].local || config->sponsors[i].port == 0)
+            flags_fail(command, "--join takes a running shard's host:port, not '%s'", config->sponsors[i].text);
+    }
+}
+
 static void parse_settings(struct settings *settings, int argc, char **argv)
 {
     struct shard_config *config = &settings->config;
-    const char *shard = "0/1", *listen = ":50000", *metrics = NULL;
-    int64_t threads = server_default_lanes(), steps = 0, keep = 2;
+    const char *shard = "0/1", *listen = ":50000", *metrics = NULL, *join = NULL;
+    bool has_shard = false;
+    int64_t threads = server_default_lanes(), steps = 0, keep = 2, copies = 1;
     double timeout = DEFAULT_TIMEOUT_MS / 1000.0, seconds = 0;
     double step_timeout = DEFAULT_STEP_TIMEOUT_MS / 1000.0;
     config->max_bytes = (uint64_t)(DEFAULT_MEMORY_SHARE * (double)machine_memory_bytes());
     const struct flag flags[] = {
         {"shard", "I/N", "which of how many shards this is, from 0 (default 0/1)",
-         .string = &shard},
+         .string = &shard, .given = &has_shard},
         {"listen", "ADDR",
          "host:port, [v6]:port, or :port for every address. Port 0 takes a free "
          "one, which the log names (default :50000)",
@@ -111,6 +126,12 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
          "serve Prometheus metrics at /metrics and a health check at /healthz, "
          "such as :9500. They need no secret",
          .string = &metrics, .given = &settings->serves_metrics},
+        {.heading = "Copies"},
+        {"copies", "N",
+         "with 2, every part of a job also lives on a second shard, which takes over if the first is lost. All shards of a set need the same (default 1)",
+         .integer = &copies, .min = 1, .max = 2},
+        {"join", "ADDRS",
+         "add this shard to the set of any of these, in place of --shard. Its jobs spread over it as they train", .string = &join},
         {.heading = "Checkpoints"},
         {"checkpoint-dir", "DIR",
          "write checkpoints here, and let any worker resume from them. Shards may share it. 'none' "
@@ -134,6 +155,8 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
         .examples = "psd --shard 0/2 --listen :50000      # on host0\n"
                     "psd --shard 1/2 --listen :50000      # on host1\n"
                     "worker --ps host0:50000,host1:50000  # on each worker's host\n"
+                    "psd --shard 0/2 --copies 2           # survives the loss of a host\n"
+                    "psd --join host0:50000               # adds a shard to a running set\n"
                     "psd --checkpoint-dir /var/lib/psd --secret-file /etc/psd/secret\n",
         .flags = flags,
         .environment = true,
@@ -141,6 +164,9 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
     flags_parse_or_exit(&command, argc, argv);
     parse_shard(&command, shard, config);
     parse_address(&command, "--listen", listen, &settings->listen);
+    config->copies = (uint32_t)copies;
+    if (join)
+        parse_sponsors(&command, join, has_shard, config);
     if (metrics)
         parse_address(&command, "--metrics", metrics, &settings->metrics);
     config->other_descriptors = metrics ? EXPORTER_DESCRIPTORS : 0;
@@ -173,9 +199,9 @@ static void on_signal(uv_signal_t *handle, int number)
         _Exit(EXIT_FAILURE); /* a checkpoint that is half written has no name yet */
     }
     daemon->terminating_ns = monotonic_ns();
-    log_info(log, "%s: exiting%s", number == SIGINT ? "SIGINT" : "SIGTERM",
-             daemon->settings.keeps_checkpoints ? " after a last checkpoint, if one is needed"
-                                                : "");
+    const char *manner = shard_would_drain(daemon->server.shard) ? " once this shard is drained"
+             : daemon->settings.keeps_checkpoints ? " after a last checkpoint, if one is needed" : "";
+    log_info(log, "%s: exiting%s", number == SIGINT ? "SIGINT" : "SIGTERM", manner);
     systemd_stopping(&daemon->systemd);
     shard_terminate(daemon->server.shard);
     net_leave(&daemon->server.net);
@@ -247,9 +273,11 @@ static int start(struct daemon *daemon, struct error *error)
     if (!config->secret && !daemon->server.tcp.loopback)
         log_warning(config->log, "anyone who reaches this port can read and change the job, "
                                  "because of --secret-file none");
-    log_info(config->log, "shard %u/%u is listening on %s with %u thread%s", config->index,
-             config->count, daemon->server.tcp.address, config->lane_count,
-             plural(config->lane_count));
+    struct error who = {"a new shard"};
+    if (config->sponsor_count == 0)
+        error_format(&who, "shard %u/%u", config->index, config->count);
+    log_info(config->log, "%s is listening on %s with %u thread%s", who.text,
+             daemon->server.tcp.address, config->lane_count, plural(config->lane_count));
     systemd_ready(&daemon->systemd, &daemon->server, config->log);
     return 0;
 }

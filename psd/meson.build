@@ -10,7 +10,9 @@ core_lib = static_library(
   'core',
   lane_sources,
   job_sources,
-  files('shard/guests.c', 'shard/shard.c', 'store/catalog.c'),
+  files('set/amend.c', 'set/council.c', 'set/mesh.c', 'set/set.c', 'set/wishes.c'),
+  files('shard/arrivals.c', 'shard/guests.c', 'shard/posts.c', 'shard/shard.c'),
+  files('shard/steward.c', 'shard/survey.c', 'shard/table.c', 'store/catalog.c'),
   dependencies: [proto_dep, optimizer_dep, rows_dep],
 )
 core_dep = declare_dependency(link_with: core_lib, dependencies: [proto_dep, optimizer_dep, rows_dep])

@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <semaphore.h>
 #include <stdlib.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/resource.h>
 
 #include "proto/base/cores.h"
@@ -219,6 +221,15 @@ static int listen_on(struct server *server, const struct address *address, const
     return address ? 0 : -1;
 }
 
+/* Without a name of its own, others take the address that they see it at. */
+static void name_self(struct server *server, const struct address *listen)
+{
+    bool any = !*listen->host || strcmp(listen->host, "0.0.0.0") == 0 || strcmp(listen->host, "::") == 0;
+    const char *host = any ? "localhost:" : listen->text;
+    snprintf(server->address, sizeof server->address, "%.*s%.8s", (int)(strrchr(host, ':') - host), host,
+             strrchr(server->tcp.address, ':'));
+}
+
 uint32_t server_default_lanes(void)
 {
     return (uint32_t)min_u64(divide_up((uint64_t)usable_cores(), 4), 4);
@@ -250,6 +261,10 @@ int server_open(struct server *server, struct shard_config config, const struct 
     config.thread_cpu_ns = thread_cpu_ns;
     config.instance = net_entropy();
     config.local_address = server->local.address;
+    if (listen)
+        name_self(server, listen);
+    config.address = server->address;
+    net_identify_host(&config.machine, &config.network);
     limit_connections(&config);
     server->shard = shard_create(&config, uv_now(loop));
     if (!server->shard)

@@ -9,6 +9,7 @@ struct server {
     struct shard *shard;
     struct listener tcp, local;
 
+    char address[ADDRESS_BYTES]; /* for other shards */
     struct shard_host host;
     struct lane_thread *lanes;
     uint32_t lane_count;
@@ -26,7 +27,7 @@ struct server {
 /* One lane for every 4 processors, and at most 4. */
 uint32_t server_default_lanes(void);
 
-/* The server fills in the host, instance, local address and connection limit of `config`. Without
+/* The server fills in the host, instance, addresses and connection limit of `config`. Without
  * `listen` it serves only this user on this host. Call server_close() whatever the result. */
 int server_open(struct server *server, struct shard_config config, const struct address *listen,
                 struct error *error);

@@ -103,7 +103,38 @@ uint32_t chunks_take(struct chunks *chunks, const struct link *link, enum chunk_
     uint32_t index = bitset_pop(&own->queues[queue]);
     struct chunk_state *state = &chunks->states[own->numbers[index]];
     *(queue == CHUNK_GETS ? &state->asked_state : &state->granted) = true;
+    state->queue = queue < CHUNK_GETS ? (uint8_t)queue : state->queue;
     return index;
+}
+
+void chunks_keep(struct chunks *chunks, uint64_t step)
+{
+    for (uint32_t i = 0; i < chunks->config->layout->chunk_count; i++)
+        chunks->states[i].version = step;
+}
+
+void chunks_read_copy(struct chunks *chunks, const struct link *link, uint32_t index, uint64_t wanted)
+{
+    struct link_chunks *own = &chunks->by_link[link->number];
+    chunks->states[own->numbers[index]].wanted = wanted;
+    bitset_add(&own->queues[CHUNK_READINGS], index);
+    links_note_news(chunks->links, link->number);
+}
+
+void chunks_rewind(struct chunks *chunks, const struct link *link, uint64_t serial)
+{
+    struct link_chunks *own = &chunks->by_link[link->number];
+    own->rewound_serial = serial;
+    for (uint32_t i = 0; i < own->count; i++) {
+        struct chunk_state *state = &chunks->states[own->numbers[i]];
+        bool counted = chunks->config->spec->async && state->queue < CHUNK_PULLS;
+        bitset_remove(&own->queues[CHUNK_READINGS], i);
+        if (state->granted)
+            bitset_add(&own->queues[counted ? CHUNK_PULLS : state->queue], i);
+        if (state->asked_state)
+            bitset_add(&own->queues[CHUNK_GETS], i);
+        state->granted = state->asked_state = false;
+    }
 }
 
 /* ---- Answers */

@@ -11,6 +11,8 @@ struct chunk_state {
     bool missing;         /* asked for, and not back in a version that will do */
     bool granted;         /* the shard may write it */
     bool asked_state;
+    uint8_t queue;   /* from which it was granted */
+    uint64_t wanted; /* the version that it is to read from a copy */
 };
 
 /* All but a Get are answered with the chunk's value, which is the library's until then. */
@@ -20,6 +22,7 @@ enum chunk_queue {
     CHUNK_PULLS,
     CHUNK_PUTS,
     CHUNK_GETS,
+    CHUNK_READINGS, /* pushed, and to be asked of the link's reader */
     CHUNK_QUEUES,
 };
 
@@ -27,6 +30,7 @@ struct link_chunks {
     uint32_t *numbers; /* by index */
     uint32_t count;
     struct bitset queues[CHUNK_QUEUES]; /* of indexes */
+    uint64_t rewound_serial; /* pushes up to this one may have been sent before */
 };
 
 struct chunks {
@@ -70,6 +74,16 @@ uint32_t chunks_take(struct chunks *chunks, const struct link *link, enum chunk_
  * `anew` none will. */
 void chunks_pull_old(struct chunks *chunks, uint64_t step, bool anew, bool frozen_too);
 void chunks_pull_frozen(struct chunks *chunks);
+
+/* All values at hand are of that step. */
+void chunks_keep(struct chunks *chunks, uint64_t step);
+
+/* A push has been taken, and its grant goes to the link's reader. */
+void chunks_read_copy(struct chunks *chunks, const struct link *link, uint32_t index, uint64_t wanted);
+
+/* The link has a new connection, so what was asked on the old one is queued again. An async push may
+ * have counted, and so only its value is. */
+void chunks_rewind(struct chunks *chunks, const struct link *link, uint64_t serial);
 
 /* A value has come. One that will not do for `step` is asked for again. */
 void chunks_arrive(struct chunks *chunks, const struct link *link, uint32_t index, uint64_t version,

@@ -16,14 +16,48 @@ static void *make_array(struct client *client, size_t count, size_t size)
 
 static bool make_arrays(struct client *client, const struct layout *layout)
 {
-    return MAKE_ARRAY(controls.listed, layout->shard_count) &&
-           MAKE_ARRAY(seeds.cursors, layout->shard_count) &&
-           MAKE_ARRAY(joining.views, layout->shard_count) &&
-           MAKE_ARRAY(chunks.states, layout->chunk_count) &&
+    return MAKE_ARRAY(chunks.states, layout->chunk_count) &&
            MAKE_ARRAY(chunks.missing_by_variable, layout->variable_count) &&
            MAKE_ARRAY(exchange.pushes, layout->variable_count) &&
            MAKE_ARRAY(steps.pushed_serials, layout->variable_count) &&
            MAKE_ARRAY(transfers.by_variable, layout->variable_count);
+}
+
+static void free_shards(struct client *client)
+{
+    for (uint32_t i = 0; i < client->controls.shards.count; i++)
+        view_free(&client->joining.views[i]);
+    shard_set_free(&client->controls.shards);
+    client->controls.shards = (struct shard_set){0};
+    free(client->controls.listed);
+    free(client->seeds.cursors);
+    free(client->joining.views);
+    layout_free(&client->dealt);
+}
+
+/* Only where the chunks lie depends on the count, so the arenas stay as they are. */
+static bool resize(struct controls *controls, uint32_t count)
+{
+    struct client *client = CONTAINER_OF(controls, struct client, controls);
+    struct layout dealt = {0};
+    struct error ignored;
+    struct control *listed = calloc(count, sizeof *listed);
+    void *cursors = calloc(count, sizeof *client->seeds.cursors);
+    struct view *views = calloc(count, sizeof *views);
+    bool given = count == client->given->shard_count;
+    if (!listed || !cursors || !views || (!given && layout_init(&dealt, client->config.spec, count, &ignored) < 0)) {
+        free(listed);
+        free(cursors);
+        free(views);
+        return false;
+    }
+    free_shards(client);
+    controls->listed = listed;
+    client->seeds.cursors = cursors;
+    client->joining.views = views;
+    client->dealt = dealt;
+    client->config.layout = given ? client->given : &client->dealt;
+    return true;
 }
 
 /* Gives each part the ones below it that it uses. A new kind of traffic gets a row in `links`. */
@@ -42,7 +76,8 @@ static void connect_parts(struct client *client, uint64_t now_ms)
     struct steps *steps = &client->steps;
     struct joining *joining = &client->joining;
     *member = (struct membership){.config = config};
-    *controls = (struct controls){config, member, .hooks = events_hooks(&client->events)};
+    *controls = (struct controls){config, member, &client->routing, events_hooks(&client->events), .resize = resize};
+    client->routing = (struct routing){.config = config};
     *links = (struct links){config, controls,
                             .carried = {{&row_frames_traffic, &client->row_frames},
                                         {&exchange_traffic, exchange},
@@ -69,19 +104,19 @@ static void connect_parts(struct client *client, uint64_t now_ms)
                                 &client->seeds, holding,  .random = config->seed};
     client->leaving =
         (struct leaving){config, member, controls, requests, uploader, .steps = steps};
+    client->mending = (struct mending){controls, links, requests, &client->leaving};
     client->waits = (struct waits){config, chunks, &client->transfers, .joining = joining};
     client->events = (struct events){member,           controls,       links,    requests, calls,
                                      &client->pieces,  holding,        uploader, steps,    joining,
-                                     &client->leaving, &client->waits, now_ms,   now_ms};
+                                     &client->leaving, &client->mending, &client->waits, now_ms,   now_ms};
     for (size_t i = 0; i < config->spec->n_variables; i++)
         steps->pushable += config->spec->variables[i]->kind < VARIABLE_FROZEN;
 }
 
 static void release(struct client *client)
 {
-    for (uint32_t i = 0; i < client->controls.shards.count; i++)
-        view_free(&client->joining.views[i]);
-    shard_set_free(&client->controls.shards);
+    free_shards(client);
+    routing_free(&client->routing);
     stored_parts_free(&client->holding.fetched);
     calls_free(&client->calls);
     comms_free(&client->comms);
@@ -96,6 +131,8 @@ struct client *client_create(const struct client_config *config, uint64_t now_ms
     if (!client)
         return NULL;
     client->config = *config;
+    client->given = config->layout;
+    client->config.address_count = config->layout->shard_count;
     connect_parts(client, now_ms);
     if (comms_init(&client->comms) && make_arrays(client, config->layout) &&
         controls_init(&client->controls))

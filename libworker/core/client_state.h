@@ -8,7 +8,10 @@
 
 struct client {
     struct client_config config;
+    const struct layout *given; /* over as many shards as the user lists, */
+    struct layout dealt;        /* and over another number of a set's */
     struct membership member;
+    struct routing routing;
     struct controls controls;
     struct links links;
     struct causes causes;
@@ -27,6 +30,7 @@ struct client {
     struct transfers transfers;
     struct joining joining;
     struct leaving leaving;
+    struct mending mending;
     struct waits waits;
     struct events events;
 

@@ -23,8 +23,8 @@ enum dialled {
 };
 
 struct client_host {
-    /* NULL when out of memory. The first call after a renewal comes while the caller holds no
-     * buffer. */
+    /* NULL when out of memory. After a renewal, none is DIAL_SHARED until one comes while the
+     * caller holds no buffer. */
     struct channel *(*dial)(struct client_host *host, const struct address *address,
                             enum dialled dialled);
 
@@ -34,13 +34,16 @@ struct client_host {
 
     /* Set by the client, and cleared by the host. */
     bool needs_poll, progressed;
+    /* Set by the client. The caller may hold buffers, so a dial must leave renewed arenas alone. */
+    bool in_job;
 };
 
 /* What it points to outlives the client. */
 struct client_config {
     Pb__Job *spec; /* checked. Terms that it leaves open are filled in from the running job */
     const struct layout *layout;
-    const struct address *addresses; /* one for each of the layout's shards */
+    const struct address *addresses; /* as the user lists them */
+    uint32_t address_count; /* the client fills this in, from the layout that it is given */
     float *values, *gradients;
     const float *const *initial; /* by variable, or NULL; read until client_join() is done */
     const union tuning *tunings; /* by group; read at each push */

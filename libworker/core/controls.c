@@ -5,6 +5,7 @@
 
 #define FIRST_BACKOFF_MS 20
 #define LONGEST_BACKOFF_MS 500
+#define PATIENT_DIALS 16
 #define GREETING_TIMEOUT_MS 5000
 #define SLICES_PERIOD_MS 100
 
@@ -13,14 +14,52 @@
 
 bool controls_init(struct controls *controls)
 {
-    if (!shard_set_init(&controls->shards, controls->config->layout->shard_count))
+    const Pb__Charter *route = controls->routing->route;
+    uint32_t count = route ? (uint32_t)route->jobs[0]->n_parts : controls->config->address_count;
+    if (!controls->resize(controls, count) || !shard_set_init(&controls->shards, count))
         return false;
-    for (uint32_t i = 0; i < controls->shards.count; i++) {
+    for (uint32_t i = 0; i < count; i++) {
+        struct remote *remote = controls->shards.listed[i] = &controls->listed[i].remote;
         controls->listed[i].set = controls;
-        controls->listed[i].remote.address = controls->config->addresses[i];
-        controls->shards.listed[i] = &controls->listed[i].remote;
+        if (route)
+            remote_follow(remote, route, i);
+        else
+            remote->address = controls->config->addresses[i];
     }
     return true;
+}
+
+int controls_found_set(struct controls *controls, struct error *error)
+{
+    if (controls->routing->route)
+        return routing_lists(controls->routing, &controls->listed->remote);
+    int result = controls->founding ? 1 : shard_set_found(&controls->shards, error);
+    controls->founding = result > 0;
+    return result < 0 ? -1 : !controls->founding;
+}
+
+bool controls_can_mend(const struct controls *controls)
+{
+    const struct client_config *config = controls->config;
+    return controls->member->phase == PHASE_RUNNING && controls->listed->remote.post.set &&
+           controls->routing->route && controls->routing->route->copies > 1 &&
+           routing_lists(controls->routing, &controls->listed->remote) && !config->observer &&
+           !spec_has_calls(config->spec);
+}
+
+static void set_resuming(struct control *control, bool resuming)
+{
+    control->set->resuming += resuming - control->remote.resuming;
+    control->remote.resuming = resuming;
+}
+
+void control_note_mended(struct control *control)
+{
+    set_resuming(control, false);
+    control->trouble.text[0] = '\0';
+    control->backoff_ms = 0;
+    log_warning(control->set->config->log, "%s has taken over shard %u, and no step is lost",
+                control->remote.address.text, control->remote.index);
 }
 
 void control_expect(struct control *control, bool expected)
@@ -46,12 +85,15 @@ static void hang_up(struct control *control)
     control_expect(control, false);
     control->awaited.text[0] = '\0';
     control->redial_ms = control->trips = 0;
+    control->set->founding = false;
 }
 
 void controls_close(struct controls *controls)
 {
-    for (uint32_t i = 0; i < controls->shards.count; i++)
+    for (uint32_t i = 0; i < controls->shards.count; i++) {
         hang_up(&controls->listed[i]);
+        set_resuming(&controls->listed[i], false);
+    }
     controls->ask_slices_ms = controls->timeout_ms = 0;
 }
 
@@ -75,15 +117,42 @@ static bool advise_on_secret(const struct control *control, struct error *advice
     return true;
 }
 
+static const Pb__Holders *holders_of(const struct control *control)
+{
+    const struct routing *routing = control->set->routing;
+    return routing->route && routing_lists(routing, &control->remote)
+               ? routing_placement(routing)->parts[control->remote.post.part]
+               : NULL;
+}
+
+/* A shard that says why it drops a worker is alive, and has evicted it. */
+static bool awaits_successor(const struct control *control, enum loss loss, const char *reason)
+{
+    return controls_can_mend(control->set) &&
+           (loss == LOSS_BROKEN || strcmp(reason, EXIT_REASON) == 0 || !control->remote.welcomed);
+}
+
+static void note_trouble(struct control *control, const char *reason)
+{
+    const Pb__Holders *holders = holders_of(control);
+    if (holders && !holders->owner)
+        holders_describe_vacancy(holders, &control->trouble);
+    else if (strcmp(reason, MOVED_REASON) != 0 &&
+             (!holders || strcmp(control->dialled.text, control->remote.address.text) == 0))
+        error_format(&control->trouble, "%s", reason);
+}
+
 /* A worker that has never joined gives up on shards that will not have it. One that has joined
  * outlasts them: somebody has restarted a shard wrongly, and will put that right. */
 static void lose(void *owner, enum loss loss, const char *reason)
 {
     struct control *control = owner;
-    const struct controls *set = control->set;
+    struct controls *set = control->set;
     const char *address = control->remote.address.text;
     bool joined = set->member->joined, connecting = set->member->phase == PHASE_CONNECTING;
     struct error text;
+    if (control->remote.channel->turned_away || strcmp(reason, STRANGER_REASON) == 0)
+        routing_note_gone(set->routing, control->dialled.text);
     control->remote.channel = NULL;
     if (!joined &&
         (loss == LOSS_REJECTED || (loss == LOSS_NONSENSE && !control->remote.welcomed))) {
@@ -96,13 +165,17 @@ static void lose(void *owner, enum loss loss, const char *reason)
     reason = advises ? text.text : reason;
     if (connecting && advises && strcmp(reason, control->trouble.text) != 0)
         log_warning(set->config->log, "waiting for %s: %s", address, reason);
-    else if (connecting && !control->trouble.text[0] && !joined && loss != LOSS_SECRET)
+    else if (connecting && !control->trouble.text[0] && !joined && loss != LOSS_SECRET &&
+             strcmp(reason, MOVED_REASON) != 0)
         log_info(set->config->log, "waiting for %s: %s", address, reason);
-    if (connecting || set->member->phase == PHASE_LEAVING)
+    if (awaits_successor(control, loss, reason))
+        set_resuming(control, true);
+    if (connecting || set->member->phase == PHASE_LEAVING ||
+        awaits_successor(control, loss, reason))
         hang_up(control); /* the others are still to hear how far a leaving worker came */
     else
         set->hooks.lost(set->hooks.owner, control, reason);
-    error_format(&control->trouble, "%s", reason);
+    note_trouble(control, reason);
     control->backoff_ms = (uint32_t)min_u64(
         max_u64(2 * (uint64_t)control->backoff_ms, FIRST_BACKOFF_MS), LONGEST_BACKOFF_MS);
 }
@@ -116,7 +189,7 @@ static bool wants_slices(const struct controls *controls)
 
 static void ask_slices(struct control *control)
 {
-    if (!wants_slices(control->set))
+    if (!wants_slices(control->set) || !control->remote.welcomed)
         return;
     Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
     heartbeat.asked_ns = control->set->config->tracer->now_ns();
@@ -137,6 +210,9 @@ static void receive_welcome(struct control *control, const Pb__Welcome *welcome)
         if (!set->timeout_ms || welcome->timeout_ms < set->timeout_ms)
             set->timeout_ms = welcome->timeout_ms;
         ask_slices(control);
+        control->dials = 0;
+        if (control->remote.resuming)
+            set->hooks.resumed(set->hooks.owner, control);
     } else if (set->member->joined) {
         hang_up(control);
         control->trouble = error;
@@ -146,11 +222,57 @@ static void receive_welcome(struct control *control, const Pb__Welcome *welcome)
     }
 }
 
+/* The part has another owner, or none. */
+static void redirect(struct control *control)
+{
+    struct controls *set = control->set;
+    struct remote *remote = &control->remote;
+    bool mends = controls_can_mend(set) && holders_of(control)->owner;
+    if (set->member->phase == PHASE_LEAVING) {
+        hang_up(control);
+        return;
+    }
+    if (!mends && set->member->phase > PHASE_CONNECTING)
+        set->hooks.lost(set->hooks.owner, control, "its set has given it up");
+    if (remote->welcomed)
+        channel_refuse(remote->channel, false, MOVED_REASON);
+    hang_up(control);
+    set_resuming(control, mends);
+    remote_follow(remote, set->routing->route, remote->post.part);
+    control->backoff_ms = control->dials = 0;
+    control->trouble.text[0] = '\0';
+    note_trouble(control, MOVED_REASON);
+}
+
+/* Another placement takes effect when the worker next connects. */
+static int receive_route(struct control *from, const struct frame *frame, struct error *error)
+{
+    struct controls *set = from->set;
+    Pb__Charter *route = route_read(frame, from->remote.channel->peer, error);
+    if (!route)
+        return -1;
+    if (set->routing->route && route->set != set->routing->route->set)
+        routing_note_gone(set->routing, from->dialled.text);
+    /* On the operator's word, a set may go on from an older charter than its lost members had. */
+    if (!routing_take(set->routing, route, from->dials > PATIENT_DIALS))
+        return 0;
+    for (uint32_t i = 0; i < set->shards.count; i++) {
+        const Pb__Holders *holders = holders_of(&set->listed[i]);
+        if (holders && holders->owner != set->listed[i].remote.post.owner)
+            redirect(&set->listed[i]);
+    }
+    if (set->resuming > 0 && !controls_can_mend(set))
+        set->hooks.lost(set->hooks.owner, from, MOVED_REASON);
+    return 0;
+}
+
 static int receive(void *owner, const struct frame *frame, struct error *error)
 {
     struct control *control = owner;
     struct controls *set = control->set;
     struct remote *remote = &control->remote;
+    if (frame->type == MESSAGE_ROUTE)
+        return receive_route(control, frame, error);
     if (remote->welcomed == (frame->type == MESSAGE_WELCOME))
         return frame_unexpected(frame, error);
     if (frame->type == MESSAGE_HEARTBEAT) {
@@ -197,6 +319,26 @@ static const struct channel_handler handler = {
 
 /* ---- Time */
 
+/* A member tells its sessions of each change. */
+static bool hears_any(const struct controls *controls)
+{
+    for (uint32_t i = 0; i < controls->shards.count; i++) {
+        if (controls->listed[i].remote.welcomed &&
+            controls->listed[i].remote.channel->silent_ms == 0)
+            return true;
+    }
+    return false;
+}
+
+static bool list_anew(struct controls *controls)
+{
+    controls_close(controls);
+    if (controls_init(controls))
+        return true;
+    controls->hooks.failed(controls->hooks.owner, LW_ENOMEM, "out of memory");
+    return false;
+}
+
 static uint64_t dial(struct control *control, uint64_t now_ms)
 {
     const struct controls *set = control->set;
@@ -205,7 +347,12 @@ static uint64_t dial(struct control *control, uint64_t now_ms)
         control->redial_ms = now_ms + control->backoff_ms;
     if (now_ms < control->redial_ms)
         return control->redial_ms;
-    remote->channel = set->config->host->dial(set->config->host, &remote->address, DIAL_CONTROL);
+    bool detours = set->routing->route && control->dials % 2 == 1 && !hears_any(set);
+    control->dialled = detours
+                           ? routing_detour(set->routing, control->dials / 2 + remote->post.part)
+                           : remote->address;
+    control->dials++;
+    remote->channel = set->config->host->dial(set->config->host, &control->dialled, DIAL_CONTROL);
     if (remote->channel)
         channel_start(remote->channel, SIDE_CLIENT, set->config->secret, &handler, control);
     else
@@ -217,8 +364,14 @@ uint64_t controls_poll(struct controls *controls, uint64_t now_ms)
 {
     const struct membership *member = controls->member;
     uint64_t due_ms = UINT64_MAX;
-    for (uint32_t i = 0; i < controls->shards.count && member->phase == PHASE_CONNECTING; i++) {
-        if (!controls->listed[i].remote.channel)
+    if (member->phase == PHASE_CONNECTING &&
+        !routing_lists(controls->routing, &controls->listed->remote) && !list_anew(controls))
+        return UINT64_MAX;
+    for (uint32_t i = 0; i < controls->shards.count &&
+                         (member->phase == PHASE_CONNECTING || controls->resuming > 0);
+         i++) {
+        const struct remote *remote = &controls->listed[i].remote;
+        if (!remote->channel && (remote->resuming || member->phase == PHASE_CONNECTING))
             due_ms = min_u64(due_ms, dial(&controls->listed[i], now_ms));
     }
     /* A shard starts to trace with the first request of a member. */
@@ -228,7 +381,7 @@ uint64_t controls_poll(struct controls *controls, uint64_t now_ms)
         controls->ask_slices_ms = now_ms + SLICES_PERIOD_MS;
         controls_ask_slices(controls);
     }
-    return controls->ask_slices_ms;
+    return min_u64(due_ms, controls->ask_slices_ms);
 }
 
 void controls_tick(struct controls *controls, uint64_t awake_ms, const Pb__Heartbeat *heartbeat)

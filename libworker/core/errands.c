@@ -212,7 +212,7 @@ static bool post(struct errand *errand, uint32_t lane, struct row_parcel pattern
                                       1);
     pattern.errand = errand;
     pattern.narrow = is_narrow(errand);
-    pattern.mapped = is_mapped(errand, lane);
+    pattern.mapped = is_mapped(errand, lane) && !pattern.since;
     pattern.first = set->starts[lane];
     for (bool due = errand->kind == ERRAND_PUSH; due || pattern.first < end; due = false) {
         struct row_parcel *parcel = malloc(sizeof *parcel);
@@ -246,9 +246,46 @@ bool errand_begin(struct errand *errand)
     if (errand->kind == ERRAND_PUSH)
         errands->pushed_serial = errand->serial;
     bool posted = true;
-    for (uint32_t lane = 0; posted && lane < errands->routes.lane_count; lane++)
-        posted = (comes_twice(errand) && is_mapped(errand, lane)) || post(errand, lane, pattern);
+    errand->begun = true;
+    for (uint32_t lane = 0; posted && lane < errands->routes.lane_count; lane++) {
+        bool skips = comes_twice(errand) && is_mapped(errand, lane);
+        errand->skipped[lane / 8] |= (uint8_t)(skips << lane % 8);
+        posted = skips || post(errand, lane, pattern);
+    }
     return posted;
+}
+
+static bool post_pushes_again(struct errands *errands, uint32_t lane)
+{
+    struct errand *errand;
+    TAILQ_FOREACH(errand, &errands->all, link)
+    {
+        if (errand->kind == ERRAND_PUSH && errand->begun &&
+            !post(errand, lane, (struct row_parcel){.step = errand->step}))
+            return false;
+    }
+    return true;
+}
+
+bool errands_rewind(struct errands *errands, uint32_t link)
+{
+    struct row_queue *queue = &errands->queues[link];
+    struct row_parcels old = STAILQ_HEAD_INITIALIZER(old);
+    STAILQ_CONCAT(&old, &queue->unanswered);
+    STAILQ_CONCAT(&old, &queue->unsent);
+    for (struct row_parcel *parcel = STAILQ_FIRST(&old), *next; parcel; parcel = next) {
+        next = STAILQ_NEXT(parcel, link);
+        if (parcel->errand->kind == ERRAND_PUSH) {
+            parcel->errand->open_parcels--;
+            free(parcel);
+        } else {
+            STAILQ_INSERT_TAIL(&queue->unsent, parcel, link);
+        }
+    }
+    uint32_t lane = 0;
+    while (lane < errands->routes.lane_count && errands->lane_links[lane] != link)
+        lane++;
+    return lane == errands->routes.lane_count || post_pushes_again(errands, lane);
 }
 
 /* ---- From step to step */
@@ -267,7 +304,7 @@ void errands_end_step(struct errands *errands)
                 !post(errand, lane,
                       (struct row_parcel){.step = errand->step,
                                           .creates = true,
-                                          .since = is_mapped(errand, lane) ? 0 : token->step + 1});
+                                          .since = errand->skipped[lane / 8] >> lane % 8 & 1 ? 0 : token->step + 1});
     }
 }
 

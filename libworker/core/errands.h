@@ -30,6 +30,7 @@ struct errand {
     TAILQ_ENTRY(errand) link;
     struct errands *errands; /* NULL once its membership has ended, which makes it void */
     bool held;               /* by the caller, who may use `rows` without the lock */
+    bool begun;
     bool spent;              /* no call is to find it any more */
 
     /* Of a call that is to be repeated. While parcels are open, that address stands for the keys,
@@ -44,6 +45,7 @@ struct errand {
 
     struct stretch out, in; /* the hashes and a push's rows; a lookup's rows */
     uint32_t open_parcels;
+    uint8_t skipped[TABLE_SECTIONS / 8]; /* the lanes that have not been asked ahead */
     uint64_t newest_step; /* that any of its rows is of */
 };
 
@@ -99,6 +101,10 @@ void errand_release(struct errand *errand, bool spent);
 /* The caller's step is about to end; and it has a new token, or the end. */
 void errands_end_step(struct errands *errands);
 void errands_turn(struct errands *errands);
+
+/* The link has a new connection, so what is not answered goes again, as do the pushes that may not have
+ * counted. False when out of memory. */
+bool errands_rewind(struct errands *errands, uint32_t link);
 
 /* Each frees the parcel: one that has been sent and gets no answer, and one that has got this. */
 void parcel_end(struct row_parcel *parcel);

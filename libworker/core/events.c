@@ -10,13 +10,22 @@ void events_hang_up(struct events *events)
     uploader_forget(events->uploader);
 }
 
+static bool has_open_grants(void *owner)
+{
+    const struct events *events = owner;
+    return events->steps->chunks->missing > 0 || events->pieces->busy_slots ||
+           !TAILQ_EMPTY(&events->steps->errands->all);
+}
+
 /* It goes on as PHASE_DORMANT, to join again under a new id, or not at all as PHASE_CLOSED. */
 static void end_membership(struct events *events, enum phase next, bool missed_end)
 {
-    bool grants_open = events->steps->chunks->missing > 0 || events->pieces->busy_slots ||
-                       !TAILQ_EMPTY(&events->steps->errands->all);
+    const struct steps *steps = events->steps;
+    bool grants_open = has_open_grants(events);
+    bool rests = events->requests->now.halts && steps->caller == CALLER_BETWEEN && steps->chunks->missing == 0;
+    uint64_t rested = rests ? exchange_next_step(steps->exchange) + 1 : 0;
     events_hang_up(events);
-    membership_end(events->member, grants_open);
+    membership_end(events->member, grants_open, rested);
     membership_enter(events->member, events->member->failure ? PHASE_CLOSED : next);
     if (events->member->phase == PHASE_CLOSED)
         waits_end(events->waits, events->waits->variable);
@@ -62,7 +71,7 @@ static void start_over(void *owner, const struct control *lost, const char *reas
     } else if (events->leaving->stopping) {
         miss_stop(events);
     } else {
-        log_line(member->config->log, member->phase >= PHASE_LOADING ? LOG_WARNING : LOG_DEBUG,
+        log_line(member->config->log, member->phase >= PHASE_LOADING && !events->requests->now.halts ? LOG_WARNING : LOG_DEBUG,
                  "lost shard %u at %s: %s%s", lost->remote.index, lost->remote.address.text, reason,
                  events->steps->caller == CALLER_LEAVING ? "" : "; joining again");
         end_membership(events, PHASE_DORMANT, false);
@@ -75,6 +84,8 @@ static void hear_heartbeat(struct events *events, const struct control *from,
                            const Pb__Heartbeat *heartbeat)
 {
     struct membership *member = events->member;
+    if (from->remote.index == 0 && member->worker && !heartbeat->busy)
+        requests_note_halt(events->requests, heartbeat->halting);
     if (heartbeat->stopping && member->config->seat.world && member->joined &&
         events->steps->caller != CALLER_LEAVING)
         start_over(events, from, "psctl has stopped the job");
@@ -134,6 +145,10 @@ static int receive(void *owner, struct control *from, const struct frame *frame,
     if (!events->member->worker)
         return joining_receive(events->joining, from, frame, error);
     events->member->config->host->progressed = true;
+    if (frame->type == MESSAGE_ATTACHED && from->remote.resuming) {
+        mending_finish(events->mending, from);
+        return 0;
+    }
     switch (frame->type) {
     case MESSAGE_TOKEN:
         return requests_receive_token(events->requests, frame, error);
@@ -158,9 +173,14 @@ static void send_piece(void *owner, const struct control *control)
     joining_send(events->joining, control);
 }
 
+static void resume(void *owner, struct control *control)
+{
+    mending_resume(((struct events *)owner)->mending, control);
+}
+
 struct connection_hooks events_hooks(struct events *events)
 {
-    return (struct connection_hooks){events, start_over, fail, receive, send_piece, hear_news};
+    return (struct connection_hooks){events, start_over, fail, receive, send_piece, hear_news, resume, has_open_grants};
 }
 
 /* ---- Time */

@@ -2,7 +2,7 @@
  * membership when a connection is lost. */
 #pragma once
 
-#include "libworker/core/leaving.h"
+#include "libworker/core/mending.h"
 #include "libworker/core/pieces.h"
 #include "libworker/core/waits.h"
 
@@ -18,6 +18,7 @@ struct events {
     struct steps *steps;
     struct joining *joining;
     struct leaving *leaving;
+    struct mending *mending;
     struct waits *waits;
     uint64_t now_ms, tick_ms;
 };

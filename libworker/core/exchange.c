@@ -17,6 +17,24 @@ void exchange_load(struct exchange *exchange)
     chunks_pull_old(exchange->chunks, header_of(exchange)->step, true, true);
 }
 
+/* What int8 shows of a value starts anew with each generation. */
+void exchange_keep(struct exchange *exchange, uint64_t step)
+{
+    const Pb__Job *spec = exchange->config->spec;
+    if (spec->async || value_wire(spec) == WIRE_INT8) {
+        exchange_load(exchange);
+        return;
+    }
+    exchange->exact = false;
+    *header_of(exchange) = (struct work_header){step, step, exchange->member->entry.position, 0};
+    chunks_keep(exchange->chunks, step);
+}
+
+uint64_t exchange_next_step(struct exchange *exchange)
+{
+    return header_of(exchange)->step;
+}
+
 void exchange_refresh(struct exchange *exchange)
 {
     chunks_pull_old(exchange->chunks, header_of(exchange)->step, true, false);
@@ -141,11 +159,30 @@ static void take_pushes(struct exchange *exchange, const struct link *link, enum
     }
 }
 
+static bool send_readings(struct chunks *chunks, const struct link *link)
+{
+    uint32_t pulls[MAX_FRAME_CHUNKS];
+    Pb__Work work = PB__WORK__INIT;
+    work.pulls = pulls;
+    for (uint32_t index; work.n_pulls < MAX_FRAME_CHUNKS && (index = chunks_peek(chunks, link, CHUNK_READINGS)) != NO_CHUNK;) {
+        uint64_t wanted = chunks_state(chunks, link, index)->wanted;
+        if (work.n_pulls > 0 && wanted != work.step)
+            break;
+        work.step = wanted;
+        pulls[work.n_pulls++] = chunks_take(chunks, link, CHUNK_READINGS);
+    }
+    if (work.n_pulls > 0)
+        channel_send(link->channel, &work.base);
+    return work.n_pulls > 0;
+}
+
 /* A frame of a later step abstains from the earlier, so that one's gradients all go first. */
 static bool send_work(void *owner, const struct link *link, struct payload *payload)
 {
     struct exchange *exchange = owner;
     struct chunks *chunks = exchange->chunks;
+    if (link->twin)
+        return send_readings(chunks, link);
     bool older =
         chunks_peek(chunks, link, CHUNK_EVEN_PUSHES + (exchange->serial + 1) % 2) != NO_CHUNK;
     size_t parity = (exchange->serial + older) % 2;
@@ -172,6 +209,10 @@ static bool send_work(void *owner, const struct link *link, struct payload *payl
     work.barrier = link->control->set->shards.barrier_serial;
     work.own_ns = exchange->causes->own_ns;
     work.exact = exchange->exact;
+    work.again = exchange->serial - older <= chunks->by_link[link->number].rewound_serial;
+    work.quiet = work.n_pushes > 0 && link->reader && link->reader->linked;
+    for (size_t i = 0; work.quiet && i < work.n_pushes; i++)
+        chunks_read_copy(chunks, link, pushes[i], work.step + 1);
     begin_span(exchange, link, &payload->span, SPAN_PUSH, work.step, pushes, work.n_pushes);
     channel_send_gather(link->channel, &work.base, &payload->gather);
     return true;
@@ -234,6 +275,12 @@ static void receive_values(void *owner, const struct link *link, const void *hea
     }
 }
 
+static void rewind_exchange(void *owner, const struct link *link)
+{
+    struct exchange *exchange = owner;
+    chunks_rewind(exchange->chunks, link, exchange->serial);
+}
+
 static bool open_exchange(void *owner)
 {
     struct exchange *exchange = owner;
@@ -259,6 +306,7 @@ const struct link_traffic exchange_traffic = {
     .answer = MESSAGE_VALUES,
     .open = open_exchange,
     .close = close_exchange,
+    .rewind = rewind_exchange,
     .send = send_work,
     .expect = expect_values,
     .receive = receive_values,

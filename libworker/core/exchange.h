@@ -38,6 +38,12 @@ extern const struct link_traffic exchange_traffic;
 void exchange_load(struct exchange *exchange);
 void exchange_refresh(struct exchange *exchange);
 
+/* In place of that, for a new member that has all values of this step from its last membership. */
+void exchange_keep(struct exchange *exchange, uint64_t step);
+
+/* Between two steps. */
+uint64_t exchange_next_step(struct exchange *exchange);
+
 /* Fetches the final values, which are exact and have every worker's last gradient in them. */
 void exchange_fetch_last(struct exchange *exchange);
 

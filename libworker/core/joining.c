@@ -57,6 +57,9 @@ static int claim(struct joining *joining)
 
 static int begin(struct joining *joining)
 {
+    int ready = controls_found_set(joining->controls, &joining->plan.reason);
+    if (ready <= 0)
+        return ready < 0 ? LW_EREFUSED : LW_OK;
     const struct remote *first = &shard_of(joining, 0)->remote;
     for (uint32_t i = 1; i < shard_count(joining) && !joining->member->joined; i++) {
         const struct remote *other = &shard_of(joining, i)->remote;
@@ -93,11 +96,30 @@ static int await_reading(struct joining *joining, const struct control *shard, c
 
 /* ---- Attaching */
 
+/* Whether the generation is the one into which its last has moved. */
+static bool follows_move(const struct joining *joining)
+{
+    const Pb__Placement *placement = routing_placement(joining->controls->routing);
+    const struct membership *member = joining->member;
+    return placement && placement->stamp == joining->stamp && member->former.worker &&
+           member->has_values && placement->start->job == member->point.job &&
+           placement->start->generation == member->former.generation + 1;
+}
+
+static void load(struct joining *joining)
+{
+    uint64_t rested = joining->member->former.rested;
+    if (follows_move(joining) && rested == routing_placement(joining->controls->routing)->start->step + 1)
+        exchange_keep(joining->exchange, rested - 1);
+    else
+        exchange_load(joining->exchange);
+}
+
 static void attach(struct joining *joining, uint32_t index)
 {
     Pb__Attach message = PB__ATTACH__INIT;
     message.stamp = joining->stamp;
-    message.worker = joining->member->worker;
+    message.worker = index > 0 ? joining->member->worker : follows_move(joining) ? joining->member->former.worker : 0;
     message.observer = joining->config->observer;
     message.stores = joining->config->stores;
     message.world = joining->config->seat.world;
@@ -153,6 +175,7 @@ static int start_running(struct joining *joining)
 {
     controls_forget_troubles(joining->controls);
     membership_run(joining->member, joining->links->shared_shards);
+    links_open_readers(joining->links);
     return LW_OK;
 }
 
@@ -447,7 +470,7 @@ static int advance_once(struct joining *joining)
     case PHASE_LINKING:
         if (joining->links->linked < joining->links->count)
             return LW_OK;
-        exchange_load(joining->exchange);
+        load(joining);
         return enter(joining, PHASE_LOADING);
     case PHASE_LOADING:
         if (joining->exchange->chunks->missing > 0)

@@ -25,9 +25,17 @@ static void tell_end(struct leaving *leaving)
     }
 }
 
+void leaving_repeat_end(struct leaving *leaving)
+{
+    if (leaving->end_told)
+        shard_set_send_end(&leaving->controls->shards, leaving->requests->last);
+    if (leaving->stored)
+        shard_set_send_stored(&leaving->controls->shards, leaving->requests->last);
+}
+
 void leaving_hear_stop(struct leaving *leaving)
 {
-    if (leaving->stopping || leaving->member->phase != PHASE_RUNNING)
+    if (leaving->stopping || leaving->member->phase != PHASE_RUNNING || leaving->controls->resuming > 0)
         return;
     Pb__Stop stop = PB__STOP__INIT; /* psctl may not have reached shard 0 */
     stop.alone = leaving->stopping = true;
@@ -117,15 +125,15 @@ static void send_leave(struct leaving *leaving)
 }
 
 /* After the job's end, each shard is also to say how its last checkpoint went. */
-static bool has_left(const struct leaving *leaving)
+static bool has_heard_all(const struct leaving *leaving)
 {
     const struct controls *controls = leaving->controls;
-    bool answered = controls->expected == 0;
-    for (uint32_t i = 0; answered && leaving->end_told && i < controls->shards.count; i++) {
+    bool heard = true;
+    for (uint32_t i = 0; heard && leaving->end_told && i < controls->shards.count; i++) {
         const struct remote *remote = &controls->listed[i].remote;
-        answered = !remote->channel || remote->saved.serial == FINAL_SERIAL;
+        heard = !remote->channel || remote->saved.serial == FINAL_SERIAL;
     }
-    return answered;
+    return heard;
 }
 
 uint64_t leaving_advance(struct leaving *leaving, uint64_t now_ms)
@@ -147,11 +155,16 @@ uint64_t leaving_advance(struct leaving *leaving, uint64_t now_ms)
                        (!steps->finishing || !calls_awaited(steps->calls));
         if (!released && !(asked && (flushed || now_ms >= flush_ms)))
             return flush_ms;
+        /* A copy takes over only for those who are still members. */
+        if (leaving->controls->resuming > 0)
+            return now_ms >= close_ms ? 0 : close_ms;
+        if (controls_can_mend(leaving->controls) && !has_heard_all(leaving) && now_ms < flush_ms)
+            return flush_ms;
         send_leave(leaving);
     }
     if (member->phase == PHASE_LEAVING)
         end_parting(leaving);
-    bool over = member->phase == PHASE_LEAVING ? has_left(leaving) || now_ms >= close_ms
+    bool over = member->phase == PHASE_LEAVING ? (leaving->controls->expected == 0 && has_heard_all(leaving)) || now_ms >= close_ms
                                                : asked && member->phase < PHASE_RUNNING;
     return over ? 0 : close_ms;
 }

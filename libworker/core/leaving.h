@@ -30,6 +30,7 @@ struct leaving {
 };
 
 /* A shard says that it has been asked to stop, or that the job has ended. */
+void leaving_repeat_end(struct leaving *leaving); /* for a part that has been taken over */
 void leaving_hear_stop(struct leaving *leaving);
 void leaving_hear_end(struct leaving *leaving, struct point end);
 

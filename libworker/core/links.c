@@ -1,5 +1,7 @@
 #include "libworker/core/links.h"
 
+#include <string.h>
+
 static const struct channel_handler handler;
 
 /* ---- Frames */
@@ -10,6 +12,11 @@ static struct payload *empty(struct payload *payload)
     return payload;
 }
 
+static bool carries(const struct link *link, const struct carried *carried)
+{
+    return !link->twin || carried->traffic->answer == MESSAGE_VALUES;
+}
+
 static void send_next(void *owner)
 {
     struct link *link = owner;
@@ -18,15 +25,17 @@ static void send_next(void *owner)
         sender->traffic->sent(sender->owner, &link->out);
     span_end(link->set->config->tracer, &link->out.span, &link->control->remote);
     link->sender = NULL;
-    for (sender = all; link->linked && !link->sender && sender < all + TRAFFIC_KINDS; sender++)
-        link->sender =
-            sender->traffic->send(sender->owner, link, empty(&link->out)) ? sender : NULL;
+    for (sender = all; link->linked && !link->sender && sender < all + TRAFFIC_KINDS; sender++) {
+        if (carries(link, sender) && sender->traffic->send(sender->owner, link, empty(&link->out)))
+            link->sender = sender;
+    }
 }
 
 static const struct carried *find_receiver(const struct link *link, const struct frame *frame)
 {
     for (size_t i = 0; i < TRAFFIC_KINDS && link->linked; i++) {
-        if (link->set->carried[i].traffic->answer == frame->type)
+        if (link->set->carried[i].traffic->answer == frame->type &&
+            carries(link, &link->set->carried[i]))
             return &link->set->carried[i];
     }
     return NULL;
@@ -52,18 +61,13 @@ static void *route(void *owner, const struct frame *frame, struct error *error)
     return expect(link, frame, error) < 0 ? NULL : channel_scatter(link->channel, &link->in.gather);
 }
 
+static void note_linked(struct link *link, const Pb__Linked *linked);
+
 static int receive(void *owner, const struct frame *frame, struct error *error)
 {
     struct link *link = owner;
     if (frame->type == MESSAGE_LINKED && !link->linked) {
-        if (link->transport->shares && !((const Pb__Linked *)frame->header)->mapped)
-            link->transport = &link_transports[LINK_TCP];
-        link->linked = true;
-        link->set->linked++;
-        link->set->with_payloads += !link->transport->shares;
-        link->set->round_trip_us =
-            (uint32_t)max_u64(link->set->round_trip_us, link->channel->round_trip_us);
-        link->set->shared_shards += link->transport->shares && link->lane == 0;
+        note_linked(link, frame->header);
         return 0;
     }
     if (frame->type == MESSAGE_HEARTBEAT && link->linked) {
@@ -91,9 +95,11 @@ void links_note_news(struct links *links, uint32_t number)
 void links_wake(struct links *links)
 {
     while (links->with_news.count > 0) {
-        struct channel *channel = links->all[bitset_pop(&links->with_news)].channel;
-        if (channel)
-            channel_wake(channel);
+        const struct link *link = &links->all[bitset_pop(&links->with_news)];
+        if (link->channel)
+            channel_wake(link->channel);
+        if (link->reader && link->reader->channel)
+            channel_wake(link->reader->channel);
     }
 }
 
@@ -106,6 +112,8 @@ static void introduce(void *owner)
     message.stamp = link->set->controls->member->stamp;
     message.worker = link->set->controls->member->worker;
     message.lane = link->lane;
+    message.part = link->control->remote.index;
+    message.reads_copy = link->twin != NULL;
     channel_send(link->channel, &message.base);
 }
 
@@ -130,16 +138,131 @@ static bool dial(struct link *link, const struct link_transport *transport)
     return link->channel != NULL;
 }
 
-static void lose(void *owner, enum loss loss UNUSED, const char *reason)
+static bool dial_best(struct link *link)
+{
+    const struct links *links = link->set;
+    return dial(link, &link_transports[links->config->tcp_only || links->unshared ? LINK_TCP : 0]);
+}
+
+static void fail(const struct links *links, int code, const char *reason)
+{
+    links->controls->hooks.failed(links->controls->hooks.owner, code, reason);
+}
+
+/* ---- Mending. A link keeps what it has asked for until it is linked again. */
+
+static void take_down(struct link *link)
+{
+    const struct carried *sender = link->sender;
+    if (link->channel)
+        channel_close(link->channel);
+    if (sender && sender->traffic->sent)
+        sender->traffic->sent(sender->owner, &link->out);
+    link->channel = NULL;
+    link->sender = NULL;
+    link->set->linked -= link->linked && !link->twin;
+    link->rewinds |= link->linked;
+    link->linked = link->doubted = false;
+}
+
+/* False if the membership has ended. */
+static bool redial(struct link *link)
+{
+    if (link->channel || link->control->remote.resuming || dial_best(link))
+        return true;
+    fail(link->set, LW_ENOMEM, "out of memory");
+    return false;
+}
+
+/* A shard that has the arenas, and has not closed its end, may only be frozen. So the arenas move
+ * out of its reach, and every link begins anew. False if the membership has ended. */
+static bool give_up(struct link *link)
+{
+    struct links *links = link->set;
+    const struct connection_hooks *hooks = &links->controls->hooks;
+    bool renews = link->linked && link->transport->shares && (link->channel || link->doubted) &&
+                  hooks->has_open_grants(hooks->owner);
+    struct error error;
+    take_down(link);
+    if (!renews)
+        return true;
+    for (uint32_t i = 0; i < links->count; i++) {
+        take_down(&links->all[i]);
+        if (links->all[i].reader)
+            take_down(links->all[i].reader);
+    }
+    links->unshared = true;
+    if (links->config->host->renew_arenas(links->config->host, &error) < 0) {
+        fail(links, LW_ESYSTEM, error.text);
+        return false;
+    }
+    for (uint32_t i = 0; i < links->count; i++) {
+        if (!redial(&links->all[i]))
+            return false;
+    }
+    return true;
+}
+
+void links_renew(struct links *links, const struct control *control)
+{
+    for (uint32_t lane = 0; lane < control->remote.lanes; lane++) {
+        struct link *link = &links->all[links_first_of(links, control) + lane];
+        link->down_ms = 0;
+        if (!give_up(link) || !redial(link))
+            return;
+    }
+}
+
+static void note_linked(struct link *link, const Pb__Linked *linked)
+{
+    struct links *links = link->set;
+    if (link->transport->shares && !linked->mapped)
+        link->transport = &link_transports[LINK_TCP];
+    link->linked = true;
+    link->down_ms = 0;
+    if (link->twin)
+        return;
+    links->linked++;
+    links->with_payloads += !link->transport->shares && !link->rewinds;
+    links->round_trip_us = (uint32_t)max_u64(links->round_trip_us, link->channel->round_trip_us);
+    links->shared_shards += link->transport->shares && link->lane == 0 && !link->rewinds;
+    if (!link->rewinds || (link->reader && (!give_up(link->reader) || !link->linked)))
+        return;
+    link->rewinds = false;
+    for (size_t i = TRAFFIC_KINDS; i-- > 0;) {
+        if (links->carried[i].traffic->rewind)
+            links->carried[i].traffic->rewind(links->carried[i].owner, link);
+    }
+    channel_wake(link->channel);
+}
+
+/* What was asked of a reader is asked of the owner instead. */
+static void lose_reader(struct link *reader)
+{
+    struct link *twin = reader->twin;
+    bool was_linked = reader->linked;
+    if (give_up(reader) && was_linked && twin->linked && give_up(twin))
+        redial(twin);
+}
+
+static void lose(void *owner, enum loss loss, const char *reason)
 {
     struct link *link = owner;
     const struct controls *controls = link->set->controls;
+    bool was_linked = link->linked, mends = controls_can_mend(controls);
     link->channel = NULL;
-    if (!link->linked && link->transport != &link_transports[LINK_TCP]) {
+    if (link->twin && (mends || !link->linked)) {
+        lose_reader(link);
+    } else if (!link->linked && link->transport != &link_transports[LINK_TCP] &&
+               !link->control->remote.resuming) {
         log_debug(controls->config->log, "no shared memory with %s (%s); using TCP",
                   link->control->remote.address.text, reason);
         if (!dial(link, link->transport + 1))
-            controls->hooks.failed(controls->hooks.owner, LW_ENOMEM, "out of memory");
+            fail(link->set, LW_ENOMEM, "out of memory");
+    } else if (mends && (loss == LOSS_BROKEN || link->control->remote.resuming ||
+                         strcmp(reason, EXIT_REASON) == 0)) {
+        if (give_up(link) && was_linked)
+            redial(link);
     } else if (controls->member->phase != PHASE_LEAVING) {
         controls->hooks.lost(controls->hooks.owner, link->control, reason);
     }
@@ -153,25 +276,73 @@ static const struct channel_handler handler = {
     .lost = lose,
 };
 
+static void tick_linked(struct link *link, uint64_t awake_ms)
+{
+    uint64_t limit_ms = data_timeout_ms(link->control->remote.timeout_ms);
+    if (channel_count_silence(link->channel, awake_ms, link->control->busy) >= limit_ms) {
+        struct error reason;
+        error_format(&reason, "a data connection was silent for %g s", (double)limit_ms / 1000);
+        link->doubted = true;
+        channel_lose(link->channel, LOSS_BROKEN, reason.text);
+    } else if (channel_is_drained(link->channel)) {
+        channel_send(link->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+    }
+}
+
+/* While its part awaits another owner, that wait is what counts. */
+static void tick_unlinked(struct link *link, uint64_t awake_ms)
+{
+    const struct controls *controls = link->set->controls;
+    link->down_ms += link->control->remote.resuming ? 0 : awake_ms;
+    uint64_t limit_ms =
+        max_u64(HANDSHAKE_TIMEOUT_MS,
+                link->rewinds ? data_timeout_ms(link->control->remote.timeout_ms) : 0);
+    if (link->down_ms >= limit_ms)
+        controls->hooks.lost(controls->hooks.owner, link->control,
+                             "a data connection got no answer");
+    else if (link->rewinds && controls_can_mend(controls))
+        redial(link);
+}
+
 void links_tick(struct links *links, uint64_t awake_ms)
 {
-    const struct connection_hooks *hooks = &links->controls->hooks;
     spares_tick(&links->spares, awake_ms);
-    links->linking_ms += links->linked < links->count ? awake_ms : 0;
     for (uint32_t i = 0; i < links->count; i++) {
         struct link *link = &links->all[i];
-        uint64_t limit_ms = data_timeout_ms(link->control->remote.timeout_ms);
-        if (!link->linked || !link->channel) {
-            if (!link->linked && links->linking_ms >= HANDSHAKE_TIMEOUT_MS)
-                hooks->lost(hooks->owner, link->control, "a data connection got no answer");
-        } else if (channel_count_silence(link->channel, awake_ms, link->control->busy) >=
-                   limit_ms) {
-            struct error reason;
-            error_format(&reason, "a data connection was silent for %g s", (double)limit_ms / 1000);
-            channel_lose(link->channel, LOSS_BROKEN, reason.text);
-        } else if (channel_is_drained(link->channel)) {
-            channel_send(link->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
-        }
+        if (!link->linked)
+            tick_unlinked(link, awake_ms);
+        else if (link->channel)
+            tick_linked(link, awake_ms);
+        if (i < links->count && link->reader && link->reader->linked && link->reader->channel)
+            tick_linked(link->reader, awake_ms);
+    }
+}
+
+/* A reader answers a push with the next version, which is its value only where all steps are whole.
+ */
+void links_open_readers(struct links *links)
+{
+    const struct client_config *config = links->config;
+    if (!controls_can_mend(links->controls) || config->tcp_only || config->spec->async ||
+        config->spec->aggregate)
+        return;
+    for (struct link *link = links->all; link < links->all + links->count; link++) {
+        const char *socket = routing_copy_socket(links->controls->routing, &link->control->remote);
+        struct address address;
+        struct error ignored;
+        if (link->transport->shares || !socket || address_parse(&address, socket, &ignored) < 0 ||
+            !address.local || !(link->reader = malloc(sizeof *link)))
+            continue;
+        *link->reader = (struct link){links,
+                                      link->control,
+                                      config->host->dial(config->host, &address, DIAL_SHARED),
+                                      &link_transports[LINK_SHARED_MEMORY],
+                                      link->number,
+                                      link->lane,
+                                      .twin = link};
+        if (link->reader->channel)
+            channel_start(link->reader->channel, SIDE_CLIENT, config->secret, &handler,
+                          link->reader);
     }
 }
 
@@ -204,7 +375,7 @@ static bool add_link(struct links *links, const struct control *control, uint32_
         !((link->out.encoded = malloc(config->layout->frame_bytes)) &&
           (link->in.encoded = malloc(config->layout->frame_bytes))))
         return false;
-    return dial(link, &link_transports[config->tcp_only ? LINK_TCP : 0]);
+    return dial_best(link);
 }
 
 bool links_open(struct links *links)
@@ -236,6 +407,9 @@ void links_close(struct links *links)
     for (uint32_t i = 0; i < links->count; i++) {
         if (links->all[i].channel)
             channel_close(links->all[i].channel);
+        if (links->all[i].reader && links->all[i].reader->channel)
+            channel_close(links->all[i].reader->channel);
+        free(links->all[i].reader);
         free(links->all[i].out.encoded);
         free(links->all[i].in.encoded);
     }
@@ -246,5 +420,6 @@ void links_close(struct links *links)
     bitset_free(&links->with_news);
     links->all = NULL;
     links->firsts = NULL;
-    links->linking_ms = links->count = links->linked = links->shared_shards = 0;
+    links->unshared = false;
+    links->count = links->linked = links->shared_shards = 0;
 }

@@ -6,6 +6,7 @@ void membership_enter(struct membership *member, enum phase phase)
 {
     member->phase = phase;
     member->config->host->progressed = true;
+    member->config->host->in_job = phase == PHASE_RUNNING;
     if (phase == PHASE_CONNECTING && !member->join_span.begin_ns)
         span_begin(member->config->tracer, &member->join_span, SPAN_JOIN, 0, NO_VARIABLE);
     if (phase >= PHASE_RUNNING)
@@ -36,8 +37,14 @@ void membership_run(struct membership *member, uint32_t shared_shards)
 {
     struct tracer *tracer = member->config->tracer;
     if (member->joined)
-        log_info(member->config->log, "back in the job at step %" PRIu64 ", as worker %u",
-                 member->entry.step, member->worker);
+        log_line(member->config->log,
+                 member->worker == member->former.worker &&
+                         member->entry.generation != member->former.generation &&
+                         member->former.rested
+                     ? LOG_DEBUG
+                     : LOG_INFO,
+                 "back in the job at step %" PRIu64 ", as worker %u", member->entry.step,
+                 member->worker);
     member->joined = member->has_values = true;
     member->point = member->entry;
     member->stats.joins++;
@@ -50,7 +57,7 @@ void membership_run(struct membership *member, uint32_t shared_shards)
 
 /* A shard that is frozen or slow may still hold grants, and a closed socket the pages of a
  * gradient, so the arenas move out of their reach before the caller gets them back. */
-void membership_end(struct membership *member, bool grants_open)
+void membership_end(struct membership *member, bool grants_open, uint64_t rested)
 {
     struct client_host *host = member->config->host;
     if (grants_open && host->renew_arenas(host, &member->error) < 0)
@@ -58,6 +65,10 @@ void membership_end(struct membership *member, bool grants_open)
     const struct reach *reach = arena_reach(member);
     if (member->worker && (reach->horizon | reach->position) < MAX_COUNTER)
         membership_note_reach(member, reach->horizon, reach->position);
+    if (member->phase == PHASE_RUNNING)
+        member->former = (struct former){member->worker, member->point.generation, rested};
+    else if (member->worker)
+        member->former.rested = 0;
     member->stamp = member->worker = 0;
 }
 

@@ -38,6 +38,13 @@ struct membership {
     bool joined;        /* it has run, in any job */
     lw_stats stats;     /* joins, shared_shards, job_steps and job_samples */
     struct span join_span;
+
+    /* Its last membership, which a job that has moved takes up again. */
+    struct former {
+        uint32_t worker;
+        uint64_t generation;
+        uint64_t rested; /* 1 + the step for which it had all values, or 0 */
+    } former;
 };
 
 void membership_enter(struct membership *member, enum phase phase);
@@ -46,7 +53,7 @@ void membership_begin(struct membership *member, uint64_t stamp, uint32_t worker
 void membership_run(struct membership *member, uint32_t shared_shards);
 
 /* Once all connections are closed. `grants_open` says that a shard may still write the arenas. */
-void membership_end(struct membership *member, bool grants_open);
+void membership_end(struct membership *member, bool grants_open, uint64_t rested);
 void membership_fail(struct membership *member, int code, const char *reason);
 
 /* The job has come this far, and the values at hand may have all of that in them. */

@@ -9,6 +9,20 @@ void requests_ask(struct requests *requests, bool flushed)
         now->flush_told = now->flush_due = requests->config->host->needs_poll = true;
 }
 
+void requests_ask_again(struct requests *requests)
+{
+    struct conversation *now = &requests->now;
+    now->ask_due = now->asked && !now->has_next && !now->has_last;
+    now->flush_due = now->ask_due && now->flush_told;
+    now->halts = false;
+}
+
+void requests_note_halt(struct requests *requests, bool halts)
+{
+    requests->config->host->progressed |= halts && !requests->now.halts;
+    requests->now.halts = halts;
+}
+
 void requests_note_set(struct requests *requests)
 {
     requests->now.has_set = true;
@@ -26,6 +40,8 @@ void requests_send(struct requests *requests)
 {
     struct conversation *now = &requests->now;
     const struct remote *queue = requests->controls->shards.by_index[0];
+    if (queue->resuming)
+        return;
     if (requests->broken_due)
         channel_send(queue->channel, &requests->broken.base);
     /* What it has set is newer than the job's initial checkpoint. */
@@ -61,6 +77,7 @@ int requests_receive_token(struct requests *requests, const struct frame *frame,
     now->next.base = (ProtobufCMessage){0};
     now->next.delays = NULL;
     now->has_next = true;
+    now->received = token->step + 1;
     causes_note_queue(requests->causes, token->delays);
     return 0;
 }

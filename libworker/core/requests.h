@@ -22,7 +22,9 @@ struct requests {
         bool asked, ask_due, flush_told, flush_due;
         bool has_set; /* values or state, since it last asked for a token */
         bool has_next, has_last;
+        bool halts; /* the queue, for a move */
         Pb__Token next;
+        uint64_t received; /* as in Attach */
         uint64_t used;      /* for Leave, */
         struct point named; /* as is the furthest that a Work frame may have named */
     } now;
@@ -30,6 +32,8 @@ struct requests {
 
 /* Asks for the next token, once. `flushed` says that every push has been applied. */
 void requests_ask(struct requests *requests, bool flushed);
+void requests_ask_again(struct requests *requests); /* of a queue that has taken over */
+void requests_note_halt(struct requests *requests, bool halts);
 void requests_note_set(struct requests *requests);
 
 /* `variable` may be -1. */

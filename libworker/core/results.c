@@ -20,7 +20,7 @@ static const struct remote *find_unsaved(const struct shard_set *shards, bool na
 static void describe_export(const struct client_config *config, struct error *text)
 {
     struct error list = {""};
-    for (uint32_t i = 0; i < config->layout->shard_count; i++)
+    for (uint32_t i = 0; i < config->address_count; i++)
         error_format(&list, "%s%s%s", list.text, i ? "," : "", config->addresses[i].text);
     struct shell_word servers =
         shell_word(strlen(list.text) > LONGEST_LIST_BYTES ? "LIST" : list.text);

@@ -106,6 +106,7 @@ static bool send_parcels(void *owner, const struct link *link, struct payload *p
          payload->gather.size == 0 && (parcel = STAILQ_FIRST(&queue->unsent));) {
         STAILQ_REMOVE_HEAD(&queue->unsent, link);
         enum errand_kind kind = parcel->errand->kind;
+        parcel->mapped &= link->transport->shares; /* which may have changed since it was queued */
         (kind >= ERRAND_PUSH ? send_push : send_lookup)(link, parcel, payload);
         if (kind >= ERRAND_PUSH && payload->gather.size > 0)
             begin_span(frames, link, payload, SPAN_PUSH, parcel);
@@ -178,6 +179,12 @@ static void receive_rows(void *owner, const struct link *link, const void *heade
     parcel_answered(parcel, rows, &link->control->remote);
 }
 
+static void rewind_frames(void *owner, const struct link *link)
+{
+    if (!errands_rewind(((struct row_frames *)owner)->errands, link->number))
+        channel_break(link->channel, "out of memory");
+}
+
 static bool open_frames(void *owner)
 {
     struct row_frames *frames = owner;
@@ -199,6 +206,7 @@ const struct link_traffic row_frames_traffic = {
     .answer = MESSAGE_ROWS,
     .open = open_frames,
     .close = close_frames,
+    .rewind = rewind_frames,
     .send = send_parcels,
     .expect = expect_rows,
     .receive = receive_rows,

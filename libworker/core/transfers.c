@@ -137,6 +137,17 @@ static void receive_got(void *owner, const struct link *link, const void *header
     count_chunk(owner, payload);
 }
 
+/* A Put counts as done when it has left. */
+static void rewind_puts(void *owner, const struct link *link)
+{
+    struct transfers *transfers = owner;
+    const struct chunk_state *state = NULL;
+    for (uint32_t i = 0; (state = chunks_state(transfers->chunks, link, i)); i++) {
+        if (state->granted && state->queue == CHUNK_PUTS)
+            transfers->by_variable[chunks_at(transfers->chunks, link, i)->variable]->pending++;
+    }
+}
+
 static void cancel(void *owner)
 {
     struct transfers *transfers = owner;
@@ -149,6 +160,7 @@ static void cancel(void *owner)
 const struct link_traffic transfers_traffic = {
     .answer = MESSAGE_GOT,
     .close = cancel,
+    .rewind = rewind_puts,
     .send = send_request,
     .sent = count_chunk,
     .expect = expect_got,

@@ -37,10 +37,18 @@ static void remind_of_connections(const struct controls *controls, uint64_t seco
             continue;
         const struct channel *channel = control->remote.channel;
         const char *so_far = channel && channel->dialling ? channel->dialling : "no answer yet";
-        log_info(controls->config->log, "waiting for %s (%" PRIu64 " s): %s",
+        log_info(controls->config->log, "waiting for %s%s (%" PRIu64 " s): %s",
+                 control->remote.resuming ? "a copy to take over from " : "",
                  control->remote.address.text, seconds,
                  control->trouble.text[0] ? control->trouble.text : so_far);
         named++;
+    }
+    for (uint32_t i = 0; i < controls->shards.count && controls->routing->route; i++) {
+        const struct control *control = &controls->listed[i];
+        if (control->remote.welcomed && control->awaited.text[0]) {
+            log_info(controls->config->log, "%s waits for %s", control->remote.address.text, control->awaited.text);
+            break;
+        }
     }
 }
 
@@ -140,7 +148,7 @@ void waits_remind(struct waits *waits, uint64_t now_ms)
         return;
     waits->reminded_ms = now_ms;
     uint64_t seconds = (now_ms - waits->since_ms) / 1000;
-    if (phase == PHASE_CONNECTING && !shard_set_is_whole(&joining->controls->shards))
+    if ((phase == PHASE_CONNECTING || joining->controls->resuming > 0) && !shard_set_is_whole(&joining->controls->shards))
         remind_of_connections(joining->controls, seconds);
     else if (phase <= PHASE_PAUSED && now_ms < joining->resume_ms + REMINDER_MS &&
              joining->plan.reason.text[0])

@@ -104,13 +104,15 @@ static void slices_came(struct tracer *tracer, const struct remote *remote,
 {
     struct exchange_tracer *self = self_of(tracer);
     uint64_t now_ns = monotonic_ns();
-    if (remote->index >= self->trace->shard_count) /* a short list is refused once all answer */
+    /* A short list is refused once all answer. */
+    if (remote->index >= (remote->post.set ? MAX_MEMBERS : self->trace->shard_count))
         return;
     if (answer->asked_ns > now_ns || answer->heard_ns > answer->answered_ns ||
         answer->answered_ns >= MAX_COUNTER / 4)
         return;
     uint64_t stay_ns = min_u64(answer->answered_ns - answer->heard_ns, now_ns - answer->asked_ns);
     pthread_mutex_lock(&self->trace->lock);
+    self->trace->shard_count = (uint32_t)max_u64(self->trace->shard_count, remote->index + 1);
     struct traced_shard *shard = &self->trace->shards[remote->index];
     if (shard->instance != remote->instance || shard->clock.count == 0) {
         char name[TRACE_NAME_BYTES];
@@ -145,7 +147,7 @@ struct tracer *exchange_tracer_start(struct exchange_tracer *self, const Pb__Job
     if (trace->worker_count++ > 0)
         snprintf(self->prefix, sizeof self->prefix, "#%u ", trace->worker_count);
     else
-        trace->shards = calloc(shard_count, sizeof *trace->shards);
+        trace->shards = calloc(max_u64(shard_count, MAX_MEMBERS), sizeof *trace->shards);
     if (!self->prefix[0] && trace->shards) {
         trace->shard_count = shard_count;
         self->tracer.slices_came = slices_came;

@@ -69,6 +69,17 @@ static bool read_boot_id(char id[BOOT_ID_BYTES])
     return done;
 }
 
+void net_identify_host(uint64_t *machine, uint64_t *network)
+{
+    char id[BOOT_ID_BYTES];
+    uint8_t digest[KEY_BYTES] = {0};
+    struct stat space = {0};
+    if (read_boot_id(id))
+        crypto_sha256(digest, id, sizeof id);
+    memcpy(machine, digest, sizeof *machine);
+    *network = stat("/proc/thread-self/ns/net", &space) == 0 ? space.st_ino : 0;
+}
+
 /* Behind a tunnel that keeps the source port, two hosts see the same addresses. So a route starts
  * with a tag of the kernel and its network namespace. That hash covers the addresses too, and so
  * does not identify the host from one connection to the next. A failure leaves no route. */

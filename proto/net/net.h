@@ -16,6 +16,9 @@ struct channel *net_dial(struct net *net, const struct address *address, int sha
  * may learn of a new host only after it has started. Returns at once if there is no name. */
 void net_await_own_name(const struct address *address, uint32_t patience_ms, const struct log *log);
 
+/* As in Member. Zeros where the kernel does not tell. */
+void net_identify_host(uint64_t *machine, uint64_t *network);
+
 /* The caller sets the first two, and keeps it until net_free(). */
 struct listener {
     struct net *net;

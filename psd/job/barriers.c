@@ -25,6 +25,15 @@ void barriers_abandon(struct barriers *barriers)
     barriers->newest.open = false;
 }
 
+void barriers_skip_to(struct barriers *barriers, uint64_t serial)
+{
+    if (serial <= barriers->newest.barrier.serial)
+        return;
+    barriers->newest.barrier.serial = serial;
+    snapshots_begin(barriers->snapshots, (struct barrier){.serial = serial}, 0,
+                    (struct row_wants){0});
+}
+
 void barriers_mark(struct barriers *barriers)
 {
     barriers->marked_serial = barriers->newest.barrier.serial;
@@ -96,12 +105,16 @@ void barriers_saved(struct barriers *barriers, struct snapshot *snapshot, const 
 
 static void use_snapshot(struct barriers *barriers, struct snapshot *snapshot, bool missed)
 {
+    /* The owner that this part was taken over from may have deposited its file here. */
+    bool filed = missed && barriers->env->route && snapshot->barrier.persist &&
+                 catalog_has(barriers->files->catalog,
+                             snapshots_part(barriers->generation, snapshot->barrier));
     const char *failure = missed ? "the barrier came after its step" : NULL;
     if (!failure && snapshot->barrier.persist && !barriers->env->config->disk)
         failure = "this shard has --checkpoint-dir none";
     fetches_answer(barriers->fetches, missed ? NULL : snapshot, failure ? failure : "");
     if (failure || !needs_file(barriers, snapshot->barrier))
-        barriers_saved(barriers, snapshot, failure);
+        barriers_saved(barriers, snapshot, filed ? NULL : failure);
     else if (!files_save(barriers->files, snapshot))
         barriers_saved(barriers, snapshot, "psd is out of memory");
 }
@@ -174,13 +187,14 @@ void barriers_begin(struct barriers *barriers, struct barrier barrier)
     uint32_t exports = fetches_count_waiting(barriers->fetches);
     bool filed = needs_file(barriers, barrier);
     unsigned arrays = filed ? MAX_TENSOR_ARRAYS : barrier.serial == FINAL_SERIAL || exports > 0;
-    struct row_chain chain = chains_choose(barriers->files->chains, barriers->files->catalog.whole);
+    struct row_chain chain =
+        chains_choose(barriers->files->chains, barriers->files->catalog->whole);
     barriers->newest.barrier = barrier;
     barriers->newest.open = true;
     barriers->newest.done = barriers->newest.unserved = false;
     barriers->newest.upload = 0;
     barriers->newest.repeats =
-        barriers->files->saves || catalog_has(&barriers->files->catalog, part);
+        barriers->files->saves || catalog_has(barriers->files->catalog, part);
     barriers->newest.awaits_upload = spec_is_held(barriers->generation->live->job.spec);
     if (!barriers->newest.awaits_upload)
         snapshots_begin(barriers->snapshots, barrier, arrays,
@@ -197,8 +211,7 @@ void barriers_begin(struct barriers *barriers, struct barrier barrier)
 void barriers_receive(struct barriers *barriers, struct session *session, struct barrier barrier)
 {
     uint64_t newest = barriers->newest.barrier.serial;
-    if (barrier.serial > newest && barrier.serial != FINAL_SERIAL &&
-        barriers->env->config->index > 0)
+    if (barrier.serial > newest && barrier.serial != FINAL_SERIAL && barriers->env->index > 0)
         barriers_begin(barriers, barrier);
     else if (barrier.serial == newest)
         barriers_send_saved(barriers, session); /* its carrier may have come after that was sent */
@@ -206,7 +219,7 @@ void barriers_receive(struct barriers *barriers, struct session *session, struct
 
 void barriers_settle(struct barriers *barriers, struct barrier barrier, bool whole)
 {
-    struct catalog *catalog = &barriers->files->catalog;
+    struct catalog *catalog = barriers->files->catalog;
     bool final = barrier.serial == FINAL_SERIAL;
     bool newest = barrier.serial == barriers->newest.barrier.serial;
     if (newest && (barriers->newest.done || !final)) /* or it is being tried again */

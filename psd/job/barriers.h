@@ -55,6 +55,9 @@ void barriers_settle(struct barriers *barriers, struct barrier barrier, bool who
 
 void barriers_send_saved(struct barriers *barriers, struct session *session);
 
+/* In a take-over: all up to this one are past, without this part. */
+void barriers_skip_to(struct barriers *barriers, uint64_t serial);
+
 /* Lets the next one be set, though nobody has settled this one. */
 void barriers_abandon(struct barriers *barriers);
 

@@ -78,7 +78,7 @@ void custody_note_content(struct custody *custody, const struct roster *roster)
 
 void custody_note_settled(struct custody *custody, const Pb__Settled *settled)
 {
-    bool several = custody->barriers->env->config->count > 1; /* one alone knows better itself */
+    bool several = custody->barriers->env->count > 1; /* one alone knows better itself */
     custody->failed = several && settled->failed;
     custody->partial = several && !settled->whole;
 }

@@ -27,7 +27,7 @@ void ending_clear_generation(struct ending *ending)
 void ending_clear(struct ending *ending)
 {
     ending->stop_requested = false;
-    ending->closing = (struct closing){0};
+    ending->closing = (struct job_closing){0};
 }
 
 /* psctl gets a timeout to bring word of the other shards' last files. */
@@ -64,7 +64,7 @@ static void begin_closing(struct ending *ending, int status)
 {
     if (ending->closing.begun)
         return;
-    ending->closing = (struct closing){
+    ending->closing = (struct job_closing){
         .begun = true,
         .status = status,
         .deadline_ms = ending->env->clock->now_ms + TERMINATION_MS,
@@ -83,7 +83,7 @@ static void write_last_file(struct ending *ending)
     struct point point = generation->reached;
     if (spec_has_calls(generation->live->job.spec)) {
         struct part kept = uploads_part(ending->barriers->fetches->uploads);
-        if (kept.count && !catalog_serving(&ending->barriers->files->catalog, kept))
+        if (kept.count && !catalog_serving(ending->barriers->files->catalog, kept))
             barriers_begin(ending->barriers,
                            (struct barrier){OWN_SERIAL, kept.point, .persist = true});
         return;
@@ -93,7 +93,7 @@ static void write_last_file(struct ending *ending)
         point.step == generation->start.step && (point.step == 0 || generation->restored.job);
     if (ending->roster->evictions > 0 ||
         !(unmoved ||
-          catalog_has(&ending->barriers->files->catalog, generation_part(generation, point))))
+          catalog_has(ending->barriers->files->catalog, generation_part(generation, point))))
         barriers_begin(ending->barriers, (struct barrier){OWN_SERIAL, point, .persist = true});
 }
 
@@ -137,7 +137,7 @@ bool ending_has_closed(struct ending *ending, int *status)
         barriers_rewind(ending->barriers);
         ending->last_file_failed = true;
         ending->deserted_ms = ending->stop_idle_ms = 0;
-        ending->closing = (struct closing){0};
+        ending->closing = (struct job_closing){0};
         return false;
     }
     if (phase_of(ending) == PB__PHASE__ENDED)
@@ -164,7 +164,7 @@ bool ending_must_end(struct ending *ending)
         ending->stop_idle_ms >= ending->env->config->timeout_ms ||
         (ending->stops_alone && !ending->last_file_failed))
         begin_closing(ending, EXIT_SUCCESS);
-    return ending->roster->queue && !ending->stops_alone && !ending->closing.begun;
+    return ending->roster->queue && !ending->roster->queue->halted && !ending->stops_alone && !ending->closing.begun;
 }
 
 bool ending_lets_go(struct ending *ending)

@@ -16,7 +16,7 @@ struct ending {
     uint64_t stop_idle_ms; /* with no worker */
     uint64_t deserted_ms;  /* since the last worker vanished */
     bool last_file_failed; /* so it stays */
-    struct closing {
+    struct job_closing {
         bool begun, signalled, tried_alone;
         int status;
         uint64_t deadline_ms;

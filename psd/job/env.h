@@ -3,6 +3,7 @@
 
 #include "proto/address.h"
 #include "proto/base/log.h"
+#include "proto/charter.h"
 #include "proto/channel.h"
 #include "proto/job_name.h"
 #include "psd/job/budget.h"
@@ -47,7 +48,7 @@ struct shard_config {
     uint64_t instance;         /* random */
     const char *local_address; /* for workers on this host; may be empty */
     struct secret *secret;     /* may be NULL */
-    uint64_t (*now_ns)(void);  /* on any thread; it only measures, and never decides */
+    uint64_t (*now_ns)(void);  /* on any thread; it measures, and decides only a lease */
     uint64_t (*thread_cpu_ns)(void); /* the same, of the calling thread; may be NULL */
     const struct log *log;
     struct shard_host *host;
@@ -61,11 +62,19 @@ struct shard_clock {
     uint64_t born_ms;
 };
 
-/* Fixed for the life of a job. */
+/* The first group is fixed for the life of a job. */
 struct job_env {
     const struct shard_config *config;
     const struct shard_clock *clock;
     struct budget *budget;
     const char *name;
     const struct log *log; /* whose lines name the job */
+    bool is_ward; /* a further part of the job on this shard */
+    const uint64_t *self;        /* the shard as a member, */
+    const struct error *trouble; /* and what its set waits for, if anything */
+
+    /* The part of the job that this is. It changes only while no generation runs. */
+    uint32_t index, count, lane_count;
+    struct post post;
+    Pb__Charter *route; /* while it has a post: the newest charter, with only this job */
 };

@@ -207,7 +207,7 @@ int fetches_receive(struct fetches *fetches, struct session *session, const stru
     fetch->with_rows = asked->with_rows;
     fetch->step = part.point.step;
     fetch->rows.files = fetches->files;
-    const struct part *file = catalog_serving(&fetches->files->catalog, part);
+    const struct part *file = catalog_serving(fetches->files->catalog, part);
     fetch->wants_snapshot = !asked->part || (ended && part_equal(part, final) && !part.upload);
     fetch->wants_snapshot &= !asked->only_rows;
     if (asked->only_rows && file)

@@ -6,7 +6,22 @@
 struct save {
     struct save *next;
     struct snapshot *snapshot;
+    uint64_t ticket;
 };
+
+static const char *address_of_copy(const struct job_env *env)
+{
+    const Pb__Member *copy =
+        env->route ? charter_member(env->route, env->route->jobs[0]->parts[env->index]->copy) : NULL;
+    return copy ? copy->address : NULL;
+}
+
+uint64_t files_ticket(const struct files *files, bool of_load)
+{
+    if (of_load)
+        return files->loading ? files->load_ticket : UINT64_MAX;
+    return files->saves ? files->saves->ticket : UINT64_MAX;
+}
 
 bool files_save(struct files *files, struct snapshot *snapshot)
 {
@@ -17,8 +32,9 @@ bool files_save(struct files *files, struct snapshot *snapshot)
     if (!*link)
         return false;
     (*link)->snapshot = snapshot;
+    (*link)->ticket = catalog_draw_ticket(files->catalog);
     files->env->config->disk->save(files->env->config->disk, files->env->name, snapshot->tensors,
-                                   snapshot->rows ? &snapshot->rows->file : NULL, NULL);
+                                   snapshot->rows ? &snapshot->rows->file : NULL, address_of_copy(files->env));
     return true;
 }
 
@@ -40,7 +56,7 @@ struct snapshot *files_saved(struct files *files, const char *failure)
     if (snapshot->rows)
         chains_note_saved(files->chains, part.point, &snapshot->rows->file.chain, failure != NULL);
     if (!failure)
-        catalog_add(&files->catalog, part, tensors->job.bytes, tensors->job.size);
+        catalog_add(files->catalog, part, tensors->job.bytes, tensors->job.size);
     if (!failure && !part.initial)
         log_info(files->env->log, "wrote the checkpoint of step %" PRIu64, part.point.step);
     return snapshot;
@@ -49,8 +65,9 @@ struct snapshot *files_saved(struct files *files, const char *failure)
 void files_load(struct files *files, struct session *loader, struct part wanted)
 {
     const struct job_env *env = files->env;
-    const struct part *file = catalog_serving(&files->catalog, wanted);
+    const struct part *file = catalog_serving(files->catalog, wanted);
     files->loading = true;
+    files->load_ticket = catalog_draw_ticket(files->catalog);
     files->loading_part = file ? *file : wanted;
     files->loader = loader;
     uint64_t room_bytes =
@@ -69,7 +86,7 @@ static void note_failure(struct files *files, struct part file, const char *fail
     if (failure)
         log_error(files->env->log, "%s%s", failure, lasting ? "; skipping this checkpoint" : "");
     if (failure && lasting)
-        catalog_forget(&files->catalog, file);
+        catalog_forget(files->catalog, file);
 }
 
 struct session *files_loaded(struct files *files, const char *failure, bool lasting)
@@ -85,6 +102,7 @@ struct session *files_loaded(struct files *files, const char *failure, bool last
 void files_read_rows(struct files *files, struct row_reading *reading)
 {
     files->row_reads++;
+    reading->asker = files;
     files->env->config->disk->read_rows(files->env->config->disk, files->env->name, reading);
 }
 
@@ -104,5 +122,4 @@ void files_free(struct files *files)
 {
     while (files->saves)
         snapshot_release(take_oldest(files));
-    catalog_free(&files->catalog);
 }

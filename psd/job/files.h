@@ -9,10 +9,11 @@ struct files {
     const struct job_env *env;
     const struct generation *generation;
     struct chains *chains;
-    struct catalog catalog;
+    struct catalog *catalog; /* which all parts of the job on this shard share */
     struct save *saves; /* oldest first */
     bool loading;
     struct part loading_part;
+    uint64_t load_ticket;
     struct session *loader;    /* NULL once it has gone */
     struct error read_failure; /* of the last load, if that may pass */
     uint32_t row_reads;
@@ -32,6 +33,9 @@ void files_read_rows(struct files *files, struct row_reading *reading);
 void files_note_read(struct files *files, struct part file, const char *failure, bool lasting);
 
 void files_forget_session(struct files *files, const struct session *session);
+
+/* Of its oldest save and of its load, or UINT64_MAX. The disk answers the lowest of a job first. */
+uint64_t files_ticket(const struct files *files, bool of_load);
 
 /* Without a word to the disk. */
 void files_free(struct files *files);

@@ -9,24 +9,25 @@
 
 /* Values, optimizer state and accumulator, and what workers are shown. A snapshot does without room
  * of its own if it must. */
-int generation_measure(const struct shard_config *config, const Pb__Job *spec, double *bytes,
+int generation_measure(const struct shard_config *config, const Pb__Job *spec, struct part part, double *bytes,
                        struct error *error)
 {
     static const double shown[WIRE_KINDS] = {[WIRE_BF16] = 0.5, [WIRE_INT8] = 1.254};
     double like_values = 1.0 + !spec->async + shown[value_wire(spec)];
+    like_values += config->copies > 1; /* for the sums on their way to the copy */
     double arrays = like_values + spec_spare_arrays(spec); /* that every variable has */
     double even_bytes = 0;
     for (size_t i = 0; i < spec->n_variables; i++)
         even_bytes += (double)variable_kept_elements(spec->variables[i]) * sizeof(float);
-    even_bytes /= config->count;
+    even_bytes /= part.count;
     *bytes = even_bytes * arrays;
     /* The layout of a job that is far too large would itself be large. */
     if ((even_bytes - MAX_CHUNK_BYTES) * arrays > (double)config->max_bytes)
         return 0;
     struct layout layout;
-    if (layout_init(&layout, spec, config->count, error) < 0)
+    if (layout_init(&layout, spec, part.count, error) < 0)
         return -1;
-    *bytes = share_bytes(&layout.shares[config->index], like_values);
+    *bytes = share_bytes(&layout.shares[part.index], like_values);
     layout_free(&layout);
     return 0;
 }
@@ -56,7 +57,7 @@ int generation_shelve(struct generation *generation, struct error *error)
     if (generation->shelves || spec->n_tables == 0)
         return 0;
     struct shelf_config config = {spec, &env->budget->rows, env->config->cold};
-    generation->shelves = shelves_create(&config, env->config->lane_count);
+    generation->shelves = shelves_create(&config, env->lane_count);
     return generation->shelves ? 0 : error_set(error, "psd is out of memory for the job's tables");
 }
 
@@ -134,7 +135,7 @@ int generation_store_records(struct generation *generation, const struct frame *
         return error_set(error, "it sent rows that do not fit their table");
     *lacks_room =
         block.count + block.updates > 0 &&
-        rows_shelve(generation->shelves, spec, generation->env->config->count, &block, error) < 0;
+        rows_shelve(generation->shelves, spec, generation->env->count, &block, error) < 0;
     generation->awaits_rows = *lacks_room || !records->last;
     return 0;
 }
@@ -205,16 +206,44 @@ static void log_start(const struct generation *generation)
                  spec->async ? "async" : "sync", describe_model(live).text);
 }
 
-bool generation_run(struct generation *generation)
+void generation_inherit(struct generation *generation, const struct heritage *heritage,
+                        struct point restored)
+{
+    const struct job_env *env = generation->env;
+    double bytes = 0;
+    struct error ignored; /* the replica has held as much */
+    generation_measure(env->config, heritage->live->job.spec, heritage->live->part, &bytes, &ignored);
+    budget_hold(env->budget, &generation->memory_bytes, (uint64_t)bytes);
+    generation->phase = PB__PHASE__LOADING;
+    generation->live = heritage->live;
+    generation->shelves = heritage->shelves;
+    generation->used = true;
+    generation->stamp = heritage->stamp;
+    generation->start = generation->reached = heritage->start;
+    generation->restored = restored;
+    generation->awaits_workers = heritage->takes_over;
+    generation->copied_queue = heritage->queue;
+}
+
+void generation_go_on(struct generation *generation)
+{
+    generation->awaits_workers = false;
+}
+
+bool generation_run(struct generation *generation, const struct heritage *heritage)
 {
     generation->seeder = NULL;
     generation->live->part = generation_part(generation, generation->start);
-    if (!lanes_start(generation->lanes, generation->live, generation->shelves))
+    if (!lanes_start(generation->lanes, generation->live, generation->shelves, heritage))
         return false;
     generation->phase = PB__PHASE__READY;
     generation->began_ms = generation->env->clock->now_ms;
     generation->count++;
-    log_start(generation);
+    if (generation->awaits_workers)
+        log_warning(generation->env->log, "taking over part %u of %u of job %016" PRIx64,
+                    generation->env->index, generation->env->count, generation->start.job);
+    else
+        log_start(generation);
     return true;
 }
 
@@ -261,6 +290,9 @@ void generation_stop(struct generation *generation)
     lanes_stop(generation->lanes);
     generation_lose_source(generation);
     generation->stamp = 0;
+    generation->awaits_workers = false;
+    message_free(generation->copied_queue);
+    generation->copied_queue = NULL;
     generation->start = generation->restored = generation->reached = (struct point){0};
 }
 

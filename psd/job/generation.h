@@ -3,6 +3,7 @@
  *     EMPTY -> LOADING -> READY -> ENDED -> EMPTY, and from any of them to LOADING at a Reset */
 #pragma once
 
+#include "psd/job/heritage.h"
 #include "psd/job/lanes.h"
 
 #define REMEMBERED_ENDS 16
@@ -32,6 +33,9 @@ struct generation {
     struct session *seeder;
     uint32_t seeded_chunks;
     bool awaits_rows; /* of the checkpoint, from a file or from the seeder */
+
+    bool awaits_workers;     /* it has been taken over, and they have yet to come */
+    Pb__Queue *copied_queue; /* meanwhile, if there is one */
 };
 
 /* To LOADING. Takes `spec`. */
@@ -53,8 +57,15 @@ void generation_adopt(struct generation *generation, struct tensors *tensors);
 /* It stays LOADING until the next Reset. */
 void generation_lose_source(struct generation *generation);
 
-/* To READY, unless memory runs out. */
-bool generation_run(struct generation *generation);
+/* To LOADING, with values. Takes them, and the queue. `restored` is as the generation has it. */
+void generation_inherit(struct generation *generation, const struct heritage *heritage,
+                        struct point restored);
+
+/* To READY, unless memory runs out. Takes the mirrors of a heritage, which may be NULL. */
+bool generation_run(struct generation *generation, const struct heritage *heritage);
+
+/* The workers of a take-over have come. */
+void generation_go_on(struct generation *generation);
 
 void generation_note_attach(struct generation *generation);
 
@@ -78,7 +89,7 @@ struct table_counts generation_count_rows(const struct generation *generation);
 void generation_warn_of_refusals(struct generation *generation);
 
 /* What a shard needs for its share of such a job, roughly if that is more than it can have. */
-int generation_measure(const struct shard_config *config, const Pb__Job *spec, double *bytes,
+int generation_measure(const struct shard_config *config, const Pb__Job *spec, struct part part, double *bytes,
                        struct error *error);
 
 /* As the user declared them: both leave out the anchor. */
@@ -107,5 +118,5 @@ static inline uint64_t generation_news(const struct generation *generation)
 
 static inline struct part generation_part(const struct generation *generation, struct point point)
 {
-    return part_at(point, generation->env->config->index, generation->env->config->count);
+    return part_at(point, generation->env->index, generation->env->count);
 }

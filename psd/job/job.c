@@ -2,13 +2,18 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "psd/job/recovery.h"
 #include "psd/job/report.h"
+#include "psd/job/succession.h"
 #include "psd/job/workers.h"
 
 struct job {
     struct job_parts parts;
+    struct job *home; /* itself, unless it is a ward */
+    struct catalog catalog;
+    uint64_t outline; /* of what the shard's set may act on */
     const struct job_hooks *hooks;
     void *owner;
     char name[MAX_JOB_NAME_BYTES + 1];
@@ -49,6 +54,47 @@ static struct point last_point(const struct job_parts *parts)
     return kept.job ? (struct point){point.job, point.generation, kept.step, kept.position} : point;
 }
 
+static bool is_busy(const struct job_parts *parts)
+{
+    return files_are_busy(&parts->files, &parts->snapshots);
+}
+
+/* Most events are a step's, and concern the set in nothing. */
+static void stir_set(struct job *job)
+{
+    const struct job_parts *parts = &job->parts;
+    const uint64_t facts[] = {parts->generation.phase,
+                              parts->generation.stamp,
+                              parts->generation.awaits_workers,
+                              parts->sessions.seats,
+                              parts->roster.count,
+                              parts->roster.all_joins,
+                              is_busy(parts),
+                              parts->barriers.newest.open,
+                              parts->move.stage,
+                              parts->move.halt.job,
+                              parts->feeds.groups[FEED_GUARD].failure.text[0] != '\0',
+                              parts->feeds.groups[FEED_BUILD].failure.text[0] != '\0'};
+    uint64_t outline = 0;
+    for (size_t i = 0; i < COUNT_OF(facts); i++)
+        outline = key_hash((int64_t)(outline + facts[i] + 1));
+    if (outline != job->outline)
+        parts->env.config->host->wake(parts->env.config->host);
+    job->outline = outline;
+}
+
+static void settle_copies(struct job *job)
+{
+    struct job_parts *parts = &job->parts;
+    uint64_t kept = parts->queue_copy.kept_changes;
+    queue_copy_advance(&parts->queue_copy, parts->barriers.newest.barrier.serial);
+    if (parts->queue_copy.kept_changes != kept)
+        workers_send_answers(parts);
+    if (parts->move.halting)
+        move_advance(&parts->move, is_busy(parts) || parts->partings.waiting);
+    stir_set(job);
+}
+
 static void settle(struct job *job)
 {
     struct job_parts *parts = &job->parts;
@@ -66,6 +112,8 @@ static void settle(struct job *job)
         recovery_end(parts, last_point(parts));
     if (ending_lets_go(&parts->ending))
         recovery_free(parts, CLOSED_REASON);
+    if (parts->env.route)
+        settle_copies(job);
     if (ending_has_closed(&parts->ending, &status))
         job->hooks->closed(job->owner, job, status, parts->ending.stop_requested);
 }
@@ -76,7 +124,8 @@ static void send_heartbeats(struct job *job)
 {
     struct job_parts *parts = &job->parts;
     struct error wait = report_wait(parts);
-    if (wait.text[0] && parts->env.clock->now_ms >= job->quiet_until_ms) {
+    if (wait.text[0] && parts->env.clock->now_ms >= job->quiet_until_ms &&
+        !parts->env.trouble->text[0]) {
         log_line(parts->env.log, ending_is_held_up(&parts->ending) ? LOG_WARNING : LOG_INFO,
                  "waiting for %s", wait.text);
         job->quiet_until_ms = parts->env.clock->now_ms + REMINDER_MS;
@@ -117,7 +166,8 @@ static void hear_barrier(struct job_parts *parts, struct session *session,
     struct barrier barrier = barrier_from(settled ? settled->barrier : frame->header);
     struct point start = parts->generation.start;
     if (!session_carries(session, generation_news(&parts->generation)) ||
-        barrier.point.job != start.job || barrier.point.generation != start.generation)
+        parts->generation.awaits_workers || barrier.point.job != start.job ||
+        barrier.point.generation != start.generation)
         return;
     if (!settled) {
         barriers_receive(&parts->barriers, session, barrier);
@@ -157,6 +207,18 @@ static int hear_upload(struct job_parts *parts, struct session *session, const s
     return 0;
 }
 
+static int hear_attach(struct job_parts *parts, struct session *session, const struct frame *frame,
+                       struct error *error)
+{
+    const Pb__Attach *attach = frame->header;
+    if (workers_receive(parts, session, frame, error) < 0)
+        return -1;
+    return !session->worker || !attach->resumes ||
+                   succession_note_resumer(parts, session->worker, attach)
+               ? 0
+               : error_set(error, "out of memory");
+}
+
 static int dispatch(struct job *job, struct session *session, const struct frame *frame,
                     struct error *error)
 {
@@ -174,6 +236,10 @@ static int dispatch(struct job *job, struct session *session, const struct frame
         if (!job->hooks->list(job->owner, session->channel))
             session_end(session, false, "psd is out of memory");
         return 0;
+    case MESSAGE_FOUND:
+        return job->hooks->found(job->owner, frame, session->channel->peer, error);
+    case MESSAGE_ATTACH:
+        return hear_attach(parts, session, frame, error);
     case MESSAGE_STOP:
         hear_stop(job, session, frame->header);
         return 0;
@@ -246,12 +312,22 @@ static void on_lost(void *owner, enum loss loss, const char *reason)
     if (!session->worker && loss != LOSS_BROKEN)
         job->hooks->dropped(job->owner, session->channel->peer, reason);
     session_end(session, false, NULL);
+    /* One that follows a take-over is still in the job, and the others must not hear otherwise. */
+    bool follows = loss == LOSS_REFUSED && strcmp(reason, MOVED_REASON) == 0;
     if (session->worker)
-        workers_evict(&job->parts, session->worker, reason);
+        workers_evict(&job->parts, session->worker, follows ? NULL : reason);
     settle(job);
 }
 
 /* ---- Connections */
+
+static void send_route(struct session *session, const Pb__Charter *charter)
+{
+    Pb__Route route = PB__ROUTE__INIT;
+    route.charter = (Pb__Charter *)charter;
+    if (charter)
+        session_send(session, &route.base);
+}
 
 void job_admit(struct job *job, struct channel *channel, const Pb__Open *open)
 {
@@ -266,15 +342,20 @@ void job_admit(struct job *job, struct channel *channel, const Pb__Open *open)
     }
     channel_adopt(channel, &handler, session);
     Pb__Welcome welcome = PB__WELCOME__INIT;
-    welcome.shard = config->index;
-    welcome.shards = config->count;
-    welcome.lanes = config->lane_count;
+    Pb__Member self;
+    job->hooks->introduce(job->owner, &welcome, &self);
+    welcome.shard = job->parts.env.index;
+    welcome.shards = job->parts.env.count;
+    welcome.lanes = job->parts.env.lane_count;
     welcome.instance = config->instance;
     welcome.timeout_ms = config->timeout_ms;
     welcome.local_address = (char *)config->local_address;
     welcome.checkpoint_dir = config->disk ? (char *)config->disk->folder : "";
     welcome.named = config->disk && config->disk->named;
     session_send(session, &welcome.base);
+    send_route(session, job->parts.env.route);
+    if (job->parts.env.route)
+        stir_set(job);
 }
 
 bool job_link(struct job *job, struct channel *channel, const Pb__Link *link)
@@ -282,13 +363,114 @@ bool job_link(struct job *job, struct channel *channel, const Pb__Link *link)
     struct job_parts *parts = &job->parts;
     struct worker *worker =
         link->stamp == parts->generation.stamp ? roster_find(&parts->roster, link->worker) : NULL;
-    if (!worker || link->lane >= parts->lanes.count || worker->linked_lanes >> link->lane & 1)
+    bool again = parts->env.route && parts->env.route->copies > 1 && worker &&
+                 !spec_has_calls(parts->generation.live->job.spec);
+    if (!worker || (parts->env.route && link->part != parts->env.index) ||
+        link->lane >= parts->lanes.count || (worker->linked_lanes >> link->lane & 1 && !again))
         return false;
     if (roster_link(&parts->roster, worker, link->lane, channel))
         channel_close(channel);
     else
         channel_refuse(channel, false, "psd is out of memory or descriptors");
     return true;
+}
+
+/* ---- Posts */
+
+void job_follow(struct job *job, Pb__Charter *route)
+{
+    struct job_parts *parts = &job->parts;
+    message_free(parts->env.route);
+    parts->env.route = route;
+    EACH_SESSION(session, &parts->sessions)
+        send_route(session, route);
+    if (feeds_guard(&parts->feeds) && !route->jobs[0]->parts[parts->env.index]->copy) {
+        feeds_end(&parts->feeds, FEED_GUARD);
+        workers_send_answers(parts);
+    }
+    bool halted = parts->move.halting;
+    move_follow(&parts->move);
+    move_advance(&parts->move, is_busy(parts));
+    if (halted && !parts->move.halting)
+        report_heartbeats(parts, "", false);
+    settle(job);
+}
+
+void job_take_post(struct job *job, Pb__Charter *route, uint32_t part,
+                   const struct heritage *heritage)
+{
+    struct job_env *env = &job->parts.env;
+    const Pb__Placement *placement = route->jobs[0];
+    env->index = part;
+    env->count = (uint32_t)placement->n_parts;
+    env->lane_count = placement->parts[part]->lanes;
+    env->post = (struct post){route->set, placement->id, *env->self, part};
+    env->route = route;
+    if (heritage)
+        recovery_inherit(&job->parts, heritage, &job->home->parts);
+    env->route = NULL;
+    job_follow(job, route);
+}
+
+bool job_leave_post(struct job *job, const Pb__Charter *route, const char *reason)
+{
+    struct job_parts *parts = &job->parts;
+    if (parts->files.saves || parts->files.loading || parts->files.row_reads > 0)
+        return false;
+    EACH_SESSION(session, &parts->sessions) {
+        send_route(session, route);
+        session_end(session, false, reason);
+    }
+    feeds_stop(&parts->feeds, false);
+    roster_drop_queue(&parts->roster);
+    workers_drop_all(parts, reason);
+    forget_ended_sessions(parts); /* whose fetches may hold the tensors */
+    recovery_free(parts, reason);
+    message_free(parts->env.route);
+    parts->env.route = NULL;
+    parts->env.post = (struct post){0};
+    parts->env.index = parts->env.count = 0;
+    move_follow(&parts->move);
+    return true;
+}
+
+void job_watch_home(struct job *job)
+{
+    if (job->parts.generation.phase != PB__PHASE__READY)
+        return;
+    succession_advance(&job->parts, &job->home->parts);
+    move_advance(&job->parts.move, is_busy(&job->parts));
+    settle(job);
+}
+
+void job_halt(struct job *job)
+{
+    struct job_parts *parts = &job->parts;
+    if (parts->move.halting || parts->barriers.newest.open || is_busy(parts) || !job_can_move(job))
+        return;
+    move_halt_queue(&parts->move);
+    report_heartbeats(parts, "", false);
+    settle(job);
+}
+
+void job_note_halt(struct job *job, struct point halt)
+{
+    move_note_halt(&job->parts.move, halt);
+    move_advance(&job->parts.move, is_busy(&job->parts));
+    settle(job);
+}
+
+/* A rank never joins again. A state that only an upload in memory has would be left behind. */
+bool job_can_move(const struct job *job)
+{
+    const struct job_parts *parts = &job->parts;
+    const struct queue *queue = parts->roster.queue;
+    struct part kept = uploads_part(&parts->uploads);
+    bool filed = catalog_serving(parts->files.catalog, kept) && parts->env.route->copies > 1;
+    return queue && parts->generation.phase == PB__PHASE__READY && !queue->over &&
+           !queue->stopped && !parts->ending.closing.begun && !parts->partings.waiting &&
+           (queue->spec->n_variables > 0 || parts->sessions.seats == 0) &&
+           (queue->rostered > 0 || !kept.count || filed);
 }
 
 /* ---- Time */
@@ -314,6 +496,7 @@ void job_tick(struct job *job, uint64_t elapsed_ms, uint64_t awake_ms)
     EACH_SESSION(session, &parts->sessions)
         check_silence(job, session, awake_ms);
     lanes_tick(&parts->lanes, awake_ms);
+    feeds_tick(&parts->feeds, awake_ms);
     if (parts->roster.queue)
         queue_advance(parts->roster.queue, parts->env.clock->now_ms);
     overdue_tick(&parts->overdue, awake_ms, workers_expel, parts);
@@ -346,6 +529,8 @@ void job_poll(struct job *job)
         return;
     workers_poll(&job->parts);
     barriers_poll(&job->parts.barriers);
+    feeds_poll(&job->parts.feeds);
+    move_advance(&job->parts.move, is_busy(&job->parts) || job->parts.partings.waiting);
     settle(job);
 }
 
@@ -358,12 +543,12 @@ void job_found(struct job *job, struct part part, const void *spec, size_t size)
         part.upload = unpacked.spec->upload;
     }
     spec_free(&unpacked);
-    catalog_add(&job->parts.files.catalog, part, spec, size);
+    catalog_add(job->parts.files.catalog, part, spec, size);
 }
 
 void job_forget(struct job *job, uint64_t id)
 {
-    catalog_forget_job(&job->parts.files.catalog, id);
+    catalog_forget_job(job->parts.files.catalog, id);
 }
 
 void job_saved(struct job *job, const char *failure)
@@ -375,6 +560,8 @@ void job_saved(struct job *job, const char *failure)
     } else {
         barriers_saved(&job->parts.barriers, snapshot, failure);
     }
+    if (job->parts.move.halt.job)
+        lanes_wake(&job->parts.lanes);
     settle(job);
 }
 
@@ -412,13 +599,13 @@ bool job_report(struct job *job, bool with_workers, struct byte_queue *out)
 static bool is_active(const struct job_parts *parts)
 {
     return parts->generation.phase != PB__PHASE__EMPTY || parts->sessions.seats > 0 ||
-           files_are_busy(&parts->files, &parts->snapshots);
+           is_busy(parts);
 }
 
 bool job_is_known(const struct job *job)
 {
     const struct job_parts *parts = &job->parts;
-    return is_active(parts) || parts->files.catalog.count > 0 || parts->generation.count > 0 ||
+    return is_active(parts) || parts->files.catalog->count > 0 || parts->generation.count > 0 ||
            parts->generation.ended[0].job;
 }
 
@@ -426,7 +613,7 @@ enum job_use job_use(const struct job *job)
 {
     if (is_active(&job->parts))
         return JOB_ACTIVE;
-    if (job->parts.files.catalog.count > 0 || !TAILQ_EMPTY(&job->parts.sessions.open))
+    if (job->parts.files.catalog->count > 0 || !TAILQ_EMPTY(&job->parts.sessions.open))
         return JOB_KEPT;
     return job_is_known(job) ? JOB_REMEMBERED : JOB_UNUSED;
 }
@@ -435,8 +622,7 @@ void job_yield_memory(struct job *job, const uint64_t *unless_held)
 {
     struct job_parts *parts = &job->parts;
     if (unless_held == &parts->generation.memory_bytes || parts->uploads.kept ||
-        !generation_can_yield(&parts->generation, parts->sessions.seats > 0) ||
-        files_are_busy(&parts->files, &parts->snapshots))
+        !generation_can_yield(&parts->generation, parts->sessions.seats > 0) || is_busy(parts))
         return;
     if (parts->generation.start.step == 0)
         custody_let_go(&parts->custody);
@@ -463,7 +649,8 @@ static void log_with_name(void *context, int level, const char *line)
     log_line(job->parts.env.config->log, (enum log_level)level, "[%s] %s", job->name, line);
 }
 
-struct job *job_create(const struct job_env *env, const struct job_hooks *hooks, void *owner)
+struct job *job_create(const struct job_env *env, struct job *home, const struct job_hooks *hooks,
+                       void *owner)
 {
     struct job *job = malloc(sizeof *job);
     if (!job)
@@ -471,7 +658,10 @@ struct job *job_create(const struct job_env *env, const struct job_hooks *hooks,
     struct job_parts *p = &job->parts;
     const struct log *log = job_name_is_default(env->name) ? env->config->log : &job->log;
     *job = (struct job){
-        .parts.env = {env->config, env->clock, env->budget, job->name, log},
+        .parts.env = *env,
+        .parts.feeds = {.generation = &p->generation},
+        .parts.queue_copy = {.roster = &p->roster, .feeds = &p->feeds},
+        .parts.move = {.roster = &p->roster, .feeds = &p->feeds},
         .parts.lanes = {.env = &p->env},
         .parts.generation = {.env = &p->env, .lanes = &p->lanes},
         .parts.roster = {.env = &p->env, .generation = &p->generation},
@@ -482,9 +672,7 @@ struct job *job_create(const struct job_env *env, const struct job_hooks *hooks,
         .parts.uploads = {.snapshots = &p->snapshots},
         .parts.chains = {.generation = &p->generation},
         .parts.files = {&p->env, &p->generation, &p->chains,
-                        .catalog = {.disk = env->config->disk,
-                                    .name = job->name,
-                                    .further = env->config->further_checkpoints}},
+                        .catalog = home ? &home->catalog : &job->catalog},
         .parts.fetches = {.snapshots = &p->snapshots, .files = &p->files, .uploads = &p->uploads},
         .parts.barriers = {&p->env, &p->generation, &p->sessions, &p->snapshots, &p->files,
                            .fetches = &p->fetches},
@@ -494,11 +682,18 @@ struct job *job_create(const struct job_env *env, const struct job_hooks *hooks,
         .parts.custody = {.barriers = &p->barriers},
         .parts.ending = {&p->env, &p->roster, &p->barriers, &p->schedule, .custody = &p->custody},
         .parts.overdue = {.ending = &p->ending},
+        .home = home ? home : job,
+        .catalog = {.disk = env->config->disk,
+                    .name = job->name,
+                    .further = env->config->further_checkpoints},
         .hooks = hooks,
         .owner = owner,
         .log = {log_with_name, job, env->config->log->level},
     };
     snprintf(job->name, sizeof job->name, "%s", env->name);
+    p->env.name = job->name;
+    p->env.log = log;
+    p->env.is_ward = home != NULL;
     sessions_init(&p->sessions, &p->env);
     return job;
 }
@@ -507,6 +702,8 @@ void job_destroy(struct job *job)
 {
     job_close(job, true);
     files_free(&job->parts.files);
+    catalog_free(&job->catalog);
+    message_free(job->parts.env.route);
     free(job);
 }
 

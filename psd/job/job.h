@@ -3,6 +3,7 @@
 #pragma once
 
 #include "psd/job/env.h"
+#include "psd/job/heritage.h"
 
 struct job;
 
@@ -16,10 +17,16 @@ struct job_hooks {
 
     /* A connection that was no worker's has been lost or closed. */
     void (*dropped)(void *owner, const char *peer, const char *reason);
+    /* Takes a Found. */
+    int (*found)(void *owner, const struct frame *frame, const char *peer, struct error *error);
+    /* Fills in what a Welcome says of the shard's set. `room` lasts until that is sent. */
+    void (*introduce)(void *owner, Pb__Welcome *welcome, Pb__Member *room);
 };
 
-/* Copies `env` and its name. NULL when out of memory. */
-struct job *job_create(const struct job_env *env, const struct job_hooks *hooks, void *owner);
+/* Copies `env` and its name. A ward shares the files of its `home`, which outlives it. NULL when out
+ * of memory. */
+struct job *job_create(const struct job_env *env, struct job *home, const struct job_hooks *hooks,
+                       void *owner);
 
 /* The lanes' threads still run, and no save is under way. */
 void job_destroy(struct job *job);
@@ -44,6 +51,29 @@ bool job_is_known(const struct job *job);
  * nothing, if the Link is not for this job. */
 void job_admit(struct job *job, struct channel *channel, const Pb__Open *open);
 bool job_link(struct job *job, struct channel *channel, const Pb__Link *link);
+
+/* ---- In a set. Whatever its members may have to act on wakes the shard's host. */
+
+/* Takes the charter with only this job, and makes this the part that it names for `self`. Unless the
+ * job serves that part already, it has no generation; or has that of the heritage, which it takes. */
+void job_take_post(struct job *job, Pb__Charter *route, uint32_t part, const struct heritage *heritage);
+
+/* Takes a later charter that leaves it its post. */
+void job_follow(struct job *job, Pb__Charter *route);
+
+/* Frees its values, and ends its connections for `reason`, after telling them of `route` unless that
+ * is NULL. False, and nothing happens, while the disk has its tensors. */
+bool job_leave_post(struct job *job, const Pb__Charter *route, const char *reason);
+
+/* A ward looks at the workers of its home. */
+void job_watch_home(struct job *job);
+
+/* As in move.h. The first does nothing while a checkpoint is under way. */
+void job_halt(struct job *job);
+void job_note_halt(struct job *job, struct point halt);
+
+/* Whether a move could keep all that it has. */
+bool job_can_move(const struct job *job);
 
 /* These are the shard_ functions of the same name. */
 void job_tick(struct job *job, uint64_t elapsed_ms, uint64_t awake_ms);

@@ -1,12 +1,15 @@
 /* Each static function runs on a lane's thread, and touches only its `struct call`. */
 #include "psd/job/lanes.h"
 
+#include "psd/lane/feed.h"
+#include "psd/lane/mirror.h"
+
 #include <stdatomic.h>
 
 struct call {
     void (*run)(struct call *call);
     const struct shard_config *config;
-    uint32_t index;
+    uint32_t index, thread;
     struct lane *lane;
 
     uint32_t worker;
@@ -15,6 +18,7 @@ struct call {
     const char *text;
     const void *given;
     void *object;
+    struct feed *feed;
     struct point point;
     enum snapshot_state state;
 };
@@ -28,8 +32,9 @@ static void on_one(struct lanes *lanes, uint32_t index, struct call *call)
 {
     call->config = lanes->env->config;
     call->index = index;
+    call->thread = index % call->config->lane_count; /* a part keeps the lanes of its first owner */
     call->lane = lanes->each[index];
-    call->config->host->on_lane(call->config->host, index, run_call, call);
+    call->config->host->on_lane(call->config->host, call->thread, run_call, call);
 }
 
 static void on_each(struct lanes *lanes, struct call *call)
@@ -57,29 +62,36 @@ static void wake(void *lanes)
 
 static void start(struct call *call)
 {
-    call->lane = lane_create(call->given);
+    const struct lane_config *config = call->given;
+    if (call->flag)
+        mirror_destroy(config->mirror);
+    call->lane = call->flag ? NULL : lane_create(config);
 }
 
-bool lanes_start(struct lanes *lanes, struct tensors *live, const struct shelves *shelves)
+bool lanes_start(struct lanes *lanes, struct tensors *live, const struct shelves *shelves,
+                 const struct heritage *heritage)
 {
-    const struct shard_config *shard = lanes->env->config;
+    const struct job_env *env = lanes->env;
     bool failed = false;
-    while (!failed && lanes->count < shard->lane_count) {
+    for (uint32_t i = 0; i < env->lane_count; i++) {
         struct lane_config config = {
             .live = live,
-            .shelf = shelves ? shelves->each[lanes->count] : NULL,
-            .index = lanes->count,
-            .lane_count = shard->lane_count,
-            .log = lanes->env->log,
-            .now_ns = shard->now_ns,
-            .thread_cpu_ns = shard->thread_cpu_ns,
+            .shelf = shelves ? shelves->each[i] : NULL,
+            .index = i,
+            .lane_count = env->lane_count,
+            .mirror = heritage ? heritage->mirrors[i] : NULL,
+            .takes_over = heritage && heritage->takes_over,
+            .parks = env->route && env->route->copies > 1 && !spec_has_calls(live->job.spec),
+            .log = env->log,
+            .now_ns = env->config->now_ns,
+            .thread_cpu_ns = env->config->thread_cpu_ns,
             .wake = wake,
             .context = lanes,
         };
-        struct call call = {start, .given = &config};
-        on_one(lanes, lanes->count, &call);
+        struct call call = {start, .given = &config, .flag = failed};
+        on_one(lanes, i, &call);
         failed = !call.lane;
-        lanes->each[lanes->count] = call.lane;
+        lanes->each[i] = call.lane;
         lanes->count += !failed;
     }
     if (failed)
@@ -101,7 +113,7 @@ void lanes_stop(struct lanes *lanes)
 static void attach(struct call *call)
 {
     struct shard_host *host = call->config->host;
-    struct channel *channel = host->move(host, call->index, call->object);
+    struct channel *channel = host->move(host, call->thread, call->object);
     call->flag = channel && lane_attach(call->lane, call->worker, call->text,
                                         *(const struct seat *)call->given, channel);
 }
@@ -111,6 +123,102 @@ bool lanes_attach(struct lanes *lanes, uint32_t lane, uint32_t worker, const cha
 {
     struct call call = {attach, .worker = worker, .text = name, .given = &seat, .object = channel};
     on_one(lanes, lane, &call);
+    return call.flag;
+}
+
+static void park(struct call *call)
+{
+    call->flag &= lane_attach(call->lane, call->worker, call->text, (struct seat){0}, NULL);
+}
+
+bool lanes_park(struct lanes *lanes, uint32_t worker, const char *name)
+{
+    struct call call = {park, .worker = worker, .text = name, .flag = true};
+    on_each(lanes, &call);
+    return call.flag;
+}
+
+static void go_on(struct call *call)
+{
+    lane_go_on(call->lane);
+}
+
+void lanes_go_on(struct lanes *lanes)
+{
+    on_each(lanes, &(struct call){.run = go_on});
+}
+
+static void halt_at(struct call *call)
+{
+    lane_halt(call->lane, call->given);
+}
+
+void lanes_halt(struct lanes *lanes, const struct point *halt)
+{
+    on_each(lanes, &(struct call){halt_at, .given = halt});
+}
+
+static void add_feed(struct call *call)
+{
+    call->flag = lane_add_feed(call->lane, call->given, &call->feed, call->object);
+}
+
+bool lanes_add_feed(struct lanes *lanes, uint32_t lane, const struct feed_plan *plan,
+                    struct feed **feed, uint8_t *sections)
+{
+    struct call call = {add_feed, .given = plan};
+    call.object = sections;
+    on_one(lanes, lane, &call);
+    *feed = call.feed;
+    return call.flag;
+}
+
+static void connect_feed(struct call *call)
+{
+    struct shard_host *host = call->config->host;
+    struct channel *channel = host->move(host, call->thread, call->object);
+    call->flag = channel != NULL;
+    if (channel)
+        feed_connect(call->feed, channel);
+}
+
+bool lanes_connect_feed(struct lanes *lanes, uint32_t lane, struct feed *feed,
+                        struct channel *channel)
+{
+    struct call call = {connect_feed, .feed = feed, .object = channel};
+    on_one(lanes, lane, &call);
+    return call.flag;
+}
+
+static void end_feeds(struct call *call)
+{
+    lane_end_feeds(call->lane, (enum feed_role)call->number);
+}
+
+void lanes_end_feeds(struct lanes *lanes, enum feed_role role)
+{
+    on_each(lanes, &(struct call){end_feeds, .number = role});
+}
+
+static void find_feed_loss(struct call *call)
+{
+    lane_find_feed_loss(call->lane, (enum feed_role)call->number, call->object);
+}
+
+void lanes_find_feed_loss(struct lanes *lanes, enum feed_role role, struct error *reason)
+{
+    on_each(lanes, &(struct call){find_feed_loss, .number = role, .object = reason});
+}
+
+static void is_level(struct call *call)
+{
+    call->flag &= lane_is_level(call->lane, call->given);
+}
+
+bool lanes_are_level(struct lanes *lanes, const uint64_t *step)
+{
+    struct call call = {is_level, .given = step, .flag = true};
+    on_each(lanes, &call);
     return call.flag;
 }
 

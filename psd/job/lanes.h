@@ -3,6 +3,7 @@
 #pragma once
 
 #include "psd/job/env.h"
+#include "psd/job/heritage.h"
 #include "psd/lane/lane.h"
 
 struct lanes {
@@ -18,8 +19,9 @@ struct cutter {
     void *context;
 };
 
-/* `shelves` is NULL for a job without tables. */
-bool lanes_start(struct lanes *lanes, struct tensors *live, const struct shelves *shelves);
+/* `shelves` is NULL for a job without tables. Takes the mirrors of `heritage`, which may be NULL. */
+bool lanes_start(struct lanes *lanes, struct tensors *live, const struct shelves *shelves,
+                 const struct heritage *heritage);
 void lanes_stop(struct lanes *lanes);
 
 /* Whether a lane has asked for attention since the last call. The second asks in their place. */
@@ -31,6 +33,15 @@ bool lanes_attach(struct lanes *lanes, uint32_t lane, uint32_t worker, const cha
                   struct seat seat, struct channel *channel);
 void lanes_detach(struct lanes *lanes, Pb__WorkerReport *record, const char *farewell,
                   const char *how);
+bool lanes_park(struct lanes *lanes, uint32_t worker, const char *name);
+void lanes_go_on(struct lanes *lanes);
+void lanes_halt(struct lanes *lanes, const struct point *halt);
+bool lanes_add_feed(struct lanes *lanes, uint32_t lane, const struct feed_plan *plan,
+                    struct feed **feed, uint8_t *sections);
+bool lanes_connect_feed(struct lanes *lanes, uint32_t lane, struct feed *feed, struct channel *channel);
+void lanes_end_feeds(struct lanes *lanes, enum feed_role role);
+void lanes_find_feed_loss(struct lanes *lanes, enum feed_role role, struct error *reason);
+bool lanes_are_level(struct lanes *lanes, const uint64_t *step);
 void lanes_tell_discord(struct lanes *lanes, uint64_t world, const char *reason); /* on one */
 uint32_t lanes_find_loss(struct lanes *lanes, struct error *reason);
 void lanes_tick(struct lanes *lanes, uint64_t awake_ms);

@@ -35,10 +35,22 @@ static uint64_t samples_after(const struct queue *queue, uint64_t position)
     return limit - min_u64(limit, position);
 }
 
-static bool is_exhausted(const struct queue *queue)
+static bool is_spent(const struct queue *queue)
 {
     return queue->stopped || queue->over || steps_left(queue) == 0 ||
            (samples_after(queue, queue->position) == 0 && queue->spare_slice_count == 0);
+}
+
+/* A job that has given out all its steps ends where it is. */
+static bool halts(const struct queue *queue)
+{
+    bool tidy = queue->spare_slice_count + queue->spare_step_count == 0 && !is_spent(queue);
+    return queue->halted && (queue->rests || queue->rostered == 0 || tidy);
+}
+
+static bool is_exhausted(const struct queue *queue)
+{
+    return is_spent(queue) || halts(queue);
 }
 
 static void take_slice(struct queue *queue, uint64_t wanted, Pb__Token *token)
@@ -87,6 +99,7 @@ static void issue(struct queue *queue, struct member *member, struct ticket *tic
 
 static void tell_last(struct queue *queue, struct member *member)
 {
+    queue->changes += !queue->over;
     queue->over = true;
     member->asking = false;
     queue->hooks->last(queue->context, member);
@@ -94,7 +107,7 @@ static void tell_last(struct queue *queue, struct member *member)
 
 uint32_t queue_missing(const struct queue *queue, uint64_t now_ms)
 {
-    uint32_t quorum = 0;
+    uint32_t quorum = 0, absent = now_ms < queue->expected.until_ms ? queue->expected.count : 0;
     if (queue->rostered > 0 || is_exhausted(queue))
         return 0;
     for (uint32_t i = 0; i < queue->member_count; i++) {
@@ -102,8 +115,9 @@ uint32_t queue_missing(const struct queue *queue, uint64_t now_ms)
         if (member->quorum > quorum &&
             (!member->quorum_until_ms || now_ms < member->quorum_until_ms))
             quorum = member->quorum;
+        absent -= absent > 0 && member->id <= queue->expected.last_id;
     }
-    return quorum > queue->member_count ? quorum - queue->member_count : 0;
+    return (uint32_t)max_u64(absent, quorum - min_u64(quorum, queue->member_count));
 }
 
 static void put_all_on_roster(struct queue *queue, uint64_t clock)
@@ -127,6 +141,7 @@ static void open_step(struct queue *queue)
     common.newcomers = queue->member_count - queue->rostered;
     put_all_on_roster(queue, 0);
     queue->hooks->opening(queue->context);
+    queue->changes++;
     common.step = queue->next_step++;
     common.world = queue->holders = queue->member_count;
     common.position = queue->position;
@@ -179,7 +194,7 @@ static bool serve_sync(struct queue *queue, struct member *member, uint64_t now_
     if (opens) {
         /* A newcomer has not seen the values of the newest step, so it cannot open another. */
         bool may_open = is_rostered(member) || queue->rostered == 0 || queue->over;
-        if (!may_open || queue_missing(queue, now_ms) > 0)
+        if (!may_open || halts(queue) || queue_missing(queue, now_ms) > 0)
             return false;
         if (is_exhausted(queue) && has_open_tickets(queue))
             return false;
@@ -242,6 +257,7 @@ static void issue_async(struct queue *queue, struct member *member)
 {
     if (!member->tickets[1].valid)
         reserve(queue, member);
+    queue->changes++;
     member->tickets[0] = member->tickets[1];
     member->tickets[1].valid = false;
     Pb__Token *token = &member->tickets[0].token;
@@ -266,9 +282,11 @@ static bool serve_async(struct queue *queue, struct member *member, uint64_t now
 {
     bool joins = !is_rostered(member);
     uint32_t bound = queue->spec->max_staleness;
+    if (joins && halts(queue))
+        return false;
     if (joins && queue_missing(queue, now_ms) == 0)
         put_all_on_roster(queue, slowest_clock(queue));
-    if (!can_serve(queue, member) && (queue->over || all_flushed(queue))) {
+    if (!can_serve(queue, member) && !halts(queue) && (queue->over || all_flushed(queue))) {
         tell_last(queue, member);
         return true;
     }
@@ -309,6 +327,35 @@ void queue_stop(struct queue *queue, uint64_t now_ms)
 void queue_end(struct queue *queue)
 {
     queue->over = true;
+}
+
+void queue_expect(struct queue *queue, struct expected expected)
+{
+    queue->expected = expected;
+}
+
+void queue_halt(struct queue *queue, bool halted, uint64_t now_ms)
+{
+    queue->halted = halted;
+    queue->rests = false;
+    queue_advance(queue, now_ms);
+}
+
+/* With backup workers, one that rests has seen the last step close, and the others are late. */
+bool queue_comes_to_rest(struct queue *queue)
+{
+    uint32_t resting = 0;
+    for (uint32_t i = 0; i < queue->member_count; i++) {
+        const struct member *member = queue->members[i];
+        resting += is_rostered(member) && member->asking && member->flushed &&
+                   (queue->spec->async ? !member->tickets[1].valid
+                                       : member->next_step == queue->next_step);
+    }
+    uint32_t enough = queue->spec->aggregate && !queue->spec->async
+                          ? (uint32_t)min_u64(queue->spec->aggregate, queue->rostered)
+                          : queue->rostered;
+    queue->rests |= halts(queue) && resting >= enough;
+    return queue->rests;
 }
 
 static void place(struct queue *queue, struct member *member, uint32_t rank)
@@ -381,6 +428,7 @@ void queue_remove(struct queue *queue, struct member *member, uint64_t used, uin
     queue->batch_sum -= member->samples;
     if (is_rostered(member)) {
         queue->rostered--;
+        queue->changes++;
         queue->roster_version++;
     }
     for (size_t i = 0; i < COUNT_OF(member->tickets); i++) {
@@ -390,6 +438,54 @@ void queue_remove(struct queue *queue, struct member *member, uint64_t used, uin
     if (queue->spec->async || queue->rostered == 0)
         rewind_spares(queue);
     queue_advance(queue, now_ms);
+}
+
+void queue_restore(struct queue *queue, const Pb__Queue *state, uint64_t unheard_rosters)
+{
+    queue->roster_version = unheard_rosters;
+    if (!state)
+        return;
+    queue->roster_version += state->roster_version;
+    queue->next_step = state->next_step;
+    queue->position = state->position;
+    queue->holders = state->holders;
+    queue->stopped |= state->stopped;
+    queue->over = state->over;
+    for (size_t i = 0; i + 1 < state->n_spare_slices; i += 2)
+        queue->spare_slices[queue->spare_slice_count++] =
+            (struct slice){state->spare_slices[i], state->spare_slices[i + 1]};
+    for (size_t i = 0; i < state->n_spare_steps; i++)
+        queue->spare_steps[queue->spare_step_count++] = state->spare_steps[i];
+}
+
+void queue_restore_member(struct queue *queue, struct member *member, const Pb__QueueMember *state,
+                          uint64_t received)
+{
+    *member = (struct member){.id = state->id,
+                              .samples = state->samples,
+                              .first_step = state->first_step,
+                              .clock = state->clock,
+                              .held = true,
+                              .next_step =
+                                  min_u64(max_u64(state->first_step, received), queue->next_step)};
+    for (size_t i = 0; i < COUNT_OF(member->tickets); i++) {
+        const Pb__Token *token = i == 0 ? state->first : state->second;
+        struct ticket *ticket = &member->tickets[i];
+        if (!token)
+            continue;
+        *ticket = (struct ticket){*token, true,
+                                  queue->spec->async ? token->step + 1 == received
+                                                     : token->step < received};
+        ticket->token.base = ((Pb__Token)PB__TOKEN__INIT).base;
+        ticket->token.delays = NULL;
+    }
+    if (queue->spec->async && member->tickets[0].valid && !member->tickets[0].issued) {
+        hand_back(queue, &member->tickets[0].token); /* it was on its way */
+        member->tickets[0].valid = false;
+    }
+    place(queue, member, queue->member_count++);
+    queue->rostered++;
+    queue->batch_sum += member->samples;
 }
 
 uint64_t queue_furthest(const struct queue *queue)

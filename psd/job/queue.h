@@ -43,7 +43,14 @@ struct queue_hooks {
     void (*last)(void *context, struct member *member);
 };
 
+/* The members that a job had before it moved, for whom its first step waits. */
+struct expected {
+    uint32_t count, last_id;
+    uint64_t until_ms;
+};
+
 struct queue {
+    struct expected expected;
     const Pb__Job *spec;
     const struct queue_hooks *hooks;
     void *context;
@@ -59,6 +66,9 @@ struct queue {
     bool held_back;   /* the next step, until all have been given the newest */
     bool stopped;     /* no more steps, whatever the job's length */
     bool over;        /* somebody has been told so */
+    bool halted;      /* for a move: no step begins, and nobody is told of an end */
+    bool rests;       /* and all have come that far */
+    uint64_t changes; /* of what a copy must know */
 
     /* Handed back unused, and given out again first. Beyond MAX_SPARES they are lost. */
     struct slice spare_slices[MAX_SPARES];
@@ -87,6 +97,18 @@ void queue_advance(struct queue *queue, uint64_t now_ms);
 /* No more steps begin. After the second, nothing is handed back either. */
 void queue_stop(struct queue *queue, uint64_t now_ms);
 void queue_end(struct queue *queue);
+void queue_expect(struct queue *queue, struct expected expected);
+
+/* A halt begins once all that was handed back has been given out again. The second says whether the
+ * members then only wait. */
+void queue_halt(struct queue *queue, bool halted, uint64_t now_ms);
+bool queue_comes_to_rest(struct queue *queue);
+
+/* A new queue goes on from a copy's state, which has passed queue_copy_check(), and then gets its
+ * members back by their ranks. `received` is as in Attach. */
+void queue_restore(struct queue *queue, const Pb__Queue *state, uint64_t unheard_rosters);
+void queue_restore_member(struct queue *queue, struct member *member, const Pb__QueueMember *state,
+                          uint64_t received);
 
 /* How many more members the first step is held for. */
 uint32_t queue_missing(const struct queue *queue, uint64_t now_ms);

@@ -1,6 +1,7 @@
 #include "psd/job/recovery.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "psd/job/workers.h"
 
@@ -27,7 +28,7 @@ static void list_history(const struct job_parts *job, Pb__State *state, struct s
         state->ended[state->n_ended++] = &room->ended[i];
     }
     state->parts = room->part_list;
-    const struct catalog *catalog = &job->files.catalog;
+    const struct catalog *catalog = job->files.catalog;
     struct part kept = uploads_part(&job->uploads); /* which serves as a file does */
     for (size_t i = 0; i < catalog->count + (kept.count && !catalog_serving(catalog, kept)); i++) {
         room->parts[i] =
@@ -47,7 +48,7 @@ static void send_state(struct job_parts *job, struct session *session)
         return;
     }
     const struct generation *generation = &job->generation;
-    const struct catalog *catalog = &job->files.catalog;
+    const struct catalog *catalog = job->files.catalog;
     const struct shard_clock *clock = job->env.clock;
     Pb__Point point = point_message(roster_furthest_point(&job->roster));
     Pb__State state = PB__STATE__INIT;
@@ -55,7 +56,7 @@ static void send_state(struct job_parts *job, struct session *session)
     state.point = &point;
     state.stamp = generation->stamp;
     state.workers = job->roster.trainers;
-    state.busy = is_busy(job) || job->ending.closing.begun;
+    state.busy = is_busy(job) || job->ending.closing.begun || generation->awaits_workers || job->move.halting;
     state.unstored = generation->phase == PB__PHASE__ENDED && ending_is_held_up(&job->ending);
     state.young = generation->count == 0 && clock->now_ms - clock->born_ms < YOUTH_MS;
     state.lost_workers = job->roster.last_id && !job->roster.left_in_order;
@@ -84,6 +85,9 @@ static void send_state(struct job_parts *job, struct session *session)
 static void stop_generation(struct job_parts *job, const char *reason)
 {
     watches_update(&job->watches, 0); /* the lanes' last counts */
+    feeds_stop(&job->feeds, strcmp(reason, CLOSED_REASON) == 0);
+    queue_copy_clear(&job->queue_copy);
+    move_clear(&job->move);
     roster_drop_queue(&job->roster);
     barriers_cancel(&job->barriers);
     generation_stop(&job->generation);
@@ -110,25 +114,45 @@ static bool needs_checkpoints(const struct job_parts *job)
     return job->env.config->disk && !spec_is_in_values(spec) && !spec_has_calls(spec);
 }
 
-/* The values are valid. `leader` may be NULL. */
-static void run_generation(struct job_parts *job, struct session *leader)
+/* The values are valid. Both may be NULL. */
+static void run_generation(struct job_parts *job, struct session *leader,
+                           const struct heritage *heritage)
 {
     const struct generation *generation = &job->generation;
-    struct catalog *catalog = &job->files.catalog;
-    bool first = job->env.config->index == 0;
-    if ((first && !workers_start_queue(job)) || !generation_run(&job->generation)) {
-        roster_drop_queue(&job->roster);
+    struct catalog *catalog = job->files.catalog;
+    bool first = job->env.index == 0;
+    bool made = generation_run(&job->generation, heritage) &&
+                (!first || generation->awaits_workers || workers_start_queue(job)) &&
+                feeds_open(&job->feeds, FEED_GUARD, heritage != NULL);
+    if (!made) {
         log_error(job->env.log, "out of memory for the job's accumulators");
         if (leader)
             session_end(leader, true, "psd is out of memory; use more shards");
+        recovery_free(job, "psd is out of memory");
         return;
     }
     catalog_note_start(catalog, generation->start.job, generation->restored);
     barriers_start(&job->barriers);
     /* It has come to depend on a checkpoint, or has lost the one that it had. */
     schedule_start(&job->schedule, first && generation->start.step > 0 && !catalog->whole.job &&
-                                       needs_checkpoints(job));
+                                       !heritage && needs_checkpoints(job));
     send_state(job, leader);
+}
+
+void recovery_inherit(struct job_parts *job, const struct heritage *heritage,
+                      const struct job_parts *home)
+{
+    const Pb__Placement *placement = job->env.route->jobs[0];
+    bool same = home->generation.stamp == heritage->stamp;
+    sessions_note_change(&job->sessions);
+    generation_inherit(&job->generation, heritage, same ? home->generation.restored : (struct point){0});
+    if (home->ending.stop_requested)
+        ending_request_stop(&job->ending, home->ending.stops_alone);
+    if (heritage->stamp == placement->stamp)
+        roster_expect(&job->roster, placement);
+    if (!heritage->takes_over)
+        schedule_note_move(&job->schedule);
+    run_generation(job, NULL, heritage);
 }
 
 /* A job that cannot recover from its workers' values has a checkpoint before it has a step. */
@@ -143,14 +167,14 @@ static void finish_seeding(struct job_parts *job)
     if (snapshot && files_save(&job->files, snapshot))
         return;
     snapshot_release(snapshot);
-    run_generation(job, generation->seeder);
+    run_generation(job, generation->seeder, NULL);
 }
 
 void recovery_saved_initial(struct job_parts *job, const char *failure)
 {
     if (failure)
         log_error(job->env.log, "the job starts without a checkpoint to return to: %s", failure);
-    run_generation(job, job->generation.seeder);
+    run_generation(job, job->generation.seeder, NULL);
 }
 
 static bool can_start_from(struct job_parts *job, const struct tensors *tensors)
@@ -159,7 +183,7 @@ static bool can_start_from(struct job_parts *job, const struct tensors *tensors)
     struct error difference;
     if (spec_compare_model(job->generation.pending.spec, tensors->job.spec, &difference) < 0) {
         log_error(job->env.log, "skipping a checkpoint of another model: %s", difference.text);
-        catalog_forget(&job->files.catalog, read);
+        catalog_forget(job->files.catalog, read);
         return false;
     }
     if (listed.point.position == read.point.position && listed.ended == read.ended)
@@ -167,7 +191,7 @@ static bool can_start_from(struct job_parts *job, const struct tensors *tensors)
     /* It could not be read when psd started, and was listed by its name alone. The leader is to
      * look again. */
     read.model = spec_fingerprint(tensors->job.spec);
-    catalog_add(&job->files.catalog, read, tensors->job.bytes, tensors->job.size);
+    catalog_add(job->files.catalog, read, tensors->job.bytes, tensors->job.size);
     return false;
 }
 
@@ -175,7 +199,7 @@ void recovery_loaded(struct job_parts *job, struct tensors *tensors, struct sess
 {
     if (tensors && can_start_from(job, tensors)) {
         generation_adopt(&job->generation, tensors);
-        run_generation(job, leader);
+        run_generation(job, leader, NULL);
         return;
     }
     lanes_destroy_tensors(&job->lanes, tensors);
@@ -215,7 +239,7 @@ static bool can_reset(const struct job_parts *job, const struct session *session
     const struct generation *generation = &job->generation;
     struct error difference;
     if (session->seen_changes != job->sessions.changes || is_busy(job) ||
-        job->ending.closing.begun || (custody_holds(&job->custody) && !reset->discard))
+        job->ending.closing.begun || job->move.halting || (custody_holds(&job->custody) && !reset->discard))
         return false;
     if (job->roster.trainers > 0 && (reset->discard || reset->point->job != generation->start.job))
         return false;
@@ -224,7 +248,7 @@ static bool can_reset(const struct job_parts *job, const struct session *session
                generation->start.job == reset->point->job &&
                spec_compare_model(spec, generation->live->job.spec, &difference) == 0;
     return reset->source == PB__SOURCE__SEED ||
-           catalog_serving(&job->files.catalog,
+           catalog_serving(job->files.catalog,
                            generation_part(generation, point_from(reset->restored)));
 }
 
@@ -235,7 +259,7 @@ static bool has_memory(struct job_parts *job, struct session *session, const Pb_
     struct error refusal;
     double bytes = 0;
     uint64_t row_bytes = generation_count_rows(&job->generation).memory_bytes;
-    enum admission admission = generation_measure(job->env.config, spec, &bytes, &refusal) < 0
+    enum admission admission = generation_measure(job->env.config, spec, generation_part(&job->generation, (struct point){0}), &bytes, &refusal) < 0
                                    ? ADMITTED_NEVER
                                    : budget_admit(job->env.budget, &job->generation.memory_bytes,
                                                   row_bytes, bytes, &refusal);
@@ -262,7 +286,7 @@ static bool stops_short_of(struct job_parts *job, struct point point)
 
 static void tidy_for(struct job_parts *job, const struct session *session, const Pb__Reset *reset)
 {
-    struct catalog *catalog = &job->files.catalog;
+    struct catalog *catalog = job->files.catalog;
     bool named = job->env.config->disk && job->env.config->disk->named;
     if (named)
         catalog_drop_initial(catalog, reset->point->job);
@@ -320,7 +344,7 @@ static void carry_out(struct job_parts *job, struct session *session, const Pb__
         session_end(session, true, error.text);
     } else if (keeps) {
         generation_adopt(generation, generation->live);
-        run_generation(job, session);
+        run_generation(job, session, NULL);
     } else if (reset->source == PB__SOURCE__SEED) {
         seed(job, session);
     } else {

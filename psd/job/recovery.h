@@ -14,6 +14,11 @@ void recovery_loaded(struct job_parts *job, struct tensors *tensors, struct sess
 /* The values that the job begins with have been written, or could not be. */
 void recovery_saved_initial(struct job_parts *job, const char *failure);
 
+/* Runs the generation of a replica, whose contents it takes. `home` is the job's first part on this
+ * member, and may be `job`. */
+void recovery_inherit(struct job_parts *job, const struct heritage *heritage,
+                      const struct job_parts *home);
+
 /* Unless that is old news. */
 void recovery_end(struct job_parts *job, struct point point);
 

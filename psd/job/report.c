@@ -45,7 +45,14 @@ struct error report_wait(const struct job_parts *job)
     struct error text = {""};
     bool held_up = ending_is_held_up(&job->ending);
     uint32_t missing = count_missing(job), count = 0;
-    if (held_up && job->generation.phase == PB__PHASE__ENDED)
+    if (job->env.trouble->text[0])
+        return *job->env.trouble;
+    feeds_describe_wait(&job->feeds, LONG_WAIT_MS, &text);
+    if (text.text[0])
+        return text;
+    if (job->generation.awaits_workers && job->env.clock->now_ms - job->generation.began_ms >= LONG_WAIT_MS)
+        error_format(&text, "the job's workers to follow the take-over");
+    else if (held_up && job->generation.phase == PB__PHASE__ENDED)
         custody_describe(&job->custody, &text);
     else if (held_up)
         error_format(&text,
@@ -74,6 +81,7 @@ void report_heartbeats(struct job_parts *job, const char *awaited, bool busy)
     Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
     heartbeat.awaited = (char *)awaited;
     heartbeat.busy = busy;
+    heartbeat.halting = job->move.halting;
     heartbeat.stopping = job->ending.stop_requested;
     heartbeat.unstored = !busy && ending_is_held_up(&job->ending);
     if (job->roster.queue) {
@@ -91,6 +99,9 @@ static void describe_job(const struct job_parts *job, Pb__ShardReport *report)
     const struct tensors *live = job->generation.live;
     report->name = (char *)job->env.name;
     report->phase = job->generation.phase;
+    report->part = job->env.index;
+    report->parts = job->env.count;
+    report->taken_over = job->env.is_ward;
     report->checkpoint_failure = (char *)job->barriers.checkpoint_failure.text;
     report->unstored = ending_is_held_up(&job->ending);
     report->stopping = job->ending.stop_requested;
@@ -99,7 +110,7 @@ static void describe_job(const struct job_parts *job, Pb__ShardReport *report)
     struct table_counts rows = generation_count_rows(&job->generation);
     report->memory_bytes = job->generation.memory_bytes + rows.memory_bytes;
     report->rows = rows.rows;
-    report->has_files = job->files.catalog.count > 0;
+    report->has_files = job->files.catalog->count > 0;
     if (!live)
         return;
     report->async = live->job.spec->async;
@@ -187,7 +198,7 @@ static bool write_report(struct job_parts *job, bool listed, bool with_workers,
     if (job->generation.phase == PB__PHASE__READY && queue && queue->rostered > 0 &&
         !queue->spec->async)
         point.step--; /* the one that is under way */
-    Pb__Point checkpoint = point_message(job->files.catalog.whole);
+    Pb__Point checkpoint = point_message(job->files.catalog->whole);
     Pb__ShardReport report = PB__SHARD_REPORT__INIT;
     report.point = &point;
     report.checkpoint = &checkpoint;

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define RETURN_MS 3000
+
 bool roster_start_queue(struct roster *roster, const struct queue_hooks *hooks, void *context)
 {
     const struct generation *generation = roster->generation;
@@ -22,6 +24,7 @@ void roster_drop_queue(struct roster *roster)
 void roster_clear(struct roster *roster)
 {
     free(roster->workers);
+    message_free(roster->aside);
     *roster = (struct roster){roster->env, roster->generation, .all_joins = roster->all_joins,
                               .all_evictions = roster->all_evictions};
 }
@@ -77,7 +80,8 @@ struct worker *roster_add(struct roster *roster, struct session *session, uint32
     memmove(&roster->workers[at + 1], &roster->workers[at],
             (roster->count++ - at) * sizeof(struct worker *));
     roster->workers[at] = worker;
-    roster->last_id = id;
+    roster->last_id = (uint32_t)max_u64(roster->last_id, id);
+    worker->received = attach->received;
     generation_note_attach(roster->generation);
     roster->trainers += !worker->observer;
     roster->all_joins += !worker->observer;
@@ -92,9 +96,14 @@ bool roster_link(struct roster *roster, struct worker *worker, uint32_t lane,
     if (!lanes_attach(roster->generation->lanes, lane, worker->id, worker->session->name,
                       worker->seat, channel))
         return false;
+    budget_count_connections(roster->env->budget, !(worker->linked_lanes >> lane & 1));
     worker->linked_lanes |= (uint64_t)1 << lane;
-    budget_count_connections(roster->env->budget, 1);
     return true;
+}
+
+static bool has_no_step(const struct roster *roster)
+{
+    return roster->queue->next_step == roster->generation->start.step;
 }
 
 void roster_enlist(struct roster *roster, struct worker *worker, const Pb__Enlist *enlist)
@@ -108,7 +117,44 @@ void roster_enlist(struct roster *roster, struct worker *worker, const Pb__Enlis
         .quorum = enlist->quorum,
         .quorum_until_ms = enlist->patience_ms ? now_ms + enlist->patience_ms : 0,
     };
+    if (roster->returning && has_no_step(roster)) {
+        /* They all rested a moment ago, so only one that has just left can be missing. */
+        uint64_t patience_ms =
+            roster->queue->spec->deterministic ? roster->env->config->timeout_ms : RETURN_MS;
+        queue_expect(roster->queue,
+                     (struct expected){roster->returning, roster->kept_ids, now_ms + patience_ms});
+    }
     queue_add(roster->queue, &worker->member, now_ms);
+}
+
+void roster_expect(struct roster *roster, const Pb__Placement *placement)
+{
+    roster->last_id = roster->kept_ids = placement->last_worker;
+    roster->returning = placement->workers;
+    roster->left_in_order = placement->workers == 0;
+    roster->left_ms = roster->env->clock->now_ms;
+}
+
+uint32_t roster_choose_id(const struct roster *roster, uint32_t wish)
+{
+    bool granted = wish && wish <= roster->kept_ids && roster->queue && has_no_step(roster) &&
+                   !roster_find(roster, wish);
+    return granted ? wish : roster->last_id + 1;
+}
+
+void roster_restore_queue(struct roster *roster, const Pb__Queue *state, uint64_t unheard_rosters,
+                          uint32_t last_id)
+{
+    roster->last_id =
+        (uint32_t)max_u64(max_u64(roster->last_id, last_id), state ? state->last_worker : 0);
+    queue_restore(roster->queue, state, unheard_rosters);
+}
+
+void roster_restore_member(struct roster *roster, struct worker *worker,
+                           const Pb__QueueMember *state)
+{
+    worker->enlisted = true;
+    queue_restore_member(roster->queue, &worker->member, state, worker->received);
 }
 
 void roster_blame(struct worker *worker, const char *expulsion)
@@ -151,6 +197,24 @@ void roster_take(struct roster *roster, const Pb__Roster *news)
         roster->version = news->version;
         lanes_set_roster(roster->generation->lanes, news);
     }
+}
+
+bool roster_set_aside(struct roster *roster, const Pb__Roster *news)
+{
+    if (roster->aside && roster->aside->version >= news->version)
+        return true;
+    Pb__Roster *copy = message_clone(&news->base);
+    if (copy) {
+        message_free(roster->aside);
+        roster->aside = copy;
+    }
+    return copy != NULL;
+}
+
+void roster_take_aside(struct roster *roster)
+{
+    if (roster->aside)
+        roster_take(roster, roster->aside);
 }
 
 void roster_send(struct roster *roster, struct session *session)

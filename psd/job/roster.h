@@ -17,6 +17,12 @@ struct worker {
     const char *expulsion; /* why, while that is being told */
     uint64_t linked_lanes; /* a bit each */
     struct member member;
+    uint64_t received; /* as in Attach */
+    struct answer {
+        enum { ANSWER_NONE, ANSWER_TOKEN, ANSWER_LAST } kind;
+        Pb__Token token;
+        uint64_t changes; /* of the queue, when it gave that */
+    } answer;             /* which waits for the queue's copy. workers.c writes this */
     struct slice_reader {
         bool reads;
         uint64_t cursor;
@@ -37,6 +43,10 @@ struct roster {
     uint64_t evictions;
     bool left_in_order; /* the last trainer to go said so */
     uint64_t left_ms;
+
+    uint32_t kept_ids; /* after a move, so many may be asked for again, */
+    uint32_t returning; /* and so many workers are expected */
+    Pb__Roster *aside;  /* in a take-over, the newest that a worker has brought */
 };
 
 /* Returns false when out of memory. */
@@ -45,6 +55,18 @@ bool roster_start_queue(struct roster *roster, const struct queue_hooks *hooks, 
 /* Before the workers of a generation that has stopped are removed, and after. */
 void roster_drop_queue(struct roster *roster);
 void roster_clear(struct roster *roster);
+
+/* The generation is the first of this placement, whose workers were in the one before. */
+void roster_expect(struct roster *roster, const Pb__Placement *placement);
+
+/* On shard 0, for a worker that asks for `wish`, or 0. */
+uint32_t roster_choose_id(const struct roster *roster, uint32_t wish);
+
+/* As the queue_ functions. `last_id` is the highest that any part has seen. */
+void roster_restore_queue(struct roster *roster, const Pb__Queue *state, uint64_t unheard_rosters,
+                          uint32_t last_id);
+void roster_restore_member(struct roster *roster, struct worker *worker,
+                           const Pb__QueueMember *state);
 
 /* There is no such id yet. NULL when out of memory. */
 struct worker *roster_add(struct roster *roster, struct session *session, uint32_t id,
@@ -64,6 +86,10 @@ void roster_count_eviction(struct roster *roster);
 /* Shard 0 sends its Roster, unless the session has it. The others take that. */
 void roster_send(struct roster *roster, struct session *session);
 void roster_take(struct roster *roster, const Pb__Roster *news);
+
+/* For when not all of its workers are on the lanes yet. The first is false when out of memory. */
+bool roster_set_aside(struct roster *roster, const Pb__Roster *news);
+void roster_take_aside(struct roster *roster);
 
 /* Where the step that shard 0 gives out next begins. */
 struct point roster_next_point(const struct roster *roster);

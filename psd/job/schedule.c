@@ -24,7 +24,13 @@ void schedule_start(struct schedule *schedule, bool needs_checkpoint)
         .wanted_persist = needs_checkpoint,
         .checkpoint_step = schedule->roster->generation->start.step,
         .checkpoint_ms = now_ms(schedule),
+        .owed = schedule->owed,
     };
+}
+
+void schedule_note_move(struct schedule *schedule)
+{
+    schedule->owed = true;
 }
 
 void schedule_send_news(struct schedule *schedule, struct session *session)
@@ -55,7 +61,7 @@ static uint64_t interval_ms(const struct schedule *schedule)
     if (!config->checkpoints_early || (!held && spec_is_in_values(generation->live->job.spec)))
         return config->checkpoint_ms;
     uint64_t bytes = held ? generation->live->layout.parameters * sizeof(float) *
-                                MAX_TENSOR_ARRAYS / config->count
+                                MAX_TENSOR_ARRAYS / generation->env->count
                           : tensors_bytes(generation->live) +
                                 chains_next_bytes(schedule->barriers->files->chains);
     uint64_t early_ms = max_u64((now_ms(schedule) - generation->began_ms) / EARLY_SHARES,
@@ -69,7 +75,7 @@ static bool is_checkpoint_due(const struct schedule *schedule)
     uint64_t step = schedule->roster->queue->next_step, last = schedule->checkpoint_step;
     if (!config->disk || step <= last)
         return false;
-    return (config->checkpoint_steps &&
+    return schedule->owed || (config->checkpoint_steps &&
             step / config->checkpoint_steps > last / config->checkpoint_steps) ||
            (config->checkpoint_ms &&
             now_ms(schedule) - schedule->checkpoint_ms >= interval_ms(schedule));
@@ -83,13 +89,14 @@ static void set_barrier_if_due(struct schedule *schedule, struct point point, ui
     bool due = is_checkpoint_due(schedule) ||
                (uploader && barriers->newest.unserved && barriers->newest.barrier.persist &&
                 barriers->env->config->disk);
-    if (barriers->newest.open || !(schedule->wanted || due) || serial == OWN_SERIAL ||
+    if (barriers->newest.open || !(schedule->wanted || due) || serial == OWN_SERIAL || schedule->roster->queue->rests ||
         barriers->generation->phase != PB__PHASE__READY)
         return;
     struct barrier barrier = {serial + 1, point, due || schedule->wanted_persist, uploader};
     schedule->urgent_ms = 0;
     schedule->wanted = schedule->wanted_persist = false;
     if (barrier.persist) {
+        schedule->owed = false;
         schedule->checkpoint_step = point.step;
         schedule->checkpoint_ms = now_ms(schedule);
     }

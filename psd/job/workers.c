@@ -16,10 +16,8 @@ static void on_opening(void *context)
     schedule_at_opening(&job->schedule);
 }
 
-static void on_token(void *context, struct member *member, const Pb__Token *token)
+static void send_token(struct job_parts *job, struct worker *worker, const Pb__Token *token)
 {
-    struct job_parts *job = context;
-    struct worker *worker = worker_of(member);
     Pb__Delays delays;
     Pb__Token told = *token;
     const struct newest_barrier *newest = &job->barriers.newest;
@@ -30,22 +28,52 @@ static void on_token(void *context, struct member *member, const Pb__Token *toke
     session_send(worker->session, &told.base);
 }
 
-static void on_last(void *context, struct member *member)
+static void send_last(struct job_parts *job, struct worker *worker)
 {
-    struct job_parts *job = context;
-    struct worker *worker = worker_of(member);
     Pb__Point point = point_message(roster_next_point(&job->roster));
     Pb__Last last = PB__LAST__INIT;
     Pb__Delays delays;
     last.point = &point;
     /* Its loop may not hear of the stop before it is evicted. */
-    last.store = job->ending.stop_requested && job->env.config->disk && member->rank == 0;
+    last.store = job->ending.stop_requested && job->env.config->disk && worker->member.rank == 0;
     last.lost = spec_is_held(job->roster.queue->spec) && job->roster.queue->rostered == 0 &&
                 point.step != job->generation.start.step &&
                 job->generation.phase == PB__PHASE__READY;
     last.delays = watches_note_answer(&job->watches, worker, true, &delays);
     schedule_send_news(&job->schedule, worker->session);
     session_send(worker->session, &last.base);
+}
+
+static void send_answer(struct job_parts *job, struct worker *worker)
+{
+    struct answer *answer = &worker->answer;
+    if (answer->kind == ANSWER_NONE || !queue_copy_covers(&job->queue_copy, answer->changes))
+        return;
+    if (answer->kind == ANSWER_TOKEN)
+        send_token(job, worker, &answer->token);
+    else
+        send_last(job, worker);
+    answer->kind = ANSWER_NONE;
+}
+
+static void on_token(void *context, struct member *member, const Pb__Token *token)
+{
+    struct job_parts *job = context;
+    worker_of(member)->answer = (struct answer){ANSWER_TOKEN, *token, job->roster.queue->changes};
+    send_answer(job, worker_of(member));
+}
+
+static void on_last(void *context, struct member *member)
+{
+    struct job_parts *job = context;
+    worker_of(member)->answer = (struct answer){ANSWER_LAST, .changes = job->roster.queue->changes};
+    send_answer(job, worker_of(member));
+}
+
+void workers_send_answers(struct job_parts *job)
+{
+    for (uint32_t i = 0; job->roster.queue && i < job->roster.count; i++)
+        send_answer(job, job->roster.workers[i]);
 }
 
 bool workers_start_queue(struct job_parts *job)
@@ -85,9 +113,10 @@ static void evict_here(struct job_parts *job, struct worker *worker, const char 
 {
     struct error how;
     error_format(&how, "is evicted: %s", reason ? reason : "");
-    if (reason && !worker->observer)
+    bool ahead = job->move.stage == PB__PROGRESS__STAGE__STILL; /* it has heard of the move first */
+    if (reason && !worker->observer && !ahead)
         roster_count_eviction(&job->roster);
-    detach(job, worker, NO_STEP, LOG_WARNING, reason ? how.text : NULL);
+    detach(job, worker, NO_STEP, ahead ? LOG_DEBUG : LOG_WARNING, reason ? how.text : NULL);
 }
 
 void workers_evict(struct job_parts *job, struct worker *worker, const char *reason)
@@ -95,7 +124,7 @@ void workers_evict(struct job_parts *job, struct worker *worker, const char *rea
     Pb__Evicted evicted = PB__EVICTED__INIT;
     evicted.worker = worker->id;
     evict_here(job, worker, reason);
-    for (uint32_t i = 0; reason && job->env.config->count > 1 && i < job->roster.count; i++)
+    for (uint32_t i = 0; reason && job->env.count > 1 && i < job->roster.count; i++)
         session_send(job->roster.workers[i]->session, &evicted.base);
 }
 
@@ -167,11 +196,21 @@ int workers_leave(struct job_parts *job, struct session *session, const struct f
 
 /* ---- Coming */
 
+void workers_answer_attach(struct worker *worker)
+{
+    Pb__Attached attached = PB__ATTACHED__INIT;
+    attached.worker = worker->id;
+    session_send(worker->session, &attached.base);
+}
+
 static void attach(struct job_parts *job, struct session *session, const Pb__Attach *attach)
 {
-    uint32_t id = job->env.config->index == 0 ? job->roster.last_id + 1 : attach->worker;
+    uint32_t id = job->env.index == 0 && !attach->resumes
+                      ? roster_choose_id(&job->roster, attach->worker)
+                      : attach->worker;
     if (job->generation.phase != PB__PHASE__READY || attach->stamp != job->generation.stamp ||
-        id == 0 || roster_find(&job->roster, id) || job->ending.closing.begun) {
+        attach->resumes != job->generation.awaits_workers || id == 0 ||
+        roster_find(&job->roster, id) || job->ending.closing.begun) {
         session_end(session, false, "the job changed meanwhile");
         return;
     }
@@ -199,11 +238,11 @@ static void attach(struct job_parts *job, struct session *session, const Pb__Att
     /* The first has the state that the generation begins with, so no step is to open without it. */
     if (id > 1 || !spec_is_held(job->generation.live->job.spec))
         session_release_lead(session);
+    if (attach->resumes)
+        return;
     log_info(job->env.log, "%s %u (%s) joined from %s", attach->observer ? "observer" : "worker",
              id, session->name, session->channel->peer);
-    Pb__Attached attached = PB__ATTACHED__INIT;
-    attached.worker = id;
-    session_send(session, &attached.base);
+    workers_answer_attach(worker);
 }
 
 static int enlist(struct job_parts *job, struct session *session, const Pb__Enlist *enlist,
@@ -282,10 +321,10 @@ static int hear_roster(struct job_parts *job, const struct session *session,
                        const struct frame *frame, struct error *error)
 {
     const Pb__Roster *news = frame->header;
-    if (news->n_workers != news->n_first_steps || job->env.config->index == 0)
+    if (news->n_workers != news->n_first_steps || job->env.index == 0)
         return frame_unexpected(frame, error);
     if (session_carries(session, generation_news(&job->generation)) &&
-        news->stamp == job->generation.stamp)
+        !job->generation.awaits_workers && news->stamp == job->generation.stamp)
         roster_take(&job->roster, news);
     return 0;
 }

@@ -6,6 +6,11 @@
 /* On shard 0, before the generation runs. False when out of memory. */
 bool workers_start_queue(struct job_parts *job);
 
+/* Those that have waited for the queue's copy. */
+void workers_send_answers(struct job_parts *job);
+
+void workers_answer_attach(struct worker *worker);
+
 /* Both are as a channel's `receive`. The last worker to finish ends the job. One that is not
  * to be `answered` at once is among the partings. */
 int workers_receive(struct job_parts *job, struct session *session, const struct frame *frame,

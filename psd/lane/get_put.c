@@ -96,9 +96,10 @@ static int receive_put(struct get_put *stream, const struct frame *frame, struct
         !slots->holdings->kernels->is_finite(stream->put, frame->payload_size / sizeof(float)))
         return error_set(error, "it put numbers that are not finite");
     if (is_untouched(slots, &slots->at[put->chunk])) {
-        if (slots->keeper->sealed)
+        if (slots->keeper->sealed || slot_is_held(slots, put->chunk))
             return FRAME_LATER;
         overwrite(slots, put, stream->put);
+        feeder_note_overwrite(slots->feeder, put->chunk);
     }
     free(stream->put);
     stream->put = NULL;

@@ -47,3 +47,18 @@ void holdings_free(struct holdings *holdings)
     pages_free(holdings->encoded, holdings->encoded_bytes);
     free(holdings->at);
 }
+
+void holding_gather(const struct holdings *holdings, uint32_t index, struct gather *gather)
+{
+    const struct holding *holding = &holdings->at[index];
+    for (unsigned i = 0; i < tensors_chunk_arrays(holdings->live, holding->chunk); i++)
+        gather_add(gather, holding_array(holdings, index, i), holding_bytes(holding));
+    if (holding->shown.change)
+        gather_add(gather, holding->shown.whole, holding_bytes(holding));
+}
+
+void holding_note_copied(struct holding *holding)
+{
+    struct shown *shown = &holding->shown;
+    shown_restart(shown, shown->change ? shown->whole : holding->value, holding->chunk->count);
+}

@@ -3,6 +3,7 @@
 
 #include "psd/lane/get_put.h"
 #include "psd/lane/meetings.h"
+#include "psd/lane/mirror.h"
 #include "psd/lane/rows.h"
 #include "psd/lane/work.h"
 
@@ -12,12 +13,15 @@ struct lane {
     struct pool pool;
     struct sums sums;
     struct keeper keeper;
+    struct feeder feeder;
     struct row_step rows;
     struct pace pace;
     struct peers peers;
     struct slots slots;
     struct meetings meetings;
     struct connection *lost;
+    struct channel nowhere; /* that parked workers have */
+    bool halted;
 };
 
 struct connection {
@@ -27,6 +31,7 @@ struct connection {
     struct row_stream rows;
     struct get_put get_put;
     struct attendee attendee;
+    uint64_t parked_ms;
     struct connection *next_lost;
     struct error loss;
 };
@@ -71,9 +76,8 @@ static void remove_peer(struct lane *lane, struct peer *peer, const char *how)
     slots_note_removed(&lane->slots, peer->id, peers_remove(&lane->peers, peer));
 }
 
-static void lose(void *owner, enum loss loss UNUSED, const char *reason)
+static void give_up(struct connection *connection, const char *reason)
 {
-    struct connection *connection = owner;
     struct lane *lane = connection->lane;
     error_format(&connection->loss, "%s", reason);
     struct error how;
@@ -84,38 +88,77 @@ static void lose(void *owner, enum loss loss UNUSED, const char *reason)
     lane->config.wake(lane->config.context);
 }
 
+static bool is_parked(const struct lane *lane, const struct peer *peer)
+{
+    return peer->port.channel == &lane->nowhere;
+}
+
+static bool open_streams(struct connection *connection)
+{
+    struct slots *slots = &connection->lane->slots;
+    connection->work = (struct work_stream){.slots = slots, .peer = &connection->peer};
+    connection->rows = (struct row_stream){.slots = slots, .peer = &connection->peer};
+    rows_open(&connection->rows);
+    return get_put_init(&connection->get_put, slots, &connection->peer);
+}
+
+static void close_streams(struct connection *connection)
+{
+    get_put_free(&connection->get_put);
+    rows_free(&connection->rows);
+}
+
+/* The old channel is closed. Returns false when out of memory. */
+static bool rewire(struct connection *connection, struct channel *channel)
+{
+    slots_note_unmapped(&connection->lane->slots, connection->peer.id);
+    close_streams(connection);
+    connection->parked_ms = 0;
+    connection->attendee.answers.channel = channel;
+    bool opened = open_streams(connection);
+    return peer_rewire(&connection->peer, channel) && opened;
+}
+
+static void lose(void *owner, enum loss loss, const char *reason)
+{
+    struct connection *connection = owner;
+    struct lane *lane = connection->lane;
+    if (!lane->config.parks || loss == LOSS_NONSENSE || !rewire(connection, &lane->nowhere))
+        give_up(connection, reason);
+}
+
 static void free_connection(struct peer *peer)
 {
     struct connection *connection = CONTAINER_OF(peer, struct connection, peer);
-    get_put_free(&connection->get_put);
-    rows_free(&connection->rows);
+    close_streams(connection);
     free(connection);
 }
 
-bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct seat seat,
-                 struct channel *channel)
+static struct connection *add_connection(struct lane *lane, uint32_t worker, const char *name,
+                                         struct seat seat, struct channel *channel)
 {
-    static const struct channel_handler handler = {
-        .route = route, .receive = receive, .drained = send_next, .lost = lose};
     struct connection *connection = calloc(1, sizeof *connection);
-    struct peer *peer = connection ? &connection->peer : NULL;
-    if (!peer || !get_put_init(&connection->get_put, &lane->slots, peer) ||
-        !peers_add(&lane->peers, peer, worker, name, channel)) {
-        if (peer)
-            free_connection(peer);
-        channel_close(channel);
-        return false;
-    }
+    if (!connection)
+        return NULL;
     connection->lane = lane;
-    connection->work = (struct work_stream){.slots = &lane->slots, .peer = peer};
-    connection->rows = (struct row_stream){.slots = &lane->slots, .peer = peer};
-    rows_open(&connection->rows);
-    attendee_enter(&connection->attendee, &lane->meetings, peer, seat);
-    channel_adopt(channel, &handler, connection);
-    Pb__Linked linked = PB__LINKED__INIT;
-    linked.mapped = peer->port.transport->mapped;
-    channel_send(channel, &linked.base);
-    return true;
+    if (!open_streams(connection) ||
+        !peers_add(&lane->peers, &connection->peer, worker, name, channel)) {
+        free_connection(&connection->peer);
+        return NULL;
+    }
+    attendee_enter(&connection->attendee, &lane->meetings, &connection->peer, seat);
+    return connection;
+}
+
+static struct connection *reconnect(struct lane *lane, struct peer *peer, struct channel *channel)
+{
+    struct connection *connection = CONTAINER_OF(peer, struct connection, peer);
+    if (!is_parked(lane, peer))
+        channel_close(peer->port.channel);
+    if (rewire(connection, channel))
+        return connection;
+    give_up(connection, "psd is out of memory");
+    return NULL;
 }
 
 /* The link to the worker's connection in the list of lost ones, or that list's end. */
@@ -127,12 +170,33 @@ static struct connection **find_lost(struct lane *lane, uint32_t worker)
     return link;
 }
 
+bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct seat seat,
+                 struct channel *channel)
+{
+    static const struct channel_handler handler = {
+        .route = route, .receive = receive, .drained = send_next, .lost = lose};
+    struct peer *peer = peers_find(&lane->peers, worker);
+    struct channel *given = channel ? channel : &lane->nowhere;
+    struct connection *connection = *find_lost(lane, worker) ? NULL
+                                    : peer ? reconnect(lane, peer, given)
+                                           : add_connection(lane, worker, name, seat, given);
+    if (channel && !connection)
+        channel_close(channel);
+    if (!channel || !connection)
+        return connection != NULL;
+    channel_adopt(channel, &handler, connection);
+    Pb__Linked linked = PB__LINKED__INIT;
+    linked.mapped = connection->peer.port.transport->mapped;
+    channel_send(channel, &linked.base);
+    return true;
+}
+
 void lane_detach(struct lane *lane, Pb__WorkerReport *record, const char *farewell, const char *how)
 {
     struct peer *peer = peers_find(&lane->peers, record->id);
     struct connection **lost = find_lost(lane, record->id);
     if (peer) {
-        if (farewell)
+        if (farewell && !is_parked(lane, peer))
             channel_refuse(peer->port.channel, false, "%s", farewell);
         else
             channel_close(peer->port.channel);
@@ -158,9 +222,15 @@ void lane_tick(struct lane *lane, uint64_t awake_ms, uint64_t limit_ms)
 {
     if (lane->config.shelf)
         shelf_tidy(lane->config.shelf);
+    feeder_tick(&lane->feeder, awake_ms, limit_ms);
     for (uint32_t i = lane->peers.count; i-- > 0;) {
         struct channel *channel = lane->peers.at[i]->port.channel;
-        if (channel_count_silence(channel, awake_ms, channel->paused) >= limit_ms) {
+        struct connection *connection = CONTAINER_OF(lane->peers.at[i], struct connection, peer);
+        if (is_parked(lane, &connection->peer)) {
+            connection->parked_ms += lane->slots.closed ? 0 : awake_ms;
+            if (connection->parked_ms >= limit_ms)
+                give_up(connection, "it lost a data connection, and brought no other");
+        } else if (channel_count_silence(channel, awake_ms, channel->paused) >= limit_ms) {
             struct error reason;
             error_format(&reason, "its data connection was silent for %g s",
                          (double)limit_ms / 1000);
@@ -204,6 +274,63 @@ void lane_seal(struct lane *lane, bool sealed)
     peers_resume(&lane->peers);
 }
 
+void lane_go_on(struct lane *lane)
+{
+    slots_set_closed(&lane->slots, false);
+}
+
+/* ---- Copies */
+
+bool lane_add_feed(struct lane *lane, const struct feed_plan *plan, struct feed **feed, uint8_t *sections)
+{
+    return feeder_add(&lane->feeder, plan, feed, sections);
+}
+
+void lane_end_feeds(struct lane *lane, enum feed_role role)
+{
+    feeder_end(&lane->feeder, role);
+}
+
+void lane_find_feed_loss(const struct lane *lane, enum feed_role role, struct error *reason)
+{
+    feeder_find_loss(&lane->feeder, role, reason);
+}
+
+bool lane_is_level(const struct lane *lane, const uint64_t *step)
+{
+    bool level = feeder_is_level(&lane->feeder) && (!step || lane->feeder.all_pending == 0);
+    for (uint32_t i = 0; level && step && !lane->holdings.spec->async && i < lane->holdings.count; i++)
+        level = lane->slots.at[i].version >= *step;
+    return level;
+}
+
+/* In async mode, a push of a worker that has gone may yet be on its way. */
+void lane_halt(struct lane *lane, const struct point *halt)
+{
+    lane->halted = halt != NULL;
+    if (lane->holdings.spec->async)
+        slots_set_closed(&lane->slots, lane->halted);
+    else if (halt)
+        slots_advance(&lane->slots, halt->step, halt->position, false);
+}
+
+static uint64_t version_of(void *lane, uint32_t index)
+{
+    return ((const struct lane *)lane)->slots.at[index].version;
+}
+
+static void release(void *owner, uint32_t index)
+{
+    struct lane *lane = owner;
+    slot_release(&lane->slots, index);
+    if (lane->halted && lane->feeder.all_pending == 0)
+        lane->config.wake(lane->config.context);
+}
+
+static void ignore(struct channel *channel UNUSED)
+{
+}
+
 /* ---- Snapshots and reports */
 
 void lane_copy_some(struct lane *lane)
@@ -244,22 +371,30 @@ void lane_report(struct lane *lane, Pb__WorkerReport *const *records, uint32_t c
 struct lane *lane_create(const struct lane_config *config)
 {
     struct lane *lane = calloc(1, sizeof *lane);
-    if (!lane)
+    if (!lane) {
+        mirror_destroy(config->mirror);
         return NULL;
+    }
     const struct holdings *holdings = &lane->holdings;
     *lane = (struct lane){
         .config = *config,
         .pool.block_bytes = config->live->layout.frame_bytes,
         .keeper = {holdings, config->wake, .context = config->context},
-        .rows = {holdings, .shelf = config->shelf},
+        .feeder = {holdings, config->shelf, &lane->slots.reach, lane, version_of, release, config->wake, .context = config->context},
+        .rows = {holdings, config->shelf, .feeder = &lane->feeder},
+ .nowhere.changed = ignore,
         .peers = {holdings, &lane->pool, .pace = &lane->pace},
         .slots = {holdings, &lane->sums, &lane->peers, &lane->keeper, &lane->rows,
-                  .log = config->log},
+                  &lane->feeder, config->log, .closed = config->takes_over},
         .meetings = {&lane->slots, .blocks.piece_bytes = config->live->layout.frame_bytes},
     };
-    if (!holdings_init(&lane->holdings, config->live, config->index, config->lane_count) ||
-        !sums_init(&lane->sums, holdings, &lane->pool) || !keeper_init(&lane->keeper) ||
-        !peers_init(&lane->peers) || !slots_init(&lane->slots)) {
+    struct point reach = config->live->part.point;
+    uint64_t *versions = config->mirror ? mirror_bequeath(config->mirror, &lane->holdings, &reach) : NULL;
+    bool made = (versions || holdings_init(&lane->holdings, config->live, config->index, config->lane_count)) &&
+        sums_init(&lane->sums, holdings, &lane->pool) && keeper_init(&lane->keeper) && feeder_init(&lane->feeder) &&
+        peers_init(&lane->peers) && slots_init(&lane->slots, versions, reach);
+    free(versions);
+    if (!made) {
         lane_destroy(lane);
         return NULL;
     }
@@ -280,6 +415,7 @@ void lane_destroy(struct lane *lane)
         free_connection(peer);
     }
     meetings_free(&lane->meetings);
+    feeder_free(&lane->feeder);
     slots_free(&lane->slots);
     row_step_free(&lane->rows);
     peers_free(&lane->peers);

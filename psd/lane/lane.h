@@ -7,15 +7,19 @@
 #include "proto/call.h"
 #include "proto/channel.h"
 #include "proto/tensors.h"
+#include "psd/lane/feed_plan.h"
 
 struct lane;
-struct shelf;
+struct mirror;
 struct trace_ring;
 
 struct lane_config {
     struct tensors *live; /* the lane touches only its own chunks, and starts at their step */
     struct shelf *shelf;  /* its rows, if the job has tables */
     uint32_t index, lane_count;
+    struct mirror *mirror; /* unless NULL, the lane takes it, and goes on where that is */
+    bool takes_over;       /* nothing changes until lane_go_on() */
+    bool parks;            /* a worker whose connection is lost has a while to bring another */
     const struct log *log;
     uint64_t (*now_ns)(void), (*thread_cpu_ns)(void);
 
@@ -29,7 +33,8 @@ struct lane *lane_create(const struct lane_config *config);
 /* Closes its connections. Steps that are open stay undone. */
 void lane_destroy(struct lane *lane);
 
-/* Takes over the worker's connection, or closes it and returns false when out of memory. */
+/* Takes over the worker's connection, or closes it and returns false when out of memory. It
+ * replaces one that the worker has. Without a channel, the worker is parked. */
 bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct seat seat,
                  struct channel *channel);
 
@@ -38,6 +43,19 @@ bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct se
  * Either may be NULL. */
 void lane_detach(struct lane *lane, Pb__WorkerReport *record, const char *farewell,
                  const char *how);
+
+void lane_go_on(struct lane *lane);
+
+/* As in feed.h. With a step, a lane is level only if all its chunks are, as of that one. */
+bool lane_add_feed(struct lane *lane, const struct feed_plan *plan, struct feed **feed,
+                   uint8_t *sections);
+void lane_end_feeds(struct lane *lane, enum feed_role role);
+void lane_find_feed_loss(const struct lane *lane, enum feed_role role, struct error *reason);
+bool lane_is_level(const struct lane *lane, const uint64_t *step);
+
+/* No step begins from this one on, unless it is NULL. The lane wakes its job as it comes to rest.
+ */
+void lane_halt(struct lane *lane, const struct point *halt);
 
 /* As in meetings.h. */
 void lane_tell_discord(struct lane *lane, uint64_t world, const char *reason);

@@ -39,6 +39,12 @@ void peer_offer(struct peer *peer, uint32_t index, uint64_t version, struct poin
     channel_wake(peer->port.channel);
 }
 
+void peer_withdraw(struct peer *peer, uint32_t index)
+{
+    peer->flags[index] &= ~PEER_READY;
+    bitset_remove(&peer->ready, index);
+}
+
 static void begin_reading(struct peer *peer, uint32_t index)
 {
     peer->flags[index] |= PEER_READING;
@@ -202,6 +208,20 @@ bool peers_add(struct peers *peers, struct peer *peer, uint32_t id, const char *
             (peers->count++ - rank) * sizeof(struct peer *));
     peers->at[rank] = peer;
     return true;
+}
+
+bool peer_rewire(struct peer *peer, struct channel *channel)
+{
+    const struct peers *peers = peer->peers;
+    end_reading(peer);
+    port_close(&peer->port);
+    row_stage_clear(&peer->stage);
+    for (uint32_t i = 0; i < peers->holdings->count; i++) {
+        peer_withdraw(peer, i);
+        peer->flags[i] &= PEER_ANSWERED;
+        peer->editions[i] = 0;
+    }
+    return port_open(&peer->port, channel, peers->holdings, peers->pool);
 }
 
 uint32_t peers_remove(struct peers *peers, struct peer *peer)

@@ -53,6 +53,10 @@ bool peers_add(struct peers *peers, struct peer *peer, uint32_t id, const char *
 uint32_t peers_remove(struct peers *peers, struct peer *peer);
 void peers_free(struct peers *peers);
 
+/* Gives it another connection, which has no grants. What it has pushed still counts. False when out
+ * of memory. */
+bool peer_rewire(struct peer *peer, struct channel *channel);
+
 struct peer *peers_find(const struct peers *peers, uint32_t id);
 
 /* Returns the earliest first step of those that are new on the roster, or NEVER. */
@@ -72,6 +76,11 @@ static inline void peer_grant(struct peer *peer, uint32_t index, uint8_t more_fl
     peer->flags[index] |= PEER_GRANTED | more_flags;
 }
 
+static inline void peer_note_answer(struct peer *peer, uint32_t index)
+{
+    peer->flags[index] |= PEER_ANSWERED;
+}
+
 static inline void peer_open_step(struct peer *peer, uint32_t index)
 {
     peer->flags[index] &= ~PEER_ANSWERED;
@@ -84,6 +93,9 @@ static inline bool peer_owes(const struct peer *peer, uint32_t index, uint64_t s
 
 /* Queues the value, if the peer has granted that and `version` is new enough. */
 void peer_offer(struct peer *peer, uint32_t index, uint64_t version, struct point reach);
+
+/* A queued value waits for the next offer. */
+void peer_withdraw(struct peer *peer, uint32_t index);
 
 /* The last frame has gone, so the next one can be filled. */
 void peer_begin_frame(struct peer *peer);

@@ -5,7 +5,7 @@
 
 #include <sys/queue.h>
 
-#include "psd/lane/holding.h"
+#include "psd/lane/feed.h"
 #include "psd/table/shelf.h"
 
 /* One RowPush. */
@@ -29,6 +29,7 @@ struct row_stage {
 struct row_step {
     const struct holdings *holdings;
     struct shelf *shelf; /* NULL without tables */
+    struct feeder *feeder;
 
     struct staged_rows **counted;
     struct row_term *terms;

@@ -141,6 +141,16 @@ static bool widen(struct row_stream *stream, size_t count, size_t floats)
     return true;
 }
 
+static void tell_replicas(const struct row_stream *stream, Pb__CopyRows__Kind kind, uint32_t table,
+                          uint64_t step, struct row_term term)
+{
+    Pb__CopyRows news = PB__COPY_ROWS__INIT;
+    news.kind = kind;
+    news.table = table;
+    news.now = step;
+    feeder_note_rows(stream->slots->feeder, &news, &term);
+}
+
 static int take_push(struct row_stream *stream, const Pb__RowPush *push, struct error *error)
 {
     struct peer *peer = stream->peer;
@@ -156,9 +166,11 @@ static int take_push(struct row_stream *stream, const Pb__RowPush *push, struct 
     }
     peer->meter.account.counts.gradient_bytes += wires[push->narrow].size_bytes(floats);
     if (push->sets) {
-        if (!slot_is_past(stream->slots, holdings_of(stream)->anchor, 0))
+        if (!slot_is_past(stream->slots, holdings_of(stream)->anchor, 0)) {
             shelf_set(stream->slots->rows->shelf, push->table, term.hashes, term.gradients,
                       push->count);
+            tell_replicas(stream, PB__COPY_ROWS__KIND__VALUES, push->table, 0, term);
+        }
         return enqueue(stream, &(Pb__Lookup)PB__LOOKUP__INIT, true, error);
     }
     struct staged_rows *parcel = malloc(sizeof *parcel);
@@ -189,6 +201,7 @@ static uint32_t look_up(struct row_stream *stream, const struct row_request *req
     struct peer *peer = stream->peer;
     size_t bit_bytes = asked->since ? round_up(asked->count, 64) / 8 : 0;
     float *floats = (float *)(stream->answer + bit_bytes);
+    bool created = false;
     struct row_lookup lookup = {
         .table = asked->table,
         .step = step,
@@ -198,10 +211,13 @@ static uint32_t look_up(struct row_stream *stream, const struct row_request *req
         .rows = asked->hashes_at ? in_room(stream, false, asked->rows_at) : floats,
         .changed = asked->since ? memset(stream->answer, 0, bit_bytes) : NULL,
         .since = asked->since - 1,
+        .created = &created,
     };
     const struct ledger *ledger = &peer->peers->pace->ledger;
     uint64_t begin_ns = ledger->ring ? ledger->now_ns() : 0;
     uint32_t count = shelf_read(stream->slots->rows->shelf, &lookup);
+    if (created)
+        tell_replicas(stream, PB__COPY_ROWS__KIND__LOOKUP, asked->table, step, (struct row_term){lookup.hashes, .count = lookup.count});
     size_t elements = count * width_of(stream, asked->table),
            bytes = wires[asked->narrow].size_bytes(elements);
     peer->meter.account.counts.value_bytes += bytes;
@@ -258,7 +274,7 @@ bool rows_send(struct row_stream *stream)
         const Pb__Lookup *asked = &stream->first->asked;
         bool async = slots->holdings->spec->async;
         uint64_t step = async ? slots->reach.step : slots->at[slots->holdings->anchor].version;
-        if (!async && step < asked->step)
+        if (!async && (step < asked->step || slot_is_held(slots, slots->holdings->anchor)))
             break;
         if (!stream->answer && !(stream->answer = malloc(MAX_CHUNK_BYTES * 3 / 2))) {
             channel_break(port->channel, "out of memory");

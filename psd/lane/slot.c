@@ -4,14 +4,18 @@
 
 #define QUIET_STEPS 1000 /* between two warnings of a kind */
 
-bool slots_init(struct slots *slots)
+bool slots_init(struct slots *slots, const uint64_t *versions, struct point reach)
 {
     const struct holdings *holdings = slots->holdings;
-    slots->reach = holdings->live->part.point;
+    slots->reach = reach;
     slots->at = calloc(holdings->count + 1, sizeof *slots->at);
     for (uint32_t i = 0; slots->at && i < holdings->count; i++) {
         const struct rule *rule = rule_of(holdings->at[i].chunk);
-        slots->at[i] = (struct slot){.rule = rule, .version = rule ? slots->reach.step : NEVER};
+        slots->at[i] = (struct slot){
+            .rule = rule,
+            .version = !rule ? NEVER : versions ? min_u64(versions[i], reach.step) : reach.step,
+            .updated = versions && holdings->spec->async && *holdings->at[i].updates > 0,
+        };
     }
     return slots->at != NULL;
 }
@@ -34,6 +38,8 @@ static void update(struct slots *slots, uint32_t index, const struct gradient *l
 {
     const struct holdings *holdings = slots->holdings;
     struct closing closing = sum_closing(slots->sums, index, last);
+    if (feeder_has_feeds(slots->feeder))
+        closing = feeder_keep_sum(slots->feeder, index, &closing);
     slot_before_change(slots, index);
     bool finite = slots->at[index].rule->close(holdings, index, &closing);
     if (index == holdings->anchor)
@@ -62,6 +68,15 @@ static uint64_t next_version(const struct slots *slots, const struct slot *slot)
     return max_u64(next, slot->version + 1);
 }
 
+static void offer_to_all(struct slots *slots, uint32_t index)
+{
+    for (uint32_t i = 0; i < slots->peers->count; i++) {
+        peer_offer(slots->peers->at[i], index, slots->at[index].version, slots->reach);
+        if (index == slots->holdings->anchor) /* a lookup may have waited for this step */
+            channel_wake(slots->peers->at[i]->port.channel);
+    }
+}
+
 static void close_step(struct slots *slots, uint32_t index, const struct gradient *last)
 {
     struct slot *slot = &slots->at[index];
@@ -71,12 +86,15 @@ static void close_step(struct slots *slots, uint32_t index, const struct gradien
     slot->version = empty ? next_version(slots, slot) : slot->version + 1;
     slot->cursor = 0;
     keeper_after_step(slots->keeper, index, slot->version);
+    feeder_note_step(slots->feeder, index, empty);
+    bool held = slot_is_held(slots, index);
     for (uint32_t i = 0; i < slots->peers->count; i++) {
         peer_open_step(slots->peers->at[i], index);
-        peer_offer(slots->peers->at[i], index, slot->version, slots->reach);
-        if (index == slots->holdings->anchor) /* a lookup may have waited for this step */
-            channel_wake(slots->peers->at[i]->port.channel);
+        if (held)
+            peer_withdraw(slots->peers->at[i], index);
     }
+    if (!held)
+        offer_to_all(slots, index);
     if (pinned) /* a gradient that was put off is late now */
         peers_resume(slots->peers);
 }
@@ -94,7 +112,7 @@ static const struct peer *first_owing(struct slots *slots, uint32_t index)
 static bool is_complete(struct slots *slots, uint32_t index)
 {
     uint32_t aggregate = slots->holdings->spec->aggregate;
-    return slots->at[index].version < slots->reach.step &&
+    return slots->at[index].version < slots->reach.step && !slot_is_held(slots, index) &&
            ((aggregate && slots->sums->at[index].count >= aggregate) || !first_owing(slots, index));
 }
 
@@ -104,11 +122,29 @@ static void settle(struct slots *slots, uint32_t index)
     const Pb__Job *spec = slots->holdings->spec;
     while (!spec->async && is_complete(slots, index))
         close_step(slots, index, NULL);
-    if (spec->deterministic && slots->at[index].version < slots->reach.step)
+    if (spec->deterministic && slots->at[index].version < slots->reach.step && !slot_is_held(slots, index))
         channel_resume(first_owing(slots, index)->port.channel);
 }
 
+void slot_release(struct slots *slots, uint32_t index)
+{
+    if (slots->closed && !slots->holdings->spec->async)
+        return;
+    offer_to_all(slots, index);
+    settle(slots, index);
+    peers_resume(slots->peers);
+}
+
 /* ---- Events that bear on every chunk */
+
+void slots_set_closed(struct slots *slots, bool closed)
+{
+    slots->closed = closed;
+    for (uint32_t i = 0; !closed && i < slots->holdings->count; i++) {
+        if (!slot_is_held(slots, i))
+            slot_release(slots, i);
+    }
+}
 
 void slots_advance(struct slots *slots, uint64_t horizon, uint64_t position, bool abstained)
 {
@@ -126,11 +162,17 @@ void slots_note_enrolled(struct slots *slots, uint64_t first_step)
     }
 }
 
-void slots_note_removed(struct slots *slots, uint32_t worker, uint32_t rank)
+void slots_note_unmapped(struct slots *slots, uint32_t worker)
 {
     row_step_release(slots->rows, worker);
-    for (uint32_t i = 0; i < slots->holdings->count; i++) {
+    for (uint32_t i = 0; i < slots->holdings->count; i++)
         sum_release(slots->sums, i, worker);
+}
+
+void slots_note_removed(struct slots *slots, uint32_t worker, uint32_t rank)
+{
+    slots_note_unmapped(slots, worker);
+    for (uint32_t i = 0; i < slots->holdings->count; i++) {
         slots->at[i].cursor -= slots->at[i].cursor > rank;
         settle(slots, i);
     }
@@ -155,7 +197,7 @@ bool slot_puts_off(struct slots *slots, uint32_t index, const struct peer *peer,
     if (slot_is_past(slots, index, step))
         return false;
     bool commutes = slots->peers->count <= 2; /* as two terms do */
-    return keeper_pins(slots->keeper, index) ||
+    return keeper_pins(slots->keeper, index) || slot_is_held(slots, index) ||
            (slots->holdings->spec->deterministic &&
             !(commutes && slots->sums->at[index].count == 0) && first_owing(slots, index) != peer);
 }
@@ -178,13 +220,16 @@ static void compare_tunings(struct slots *slots, uint32_t index, const struct gr
 void slot_pull(struct slots *slots, uint32_t index, struct peer *peer)
 {
     peer_grant(peer, index, 0);
-    peer_offer(peer, index, slots->at[index].version, slots->reach);
+    if (slots->feeder->pending[index] == 0)
+        peer_offer(peer, index, slots->at[index].version, slots->reach);
 }
 
 void slot_push(struct slots *slots, uint32_t index, struct peer *peer, uint64_t step,
                const struct gradient *gradient)
 {
     if (slot_is_past(slots, index, step)) {
+        if (gradient->quiet)
+            return;
         peer_grant(peer, index, PEER_LATE);
         slot_pull(slots, index, peer);
         return;
@@ -198,10 +243,13 @@ void slot_push(struct slots *slots, uint32_t index, struct peer *peer, uint64_t 
     sum_count(slots->sums, index, gradient);
     if (slots->holdings->spec->async) {
         update(slots, index, gradient);
+        feeder_note_step(slots->feeder, index, false);
         slot_pull(slots, index, peer);
         return;
     }
-    peer_grant(peer, index, PEER_ANSWERED);
+    peer_note_answer(peer, index);
+    if (!gradient->quiet)
+        peer_grant(peer, index, 0);
     if (is_complete(slots, index))
         close_step(slots, index, gradient);
     else

@@ -20,16 +20,18 @@ struct slots {
     struct peers *peers;
     struct keeper *keeper;
     struct row_step *rows;
+    struct feeder *feeder;
     const struct log *log;
 
     struct slot *at;
     struct point reach; /* only steps below it have begun, and can close */
     uint64_t updates;
     uint64_t quiet_settings_until, quiet_overflow_until; /* steps */
+    bool closed; /* to all changes: until the workers of a take-over are here, or at an async halt */
 };
 
-/* Returns false when out of memory. */
-bool slots_init(struct slots *slots);
+/* Returns false when out of memory. Without `versions`, all chunks are at `reach`. */
+bool slots_init(struct slots *slots, const uint64_t *versions, struct point reach);
 void slots_free(struct slots *slots);
 
 /* The steps below `horizon` have begun, and a peer may have abstained from some. */
@@ -38,6 +40,20 @@ void slots_advance(struct slots *slots, uint64_t horizon, uint64_t position, boo
 /* After peers_enroll() and peers_remove(), with their results. */
 void slots_note_enrolled(struct slots *slots, uint64_t first_step);
 void slots_note_removed(struct slots *slots, uint32_t worker, uint32_t rank);
+
+/* Its arena is about to go away. */
+void slots_note_unmapped(struct slots *slots, uint32_t worker);
+
+void slots_set_closed(struct slots *slots, bool closed);
+
+/* The feeds have acknowledged the chunk. */
+void slot_release(struct slots *slots, uint32_t index);
+
+/* Whether the chunk may neither change nor be shown. */
+static inline bool slot_is_held(const struct slots *slots, uint32_t index)
+{
+    return slots->closed || slots->feeder->pending[index] > 0;
+}
 
 /* As lane_barrier(). */
 void slots_barrier(struct slots *slots, uint64_t serial, struct point point, struct tensors *copy);

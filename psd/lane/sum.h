@@ -11,6 +11,7 @@ struct gradient {
     struct term term;
     struct inbox *inbox; /* in which it lies, or NULL in the worker's arena */
     const union tuning *tuning;
+    bool quiet; /* as in Work */
 };
 
 struct sum {

@@ -32,6 +32,10 @@ struct transport {
 /* Chooses the transport. Returns false when out of memory. Closing leaves the channel alone. */
 bool port_open(struct port *port, struct channel *channel, const struct holdings *holdings,
                struct pool *pool);
+
+/* For a worker that pushes nothing. False unless its arenas are mapped. It needs no closing. */
+bool port_open_for_values(struct port *port, struct channel *channel, const struct holdings *holdings);
+
 void port_close(struct port *port);
 
 /* What a gradient takes of a frame's payload. */

@@ -56,6 +56,13 @@ static int check_push(const struct work_stream *stream, uint32_t index, uint64_t
     return 0;
 }
 
+/* Or can no longer count. */
+static bool has_arrived(const struct work_stream *stream, uint32_t index, uint64_t step)
+{
+    return (stream->peer->flags[index] & PEER_ANSWERED) || step < stream->peer->floor ||
+           slot_is_past(stream->slots, index, step);
+}
+
 static int take_pushes(struct work_stream *stream, const struct frame *frame, struct error *error)
 {
     struct slots *slots = stream->slots;
@@ -68,12 +75,19 @@ static int take_pushes(struct work_stream *stream, const struct frame *frame, st
         size = port_payload_bytes(&peer->port, holding);
         if (i < stream->taken)
             continue;
+        if (work->again && has_arrived(stream, index, work->step)) {
+            if (!work->quiet)
+                slot_pull(slots, index, peer);
+            stream->taken++;
+            continue;
+        }
         if (check_push(stream, index, work->step, error) < 0)
             return -1;
         if (slot_puts_off(slots, index, peer, work->step))
             return FRAME_LATER;
         struct gradient gradient = peer->port.transport->gradient(&peer->port, holding, offset);
         gradient.worker = peer->id;
+        gradient.quiet = work->quiet;
         gradient.term.weight = (float)work->samples;
         gradient.tuning = work_tuning(work, i);
         meter_note_push(&peer->meter, holding, size ? size : holding_bytes(holding),
@@ -91,7 +105,7 @@ static int take_work(struct work_stream *stream, const struct frame *frame, stru
     const Pb__Work *work = frame->header;
     if (work->roster > slots->peers->roster_version || work->barrier > slots->keeper->serial)
         return FRAME_LATER; /* the news is on its way, over the control connection */
-    if (work->step < peer->floor)
+    if (work->step < peer->floor && !work->again)
         return error_set(error, "it went back from step %" PRIu64, peer->floor);
     slots_advance(slots, work->horizon, work->position, peer_note_work(peer, work));
     int result = take_pushes(stream, frame, error);

@@ -9,6 +9,7 @@ struct guest {
     TAILQ_ENTRY(guest) link;
     struct channel *channel;
     uint64_t age_ms;
+    bool answered;
 };
 
 void guests_init(struct guests *guests)
@@ -39,11 +40,28 @@ static struct channel *see_off(struct guests *guests, struct guest *guest)
 
 static int receive(void *owner, const struct frame *frame, struct error *error)
 {
-    struct guests *guests = ((struct guest *)owner)->guests;
-    if (frame->type != MESSAGE_OPEN && frame->type != MESSAGE_LINK)
+    struct guest *guest = owner;
+    struct guests *guests = guest->guests;
+    if (frame->type == MESSAGE_HEARTBEAT && guest->answered)
+        return 0;
+    switch (guests->screen(guests, guest->channel, frame)) {
+    case RECEPTION_TAKEN:
+        return guests->arrived(guests, see_off(guests, guest), frame, error);
+    case RECEPTION_WAITS:
+        return FRAME_LATER;
+    case RECEPTION_ANSWERED:
+        guest->answered = true;
+        guest->age_ms = 0;
+        return 0;
+    default:
         return frame_unexpected(frame, error);
-    guests->arrived(guests, see_off(guests, owner), frame);
-    return 0;
+    }
+}
+
+void guests_resume(struct guests *guests)
+{
+    for (struct guest *guest = TAILQ_FIRST(&guests->waiting); guest; guest = TAILQ_NEXT(guest, link))
+        channel_resume(guest->channel);
 }
 
 static void on_lost(void *owner, enum loss loss, const char *reason)
@@ -92,7 +110,7 @@ void guests_tick(struct guests *guests, uint64_t awake_ms)
         if (guest->age_ms < HANDSHAKE_TIMEOUT_MS)
             continue;
         struct error reason;
-        error_format(&reason, "it did not finish its handshake in %d s",
+        error_format(&reason, guest->channel->paused ? "the set had no place for it in %d s" : guest->answered ? "it was silent for %d s" : "it did not finish its handshake in %d s",
                      HANDSHAKE_TIMEOUT_MS / 1000);
         guests_log(guests, guest->channel->peer, reason.text, false);
         channel_refuse(see_off(guests, guest), false, "psd dropped this client: %s", reason.text);

@@ -5,12 +5,20 @@
 
 #include "psd/job/env.h"
 
+enum reception {
+    RECEPTION_TAKEN,
+    RECEPTION_WAITS,    /* until guests_resume() */
+    RECEPTION_ANSWERED, /* and it stays a guest */
+    RECEPTION_UNKNOWN,
+};
+
 /* The shard fills the first group. */
 struct guests {
     const struct job_env *env;
 
-    /* Takes over the channel, whose first frame is an Open or a Link. */
-    void (*arrived)(struct guests *guests, struct channel *channel, const struct frame *frame);
+    enum reception (*screen)(struct guests *guests, struct channel *channel, const struct frame *frame);
+    /* Takes over the channel. */
+    int (*arrived)(struct guests *guests, struct channel *channel, const struct frame *frame, struct error *error);
 
     TAILQ_HEAD(, guest) waiting; /* oldest first */
     uint32_t logged;             /* in this tick */
@@ -19,6 +27,7 @@ struct guests {
 
 void guests_init(struct guests *guests);
 void guests_accept(struct guests *guests, struct channel *channel);
+void guests_resume(struct guests *guests);
 void guests_tick(struct guests *guests, uint64_t awake_ms);
 void guests_drop_all(struct guests *guests, const char *reason);
 

@@ -3,42 +3,35 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "psd/job/job.h"
-#include "psd/shard/guests.h"
+#include "proto/job_name.h"
+#include "psd/job/budget.h"
+#include "psd/shard/arrivals.h"
+#include "psd/shard/steward.h"
+#include "psd/shard/survey.h"
 
 #define REMEMBERED_JOBS 256 /* that have ended, and left no file */
-
-struct entry {
-    struct job *job;
-    uint64_t used_ms;
-    bool closed; /* since the signal */
-    int status;  /* with which it last closed */
-};
 
 struct shard {
     struct shard_config config;
     struct shard_clock clock;
     struct budget budget;
     struct job_env env;
-    struct guests guests;
+    struct set set;
+    struct table table;
+    struct posts posts;
+    struct arrivals arrivals;
 
-    struct entry *jobs; /* the default one, and then by name */
-    uint32_t job_count, job_room;
-
+    uint64_t vain_drain_ms; /* after a signal, in which no job was on its way out */
+    uint64_t quiet_until_ms;
     bool signalled, exited;
-    bool done;  /* --exit-when-done, and a job is */
-    int status; /* of the jobs that are forgotten */
+    bool done; /* --exit-when-done, and a job is */
 };
-
-#define EACH_ENTRY(entry, shard)                                                                   \
-    for (struct entry * (entry) = (shard)->jobs; (entry) < (shard)->jobs + (shard)->job_count;     \
-         (entry)++)
 
 /* ---- The end of the process */
 
 static bool is_busy(const struct shard *shard, const struct job *except)
 {
-    EACH_ENTRY(entry, shard) {
+    EACH_ENTRY(entry, &shard->table) {
         if (entry->job != except &&
             (shard->signalled ? !entry->closed : job_use(entry->job) == JOB_ACTIVE))
             return true;
@@ -49,21 +42,22 @@ static bool is_busy(const struct shard *shard, const struct job *except)
 static void exit_now(struct shard *shard)
 {
     shard->exited = true;
-    guests_drop_all(&shard->guests, EXIT_REASON);
-    EACH_ENTRY(entry, shard) {
+    guests_drop_all(&shard->arrivals.guests, EXIT_REASON);
+    EACH_ENTRY(entry, &shard->table) {
         job_close(entry->job, true);
-        shard->status |= entry->status;
+        shard->table.status |= entry->status;
     }
-    shard->config.host->exit(shard->config.host, shard->status);
+    set_say_farewell(&shard->set);
+    shard->config.host->exit(shard->config.host, shard->table.status);
 }
 
 static void on_closed(void *owner, struct job *job, int status, bool stopped)
 {
     struct shard *shard = owner;
     shard->done |= shard->config.exit_when_done;
-    bool wanted = shard->signalled || shard->done || (stopped && job == shard->jobs[0].job);
+    bool wanted = shard->signalled || shard->done || (stopped && job_name_is_default(job_name(job)));
     bool exits = wanted && !is_busy(shard, job);
-    EACH_ENTRY(entry, shard) {
+    EACH_ENTRY(entry, &shard->table) {
         if (entry->job != job)
             continue;
         if (shard->signalled ? status != 0 : exits || shard->done)
@@ -74,42 +68,88 @@ static void on_closed(void *owner, struct job *job, int status, bool stopped)
         exit_now(shard);
     else
         job_close(job, shard->signalled);
-    if (wanted && !exits && !shard->signalled)
+    if (wanted && !exits && !shard->signalled && !job_parts(job)->env.post.set)
         log_info(shard->config.log, "staying for the other jobs");
 }
 
-void shard_terminate(struct shard *shard)
+static void close_all(struct shard *shard)
 {
     shard->signalled = true;
-    EACH_ENTRY(entry, shard)
+    set_note_exit(&shard->set);
+    EACH_ENTRY(entry, &shard->table)
         job_terminate(entry->job);
 }
 
-/* ---- The table of jobs */
-
-static uint8_t *list_jobs(struct shard *shard, bool with_workers, size_t *size)
+bool shard_would_drain(const struct shard *shard)
 {
-    struct byte_queue packed = {0};
-    EACH_ENTRY(entry, shard) {
-        if ((entry == shard->jobs || job_is_known(entry->job)) &&
-            !job_report(entry->job, with_workers, &packed)) {
-            free(packed.bytes);
-            return NULL;
-        }
+    const Pb__Charter *charter = set_awake(&shard->set);
+    return charter && charter->copies > 1 && !shard->set.trouble.text[0] &&
+           charter_count_active(charter) > !charter_member(charter, shard->set.self)->draining;
+}
+
+/* Even one that cannot drain says that it goes, so that no job is moved to it. */
+void shard_terminate(struct shard *shard)
+{
+    const Pb__Charter *charter = set_awake(&shard->set);
+    struct error ignored;
+    bool drains = shard_would_drain(shard);
+    if (charter && charter->copies > 1)
+        set_drain(&shard->set, true, &ignored);
+    if (!drains)
+        close_all(shard);
+}
+
+/* A job that it has a part of, and whether any such is being moved. */
+static const char *find_undrained(const struct shard *shard, bool *moving)
+{
+    const char *name = NULL;
+    EACH_ENTRY(entry, &shard->table) {
+        const struct job_parts *parts = entry_parts(entry);
+        if (!parts->env.post.set || job_use(entry->job) != JOB_ACTIVE)
+            continue;
+        name = parts->env.name;
+        *moving |= parts->move.next_id != 0;
     }
-    *size = packed.end;
-    return packed.bytes;
+    return name;
+}
+
+static void watch_drain(struct shard *shard, uint64_t awake_ms)
+{
+    bool moving = false;
+    const char *name = find_undrained(shard, &moving);
+    shard->vain_drain_ms += moving ? 0 : awake_ms;
+    if (!shard->quiet_until_ms)
+        shard->quiet_until_ms = shard->clock.now_ms + REMINDER_MS;
+    if (name && shard->clock.now_ms >= shard->quiet_until_ms) {
+        shard->quiet_until_ms = shard->clock.now_ms + REMINDER_MS;
+        log_info(shard->config.log, "waiting for the job '%s' to %s", name,
+                 moving ? "move to the other shards" : "end, or to become able to move");
+    }
+    if (shard->set.signalled && shard->vain_drain_ms >= TERMINATION_MS) {
+        log_warning(shard->config.log, "this shard could not drain in %d s", TERMINATION_MS / 1000);
+        close_all(shard);
+    }
+}
+
+/* ---- What jobs and the set ask of it */
+
+static uint8_t *report(struct shard *shard, bool with_workers, size_t *size)
+{
+    Pb__SetReport *set = set_awake(&shard->set) ? survey_describe(&shard->posts, "") : NULL;
+    uint8_t *bytes = table_report(&shard->table, with_workers, set, size);
+    message_free(set);
+    return bytes;
 }
 
 uint8_t *shard_report(struct shard *shard, size_t *size)
 {
-    return list_jobs(shard, true, size);
+    return report(shard, true, size);
 }
 
 static bool on_list(void *owner, struct channel *channel)
 {
     size_t size = 0;
-    uint8_t *bytes = list_jobs(owner, false, &size);
+    uint8_t *bytes = report(owner, false, &size);
     if (!bytes)
         return false;
     channel_send_copy(channel, &((Pb__Report)PB__REPORT__INIT).base, bytes, size);
@@ -119,14 +159,45 @@ static bool on_list(void *owner, struct channel *channel)
 
 static void on_dropped(void *owner, const char *peer, const char *reason)
 {
-    guests_log(&((struct shard *)owner)->guests, peer, reason, false);
+    if (strcmp(reason, MOVED_REASON) != 0)
+        guests_log(&((struct shard *)owner)->arrivals.guests, peer, reason, false);
+}
+
+static int on_found(void *owner, const struct frame *frame, const char *peer, struct error *error)
+{
+    struct shard *shard = owner;
+    return shard->config.copies
+               ? set_found(&shard->set, ((const Pb__Found *)frame->header)->charter, peer, error)
+               : frame_unexpected(frame, error);
+}
+
+static void introduce(void *owner, Pb__Welcome *welcome, Pb__Member *room)
+{
+    const struct shard *shard = owner;
+    *room = set_describe_self(&shard->set);
+    welcome->member = shard->config.copies && !set_awake(&shard->set) ? room : NULL;
+    welcome->copies = shard->config.copies;
+    welcome->set = shard->set.charter ? shard->set.charter->set : 0;
 }
 
 static void reclaim(struct budget *budget, const uint64_t *held_bytes)
 {
-    struct shard *shard = CONTAINER_OF(budget, struct shard, budget);
-    EACH_ENTRY(entry, shard)
+    EACH_ENTRY(entry, &CONTAINER_OF(budget, struct shard, budget)->table)
         job_yield_memory(entry->job, held_bytes);
+}
+
+static void amend(struct set *set, struct draft *draft)
+{
+    steward_amend(&CONTAINER_OF(set, struct shard, set)->table, set, draft);
+}
+
+static bool is_idle(const struct set *set)
+{
+    EACH_ENTRY(entry, &CONTAINER_OF(set, const struct shard, set)->table) {
+        if (job_use(entry->job) == JOB_ACTIVE)
+            return false;
+    }
+    return true;
 }
 
 uint32_t shard_count_workers(const struct shard *shard)
@@ -136,124 +207,38 @@ uint32_t shard_count_workers(const struct shard *shard)
 
 struct job *shard_find(const struct shard *shard, const char *name)
 {
-    EACH_ENTRY(entry, shard) {
-        if (strcmp(job_name(entry->job), name) == 0)
-            return entry->job;
-    }
-    return NULL;
+    const struct entry *entry = table_find(&shard->table, name);
+    return entry ? entry->job : NULL;
 }
 
-/* NULL when out of memory. */
-static struct job *add_job(struct shard *shard, const char *name)
-{
-    static const struct job_hooks hooks = {on_closed, on_list, on_dropped};
-    if (shard->job_count == shard->job_room) {
-        struct entry *jobs = reallocarray(shard->jobs, 2 * shard->job_room + 1, sizeof *jobs);
-        if (!jobs)
-            return NULL;
-        shard->jobs = jobs;
-        shard->job_room = 2 * shard->job_room + 1;
-    }
-    struct job_env env = shard->env;
-    env.name = name;
-    struct job *job = job_create(&env, &hooks, shard);
-    if (!job)
-        return NULL;
-    uint32_t at = shard->job_count++;
-    for (; at > 1 && strcmp(job_name(shard->jobs[at - 1].job), name) > 0; at--)
-        shard->jobs[at] = shard->jobs[at - 1];
-    shard->jobs[at] = (struct entry){job, .used_ms = shard->clock.now_ms};
-    return job;
-}
-
-static void remove_job(struct shard *shard, struct entry *entry)
-{
-    struct job *job = entry->job;
-    shard->status |= entry->status;
-    struct entry *end = shard->jobs + --shard->job_count;
-    memmove(entry, entry + 1, (size_t)(end - entry) * sizeof *entry);
-    job_destroy(job);
-}
-
-/* Returns whether some job went. */
-static bool forget_jobs(struct shard *shard, uint32_t remembered)
-{
-    uint32_t before = shard->job_count;
-    for (uint32_t i = shard->job_count; i-- > 1;) {
-        enum job_use use = job_use(shard->jobs[i].job);
-        if (use == JOB_UNUSED)
-            remove_job(shard, &shard->jobs[i]);
-        else if (use == JOB_ACTIVE)
-            shard->jobs[i].used_ms = shard->clock.now_ms;
-    }
-    for (;;) {
-        struct entry *oldest = NULL;
-        uint32_t count = 0;
-        EACH_ENTRY(entry, shard) {
-            if (entry == shard->jobs || job_use(entry->job) != JOB_REMEMBERED)
-                continue;
-            oldest = oldest && oldest->used_ms <= entry->used_ms ? oldest : entry;
-            count++;
-        }
-        if (count <= remembered)
-            return shard->job_count < before;
-        remove_job(shard, oldest);
-    }
-}
-
-/* ---- Connections */
-
-/* A worker is let in only if its data connections will be. */
-static void admit(struct shard *shard, struct channel *channel, const Pb__Open *open)
-{
-    const char *name = *open->job ? open->job : DEFAULT_JOB;
-    struct job *job = shard_find(shard, name);
-    struct error refusal = {""};
-    if (open->is_worker && shard->budget.seats >= budget_max_seats(&shard->budget))
-        budget_describe_seats(&shard->budget, &refusal);
-    else if (!job && job_name_check(name, &refusal) == 0 && shard->job_count >= MAX_JOBS &&
-             !forget_jobs(shard, 0))
-        error_format(&refusal,
-                     "psd has reached its limit of %d jobs, which counts those with checkpoints; "
-                     "use a name that 'psctl jobs' lists, or move old checkpoints away and restart "
-                     "psd",
-                     MAX_JOBS);
-    if (refusal.text[0]) {
-        guests_log(&shard->guests, channel->peer, refusal.text, true);
-        channel_refuse(channel, true, "%s", refusal.text);
-        return;
-    }
-    if (!job && !shard->signalled)
-        job = add_job(shard, name);
-    if (job)
-        job_admit(job, channel, open);
-    else
-        channel_refuse(channel, false, shard->signalled ? EXIT_REASON : "psd is out of memory");
-}
-
-static void on_arrived(struct guests *guests, struct channel *channel, const struct frame *frame)
-{
-    struct shard *shard = CONTAINER_OF(guests, struct shard, guests);
-    if (frame->type == MESSAGE_OPEN) {
-        admit(shard, channel, frame->header);
-        return;
-    }
-    EACH_ENTRY(entry, shard) {
-        if (job_link(entry->job, channel, frame->header))
-            return;
-    }
-    channel_refuse(channel, false, "this worker is no longer part of the job");
-}
+/* ---- Events */
 
 void shard_accept(struct shard *shard, struct channel *channel)
 {
     if (shard->exited)
         channel_refuse(channel, false, EXIT_REASON);
     else
-        guests_accept(&shard->guests, channel);
+        guests_accept(&shard->arrivals.guests, channel);
 }
 
-/* ---- Events */
+/* A shard that is closing its jobs takes no new parts. */
+static void advance_set(struct shard *shard)
+{
+    struct set *set = &shard->set;
+    if (shard->exited || (!set->charter && !set->joining_ms && !set->drained && !shard->posts.epoch))
+        return;
+    do {
+        if (!shard->signalled)
+            posts_advance(&shard->posts);
+        steward_advance(&shard->table, set);
+    } while (!shard->exited && set_advance(set));
+    guests_resume(&shard->arrivals.guests);
+    if (!shard->signalled && !shard->exited && (set->drained || (set->signalled && !shard_would_drain(shard)))) {
+        if (set->drained)
+            log_info(shard->config.log, "this shard is drained");
+        close_all(shard);
+    }
+}
 
 uint32_t shard_tick_ms(const struct shard *shard)
 {
@@ -266,59 +251,77 @@ void shard_tick(struct shard *shard, uint64_t now_ms)
     shard->clock.now_ms = now_ms;
     /* Time in which this process stood still is nobody else's silence. */
     uint64_t awake_ms = min_u64(elapsed_ms, 2 * (uint64_t)shard_tick_ms(shard));
-    guests_tick(&shard->guests, awake_ms);
-    EACH_ENTRY(entry, shard)
+    guests_tick(&shard->arrivals.guests, awake_ms);
+    if (!shard->exited)
+        set_tick(&shard->set, awake_ms);
+    EACH_ENTRY(entry, &shard->table)
         job_tick(entry->job, elapsed_ms, awake_ms);
-    forget_jobs(shard, REMEMBERED_JOBS);
+    EACH_REPLICA(replica, &shard->posts)
+        replica_tick(replica, awake_ms);
+    steward_tick(&shard->table, &shard->set);
+    advance_set(shard);
+    if (shard->set.draining && !shard->signalled && !shard->exited)
+        watch_drain(shard, awake_ms);
+    table_forget(&shard->table, REMEMBERED_JOBS);
     if ((shard->done || shard->signalled) && !shard->exited && !is_busy(shard, NULL))
         exit_now(shard);
 }
 
 void shard_pulse(struct shard *shard)
 {
-    EACH_ENTRY(entry, shard)
+    EACH_ENTRY(entry, &shard->table)
         job_pulse(entry->job);
+    set_pulse(&shard->set);
 }
 
 void shard_poll(struct shard *shard)
 {
-    EACH_ENTRY(entry, shard)
+    EACH_ENTRY(entry, &shard->table)
         job_poll(entry->job);
+    advance_set(shard);
 }
 
-void shard_found(void *shard, const char *name, struct part part, const void *spec, size_t size)
+void shard_found(void *owner, const char *name, struct part part, const void *spec, size_t size)
 {
-    struct job *job = shard_find(shard, name);
-    job = job ? job : add_job(shard, name);
-    if (job)
-        job_found(job, part, spec, size);
+    const struct entry *entry = table_get(&((struct shard *)owner)->table, name);
+    if (entry)
+        job_found(entry->job, part, spec, size);
 }
 
 void shard_forget(struct shard *shard, uint64_t id)
 {
-    EACH_ENTRY(entry, shard)
+    EACH_ENTRY(entry, &shard->table)
         job_forget(entry->job, id);
 }
 
 void shard_saved(struct shard *shard, const char *name, const char *failure)
 {
-    job_saved(shard_find(shard, name), failure);
+    job_saved(table_find_asker(&shard->table, name, false), failure);
 }
 
 void shard_loaded(struct shard *shard, const char *name, struct tensors *tensors,
                   const char *failure, bool lasting)
 {
-    job_loaded(shard_find(shard, name), tensors, failure, lasting);
+    job_loaded(table_find_asker(&shard->table, name, true), tensors, failure, lasting);
 }
 
-void shard_read_rows(struct shard *shard, const char *name, struct row_reading *reading,
+void shard_read_rows(struct shard *shard, const char *name UNUSED, struct row_reading *reading,
                      const char *failure, bool lasting)
 {
-    job_read_rows(shard_find(shard, name), reading, failure, lasting);
+    EACH_ENTRY(entry, &shard->table) {
+        if (reading->asker == &entry_parts(entry)->files) {
+            job_read_rows(entry->job, reading, failure, lasting);
+            return;
+        }
+    }
 }
+
+/* ---- Its life */
 
 struct shard *shard_create(const struct shard_config *config, uint64_t now_ms)
 {
+    static const struct job_hooks job_hooks = {on_closed, on_list, on_dropped, on_found, introduce};
+    static const struct set_hooks set_hooks = {amend, is_idle};
     struct shard *shard = malloc(sizeof *shard);
     if (!shard)
         return NULL;
@@ -327,11 +330,17 @@ struct shard *shard_create(const struct shard_config *config, uint64_t now_ms)
         .clock = {now_ms, now_ms},
         .budget = {config->max_bytes, config->max_descriptors, config->max_connections,
                    config->lane_count, config->cold != NULL, .reclaim = reclaim},
-        .env = {&shard->config, &shard->clock, &shard->budget, .log = config->log},
-        .guests = {&shard->env, .arrived = on_arrived},
+        .env = {&shard->config, &shard->clock, &shard->budget, .log = config->log,
+                .self = &shard->set.self, .trouble = &shard->set.trouble, .index = config->index,
+                .count = config->count, .lane_count = config->lane_count},
+        .set = {&shard->env, .hooks = &set_hooks},
+        .table = {&shard->env, &job_hooks, .owner = shard},
+        .posts = {&shard->table, .set = &shard->set},
+        .arrivals = {.table = &shard->table, &shard->set, &shard->posts, &shard->signalled},
     };
-    guests_init(&shard->guests);
-    if (add_job(shard, DEFAULT_JOB))
+    arrivals_init(&shard->arrivals, &shard->env);
+    set_init(&shard->set);
+    if (table_get(&shard->table, DEFAULT_JOB))
         return shard;
     shard_destroy(shard);
     return NULL;
@@ -339,9 +348,9 @@ struct shard *shard_create(const struct shard_config *config, uint64_t now_ms)
 
 void shard_destroy(struct shard *shard)
 {
-    guests_drop_all(&shard->guests, EXIT_REASON);
-    while (shard->job_count > 0)
-        job_destroy(shard->jobs[--shard->job_count].job);
-    free(shard->jobs);
+    guests_drop_all(&shard->arrivals.guests, EXIT_REASON);
+    table_free(&shard->table);
+    posts_free(&shard->posts);
+    set_free(&shard->set);
     free(shard);
 }

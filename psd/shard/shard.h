@@ -48,8 +48,10 @@ void shard_read_rows(struct shard *shard, const char *name, struct row_reading *
  * lanes of each job. */
 uint8_t *shard_report(struct shard *shard, size_t *size);
 
-/* Tries briefly for one more checkpoint of each job, and exits. */
+/* Drains and exits, if its set keeps copies and has other members. Otherwise, or if that comes to
+ * nothing, it tries briefly for one more checkpoint of each job first. */
 void shard_terminate(struct shard *shard);
+bool shard_would_drain(const struct shard *shard);
 
 /* Of all jobs. */
 uint32_t shard_count_workers(const struct shard *shard);

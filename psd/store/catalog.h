@@ -15,7 +15,14 @@ struct catalog {
     uint8_t *spec; /* packed, of the newest */
     size_t spec_size;
     struct point whole; /* the newest that is known to be whole on every shard */
+    uint64_t tickets;
 };
+
+/* A number that orders the job's requests to the disk. */
+static inline uint64_t catalog_draw_ticket(struct catalog *catalog)
+{
+    return catalog->tickets++;
+}
 
 void catalog_add(struct catalog *catalog, struct part part, const void *spec, size_t spec_size);
 bool catalog_has(const struct catalog *catalog, struct part part);

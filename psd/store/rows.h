@@ -47,6 +47,7 @@ struct row_reading {
     struct part part;
     uint64_t step;    /* that the part serves for */
     bool values_only; /* no state, and no candidates */
+    const void *asker;
 
     /* Both are the disk's to fill, in the first read. */
     struct packed_spec job;

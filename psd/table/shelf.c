@@ -124,20 +124,42 @@ static void end_step(struct shelf *shelf, const struct rack *rack)
 uint32_t shelf_read(struct shelf *shelf, const struct row_lookup *lookup)
 {
     struct rack *rack = lock_rack(shelf, lookup->table);
+    uint64_t created = rack->counts.created;
     uint32_t written = steps_read(rack, lookup, shelf->now);
+    if (lookup->created)
+        *lookup->created = rack->counts.created > created;
     end_step(shelf, rack);
     return written;
 }
 
-void shelf_update(struct shelf *shelf, const struct row_update *update)
+static void update_at(struct shelf *shelf, struct rack *rack, const struct row_update *update,
+                      uint32_t now)
 {
-    struct rack *rack = lock_rack(shelf, update->table);
-    hear_step(shelf, update->step);
     if (!merge_terms(&shelf->merge, &shelf->purse, update, rack->width)) {
         for (uint32_t i = 0; i < update->term_count; i++)
             rack->counts.refused += update->terms[i].count;
     }
-    steps_update(rack, update, &shelf->merge, shelf->scratch, shelf->now);
+    steps_update(rack, update, &shelf->merge, shelf->scratch, now);
+}
+
+struct shelf_time shelf_update(struct shelf *shelf, const struct row_update *update)
+{
+    struct rack *rack = lock_rack(shelf, update->table);
+    hear_step(shelf, update->step);
+    update_at(shelf, rack, update, shelf->now);
+    struct shelf_time time = {shelf->now, rack->updates};
+    end_step(shelf, rack);
+    return time;
+}
+
+void shelf_replay(struct shelf *shelf, const struct row_update *update, uint64_t updates)
+{
+    struct rack *rack = lock_rack(shelf, update->table);
+    uint64_t most = max_u64(rack->updates, updates); /* it may follow several shelves */
+    hear_step(shelf, update->step);
+    rack->updates = updates - 1;
+    update_at(shelf, rack, update, (uint32_t)update->step);
+    rack->updates = most;
     end_step(shelf, rack);
 }
 

@@ -32,7 +32,10 @@ void shelf_retune(struct shelf *shelf, const Pb__Job *spec);
 /* Returns how many rows it wrote. */
 uint32_t shelf_read(struct shelf *shelf, const struct row_lookup *lookup);
 
-void shelf_update(struct shelf *shelf, const struct row_update *update);
+struct shelf_time shelf_update(struct shelf *shelf, const struct row_update *update);
+
+/* Makes an update as another shelf did. Its step and `updates` are from that one's result. */
+void shelf_replay(struct shelf *shelf, const struct row_update *update, uint64_t updates);
 
 /* Stores these values with new optimizer state, admitted, but leaves a row that has been updated.
  */

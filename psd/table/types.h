@@ -37,6 +37,7 @@ struct row_lookup {
      * into `rows`. */
     uint8_t *changed;
     uint64_t since;
+    bool *created; /* unless NULL, gets whether it has stored a row */
 };
 
 /* Some gradients of one worker, each of another row. */
@@ -57,6 +58,12 @@ struct row_update {
     const struct row_term *terms;
     uint32_t term_count;
     float total_weight;
+};
+
+/* At which a shelf has made an update. */
+struct shelf_time {
+    uint64_t step;
+    uint64_t updates; /* of that table, with this one */
 };
 
 struct table_counts {

@@ -18,7 +18,10 @@ from pathlib import Path
 
 # What each part may use beside itself. A file belongs to the longest name that it starts with.
 PROTO = ("proto/base/", "proto/")
-CORE_OF_PSD = ("psd/shard/", "psd/job/", "psd/lane/", "psd/store/", "psd/optimizer/", "psd/table/")
+CORE_OF_PSD = (
+    *("psd/shard/", "psd/set/", "psd/job/", "psd/lane/"),
+    *("psd/store/", "psd/optimizer/", "psd/table/"),
+)
 LAYERS = {
     "proto/base/": (),
     "proto/": ("proto/base/",),
@@ -28,6 +31,7 @@ LAYERS = {
     "psd/store/": (*PROTO, "psd/optimizer/", "psd/table/"),
     "psd/lane/": (*PROTO, "psd/optimizer/", "psd/table/"),
     "psd/job/": (*PROTO, "psd/optimizer/", "psd/table/", "psd/lane/", "psd/store/"),
+    "psd/set/": (*PROTO, "psd/job/"),
     "psd/shard/": (*PROTO, *CORE_OF_PSD),
     "psd/": (*PROTO, "proto/net/", *CORE_OF_PSD),
     "libworker/libworker.": (),
@@ -38,7 +42,7 @@ LAYERS = {
     ),
     "trainer/": ("proto/base/", "libworker/libworker."),
 }
-CORES = ("psd/shard/", "psd/job/", "psd/lane/", "libworker/core/")
+CORES = ("psd/shard/", "psd/set/", "psd/job/", "psd/lane/", "libworker/core/")
 
 # All that a core may call outside the project: what only computes, allocates or locks.
 PURE = re.compile(

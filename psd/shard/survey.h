@@ -1,0 +1,10 @@
+/* What a member tells the operator of its set, and does for them. */
+#pragma once
+
+#include "psd/shard/posts.h"
+
+/* For message_free(). NULL when out of memory. */
+Pb__SetReport *survey_describe(const struct posts *posts, const char *refusal);
+
+void survey_answer(const struct posts *posts, struct set *set, struct channel *channel,
+                   const Pb__Survey *survey);
