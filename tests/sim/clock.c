@@ -55,8 +55,9 @@ void clock_start(uint64_t seed)
 {
     uint64_t mixer = seed;
     world = (struct world){.seed = seed, .now_us = 1000 * MS, .random = random_next(&mixer)};
-    world.tables = seed >= SIM_TABLES_SEED;
-    world.calls = seed >= SIM_CALLS_SEED && !world.tables;
+    world.sets = seed >= SIM_SETS_SEED;
+    world.tables = world.sets ? one_in(5) : seed >= SIM_TABLES_SEED;
+    world.calls = !world.tables && (world.sets ? one_in(8) : seed >= SIM_CALLS_SEED);
     heap_count = serials = 0;
     focus = world.jobs;
 }
@@ -172,7 +173,7 @@ static void hear_log(void *context, int level, const char *line)
 {
     static const char *const phrases[] = {
 #define X(name, text, phrase) phrase,
-        CASE_LIST(X) CALL_CASE_LIST(X) ROW_CASE_LIST(X)
+        EVERY_CASE_LIST(X)
 #undef X
     };
     static const char *const accusations[] = {
@@ -188,7 +189,7 @@ static void hear_log(void *context, int level, const char *line)
         sim_cases[i] += phrases[i] && strstr(line, phrases[i]);
     if (strstr(line, "older ones stay")) {
         const struct sim_job *job = job_in(line);
-        require(!job || job->harmed ||
+        require(!job || job->harmed || job->taken_over ||
                     (strstr(line, "none has uploaded") && (job->left_early || job->asked_early)),
                 "a checkpoint fails without a fault");
     }

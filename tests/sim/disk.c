@@ -55,7 +55,7 @@ static struct file *find(const struct server *server, struct part part)
     return NULL;
 }
 
-static struct tensors *copy_tensors(const struct tensors *from)
+struct tensors *disk_copy_tensors(const struct tensors *from)
 {
     struct error error;
     struct tensors *to =
@@ -245,7 +245,7 @@ static void write_file(struct server *server, const struct task *task)
     file->written_us = replaced && replaced->health == SOUND ? replaced->written_us : world.now_us;
     if (replaced)
         replaced->health = GONE;
-    file->tensors = copy_tensors(task->tensors);
+    file->tensors = disk_copy_tensors(task->tensors);
     for (uint32_t i = 0; i < count_versions(file->tensors); i++)
         model_check_stored(file->tensors, i, file->versions[file->tensors->numbers[i]]);
     file->folder = server->index;
@@ -292,7 +292,7 @@ static void read_file(struct server *server, const struct task *task, const stru
     else if (row_files_load(file->rows, file->tensors, &task->loaded_rows, &error) < 0)
         shard_loaded(server->shard, focus->name, NULL, error.text, false);
     else
-        shard_loaded(server->shard, focus->name, copy_tensors(file->tensors), NULL, false);
+        shard_loaded(server->shard, focus->name, disk_copy_tensors(file->tensors), NULL, false);
 }
 
 static void on_task(struct timer *timer)

@@ -2,7 +2,7 @@
  * one, and has states.c check all that it is given. */
 #include "libworker/core/client_state.h"
 #include "tests/sim/loops.h"
-#include "tests/sim/model.h"
+#include "tests/sim/sets/sets.h"
 
 #define MOST_ELEMENTS 300
 
@@ -63,7 +63,9 @@ static int store(struct holder *holder, struct error *error)
 {
     int result = client_await_upload(holder->loop.client, error);
     if (result == LW_OK)
-        client_begin_upload(holder->loop.client, state_upload(holder->state));
+        client_begin_upload(
+            holder->loop.client,
+            state_upload(holder->state, holder->loop.client->controls.shards.count));
     return result;
 }
 
@@ -125,6 +127,11 @@ static int next_step(struct holder *holder, struct error *error)
     const struct epoch *ended = holder->done ? model_epoch_of(client->requests.last) : NULL;
     holder->stamp = client->member.stamp || !ended ? client->member.stamp : ended->stamp;
     holder->job = client->member.point.job;
+    if (world.sets) {
+        lineage_note_turn(client,
+                          &(struct turn){model_epoch(client->member.stamp), .token = *token}, NULL);
+        focus->counted |= token->step > 0;
+    }
     holder->begun = holder->awaited = 0;
     holder->lost = false;
     require(holder->done || holder->state->step <= (uint64_t)token->step,

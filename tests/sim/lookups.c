@@ -2,8 +2,7 @@
 #include "proto/base/bf16.h"
 #include "tests/sim/tables.h"
 
-/* `row` may be NULL. */
-static bool reads_as(const struct lookup *lookup, uint32_t key, const struct row *row,
+bool lookup_reads_as(const struct lookup *lookup, uint32_t key, const struct row *row,
                      const float *got)
 {
     const struct sim_table *table = &focus->tables[lookup->table];
@@ -23,9 +22,9 @@ static bool is_given_by(const struct lookup *lookup, uint32_t key, const struct 
 {
     uint64_t step = max_u64(lookup->when == ANY_STEP ? 0 : lookup->step, sheet->version->number);
     const struct row *row = row_at(sheet->rows[lookup->table][key], lookup->table, step);
-    return reads_as(lookup, key, row, got) ||
+    return lookup_reads_as(lookup, key, row, got) ||
            (lookup->when != AT_STEP && focus->spec.tables[lookup->table]->max_age &&
-            reads_as(lookup, key, NULL, got));
+            lookup_reads_as(lookup, key, NULL, got));
 }
 
 /* A lookup sees at least what the lane had when it was asked for. */

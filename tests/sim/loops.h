@@ -83,7 +83,7 @@ size_t state_offset(uint32_t variable);
 /* Fails unless the bytes are wholly those of one state. */
 struct state *state_read(const uint8_t *bytes, const char *reader);
 
-struct upload *state_upload(const struct state *state);
+struct upload *state_upload(const struct state *state, uint32_t shard_count);
 
 /* Fails unless a shard's part holds the state that its point names. Returns that. */
 struct state *state_check_part(const struct tensors *tensors, struct point point);

@@ -33,12 +33,12 @@ static bool report_cases(uint64_t seed)
 {
     static const char *const texts[] = {
 #define X(name, text, phrase) text,
-        CASE_LIST(X) CALL_CASE_LIST(X) ROW_CASE_LIST(X)
+        EVERY_CASE_LIST(X)
 #undef X
     };
     bool all = true;
-    static const size_t starts[] = {0, CASE_CALL, CASE_ROW_UPDATE, CASE_COUNT};
-    size_t family = (seed >= SIM_CALLS_SEED) + (seed >= SIM_TABLES_SEED);
+    static const size_t starts[] = {0, CASE_CALL, CASE_ROW_UPDATE, CASE_COPIED, CASE_COUNT};
+    size_t family = (seed >= SIM_CALLS_SEED) + (seed >= SIM_TABLES_SEED) + (seed >= SIM_SETS_SEED);
     for (size_t i = starts[family]; i < starts[family + 1]; i++) {
         printf("%12" PRIu64 " %s\n", sim_cases[i], texts[i]);
         all &= sim_cases[i] > 0;

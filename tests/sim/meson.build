@@ -3,6 +3,7 @@
 sim_lib = static_library(
   'sim',
   files('clock.c', 'consoles.c', 'disk.c', 'faults.c', 'holders.c', 'inventories.c', 'lookups.c', 'model.c', 'operator.c', 'ranks.c', 'roundings.c', 'row_files.c', 'row_loop.c', 'scenario.c', 'servers.c', 'sheets.c', 'spills.c', 'states.c', 'strangers.c', 'tables.c', 'tracer.c', 'trainers.c', 'transfers.c', 'updates.c', 'wire.c'),
+  files('sets/charters.c', 'sets/folders.c', 'sets/guesses.c', 'sets/lineages.c', 'sets/members.c', 'sets/mishaps.c', 'sets/admin.c', 'sets/tree.c'),
   files('../../libworker/arena.c', '../../proto/layout.c'),
   # A fuzzer is to be guided by the cores alone.
   c_args: (fuzzing ? ['-fno-sanitize=fuzzer-no-link'] : []) + ['-DMIN_CHUNK_BYTES=128', '-DMIN_FRAME_BYTES=128', '-DLARGEST_PAGE_BYTES=sysconf(_SC_PAGESIZE)', '-include', 'unistd.h'],
@@ -10,10 +11,11 @@ sim_lib = static_library(
 )
 sim_dep = declare_dependency(
   link_whole: sim_lib,
-  link_args: '-Wl,--wrap=kernels_best,--wrap=row_step_close,--wrap=shelf_set,--wrap=balance_make_room',
+  link_args: '-Wl,--wrap=kernels_best,--wrap=row_step_close,--wrap=shelf_set,--wrap=balance_make_room,--wrap=council_begin_epoch',
   dependencies: [core_dep, client_dep, math_dep],
 )
 sim = executable('sim', 'main.c', dependencies: sim_dep)
 test('sim', sim, args: ['1', '1500'], suite: 'core', timeout: 300)
 test('sim_calls', sim, args: ['1000001', '1000'], suite: 'core', timeout: 300)
 test('sim_tables', sim, args: ['2000001', '500'], suite: 'core', timeout: 300)
+test('sim_sets', sim, args: ['3000001', '500'], suite: 'core', timeout: 300)

@@ -2,7 +2,7 @@
 #include "tests/sim/model.h"
 
 #include "psd/job/parts.h"
-#include "tests/sim/tables.h"
+#include "tests/sim/sets/sets.h"
 
 struct epoch *model_epoch(uint64_t stamp)
 {
@@ -325,6 +325,10 @@ const struct version *model_snapshot(struct epoch *epoch, const struct tensors *
 
 void model_use(struct turn *turn)
 {
+    if (world.sets) {
+        lineage_use(turn);
+        return;
+    }
     require(world.unchecked || turn->used || samples_add(turn->epoch->used, &turn->token) ||
                 focus->harmed,
             "samples from %" PRId64 " are trained on twice", turn->token.first_sample);
@@ -333,6 +337,10 @@ void model_use(struct turn *turn)
 
 void model_check_end(const struct epoch *epoch, uint64_t position)
 {
+    if (world.sets) {
+        lineage_check_end(epoch, position);
+        return;
+    }
     /* A job that is counted in steps may have none left for a slice that was handed back. */
     if (world.unchecked || focus->harmed || focus->spec.aggregate ||
         (!focus->spec.total_samples && focus->left_early))

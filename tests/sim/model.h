@@ -20,6 +20,8 @@ struct turn {
     uint32_t pushed, counted;                 /* chunks */
     uint32_t anchors_pushed, anchors_counted; /* of those, the ones that are a lane's first */
     struct row_gradients *rows;               /* NULL until it pushes some */
+    uint64_t begun_us;
+    uint64_t sure_serial; /* in a set, the sheet_serial since which its rows surely count, or 0 */
     bool used;
     bool broken; /* nothing that it pushes from now on may count */
 };
@@ -149,6 +151,11 @@ struct epoch {
         const void *sum_at;
         struct gradient *sum; /* what lies there, last first */
     } chunks[SIM_CHUNKS];
+
+    /* In a set. */
+    struct lineage *lineage; /* once a worker has had a token */
+    uint64_t born_us, counted_us;
+    bool reset, goes_back, seeded; /* by a worker, and how */
 
     /* With tables. */
     uint32_t shard_count, lane_counts[SIM_SHARDS];

@@ -194,5 +194,6 @@ void operator_start(void)
 {
     process_init(&focus->operator, "operator", 1);
     focus->rounds = (struct timer){.fire = on_round, .owner = &focus->operator};
-    timer_arm(&focus->rounds, ROUND_US);
+    if (!world.sets) /* a set's has all its jobs */
+        timer_arm(&focus->rounds, ROUND_US);
 }

@@ -1,7 +1,7 @@
 /* A training loop's calls for tables, in any order. Time passes wherever libworker/tables.c lets go
  * of the lock. */
 #include "libworker/core/client_state.h"
-#include "tests/sim/tables.h"
+#include "tests/sim/sets/sets.h"
 
 #define MOST_KEYS 10  /* of a call */
 #define MOST_CALLS 6  /* of a turn */
@@ -121,7 +121,8 @@ static void choose_bags(struct row_loop *loop)
 static void choose_call(struct row_loop *loop)
 {
     const struct client *client = loop->client;
-    bool opens = (uint64_t)loop->turn->token.step < steps_opening(&client->steps);
+    bool opens = (uint64_t)loop->turn->token.step < steps_opening(&client->steps) &&
+                 !(world.sets && (focus->spec.async || focus->spec.aggregate));
     loop->kind = !is_in_step(loop) ? one_of(ERRAND_PULL, ERRAND_PEEK, ERRAND_PEEK, ERRAND_AHEAD)
                  : opens && one_in(world.chore_odds)
                      ? ERRAND_SET
@@ -237,7 +238,8 @@ static void check_rows(struct row_loop *loop)
                    errand->rows, rows);
     row_set_spread(errand->set, &loop->bags, errand->rows, loop->vectors);
     for (uint32_t at = 0; at < batch->count && !world.unchecked; at++) {
-        lookup_check(&loop->lookup, batch->picks[at], rows + at * width);
+        (world.sets ? guesses_check : lookup_check)(&loop->lookup, batch->picks[at],
+                                                    rows + at * width);
         for (size_t i = 0; i < width; i++)
             sums[(size_t)bag_of(&loop->bags, at) * width + i] +=
                 weight_of(&loop->bags, at) * rows[at * width + i];
@@ -290,7 +292,9 @@ static void fill_values(struct row_loop *loop)
 static void check_imported(const struct row_loop *loop)
 {
     const struct epoch *epoch = model_epoch(loop->client->member.stamp);
-    require(!(keys_of(&loop->batch) & ~epoch->imported[loop->batch.table]),
+    if (world.sets)
+        guesses_note_import(epoch, loop->batch.table, keys_of(&loop->batch), true);
+    require(world.sets || !(keys_of(&loop->batch) & ~epoch->imported[loop->batch.table]),
             "%s is told that the shards have rows that they lack", loop->client->config.name);
 }
 
@@ -321,6 +325,8 @@ static int begin(struct row_loop *loop, struct error *error)
     bool pushes = loop->kind == ERRAND_PUSH, finite = !pushes || !one_in(4 * world.infinite_odds);
     int result = client_begin_errand(loop->client, loop->errand, finite, error);
     loop->turn->broken |= !finite;
+    if (result == LW_OK && world.sets && loop->kind == ERRAND_SET)
+        guesses_note_import(loop->turn->epoch, loop->batch.table, keys_of(&loop->batch), false);
     if (result == LW_OK && pushes)
         note_push(loop);
     if (result == LW_OK && loop->prefetches)

@@ -1,7 +1,6 @@
 /* The cluster of a seed, and its jobs. */
 #include "tests/sim/loops.h"
-#include "tests/sim/model.h"
-#include "tests/sim/tables.h"
+#include "tests/sim/sets/sets.h"
 
 /* ---- The job */
 
@@ -18,6 +17,9 @@ static Pb__Variable *choose_variable(uint32_t index, uint32_t most_chunks)
     variable->shape = sim_alloc(sizeof *variable->shape);
     *variable->shape = SIM_CHUNK_ELEMENTS * below(most_chunks) +
                        (one_in(3) ? SIM_CHUNK_ELEMENTS : between(3, one_of(8, 31)));
+    if (world.sets && *variable->shape % SIM_CHUNK_ELEMENTS < 8) /* so that sums differ */
+        *variable->shape = (*variable->shape - 1) / SIM_CHUNK_ELEMENTS * SIM_CHUNK_ELEMENTS +
+                           (*variable->shape % SIM_CHUNK_ELEMENTS ? 8 : SIM_CHUNK_ELEMENTS);
     return variable;
 }
 
@@ -51,7 +53,7 @@ static void choose_job(bool small)
     spec->optimizers = sim_alloc(spec->n_optimizers * sizeof(Pb__Optimizer *));
     for (uint32_t i = 0; i < spec->n_optimizers; i++)
         spec->optimizers[i] = choose_optimizer();
-    spec->wire = !one_in(3) ? WIRE_FP32 : world.seed / 2 % 2 ? WIRE_BF16 : WIRE_INT8;
+    spec->wire = !one_in(3) ? WIRE_FP32 : world.sets || world.seed / 2 % 2 ? WIRE_BF16 : WIRE_INT8;
     for (uint32_t i = 0; spec->wire == WIRE_INT8 && i < spec->n_variables; i++)
         *spec->variables[i]->shape +=
             *spec->variables[i]->shape % SIM_CHUNK_ELEMENTS == SERIAL_DIGITS;
@@ -62,10 +64,11 @@ static void choose_job(bool small)
         spec->aggregate = (uint32_t)between(1, focus->crew);
     else
         spec->deterministic = one_in(3);
-    uint64_t steps = between(2, small || crowded ? 5 : 14);
+    uint64_t steps =
+        world.sets ? between(8, world.tables ? 14 : 24) : between(2, small || crowded ? 5 : 14);
     if (one_in(3))
         spec->total_samples = steps * focus->crew * 2 + below(5);
-    else if (small || !one_in(4))
+    else if (small || world.sets || !one_in(4))
         spec->steps = steps * (spec->async ? focus->crew : 1);
 }
 
@@ -76,7 +79,7 @@ static void choose_calls(void)
     spec->async = spec->max_staleness = spec->aggregate = 0;
     for (size_t i = 0; i < spec->n_variables; i++)
         spec->variables[i]->kind = VARIABLE_HELD;
-    if (one_in(3))
+    if (!world.sets && one_in(3))
         spec->steps = spec->total_samples = spec->n_variables = 0;
 }
 
@@ -100,10 +103,17 @@ static void choose_cluster(bool small)
     world.infinite_odds = one_of(0, 0, 4, 30);
     world.own_rate_odds = one_of(0, 3);
     world.chore_odds = world.seed % 2 ? 4 : 0;
+    if (world.sets) {
+        world.exit_when_done = world.tight = world.shared_folder = false;
+        world.timeout_ms = one_of(400, 1000, 1000, 4000);
+        world.buffer_bytes = one_in(8) ? 200 : 2000;
+        world.mapped_odds = one_of(0, 1, 1, 2);
+        world.infinite_odds = one_of(0, 0, 0, 30);
+    }
     if (!world.tables)
         return;
     world.checkpoints |= one_in(2);
-    world.cramped = !small && world.job_count == 1 && one_in(4);
+    world.cramped = !small && !world.sets && world.job_count == 1 && one_in(4);
     world.spills = one_in(3);
     world.buffer_bytes *= small || one_in(8) ? 1 : 8; /* a step has a chunk for each section */
 }
@@ -115,20 +125,26 @@ static void on_revival(struct timer *timer)
         server_start(index);
 }
 
+const struct layout *scenario_layout(uint32_t shard_count)
+{
+    struct error error;
+    struct layout *layout = &focus->layouts[shard_count];
+    if (!layout->chunks && layout_init(layout, &focus->spec, shard_count, &error) < 0)
+        sim_fail("%s", error.text);
+    if (layout->chunk_elements != SIM_CHUNK_ELEMENTS)
+        sim_fail("the layout was built without the simulation's grain");
+    layout->row_room_bytes = min_u64(layout->row_room_bytes, focus->row_room_bytes);
+    return layout;
+}
+
 void scenario_set_shards(uint32_t count)
 {
-    EACH_JOB() {
-        struct error error;
-        struct layout *layout = &focus->layouts[count];
-        if (!layout->chunks && layout_init(layout, &focus->spec, count, &error) < 0)
-            sim_fail("%s", error.text);
-        if (layout->chunk_elements != SIM_CHUNK_ELEMENTS)
-            sim_fail("the layout was built without the simulation's grain");
-        layout->row_room_bytes = min_u64(layout->row_room_bytes, focus->row_room_bytes);
-        focus->layout = layout;
-    }
+    EACH_JOB()
+        focus->layout = scenario_layout(count);
     world.shard_count = count;
-    for (uint32_t i = 0; i < count; i++) {
+    if (world.sets)
+        admin_start();
+    for (uint32_t i = 0; i < count && !world.sets; i++) {
         world.revivals[i].fire = on_revival;
         timer_arm(&world.revivals[i], below(one_in(8) ? 200 * MS : MS));
     }
@@ -140,6 +156,7 @@ static void choose_jobs(bool small)
 {
     static const char *const names[] = {DEFAULT_JOB, "z", "a/b", "m n", "%s"};
     world.job_count = small                         ? 1
+                      : world.sets                  ? one_of(1, 1, 1, 2)
                       : world.calls || world.tables ? one_of(1, 1, 2)
                                                     : one_of(1, 1, 2, 2, 2, 2, 3, SIM_JOBS);
     const char *const *name = &names[!small && one_in(4)];
@@ -147,6 +164,7 @@ static void choose_jobs(bool small)
         focus->name = *name++;
         focus->crew = small                ? one_of(1, 2, 3)
                       : focus > world.jobs ? one_of(1, 2, 2, 3)
+                      : world.sets         ? one_of(1, 2, 2, 3, 3, 4)
                       : one_in(1000)       ? one_of(64, 128, 256)
                       : one_in(50)         ? (uint32_t)between(6, 24)
                                            : one_of(1, 2, 2, 3, 3, 4, 5);
@@ -165,17 +183,19 @@ static void choose_jobs(bool small)
 /* Jobs overlap, or one comes as another ends. */
 static void begin_job(bool small)
 {
-    focus->encores = !small && one_in(4);
+    focus->encores = !small && !world.sets && one_in(4);
     uint32_t quorum = focus->crew > 16 || !one_in(3) ? focus->crew : 0;
     uint64_t start_us =
         focus > world.jobs && one_in(3) ? below(300 * (uint64_t)world.latency_us) : 0;
     if (focus_has_ranks())
         ranks_launch(start_us);
     focus->harmed = world.tight && spec_is_held(&focus->spec); /* an upload may find no room */
+    focus->steady = quorum > 0;
     for (uint32_t i = 0; i < focus->crew && !focus_has_ranks(); i++) {
         struct habits habits = operator_habits();
         habits.quorum = quorum;
         habits.quota = small && i == 0 ? 0 : habits.quota;
+        focus->steady &= !habits.quota;
         operator_hire(habits, start_us + below(10 * (uint64_t)world.latency_us));
     }
     const Pb__Job *spec = &focus->spec;
@@ -197,10 +217,11 @@ void scenario_begin(uint64_t seed, bool small)
     choose_jobs(small);
     choose_cluster(small);
     scenario_set_shards(small                                 ? one_of(1, 2)
+                        : world.sets                          ? one_of(1, 2, 2, 3, 3, 3, 3, 4, 4, 5)
                         : one_in(world.workers > 32 ? 2 : 30) ? (uint32_t)between(4, SIM_SHARDS)
                                                               : one_of(1, 2, 2, 2, 3));
     if (!small)
-        faults_choose();
+        (world.sets ? mishaps_choose : faults_choose)();
     trace("seed %" PRIu64 ": %u shards, timeout %u ms%s%s%s", seed, world.shard_count,
           world.timeout_ms,
           !world.checkpoints   ? ""
@@ -216,7 +237,7 @@ void scenario_begin(uint64_t seed, bool small)
 bool scenario_advance(void)
 {
     clock_advance();
-    faults_consider();
+    (world.sets ? mishaps_consider : faults_consider)();
     world.over = true;
     EACH_JOB()
         world.over &= focus->over;
@@ -233,6 +254,8 @@ void scenario_end(void)
             trainer_kill(focus->trainers[0], false);
     }
     sim_cases[CASE_SPARED] += harmed ? world.job_count - harmed : 0;
+    if (world.sets)
+        admin_stop();
     for (uint32_t i = 0; i < SIM_SHARDS; i++) {
         if (world.servers[i])
             server_kill(world.servers[i], false, 0);

@@ -158,7 +158,9 @@ static uint64_t choose_memory(struct shard_config config)
         return 17 * MIB + below(focus->crew) * config.lane_count * 3 * MIB / 2;
     config.max_bytes = world.tables ? GIB : config.max_bytes;
     EACH_JOB() {
-        generation_measure(&config, &focus->spec, &bytes, &error);
+        generation_measure(&config, &focus->spec,
+                           (struct part){.index = config.index, .count = config.count}, &bytes,
+                           &error);
         bytes += spec_is_held(&focus->spec)
                      ? 1.5 * (double)state_offset((uint32_t)focus->spec.n_variables)
                      : 0;
@@ -167,19 +169,18 @@ static uint64_t choose_memory(struct shard_config config)
     return world.tight ? (uint64_t)most + 1 : config.max_bytes;
 }
 
-void server_start(uint32_t index)
+struct server *server_create(uint32_t index, struct shard_config *config)
 {
     struct server *server = world.servers[index] = sim_alloc(sizeof *server);
     struct process *process = &server->process;
     process_init(process, "shard", index);
-    process->settled = on_settled;
     server->index = index;
     server->host = (struct shard_host){on_lane, move, NULL, wake, leave};
     server->tick = (struct timer){.fire = on_tick, .owner = process};
     server->poll = (struct timer){.fire = on_poll, .owner = process};
     server->exit = (struct timer){.fire = on_exit_timer, .owner = process};
     snprintf(server->local_address, sizeof server->local_address, "@shard%u", index);
-    struct shard_config config = {
+    *config = (struct shard_config){
         .index = index,
         .count = world.shard_count,
         .lane_count = one_of(1, 1, 1, 2, 2, 3),
@@ -198,14 +199,27 @@ void server_start(uint32_t index)
         .host = &server->host,
         .disk = world.checkpoints ? &server->disk : NULL,
     };
-    config.max_bytes = choose_memory(config);
-    config.cold = world.spills ? spills_open() : NULL;
-    trace("%s starts with %u lanes", process->name, config.lane_count);
-    server->shard = shard_create(&config, world.now_us / MS);
+    config->cold = world.spills ? spills_open() : NULL;
+    return server;
+}
+
+void server_run(struct server *server, const struct shard_config *config)
+{
+    server->shard = shard_create(config, world.now_us / MS);
     if (!server->shard)
         sim_fail("out of memory");
-    disk_open(server);
     timer_arm(&server->tick, shard_tick_ms(server->shard) * MS);
+}
+
+void server_start(uint32_t index)
+{
+    struct shard_config config;
+    struct server *server = server_create(index, &config);
+    server->process.settled = on_settled;
+    config.max_bytes = choose_memory(config);
+    trace("%s starts with %u lanes", server->process.name, config.lane_count);
+    server_run(server, &config);
+    disk_open(server);
 }
 
 void server_kill(struct server *server, bool silently, uint64_t down_us)

@@ -215,7 +215,7 @@ static void evict(struct change *change, uint32_t number)
 }
 
 /* The mean by samples over all who count, with the tuning of the longest-serving that has rows. */
-static void step_table(struct change *change, uint32_t number)
+static void step_table(struct change *change, uint32_t number, uint32_t own_keys)
 {
     const struct sim_table *table = &focus->tables[number];
     const struct version *version = change->sheet->version;
@@ -242,17 +242,31 @@ static void step_table(struct change *change, uint32_t number)
                        &oldest->tunings[table->spec->group], ++change->sheet->updates[number]);
     recipe.total_weight = total_weight;
     for (uint32_t key = 0; key < SIM_KEYS; key++) {
-        if (keys >> key & 1 && sheet_lane(change->epoch, table->sections[key]) == change->lane &&
-            !is_refused(change, number, key))
+        if ((keys & own_keys) >> key & 1 && !is_refused(change, number, key))
             step_row(change, number, key, &recipe, sums[key]);
     }
     if (table->spec->max_rows)
         evict(change, number);
 }
 
+void sheet_step(struct sheet *sheet, uint32_t table, uint32_t keys, uint64_t step)
+{
+    step_table(&(struct change){.sheet = sheet, .step = step}, table, keys);
+}
+
+static uint32_t keys_of_lane(const struct change *change, uint32_t table)
+{
+    uint32_t keys = 0;
+    for (uint32_t key = 0; key < SIM_KEYS; key++)
+        keys |= (uint32_t)(sheet_lane(change->epoch, focus->tables[table].sections[key]) ==
+                           change->lane)
+                << key;
+    return keys;
+}
+
 void __wrap_row_step_close(struct row_step *step, uint64_t number, float total_weight)
 {
-    if (world.unchecked) {
+    if (world.unchecked || world.sets) {
         __real_row_step_close(step, number, total_weight);
         return;
     }
@@ -263,30 +277,34 @@ void __wrap_row_step_close(struct row_step *step, uint64_t number, float total_w
             "rows step without their anchor");
     change.step = (uint64_t)change.sheet->version->gradients->turn->token.step;
     for (uint32_t table = 0; table < focus->spec.n_tables; table++)
-        step_table(&change, table);
+        step_table(&change, table, keys_of_lane(&change, table));
     check_shelf(&change, "after");
 }
 
-static void import(struct change *change, uint32_t number, uint32_t key)
+const struct row *row_imported(uint32_t table, uint32_t key)
 {
-    const struct sim_table *table = &focus->tables[number];
-    const struct row *old = change->sheet->rows[number][key];
-    change->epoch->imported[number] |= 1U << key;
-    if ((old && !old->candidate && old->uses > 0) || is_refused(change, number, key))
-        return;
     float value[SIM_WIDTH];
     for (uint32_t i = 0; i < SIM_WIDTH; i++)
         value[i] = imported_value(key, i);
     struct row *row = sim_alloc(sizeof *row);
-    make_row(row, table, value);
-    change->sheet->rows[number][key] = row;
+    make_row(row, &focus->tables[table], value);
+    return row;
+}
+
+static void import(struct change *change, uint32_t number, uint32_t key)
+{
+    const struct row *old = change->sheet->rows[number][key];
+    change->epoch->imported[number] |= 1U << key;
+    if ((old && !old->candidate && old->uses > 0) || is_refused(change, number, key))
+        return;
+    change->sheet->rows[number][key] = row_imported(number, key);
     sim_cases[CASE_ROW_IMPORTED]++;
 }
 
 void __wrap_shelf_set(struct shelf *shelf, uint32_t table, const uint64_t *hashes,
                       const float *rows, uint32_t count)
 {
-    if (world.unchecked) {
+    if (world.unchecked || world.sets) {
         __real_shelf_set(shelf, table, hashes, rows, count);
         return;
     }

@@ -19,7 +19,8 @@
  *               row_files.c, row_loop.c and spills.c
  *   faults.c    what goes wrong
  *   scenario.c  the cluster and the jobs of a seed
- *   operator.c  who sees a job to its end */
+ *   operator.c  who sees a job to its end
+ *   sets/       the shells, the model and the faults of a set (sets.h) */
 #pragma once
 
 #include <inttypes.h>
@@ -46,12 +47,17 @@
 #define SIM_CHUNK_ELEMENTS 32 /* meson.build gives the layout this grain */
 #define SIM_SAMPLES 16384
 #define SIM_RANKS 6
+#define SIM_HOSTS (SIM_SHARDS + 2) /* of a set: its shards', one for workers, and its operator's   \
+                                    */
 
 /* Seeds from here on have jobs with collectives: of fixed ranks, or with held variables. */
 #define SIM_CALLS_SEED 1000000
 
 /* And from here on, jobs with tables instead. */
 #define SIM_TABLES_SEED 2000000
+
+/* And from here on, shards that are a set. */
+#define SIM_SETS_SEED 3000000
 
 /* ---- clock.c */
 
@@ -61,7 +67,9 @@ struct process {
     bool dead;
     uint64_t thaw_us, logged_us;
     struct log log;
+    uint32_t host; /* in a set */
     struct end *ends, *first_due, *last_due;
+    struct socket *calls;                     /* that have reached it */
     void (*settled)(struct process *process); /* after its channels have been served; may be NULL */
 };
 
@@ -193,12 +201,47 @@ extern unsigned sim_verbosity;
     X(ROW_REDEALT, "such rows of other shards", NULL)                                              \
     X(ROW_EXPORT, "parts of exports with rows", NULL)
 
+/* Those of the seeds with sets. */
+#define SET_CASE_LIST(X)                                                                           \
+    X(COPIED, "updates repeated by a copy", NULL)                                                  \
+    X(TAKE_OVER, "parts taken over", NULL)                                                         \
+    X(QUEUE_TAKE_OVER, "token queues taken over", NULL)                                            \
+    X(FENCED, "parts taken from a live owner", NULL)                                               \
+    X(CLOSED_AGAIN, "unseen steps closed again in another way", NULL)                              \
+    X(HELD_TAKE_OVER, "parts of held variables started again", NULL)                               \
+    X(ROW_AFTER_TAKE_OVER, "rows looked up after a take-over", NULL)                               \
+    X(QUIET_BITS, "quiet ends of deterministic jobs after a take-over", NULL)                      \
+    X(TIMED_KILL, "killed shards whose cost was timed", NULL)                                      \
+    X(TIMED_SILENCE, "silent shards whose cost was timed", NULL)                                   \
+    X(COPY_DROPPED, "copies dropped for their feeds", NULL)                                        \
+    X(MOVE, "moves", NULL)                                                                         \
+    X(ROW_MOVE, "moves with tables", NULL)                                                         \
+    X(MOVE_CANCELLED, "moves called off", NULL)                                                    \
+    X(JOIN, "shards started with --join", NULL)                                                    \
+    X(DRAINED, "shards drained", NULL)                                                             \
+    X(WOKEN, "sleeping sets woken", NULL)                                                          \
+    X(INVITED, "shards invited back", "a set has missed a shard")                                  \
+    X(WIPED, "members that learned that they were given up", "has gone on without this shard")     \
+    X(ONE_WAY, "partitions in one direction", NULL)                                                \
+    X(NO_MAJORITY, "warnings of a side without a majority", "has no majority")                     \
+    X(SIDE_STOPPED, "partitions ended by stopping one side", NULL)                                 \
+    X(FORSAKEN, "shards that the operator called lost", NULL)                                      \
+    X(VACANCY, "parts that lost both copies", NULL)                                                \
+    X(SET_ROLLBACK, "jobs that went back for that", NULL)                                          \
+    X(SAFE_CHECKPOINT, "checkpoints whole without any one disk", NULL)                             \
+    X(IN_VOTE, "faults during a vote", NULL)                                                       \
+    X(IN_TAKE_OVER, "faults right after a change of the charter", NULL)                            \
+    X(IN_BUILD, "faults during a build", NULL)                                                     \
+    X(IN_HALT, "faults during a halt", NULL)                                                       \
+    X(IN_COMMIT, "faults during a commit", NULL)
+
+#define EVERY_CASE_LIST(X) CASE_LIST(X) CALL_CASE_LIST(X) ROW_CASE_LIST(X) SET_CASE_LIST(X)
+
 enum sim_case {
 #define X(name, text, phrase) CASE_##name,
-    CASE_LIST(X)
-    CALL_CASE_LIST(X) ROW_CASE_LIST(X)
+    EVERY_CASE_LIST(X)
 #undef X
-        CASE_COUNT
+    CASE_COUNT
 };
 
 extern uint64_t sim_cases[CASE_COUNT];
@@ -221,6 +264,15 @@ struct end {
 /* `server` may be NULL, for a refusal. `cut_until_us` and `mapping` may be NULL. */
 struct channel *wire_dial(struct process *from, struct server *server, const uint64_t *cut_until_us,
                           struct mapping *mapping);
+
+/* To whoever is at an address when the call arrives, if it does. */
+struct call_route {
+    struct server *const *server;
+    const bool *silent; /* the host does not say that nobody is there */
+    const uint64_t *out_cut_until_us, *in_cut_until_us;
+};
+
+struct channel *wire_call(struct process *from, struct call_route route, struct mapping *mapping);
 struct channel *wire_move(struct channel *channel);
 
 /* Serves the process's due channels, as its event loop would after any event. */
@@ -283,11 +335,16 @@ struct server {
     struct timer tick, poll, exit;
     char local_address[16];
     struct tenancy tenancies[SIM_JOBS];
+    const struct council *council; /* once it has been in a set */
 };
 
 #define tenancy_of(server) (&(server)->tenancies[focus - world.jobs])
 
 void server_start(uint32_t index);
+
+/* Its two halves, between which a set changes what it needs to. */
+struct server *server_create(uint32_t index, struct shard_config *config);
+void server_run(struct server *server, const struct shard_config *config);
 
 /* NULL if `server` is. Zeros if it does not know the job. */
 const struct job_parts *server_job(const struct server *server);
@@ -306,6 +363,7 @@ void disk_close(struct server *server); /* once its shard is gone */
 void disk_damage_one(void);
 void disk_lose_folder(const struct server *server);
 void disk_free(void);
+struct tensors *disk_copy_tensors(const struct tensors *from);
 
 /* Of the job, or of any if that is 0: the newest whose files are all sound, and were written before
  * `before_us`. Zeros if there is none. */
@@ -429,6 +487,20 @@ struct sim_job {
     uint64_t owed_step; /* after a SIGTERM and no other fault, a checkpoint has at least this */
     bool needs_restart, restarted;
 
+    /* In a set, where `harmed` says that its workers were not spared. */
+    struct lineage *lineage; /* the newest */
+    uint64_t lost_us;        /* when a part last lost all its copies */
+    uint64_t progress_us;    /* when a worker last got a token */
+    struct point safe;       /* the last checkpoint to be on two disks, */
+    uint64_t safe_us;        /* since then */
+    bool steady;             /* its crew begins together, and stays as it is */
+    bool counted, taken_over;
+    struct stall {
+        uint64_t since_us, limit_us;
+        uint32_t turns; /* that have yet to come within that */
+        bool silent;
+    } stall;
+
     struct process operator;
     struct timer rounds;
     uint32_t hires, encores, idle_rounds;
@@ -437,10 +509,12 @@ struct sim_job {
 
 struct world {
     uint64_t seed, now_us, random;
-    bool calls;     /* the seed has jobs with collectives */
-    bool tables;    /* or with tables */
-    bool garbled;   /* a test has put nonsense into a worker's connection */
-    bool unchecked; /* a fuzzer speaks for a member of the job, so no guarantee holds */
+    bool calls;          /* the seed has jobs with collectives */
+    bool tables;         /* or with tables */
+    bool sets;           /* or its shards are a set */
+    bool between_shards; /* only such connections are to break */
+    bool garbled;        /* a test has put nonsense into a worker's connection */
+    bool unchecked;      /* a fuzzer speaks for a member of the job, so no guarantee holds */
 
     struct sim_job jobs[SIM_JOBS];
     uint32_t job_count, workers;
@@ -495,7 +569,7 @@ static inline uint32_t focus_variables(void)
 /* A crowd's rosters and slices take seconds to cross the slowest wires. */
 static inline uint64_t sim_step_timeout_ms(void)
 {
-    return (world.workers > 32 ? 30000 : 2000) + 2 * (uint64_t)world.timeout_ms;
+    return (world.workers > 32 || world.sets ? 30000 : 2000) + 2 * (uint64_t)world.timeout_ms;
 }
 
 /* `small` keeps to one job of a few workers and steps, and has no faults. Its first worker stays to
@@ -507,6 +581,7 @@ bool scenario_advance(void);
 void scenario_end(void);
 
 void scenario_set_shards(uint32_t count);
+const struct layout *scenario_layout(uint32_t shard_count);
 
 /* ---- operator.c */
 

@@ -74,7 +74,7 @@ struct state *state_read(const uint8_t *bytes, const char *reader)
     return state;
 }
 
-struct upload *state_upload(const struct state *state)
+struct upload *state_upload(const struct state *state, uint32_t shard_count)
 {
     _Alignas(float) uint8_t bytes[SIM_STATE_BYTES];
     const float *values[SIM_VARIABLES] = {0};
@@ -85,7 +85,7 @@ struct upload *state_upload(const struct state *state)
     Pb__Job spec = focus->spec;
     spec.upload = below(UINT32_MAX) << 32 | state->id;
     struct upload *upload =
-        upload_create(&spec, world.shard_count, values, bytes, state_rest_bytes(state), &error);
+        upload_create(&spec, shard_count, values, bytes, state_rest_bytes(state), &error);
     if (!upload)
         sim_fail("%s", error.text);
     return upload;

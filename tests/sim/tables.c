@@ -7,8 +7,10 @@ static Pb__Optimizer *choose_optimizer(const Pb__Optimizer *dense)
     *optimizer = *dense;
     optimizer->kind = one_of(OPTIMIZER_SGD, OPTIMIZER_ADAGRAD, OPTIMIZER_ROWWISE_ADAGRAD,
                              OPTIMIZER_ADAM, OPTIMIZER_FTRL);
+    optimizer->kind = tables_only_add() ? OPTIMIZER_SGD : optimizer->kind;
     bool sums = optimizer->kind != OPTIMIZER_SGD && optimizer->kind != OPTIMIZER_ADAM;
     optimizer->momentum = 0;
+    optimizer->rate_decay *= !tables_only_add();
     optimizer->initial_sum = sums && one_in(2) ? 0.25 : 0;
     optimizer->l1 = optimizer->kind == OPTIMIZER_FTRL ? 0.5 : 0;
     return optimizer;
@@ -26,6 +28,8 @@ static Pb__Table *choose_table(uint32_t index)
     table->init_scale = one_in(4) ? 0 : 2;
     table->seed = below(UINT64_MAX);
     table->admit_after = one_of(0, 0, 0, 2, 3);
+    if (tables_only_add())
+        table->admit_after = table->init_scale = 0;
     table->max_age = focus->spec.async ? 0 : one_of(0, 0, 0, 1, 2, 4);
     table->max_rows = focus->spec.async ? 0 : one_of(0, 0, 0, 0, 3, 6);
     return table;
@@ -81,7 +85,7 @@ static void add_groups(Pb__Job *spec)
     double *decays = sim_alloc(count * sizeof *decays);
     Pb__Optimizer **optimizers = (Pb__Optimizer **)sim_alloc(count * sizeof(Pb__Optimizer *));
     for (size_t i = 0; i < count; i++) {
-        decays[i] = one_in(2) ? 0.125 : 0;
+        decays[i] = one_in(2) && (i < SIM_GROUPS || !tables_only_add()) ? 0.125 : 0;
         optimizers[i] = i < SIM_GROUPS ? spec->optimizers[i % spec->n_optimizers]
                                        : choose_optimizer(optimizers[0]);
         optimizers[i]->n_weight_decays = count;

@@ -34,6 +34,12 @@ static inline bool shards_may_fill(void)
     return world.tight || (world.cramped && !world.spills);
 }
 
+/* In a set nothing tells the order of an async job's rows, so there it must not matter. */
+static inline bool tables_only_add(void)
+{
+    return world.sets && focus->spec.async;
+}
+
 /* What any worker imports for a key. */
 static inline float imported_value(uint32_t key, uint32_t i)
 {
@@ -72,6 +78,11 @@ uint32_t sheet_lane(const struct epoch *epoch, uint32_t section);
 
 /* `row`, or NULL if that is too old for the step. */
 const struct row *row_at(const struct row *row, uint32_t table, uint64_t step);
+
+/* One step of those keys, a bit for each, by the gradients of the sheet's version. */
+void sheet_step(struct sheet *sheet, uint32_t table, uint32_t keys, uint64_t step);
+
+const struct row *row_imported(uint32_t table, uint32_t key);
 
 /* The shard has begun a generation, and its anchors have their first versions. */
 void sheets_begin(const struct server *server, struct epoch *epoch);
@@ -149,6 +160,10 @@ struct lookup {
     bool narrow;
     const char *reader;
 };
+
+/* Whether it would give `got` for that row, which may be NULL. */
+bool lookup_reads_as(const struct lookup *lookup, uint32_t key, const struct row *row,
+                     const float *got);
 
 void lookup_check(const struct lookup *lookup, uint32_t key, const float *row);
 

@@ -15,7 +15,7 @@ static void span_ended(struct tracer *tracer UNUSED, const struct span *span,
                 ? !frame || spec_has_calls(&focus->spec)
                 : span->variable < focus->spec.n_variables + focus->spec.n_tables,
             "a span names variable %u", span->variable);
-    require(!frame || (shard->index < focus->layout->shard_count && span->bytes > 0),
+    require(!frame || (shard->index < shard->count && span->bytes > 0),
             "a frame's span has no shard or no bytes");
 }
 

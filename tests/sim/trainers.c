@@ -4,7 +4,7 @@
 
 #include "libworker/core/client_state.h"
 #include "tests/sim/loops.h"
-#include "tests/sim/tables.h"
+#include "tests/sim/sets/sets.h"
 
 /* What a worker leaves in a gradient's buffer while that is its own. */
 #define SCRIBBLE 0.5F
@@ -65,8 +65,13 @@ static struct channel *dial(struct client_host *host, const struct address *addr
 {
     bool share = dialled == DIAL_SHARED;
     struct trainer *trainer = CONTAINER_OF(host, struct trainer, host);
-    if (!arenas_settle(&trainer->arenas))
+    if (!host->in_job && !arenas_settle(&trainer->arenas))
         return NULL;
+    if (world.sets) {
+        if (share && !trainer->mapping)
+            trainer->mapping = mapping_create(&trainer->arenas);
+        return members_dial(&trainer->process, address, share ? trainer->mapping : NULL);
+    }
     bool known = strncmp(address->host, "shard", 5) == 0 && address->host[5];
     uint32_t index = (uint32_t)(address->host[5] - '0') % SIM_SHARDS;
     bool reachable = known && (!share || one_in(world.mapped_odds));
@@ -143,7 +148,9 @@ static void on_settled(struct process *process)
     if (client->member.phase == PHASE_RESETTING &&
         client->joining.stamp != trainer->checked_stamp) {
         trainer->checked_stamp = client->joining.stamp;
-        if (spec_is_held(&focus->spec))
+        if (world.sets)
+            lineage_note_reset(client);
+        else if (spec_is_held(&focus->spec))
             holder_check_plan(client, trainer->claimed_us);
         else if (!trainer->program)
             check_plan(trainer);
@@ -202,7 +209,9 @@ static void read_variable(struct trainer *trainer, uint32_t variable, bool final
         if (stale && (final || !member))
             continue;
         trainer->bases[i] =
-            final ? model_read_final(turn->epoch, i, values, (uint64_t)turn->token.step)
+            world.sets
+                ? tree_read(turn, i, values, trainer->client->chunks.states[i].version, final)
+            : final ? model_read_final(turn->epoch, i, values, (uint64_t)turn->token.step)
             : trainer->habits.observer
                 ? model_read(&(struct turn){.epoch = turn->epoch}, i, values, true)
                 : model_read(turn, i, values, stale);
@@ -288,6 +297,7 @@ static int next_step(struct trainer *trainer, struct error *error)
     *turn = (struct turn){.epoch = model_epoch(trainer->client->member.stamp),
                           .worker = trainer->client->member.worker,
                           .token = token,
+                          .begun_us = world.now_us,
                           .weight = (uint32_t)token.samples};
     trainer->cursor = 0;
     trainer->trained = trainer->anchored = false;
@@ -297,7 +307,11 @@ static int next_step(struct trainer *trainer, struct error *error)
     trace("%s (worker %u) %s %" PRId64 ", rank %d of %d, samples %" PRId64 "+%" PRId64,
           trainer->process.name, turn->worker, result == LW_DONE ? "is done at" : "has step",
           token.step, token.rank, token.world, token.first_sample, token.samples);
-    require(focus->harmed || token.joins == 1, "%s joins again without a fault",
+    if (world.sets)
+        lineage_note_turn(trainer->client, turn, before);
+    if (world.sets && result == LW_OK)
+        trainer_hang(trainer, admin_pause_us(&token));
+    require(focus->harmed || world.sets || token.joins == 1, "%s joins again without a fault",
             trainer->process.name);
     if (result == LW_DONE) {
         focus->ended = true;
@@ -459,9 +473,11 @@ static void on_loop(struct timer *timer)
         result = make_call(trainer, &error);
         if (result != CLIENT_WAIT)
             trainer->waiting_since_us = 0;
-    } while (result == LW_OK && !one_in(3));
+    } while (result == LW_OK && !one_in(3) &&
+             !(world.sets && trainer->hung_until_us > world.now_us));
     if (result < 0)
-        operator_judge_refusal(trainer->client, result, error.text);
+        (world.sets ? admin_judge_refusal : operator_judge_refusal)(trainer->client, result,
+                                                                      error.text);
     if (result < 0 || result == LW_DONE) {
         trace("%s exits: %s", trainer->process.name, result < 0 ? error.text : "done");
         trainer_kill(trainer, false);
@@ -533,10 +549,13 @@ struct trainer *trainer_start(struct habits habits)
     struct error error;
     if (arenas_create(&trainer->arenas, focus->layout->arena_bytes, shares, &error) < 0)
         sim_fail("%s", error.text);
+    uint32_t listed = world.shard_count;
+    process->host = world.sets ? admin_choose_host() : 0;
+    struct address *addresses = world.sets ? members_list(&listed) : list_shards();
     struct client_config config = {
         .spec = &trainer->spec,
-        .layout = focus->layout,
-        .addresses = list_shards(),
+        .layout = scenario_layout(listed),
+        .addresses = addresses,
         .values = trainer->arenas.values,
         .gradients = trainer->arenas.gradients,
         .initial = make_initial(trainer->number),

@@ -94,7 +94,7 @@ int chore_run(const struct chore *chore, struct client *client, struct error *er
     /* A shard that has given this worker up may go on without it, before the worker hears so. */
     bool exact =
         !focus->spec.async && !focus->spec.aggregate && !client->config.observer && !focus->harmed;
-    if (ended && !chore->put && !world.unchecked)
+    if (ended && !chore->put && !world.unchecked && (exact || !world.sets))
         check_got(chore, ended, exact);
     if (ended)
         sim_cases[chore->put ? CASE_PUT : CASE_GET]++;

@@ -4,7 +4,7 @@
 #include "proto/base/bf16.h"
 #include "psd/job/parts.h"
 #include "psd/optimizer/optimizer.h"
-#include "tests/sim/model.h"
+#include "tests/sim/sets/sets.h"
 
 #define BASE 253           /* of a serial's digits */
 #define UNFOLLOWED (-1.0F) /* the gradient of an anchor that the model does not follow */
@@ -54,6 +54,8 @@ static bool carries_rows(const struct epoch *epoch, uint32_t chunk)
 struct gradient *model_push(struct turn *turn, uint32_t chunk, const struct version *basis,
                             float *to)
 {
+    if (world.sets)
+        return tree_push(turn, chunk, basis, to);
     if (!model_follows(chunk)) {
         *to = UNFOLLOWED;
         return NULL;
@@ -80,7 +82,9 @@ struct gradient *model_push(struct turn *turn, uint32_t chunk, const struct vers
 void model_check_counted(const struct gradient *gradient, const struct version *seen)
 {
     const struct turn *turn = gradient->turn;
-    if (world.unchecked || !gradient->finite)
+    if (world.sets)
+        tree_check_counted(gradient, seen);
+    if (world.unchecked || world.sets || !gradient->finite)
         return;
     if (gradient->result) {
         require(!seen || seen->updates >= gradient->result->updates,
@@ -108,7 +112,7 @@ static float term_at(struct term term, uint32_t i)
 
 static bool is_checked(struct term term, size_t count)
 {
-    return !world.unchecked && (count > 1 || term_at(term, 0) >= 0);
+    return !world.unchecked && !world.sets && (count > 1 || term_at(term, 0) >= 0);
 }
 
 static struct gradient *decode(struct term term, size_t count)
@@ -264,6 +268,8 @@ static const struct server *find_owner(const float *value, uint32_t *index)
 
 static bool spy_apply(const struct update *update)
 {
+    if (world.sets)
+        return tree_apply(real, update);
     if (!is_checked(update->last, update->count))
         return real->apply(update);
     uint32_t index = 0;

@@ -5,6 +5,10 @@
 
 #include "tests/sim/sim.h"
 
+/* As the kernel and proto/net/net.c have them. */
+#define SYN_PAUSE_US (1000 * MS)
+#define SYN_TRIES 4
+
 struct mapping {
     uint8_t *pages;
     size_t size;
@@ -20,7 +24,8 @@ struct socket {
     struct mapping *mapping;
     const uint64_t *cut_until_us;
     uint32_t latency_us;
-    bool closed, at_end, blocked;
+    struct socket *next_call;
+    bool closed, at_end, blocked, turned_away;
     bool deaf; /* nothing more arrives, not even the end */
     size_t size, capacity;
     uint8_t inbox[];
@@ -45,7 +50,7 @@ bool mapping_release(struct mapping *mapping)
 
 static void notify(struct socket *socket)
 {
-    if (!socket->closed && !socket->timer.serial)
+    if (!socket->closed && !socket->timer.serial && socket->timer.owner)
         timer_arm(&socket->timer, below(socket->latency_us));
 }
 
@@ -198,6 +203,7 @@ static void read_once(struct socket *socket)
         if (socket->peer->blocked)
             notify(socket->peer);
     } else if (input.iov_len > 0 && socket->at_end) {
+        channel->turned_away = socket->turned_away;
         channel_lose(channel, LOSS_BROKEN, "the connection was closed");
     }
 }
@@ -225,7 +231,9 @@ static void on_socket(struct timer *timer)
     if (socket->closed || is_held(socket))
         return;
     if (socket->cut_until_us && *socket->cut_until_us > world.now_us) {
-        timer_arm(timer, *socket->cut_until_us - world.now_us + below(20 * MS));
+        uint64_t left_us = *socket->cut_until_us - world.now_us; /* an operator may end it sooner */
+        timer_arm(timer,
+                  min_u64(left_us, world.sets ? world.timeout_ms * MS : left_us) + below(20 * MS));
         return;
     }
     if (!socket->end)
@@ -262,6 +270,52 @@ struct channel *wire_dial(struct process *from, struct server *server, const uin
         mapping->holders++;
     if (!server)
         close_socket(far, false);
+    return &create_end(near)->channel;
+}
+
+struct dialling {
+    struct timer timer;
+    struct call_route route;
+    struct socket *near;
+    unsigned tries;
+};
+
+static void on_syn(struct timer *timer)
+{
+    struct dialling *call = CONTAINER_OF(timer, struct dialling, timer);
+    struct socket *near = call->near, *far = near->peer;
+    struct server *server = *call->route.server;
+    bool answered = *call->route.out_cut_until_us <= world.now_us &&
+                    *call->route.in_cut_until_us <= world.now_us &&
+                    (server || !*call->route.silent);
+    if (near->closed)
+        return;
+    if (!answered && ++call->tries < SYN_TRIES) {
+        timer_arm(timer, SYN_PAUSE_US);
+    } else if (!answered || !server) {
+        near->turned_away = answered;
+        near->cut_until_us = NULL;
+        close_socket(far, false);
+    } else {
+        far->timer.owner = &server->process;
+        far->server = server;
+        far->next_call = server->process.calls;
+        server->process.calls = far;
+        notify(far);
+    }
+}
+
+struct channel *wire_call(struct process *from, struct call_route route, struct mapping *mapping)
+{
+    struct socket *near = create_socket(from, route.in_cut_until_us);
+    struct socket *far = near->peer = create_socket(NULL, route.out_cut_until_us);
+    far->peer = near;
+    near->mapping = mapping;
+    if (mapping)
+        mapping->holders++;
+    struct dialling *call = sim_alloc(sizeof *call);
+    *call = (struct dialling){{.fire = on_syn}, route, .near = near};
+    timer_arm(&call->timer, below(world.latency_us));
     return &create_end(near)->channel;
 }
 
@@ -305,7 +359,8 @@ static struct socket *choose_socket(const struct process *process)
     struct socket *chosen = NULL;
     unsigned count = 0;
     for (const struct end *end = process->ends; end; end = end->next) {
-        if (end->socket && below(++count) == 0)
+        const struct process *other = end->socket ? end->socket->peer->timer.owner : NULL;
+        if (end->socket && (!world.between_shards || (other && !other->job)) && below(++count) == 0)
             chosen = end->socket;
     }
     return chosen;
@@ -339,6 +394,10 @@ void wire_sever(struct process *process, bool silently)
     for (const struct end *end = process->ends; end; end = end->next) {
         if (end->socket)
             close_socket(end->socket, silently);
+    }
+    for (struct socket *call = process->calls; call; call = call->next_call) {
+        if (!call->closed)
+            close_socket(call, silently);
     }
 }
 
