@@ -195,7 +195,7 @@ static void only_what_has_changed_is_given_again(void **state UNUSED)
     assert_int_equal(drain(cut_now(&f, base), NULL, &(struct error){0}), 3);
     uint8_t changed = 0;
     float rows[3];
-    struct row_lookup lookup = {0, f.step, hashes, 3, true, rows, &changed, base};
+    struct row_lookup lookup = {0, f.step, hashes, 3, true, rows, &changed, base, NULL};
     assert_int_equal(shelf_read(f.shelf, &lookup), 1);
     assert_true(changed == 2 && rows[0] == 14);
 

@@ -196,7 +196,7 @@ static void look_up(struct world *w, uint32_t table, uint32_t shelf, struct keys
                                 below(w, 2),
                                 got.rows,
                                 refreshes ? changed : NULL,
-                                w->step - 1};
+                                w->step - 1, NULL};
     uint32_t written = shelf_read(w->shelves[shelf], &lookup);
     for (size_t i = 0; i < part.count; i++) {
         const uint32_t key = model_key(part.hashes[i]);
