@@ -6,6 +6,7 @@
 #define FIRST_BACKOFF_MS 20
 #define LONGEST_BACKOFF_MS 500
 #define PATIENT_DIALS 16
+#define DETOUR_TIMEOUT_MS 1000
 #define GREETING_TIMEOUT_MS 5000
 #define SLICES_PERIOD_MS 100
 
@@ -41,8 +42,10 @@ int controls_found_set(struct controls *controls, struct error *error)
 bool controls_can_mend(const struct controls *controls)
 {
     const struct client_config *config = controls->config;
-    return controls->member->phase == PHASE_RUNNING && controls->listed->remote.post.set &&
-           controls->routing->route && controls->routing->route->copies > 1 &&
+    enum phase phase = controls->member->phase;
+    return (phase == PHASE_RUNNING || phase == PHASE_ENLISTING) &&
+           controls->listed->remote.post.set && controls->routing->route &&
+           controls->routing->route->copies > 1 &&
            routing_lists(controls->routing, &controls->listed->remote) && !config->observer &&
            !spec_has_calls(config->spec);
 }
@@ -132,13 +135,17 @@ static bool awaits_successor(const struct control *control, enum loss loss, cons
            (loss == LOSS_BROKEN || strcmp(reason, EXIT_REASON) == 0 || !control->remote.welcomed);
 }
 
+static bool is_on_detour(const struct control *control)
+{
+    return strcmp(control->dialled.text, control->remote.address.text) != 0;
+}
+
 static void note_trouble(struct control *control, const char *reason)
 {
     const Pb__Holders *holders = holders_of(control);
     if (holders && !holders->owner)
         holders_describe_vacancy(holders, &control->trouble);
-    else if (strcmp(reason, MOVED_REASON) != 0 &&
-             (!holders || strcmp(control->dialled.text, control->remote.address.text) == 0))
+    else if (strcmp(reason, MOVED_REASON) != 0 && (!holders || !is_on_detour(control)))
         error_format(&control->trouble, "%s", reason);
 }
 
@@ -349,7 +356,7 @@ static uint64_t dial(struct control *control, uint64_t now_ms)
         return control->redial_ms;
     bool detours = set->routing->route && control->dials % 2 == 1 && !hears_any(set);
     control->dialled = detours
-                           ? routing_detour(set->routing, control->dials / 2 + remote->post.part)
+                           ? routing_detour(set->routing, control->dials / 2, remote->post.part + 1)
                            : remote->address;
     control->dials++;
     remote->channel = set->config->host->dial(set->config->host, &control->dialled, DIAL_CONTROL);
@@ -371,6 +378,9 @@ uint64_t controls_poll(struct controls *controls, uint64_t now_ms)
                          (member->phase == PHASE_CONNECTING || controls->resuming > 0);
          i++) {
         const struct remote *remote = &controls->listed[i].remote;
+        if (remote->channel && !remote->welcomed && is_on_detour(&controls->listed[i]) &&
+            hears_any(controls))
+            hang_up(&controls->listed[i]);
         if (!remote->channel && (remote->resuming || member->phase == PHASE_CONNECTING))
             due_ms = min_u64(due_ms, dial(&controls->listed[i], now_ms));
     }
@@ -388,7 +398,9 @@ void controls_tick(struct controls *controls, uint64_t awake_ms, const Pb__Heart
 {
     for (uint32_t i = 0; i < controls->shards.count; i++) {
         struct remote *remote = &controls->listed[i].remote;
-        uint64_t limit_ms = remote->welcomed ? remote->timeout_ms : GREETING_TIMEOUT_MS;
+        uint64_t limit_ms = remote->welcomed                     ? remote->timeout_ms
+                            : is_on_detour(&controls->listed[i]) ? DETOUR_TIMEOUT_MS
+                                                                 : GREETING_TIMEOUT_MS;
         if (remote->channel &&
             channel_count_silence(remote->channel, awake_ms, false) >= limit_ms) {
             struct error reason;

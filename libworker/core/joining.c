@@ -96,20 +96,23 @@ static int await_reading(struct joining *joining, const struct control *shard, c
 
 /* ---- Attaching */
 
-/* Whether the generation is the one into which its last has moved. */
+/* Whether the generation began with a move, of which this worker was part. */
 static bool follows_move(const struct joining *joining)
 {
     const Pb__Placement *placement = routing_placement(joining->controls->routing);
     const struct membership *member = joining->member;
     return placement && placement->stamp == joining->stamp && member->former.worker &&
            member->has_values && placement->start->job == member->point.job &&
-           placement->start->generation == member->former.generation + 1;
+           placement->start->generation <= member->former.generation + 1;
 }
 
 static void load(struct joining *joining)
 {
     uint64_t rested = joining->member->former.rested;
-    if (follows_move(joining) && rested == routing_placement(joining->controls->routing)->start->step + 1)
+    const Pb__Point *start =
+        follows_move(joining) ? routing_placement(joining->controls->routing)->start : NULL;
+    if (start && rested == start->step + 1 &&
+        joining->member->former.generation < start->generation)
         exchange_keep(joining->exchange, rested - 1);
     else
         exchange_load(joining->exchange);
@@ -119,7 +122,9 @@ static void attach(struct joining *joining, uint32_t index)
 {
     Pb__Attach message = PB__ATTACH__INIT;
     message.stamp = joining->stamp;
-    message.worker = index > 0 ? joining->member->worker : follows_move(joining) ? joining->member->former.worker : 0;
+    message.worker = index > 0               ? joining->member->worker
+                     : follows_move(joining) ? joining->member->former.worker
+                                             : 0;
     message.observer = joining->config->observer;
     message.stores = joining->config->stores;
     message.world = joining->config->seat.world;
@@ -161,7 +166,8 @@ static int enlist(struct joining *joining)
     message.samples = joining->config->samples;
     message.place = joining->config->place;
     if (world == 0) {
-        message.quorum = joining->config->seat.world ? 0 : joining->config->quorum;
+        bool has_begun = follows_move(joining) && joining->plan.point.step > 0;
+        message.quorum = joining->config->seat.world || has_begun ? 0 : joining->config->quorum;
     } else if (joining->config->spec->deterministic) {
         /* The same bits need the same roster, so a recovery waits a while for the others. */
         message.quorum = world;

@@ -259,7 +259,7 @@ static void lose(void *owner, enum loss loss, const char *reason)
                   link->control->remote.address.text, reason);
         if (!dial(link, link->transport + 1))
             fail(link->set, LW_ENOMEM, "out of memory");
-    } else if (mends && (loss == LOSS_BROKEN || link->control->remote.resuming ||
+    } else if (mends && (loss == LOSS_BROKEN || !was_linked || link->control->remote.resuming ||
                          strcmp(reason, EXIT_REASON) == 0)) {
         if (give_up(link) && was_linked)
             redial(link);

@@ -34,7 +34,7 @@ bool routing_note_gone(struct routing *routing, const char *address)
 }
 
 /* A name in the user's list may lead to members that came since the route. */
-struct address routing_detour(const struct routing *routing, uint32_t turn)
+struct address routing_detour(const struct routing *routing, uint32_t turn, uint32_t part)
 {
     const Pb__Charter *route = routing->route;
     size_t at = turn % (route->n_members + routing->config->address_count);
@@ -42,7 +42,7 @@ struct address routing_detour(const struct routing *routing, uint32_t turn)
         return routing->config->addresses[at - route->n_members];
     struct address address;
     struct error ignored; /* charter_read() has checked it */
-    address_parse(&address, route->members[at]->address, &ignored);
+    address_parse(&address, route->members[(at + part) % route->n_members]->address, &ignored);
     return address;
 }
 

@@ -22,7 +22,7 @@ void routing_free(struct routing *routing);
 bool routing_note_gone(struct routing *routing, const char *address);
 
 /* The address of somebody who may know where the job is. */
-struct address routing_detour(const struct routing *routing, uint32_t turn);
+struct address routing_detour(const struct routing *routing, uint32_t turn, uint32_t part);
 
 static inline const Pb__Placement *routing_placement(const struct routing *routing)
 {

@@ -109,7 +109,10 @@ static void use_snapshot(struct barriers *barriers, struct snapshot *snapshot, b
     bool filed = missed && barriers->env->route && snapshot->barrier.persist &&
                  catalog_has(barriers->files->catalog,
                              snapshots_part(barriers->generation, snapshot->barrier));
-    const char *failure = missed ? "the barrier came after its step" : NULL;
+    const char *failure = !missed ? NULL
+                          : barriers->env->is_ward
+                              ? "a shard was lost before it had written its part"
+                              : "the barrier came after its step";
     if (!failure && snapshot->barrier.persist && !barriers->env->config->disk)
         failure = "this shard has --checkpoint-dir none";
     fetches_answer(barriers->fetches, missed ? NULL : snapshot, failure ? failure : "");

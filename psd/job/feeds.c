@@ -232,6 +232,8 @@ void feeds_tick(struct feeds *feeds, uint64_t awake_ms)
             at->waited_ms += awake_ms;
             if (at->channel && channel_count_silence(at->channel, awake_ms, false) >= limit_ms)
                 channel_lose(at->channel, LOSS_BROKEN, "it does not answer");
+            else if (at->channel && at->fed)
+                channel_send(at->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
         }
     }
     feeds_poll(feeds);

@@ -412,6 +412,14 @@ void job_take_post(struct job *job, Pb__Charter *route, uint32_t part,
     job_follow(job, route);
 }
 
+void job_take_own_post(struct job *job)
+{
+    struct job_env *env = &job->parts.env;
+    env->index = env->config->index;
+    env->count = env->config->count;
+    env->lane_count = env->config->lane_count;
+}
+
 bool job_leave_post(struct job *job, const Pb__Charter *route, const char *reason)
 {
     struct job_parts *parts = &job->parts;
@@ -469,6 +477,7 @@ bool job_can_move(const struct job *job)
     bool filed = catalog_serving(parts->files.catalog, kept) && parts->env.route->copies > 1;
     return queue && parts->generation.phase == PB__PHASE__READY && !queue->over &&
            !queue->stopped && !parts->ending.closing.begun && !parts->partings.waiting &&
+           !roster_awaits_return(&parts->roster) &&
            (queue->spec->n_variables > 0 || parts->sessions.seats == 0) &&
            (queue->rostered > 0 || !kept.count || filed);
 }

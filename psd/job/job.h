@@ -23,8 +23,8 @@ struct job_hooks {
     void (*introduce)(void *owner, Pb__Welcome *welcome, Pb__Member *room);
 };
 
-/* Copies `env` and its name. A ward shares the files of its `home`, which outlives it. NULL when out
- * of memory. */
+/* Copies `env` and its name. A ward shares the files of its `home`, which outlives it. NULL when
+ * out of memory. */
 struct job *job_create(const struct job_env *env, struct job *home, const struct job_hooks *hooks,
                        void *owner);
 
@@ -54,16 +54,21 @@ bool job_link(struct job *job, struct channel *channel, const Pb__Link *link);
 
 /* ---- In a set. Whatever its members may have to act on wakes the shard's host. */
 
-/* Takes the charter with only this job, and makes this the part that it names for `self`. Unless the
- * job serves that part already, it has no generation; or has that of the heritage, which it takes. */
-void job_take_post(struct job *job, Pb__Charter *route, uint32_t part, const struct heritage *heritage);
+/* Takes the charter with only this job, and makes this the part that it names for `self`. Unless
+ * the job serves that part already, it has no generation; or has that of the heritage, which it
+ * takes. */
+void job_take_post(struct job *job, Pb__Charter *route, uint32_t part,
+                   const struct heritage *heritage);
 
 /* Takes a later charter that leaves it its post. */
 void job_follow(struct job *job, Pb__Charter *route);
 
-/* Frees its values, and ends its connections for `reason`, after telling them of `route` unless that
- * is NULL. False, and nothing happens, while the disk has its tensors. */
+/* Frees its values, and ends its connections for `reason`, after telling them of `route` unless
+ * that is NULL. False, and nothing happens, while the disk has its tensors. */
 bool job_leave_post(struct job *job, const Pb__Charter *route, const char *reason);
+
+/* After that, on a shard whose set is gone: the part that its --shard names. */
+void job_take_own_post(struct job *job);
 
 /* A ward looks at the workers of its home. */
 void job_watch_home(struct job *job);

@@ -56,7 +56,8 @@ static void send_state(struct job_parts *job, struct session *session)
     state.point = &point;
     state.stamp = generation->stamp;
     state.workers = job->roster.trainers;
-    state.busy = is_busy(job) || job->ending.closing.begun || generation->awaits_workers || job->move.halting;
+    state.busy = is_busy(job) || job->ending.closing.begun || generation->awaits_workers ||
+                 job->move.halting;
     state.unstored = generation->phase == PB__PHASE__ENDED && ending_is_held_up(&job->ending);
     state.young = generation->count == 0 && clock->now_ms - clock->born_ms < YOUTH_MS;
     state.lost_workers = job->roster.last_id && !job->roster.left_in_order;
@@ -145,7 +146,8 @@ void recovery_inherit(struct job_parts *job, const struct heritage *heritage,
     const Pb__Placement *placement = job->env.route->jobs[0];
     bool same = home->generation.stamp == heritage->stamp;
     sessions_note_change(&job->sessions);
-    generation_inherit(&job->generation, heritage, same ? home->generation.restored : (struct point){0});
+    generation_inherit(&job->generation, heritage,
+                       same ? home->generation.restored : (struct point){0});
     if (home->ending.stop_requested)
         ending_request_stop(&job->ending, home->ending.stops_alone);
     if (heritage->stamp == placement->stamp)
@@ -213,7 +215,8 @@ void recovery_end(struct job_parts *job, struct point point)
     struct point start = generation->start;
     bool outdated = generation->phase == PB__PHASE__LOADING || point.generation != start.generation;
     if (generation->phase == PB__PHASE__EMPTY || generation->phase == PB__PHASE__ENDED ||
-        (outdated && is_busy(job)) || point.job != start.job || point.generation < start.generation)
+        (generation->awaits_workers && !outdated) || (outdated && is_busy(job)) ||
+        point.job != start.job || point.generation < start.generation)
         return;
     generation_end(&job->generation, point, !outdated);
     if (outdated) {
@@ -239,7 +242,8 @@ static bool can_reset(const struct job_parts *job, const struct session *session
     const struct generation *generation = &job->generation;
     struct error difference;
     if (session->seen_changes != job->sessions.changes || is_busy(job) ||
-        job->ending.closing.begun || job->move.halting || (custody_holds(&job->custody) && !reset->discard))
+        job->ending.closing.begun || job->move.halting ||
+        (custody_holds(&job->custody) && !reset->discard))
         return false;
     if (job->roster.trainers > 0 && (reset->discard || reset->point->job != generation->start.job))
         return false;
@@ -259,10 +263,13 @@ static bool has_memory(struct job_parts *job, struct session *session, const Pb_
     struct error refusal;
     double bytes = 0;
     uint64_t row_bytes = generation_count_rows(&job->generation).memory_bytes;
-    enum admission admission = generation_measure(job->env.config, spec, generation_part(&job->generation, (struct point){0}), &bytes, &refusal) < 0
-                                   ? ADMITTED_NEVER
-                                   : budget_admit(job->env.budget, &job->generation.memory_bytes,
-                                                  row_bytes, bytes, &refusal);
+    enum admission admission =
+        generation_measure(job->env.config, spec,
+                           generation_part(&job->generation, (struct point){0}), &bytes,
+                           &refusal) < 0
+            ? ADMITTED_NEVER
+            : budget_admit(job->env.budget, &job->generation.memory_bytes, row_bytes, bytes,
+                           &refusal);
     if (admission == ADMITTED) {
         *needed_bytes = (uint64_t)bytes;
         return true;

@@ -61,9 +61,9 @@ static bool on_each(struct replica *replica, struct call call)
 static void create_mirror(struct call *call)
 {
     const struct heritage *heritage = &call->replica->heritage;
-    *call->mirror =
-        mirror_create(heritage->live, heritage->shelves ? heritage->shelves->each[call->lane] : NULL,
-                      call->lane, call->replica->lane_count);
+    *call->mirror = mirror_create(heritage->live,
+                                  heritage->shelves ? heritage->shelves->each[call->lane] : NULL,
+                                  call->lane, call->replica->lane_count);
     call->flag = *call->mirror != NULL;
 }
 
@@ -127,6 +127,8 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
 {
     struct inlet *inlet = owner;
     struct heritage *heritage = &inlet->replica->heritage;
+    if (frame->type == MESSAGE_HEARTBEAT)
+        return 0;
     if (frame->type != MESSAGE_COPY_QUEUE)
         return frame_unexpected(frame, error);
     Pb__Queue *queue = pb__queue__unpack(NULL, frame->payload_size, frame->payload);
@@ -180,9 +182,9 @@ void replica_accept(struct replica *replica, struct channel *channel, const Pb__
     budget_count_connections(replica->env->budget, 1);
     struct inlet *inlet = feed->of_queue ? malloc(sizeof *inlet) : NULL;
     if (!inlet) {
-        end_handover(channel, !feed->of_queue &&
-                                  on_lane(replica, feed->lane,
-                                          (struct call){add_feed, .channel = channel, .given = feed}));
+        end_handover(channel, !feed->of_queue && on_lane(replica, feed->lane,
+                                                         (struct call){add_feed, .channel = channel,
+                                                                       .given = feed}));
         return;
     }
     *inlet = (struct inlet){replica, .channel = channel};
@@ -193,14 +195,21 @@ void replica_accept(struct replica *replica, struct channel *channel, const Pb__
 
 void replica_link(struct replica *replica, struct channel *channel, const Pb__Link *link)
 {
-    end_handover(channel, link->lane < replica->lane_count &&
-                              on_lane(replica, link->lane, (struct call){add_reader, .channel = channel}));
+    end_handover(channel,
+                 link->lane < replica->lane_count &&
+                     on_lane(replica, link->lane, (struct call){add_reader, .channel = channel}));
 }
 
 void replica_tick(struct replica *replica, uint64_t awake_ms)
 {
-    for (struct inlet *inlet = LIST_FIRST(&replica->inlets); inlet; inlet = LIST_NEXT(inlet, link))
-        channel_send(inlet->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+    uint64_t limit_ms = data_timeout_ms(replica->env->config->timeout_ms);
+    for (struct inlet *inlet = LIST_FIRST(&replica->inlets), *next; inlet; inlet = next) {
+        next = LIST_NEXT(inlet, link);
+        if (channel_count_silence(inlet->channel, awake_ms, false) >= limit_ms)
+            channel_close(see_off(inlet));
+        else
+            channel_send(inlet->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
+    }
     on_each(replica, (struct call){tick, .number = awake_ms});
 }
 
@@ -222,7 +231,8 @@ static int fill(struct replica *replica, const struct frame *frame, uint32_t cou
         return -1;
     budget_hold(env->budget, &replica->memory_bytes, (uint64_t)bytes);
     struct shelf_config config = {spec, &env->budget->rows, env->config->cold};
-    if ((spec->n_tables > 0 && !(heritage->shelves = shelves_create(&config, replica->lane_count))) ||
+    if ((spec->n_tables > 0 &&
+         !(heritage->shelves = shelves_create(&config, replica->lane_count))) ||
         !on_each(replica, (struct call){.run = create_mirror}))
         return error_set(error, "psd is out of memory");
     return 0;
@@ -247,10 +257,10 @@ struct replica *replica_create(const struct job_env *env, const struct frame *fr
         .heritage = {.stamp = feed->stamp, .start = point_from(feed->start)},
     };
     /* Whoever is to own a part begins its generation. Any other takes it over. */
-    replica->heritage.takes_over =
-        !early || placement->next[feed->part]->owner != *env->self;
+    replica->heritage.takes_over = !early || placement->next[feed->part]->owner != *env->self;
     snprintf(replica->job, sizeof replica->job, "%s", placement->job);
-    if (fill(replica, frame, (uint32_t)(early ? placement->n_next : placement->n_parts), error) == 0)
+    if (fill(replica, frame, (uint32_t)(early ? placement->n_next : placement->n_parts), error) ==
+        0)
         return replica;
     replica_destroy(replica);
     return NULL;

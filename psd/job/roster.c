@@ -106,6 +106,18 @@ static bool has_no_step(const struct roster *roster)
     return roster->queue->next_step == roster->generation->start.step;
 }
 
+/* They all rested a moment ago, so only one that has just left can be missing. */
+static uint64_t patience_ms(const struct roster *roster)
+{
+    return roster->queue->spec->deterministic ? roster->env->config->timeout_ms : RETURN_MS;
+}
+
+bool roster_awaits_return(const struct roster *roster)
+{
+    return roster->returning && has_no_step(roster) &&
+           roster->env->clock->now_ms - roster->generation->began_ms < 2 * patience_ms(roster);
+}
+
 void roster_enlist(struct roster *roster, struct worker *worker, const Pb__Enlist *enlist)
 {
     uint64_t now_ms = roster->env->clock->now_ms;
@@ -117,28 +129,29 @@ void roster_enlist(struct roster *roster, struct worker *worker, const Pb__Enlis
         .quorum = enlist->quorum,
         .quorum_until_ms = enlist->patience_ms ? now_ms + enlist->patience_ms : 0,
     };
-    if (roster->returning && has_no_step(roster)) {
-        /* They all rested a moment ago, so only one that has just left can be missing. */
-        uint64_t patience_ms =
-            roster->queue->spec->deterministic ? roster->env->config->timeout_ms : RETURN_MS;
+    uint32_t aggregate = roster->queue->spec->aggregate; /* a backup worker may be far behind */
+    if (roster->returning && has_no_step(roster))
         queue_expect(roster->queue,
-                     (struct expected){roster->returning, roster->kept_ids, now_ms + patience_ms});
-    }
+                     (struct expected){
+                         aggregate && aggregate < roster->returning ? aggregate : roster->returning,
+                         roster->kept_ids, now_ms + patience_ms(roster)});
     queue_add(roster->queue, &worker->member, now_ms);
 }
 
 void roster_expect(struct roster *roster, const Pb__Placement *placement)
 {
     roster->last_id = roster->kept_ids = placement->last_worker;
-    roster->returning = placement->workers;
-    roster->left_in_order = placement->workers == 0;
+    roster->returning = (uint32_t)placement->n_workers;
+    roster->left_in_order = placement->n_workers == 0;
     roster->left_ms = roster->env->clock->now_ms;
 }
 
 uint32_t roster_choose_id(const struct roster *roster, uint32_t wish)
 {
-    bool granted = wish && wish <= roster->kept_ids && roster->queue && has_no_step(roster) &&
-                   !roster_find(roster, wish);
+    bool granted = false;
+    for (size_t i = 0; roster->returning && i < roster->env->route->jobs[0]->n_workers; i++)
+        granted |= roster->env->route->jobs[0]->workers[i] == wish;
+    granted = granted && wish && roster->queue && has_no_step(roster) && !roster_find(roster, wish);
     return granted ? wish : roster->last_id + 1;
 }
 

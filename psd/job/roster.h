@@ -19,7 +19,11 @@ struct worker {
     struct member member;
     uint64_t received; /* as in Attach */
     struct answer {
-        enum { ANSWER_NONE, ANSWER_TOKEN, ANSWER_LAST } kind;
+        enum {
+            ANSWER_NONE,
+            ANSWER_TOKEN,
+            ANSWER_LAST
+        } kind;
         Pb__Token token;
         uint64_t changes; /* of the queue, when it gave that */
     } answer;             /* which waits for the queue's copy. workers.c writes this */
@@ -44,7 +48,7 @@ struct roster {
     bool left_in_order; /* the last trainer to go said so */
     uint64_t left_ms;
 
-    uint32_t kept_ids; /* after a move, so many may be asked for again, */
+    uint32_t kept_ids;  /* after a move, so many may be asked for again, */
     uint32_t returning; /* and so many workers are expected */
     Pb__Roster *aside;  /* in a take-over, the newest that a worker has brought */
 };
@@ -58,6 +62,7 @@ void roster_clear(struct roster *roster);
 
 /* The generation is the first of this placement, whose workers were in the one before. */
 void roster_expect(struct roster *roster, const Pb__Placement *placement);
+bool roster_awaits_return(const struct roster *roster);
 
 /* On shard 0, for a worker that asks for `wish`, or 0. */
 uint32_t roster_choose_id(const struct roster *roster, uint32_t wish);

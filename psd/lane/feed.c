@@ -39,7 +39,8 @@ struct feed {
 };
 
 #define EACH_FEED(feed, feeder)                                                                    \
-    for (struct feed * (feed) = LIST_FIRST(&(feeder)->feeds); (feed); (feed) = LIST_NEXT(feed, link))
+    for (struct feed * (feed) = LIST_FIRST(&(feeder)->feeds); (feed);                              \
+         (feed) = LIST_NEXT(feed, link))
 
 /* ---- Pending chunks */
 
@@ -153,8 +154,10 @@ static void send_chunks(struct feed *feed, struct copy_frame *frame, struct bits
     while (set->count > 0 && feed->gather.count + MAX_COPIED_ARRAYS <= MAX_FRAME_CHUNKS &&
            frame->work.n_pushes < MAX_FRAME_CHUNKS) {
         uint32_t index = bitset_lowest(set);
-        size_t size = holding_bytes(&holdings->at[index]) * (frame->copy.whole ? MAX_COPIED_ARRAYS : 1);
-        if (frame->work.n_pushes > 0 && feed->gather.size + size > holdings->live->layout.frame_bytes)
+        size_t size =
+            holding_bytes(&holdings->at[index]) * (frame->copy.whole ? MAX_COPIED_ARRAYS : 1);
+        if (frame->work.n_pushes > 0 &&
+            feed->gather.size + size > holdings->live->layout.frame_bytes)
             break;
         bitset_pop(set);
         if (set == &feed->later)
@@ -195,9 +198,14 @@ static void send_next(void *owner)
     if (news)
         send_news(feed, &frame, news);
     else if (feed->steps.count + feed->wholes.count + feed->later.count > 0)
-        send_chunks(feed, &frame, feed->steps.count ? &feed->steps : feed->wholes.count ? &feed->wholes : &feed->later);
-    else if (feed->rows.cut && feed_rows_send_cut(&feed->rows, feed->channel, &feed->gather, &error) < 0)
-        channel_break(feed->channel, "there was no memory for the rows that changed while they were copied; raise --max-memory");
+        send_chunks(feed, &frame,
+                    feed->steps.count    ? &feed->steps
+                    : feed->wholes.count ? &feed->wholes
+                                         : &feed->later);
+    else if (feed->rows.cut &&
+             feed_rows_send_cut(&feed->rows, feed->channel, &feed->gather, &error) < 0)
+        channel_break(feed->channel, "there was no memory for the rows that changed while they "
+                                     "were copied; raise --max-memory");
 }
 
 /* ---- In */
@@ -208,7 +216,8 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
     const Pb__Kept *kept = frame->header;
     if (frame->type == MESSAGE_HEARTBEAT)
         return 0;
-    if (frame->type != MESSAGE_KEPT || kept->count > byte_queue_size(&feed->flights) / sizeof(uint32_t))
+    if (frame->type != MESSAGE_KEPT ||
+        kept->count > byte_queue_size(&feed->flights) / sizeof(uint32_t))
         return frame_unexpected(frame, error);
     for (uint32_t i = 0, index = 0; i < kept->count; i++) {
         memcpy(&index, feed->flights.bytes + feed->flights.start, sizeof index);
@@ -229,7 +238,8 @@ static bool begin_rows(struct feed *feed, bool synced)
     const struct feeder *feeder = feed->feeder;
     bool stepped = feed->rows.some && !feeder->holdings->spec->async;
     return feed_rows_begin(&feed->rows, synced ? NULL : feeder->shelf,
-                           stepped ? feeder->version_of(feeder->owner, feeder->holdings->anchor) : 0);
+                           stepped ? feeder->version_of(feeder->owner, feeder->holdings->anchor)
+                                   : 0);
 }
 
 void feed_connect(struct feed *feed, struct channel *channel)
@@ -273,7 +283,8 @@ static bool make_steps(struct feeder *feeder)
     feeder->sums_bytes = elements * sizeof(float);
     float *next = feeder->sums = feeder->sums ? feeder->sums : pages_alloc(feeder->sums_bytes);
     feeder->steps = next ? calloc(holdings->count + 1, sizeof *feeder->steps) : NULL;
-    for (uint32_t i = 0; feeder->steps && i < holdings->count; next += room_for_sum(&holdings->at[i++]))
+    for (uint32_t i = 0; feeder->steps && i < holdings->count;
+         next += room_for_sum(&holdings->at[i++]))
         feeder->steps[i].sum = next;
     return feeder->steps != NULL;
 }
@@ -330,7 +341,9 @@ bool feeder_add(struct feeder *feeder, const struct feed_plan *plan, struct feed
     bool made = feed && (feed->chunks = calloc(count + 1, sizeof *feed->chunks)) &&
                 bitset_init(&feed->steps, count) && bitset_init(&feed->wholes, count) &&
                 bitset_init(&feed->later, count);
-    bool shares = made && match_chunks(feed, numbers, layout_lane(plan->layout, plan->part, plan->lane, plan->lane_count, numbers)) > 0;
+    bool shares = made && match_chunks(feed, numbers,
+                                       layout_lane(plan->layout, plan->part, plan->lane,
+                                                   plan->lane_count, numbers)) > 0;
     free(numbers);
     made = made && (!shares || plan->role == FEED_BUILD || begin_rows(feed, plan->synced));
     *result = made && shares ? feed : NULL;
@@ -369,6 +382,8 @@ void feeder_tick(struct feeder *feeder, uint64_t awake_ms, uint64_t limit_ms)
     EACH_FEED(feed, feeder) {
         if (feed->channel && channel_count_silence(feed->channel, awake_ms, false) >= limit_ms)
             channel_lose(feed->channel, LOSS_BROKEN, "it does not answer");
+        else if (feed->channel && channel_is_drained(feed->channel))
+            channel_send(feed->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
     }
 }
 
@@ -417,8 +432,10 @@ struct closing feeder_keep_sum(struct feeder *feeder, uint32_t index, const stru
     step->tuning = *closing->tuning;
     feeder->holdings->kernels->add(step->sum, closing->earlier, last,
                                    feeder->holdings->at[index].chunk->count);
-    return (struct closing){.last = {step->sum, .weight = 1}, .count = closing->count,
-                            .total_weight = closing->total_weight, .tuning = &step->tuning};
+    return (struct closing){.last = {step->sum, .weight = 1},
+                            .count = closing->count,
+                            .total_weight = closing->total_weight,
+                            .tuning = &step->tuning};
 }
 
 void feeder_note_step(struct feeder *feeder, uint32_t index, bool empty)

@@ -19,8 +19,7 @@ bool feed_rows_begin(struct feed_rows *rows, struct shelf *shelf, uint64_t step)
 
 static bool takes(const struct feed_rows *rows, unsigned bucket_bits, uint64_t hash)
 {
-    uint32_t section = hash_section(hash, bucket_bits);
-    return rows->sections[section / 8] >> section % 8 & 1;
+    return sections_have(rows->sections, hash_section(hash, bucket_bits));
 }
 
 /* The hashes may lie where a worker can write, so each is read once. */

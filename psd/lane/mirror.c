@@ -34,9 +34,8 @@ struct mirror {
     bool level, failed;
 };
 
-#define EACH_INLET(at, mirror)                                                                  \
-    for (struct inlet * (at) = LIST_FIRST(&(mirror)->inlets); (at);                          \
-         (at) = LIST_NEXT(at, link))
+#define EACH_INLET(at, mirror)                                                                     \
+    for (struct inlet * (at) = LIST_FIRST(&(mirror)->inlets); (at); (at) = LIST_NEXT(at, link))
 
 /* ---- Chunks */
 
@@ -62,12 +61,15 @@ static int check_copy(struct inlet *inlet, const struct frame *frame, struct err
             holding_gather(holdings, index, &inlet->gather);
         else if (!mirror->has[index] || !rule_of(chunk) || i >= work->n_tuned ||
                  work->tuned[i] >= work->n_tunings / TUNING_NUMBERS ||
-                 (copy->weights[i] > 0 && optimizer_arrays(chunk->updater.kind, work_tuning(work, i)) > chunk->updater.arrays))
+                 (copy->weights[i] > 0 &&
+                  optimizer_arrays(chunk->updater.kind, work_tuning(work, i)) >
+                      chunk->updater.arrays))
             return error_set(error, "it sent a step that this chunk cannot make");
         else if (copy->weights[i] > 0)
             size += holding_bytes(&holdings->at[index]);
     }
-    if (size > holdings->live->layout.frame_bytes + LAYOUT_ALIGNMENT * sizeof(float) || size + inlet->gather.size != frame->payload_size)
+    if (size > holdings->live->layout.frame_bytes + LAYOUT_ALIGNMENT * sizeof(float) ||
+        size + inlet->gather.size != frame->payload_size)
         return error_set(error, "it sent %zu bytes for chunks of %zu", frame->payload_size,
                          size + inlet->gather.size);
     return 0;
@@ -88,8 +90,10 @@ static void take_copy(struct inlet *inlet, const Pb__Copy *copy)
             mirror->missing -= !mirror->has[index];
             mirror->has[index] = true;
         } else if (copy->weights[i] > 0) {
-            struct closing closing = {.last = {sum, .weight = 1}, .count = 2,
-                                      .total_weight = copy->weights[i], .tuning = work_tuning(work, i)};
+            struct closing closing = {.last = {sum, .weight = 1},
+                                      .count = 2,
+                                      .total_weight = copy->weights[i],
+                                      .tuning = work_tuning(work, i)};
             rule_of(holding->chunk)->close(&mirror->holdings, index, &closing);
             sum += holding->chunk->count;
         }
@@ -110,7 +114,8 @@ static int advance(struct inlet *inlet, struct error *error)
         result = mirror_rows_apply(&mirror->rows, error);
     if (result > 0)
         channel_wake(inlet->channel);
-    if (result == 0 && !mirror->level && mirror->missing == 0 && mirror_rows_have_shelves(&mirror->rows)) {
+    if (result == 0 && !mirror->level && mirror->missing == 0 &&
+        mirror_rows_have_shelves(&mirror->rows)) {
         mirror->level = true;
         EACH_INLET(each, mirror) {
             if (each->channel)
@@ -147,8 +152,11 @@ static void *route(void *owner, const struct frame *frame, struct error *error)
 static int take(struct inlet *inlet, const struct frame *frame, struct error *error)
 {
     struct mirror_rows *rows = &inlet->mirror->rows;
+    if (frame->type == MESSAGE_HEARTBEAT)
+        return 0;
     if (frame->type == MESSAGE_COPY_ROWS) {
-        inlet->unanswered += ((const Pb__CopyRows *)frame->header)->kind == PB__COPY_ROWS__KIND__VALUES;
+        inlet->unanswered +=
+            ((const Pb__CopyRows *)frame->header)->kind == PB__COPY_ROWS__KIND__VALUES;
         return mirror_rows_receive(rows, &inlet->rows, frame, error);
     }
     if (frame->type != MESSAGE_COPY)
@@ -219,14 +227,16 @@ bool mirror_link(struct mirror *mirror, struct channel *channel)
     return readers_add(&mirror->readers, channel);
 }
 
-/* A lost feed is its owner's to notice. This only shows that the thread is alive. */
+/* A lost feed is its owner's to report, who notices when this side falls silent. */
 void mirror_tick(struct mirror *mirror, uint64_t awake_ms, uint64_t limit_ms)
 {
     const struct row_source *first = LIST_FIRST(&mirror->rows.sources);
     if (mirror->level && first && !LIST_NEXT(first, link))
         shelf_tidy(mirror->rows.shelf);
     EACH_INLET(inlet, mirror) {
-        if (inlet->channel && channel_is_drained(inlet->channel))
+        if (inlet->channel && channel_count_silence(inlet->channel, awake_ms, false) >= limit_ms)
+            channel_lose(inlet->channel, LOSS_BROKEN, "it is silent");
+        else if (inlet->channel && channel_is_drained(inlet->channel))
             channel_send(inlet->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
     }
     readers_tick(&mirror->readers, awake_ms, limit_ms);

@@ -22,7 +22,9 @@ void mirror_rows_add(struct mirror_rows *rows, struct row_source *source, const 
         any |= feed->sections.data[i];
         rows->sections[i] |= feed->sections.data[i];
     }
-    *source = (struct row_source){.has_shelf = feed->synced, .reached = point_from(feed->start).step};
+    *source =
+        (struct row_source){.has_shelf = feed->synced, .reached = point_from(feed->start).step};
+    memcpy(source->sections, feed->sections.data, sizeof source->sections);
     STAILQ_INIT(&source->waiting);
     STAILQ_INIT(&source->open);
     if (any)
@@ -66,7 +68,8 @@ static int check(const struct mirror_rows *rows, const struct row_source *source
 {
     const Pb__CopyRows *news = frame->header;
     const Pb__Job *spec = rows->holdings->spec;
-    if (!source->link.le_prev || news->table >= spec->n_tables || news->kind > PB__COPY_ROWS__KIND__NO_MORE)
+    if (!source->link.le_prev || news->table >= spec->n_tables ||
+        news->kind > PB__COPY_ROWS__KIND__NO_MORE)
         return frame_unexpected(frame, error);
     bool records = news->kind == PB__COPY_ROWS__KIND__RECORDS;
     size_t width = news->kind == PB__COPY_ROWS__KIND__LOOKUP ? 0 : spec->tables[news->table]->width;
@@ -81,14 +84,17 @@ static int check(const struct mirror_rows *rows, const struct row_source *source
                : frame_unexpected(frame, error);
 }
 
-int mirror_rows_receive(struct mirror_rows *rows, struct row_source *source, const struct frame *frame,
-                        struct error *error)
+int mirror_rows_receive(struct mirror_rows *rows, struct row_source *source,
+                        const struct frame *frame, struct error *error)
 {
     const Pb__CopyRows *news = frame->header;
     if (check(rows, source, frame, error) < 0)
         return -1;
     if (news->kind == PB__COPY_ROWS__KIND__RECORDS)
-        return shelf_load(rows->shelf, &(struct row_block){news->table, news->count, news->floats, news->updates, frame->payload}, error);
+        return shelf_load(rows->shelf,
+                          &(struct row_block){news->table, news->count, news->floats, news->updates,
+                                              frame->payload},
+                          error);
     if (news->kind == PB__COPY_ROWS__KIND__NO_MORE) {
         source->has_shelf = true;
         source->reached = max_u64(source->reached, news->now);
@@ -147,7 +153,8 @@ static struct row_source *find_due(const struct mirror_rows *rows)
         if (first && (!due || first->row_step < STAILQ_FIRST(&due->waiting)->row_step))
             due = at;
     }
-    bool early = due && !rows->holdings->spec->async && STAILQ_FIRST(&due->waiting)->row_step > reached + 1;
+    bool early =
+        due && !rows->holdings->spec->async && STAILQ_FIRST(&due->waiting)->row_step > reached + 1;
     return early ? NULL : due;
 }
 
@@ -158,16 +165,20 @@ static struct row_term term_of(const struct row_item *item)
 }
 
 /* The terms of each table lie together, and its first has the step's settings. */
-static bool apply_step(struct mirror_rows *rows, const struct row_item *head)
+static bool apply_step(struct mirror_rows *rows, const struct row_source *source)
 {
+    const struct row_item *head = STAILQ_FIRST(&source->waiting);
     struct row_term *terms = calloc(head->terms + 1, sizeof *terms);
     const struct row_item *item = STAILQ_NEXT(head, link);
     for (uint32_t left = head->terms, count = 0; terms && left > 0; count = 0) {
         const struct row_item *first = item;
-        for (; left > 0 && item->header.table == first->header.table; left--, item = STAILQ_NEXT(item, link))
+        for (; left > 0 && item->header.table == first->header.table;
+             left--, item = STAILQ_NEXT(item, link))
             terms[count++] = term_of(item);
         shelf_replay(rows->shelf,
-                     &(struct row_update){first->header.table, first->header.now, &first->tuning, terms, count, first->header.total_weight},
+                     &(struct row_update){first->header.table, first->header.now, &first->tuning,
+                                          terms, count, first->header.total_weight,
+                                          source->sections},
                      first->header.updates);
     }
     bool applied = terms != NULL;
@@ -178,10 +189,12 @@ static bool apply_step(struct mirror_rows *rows, const struct row_item *head)
 static bool apply_lookup(struct mirror_rows *rows, const struct row_item *item)
 {
     const Pb__CopyRows *news = &item->header;
-    float *unused = calloc(news->count + 1, rows->holdings->spec->tables[news->table]->width * sizeof *unused);
+    float *unused =
+        calloc(news->count + 1, rows->holdings->spec->tables[news->table]->width * sizeof *unused);
     bool applied = unused != NULL;
     if (applied)
-        shelf_read(rows->shelf, &(struct row_lookup){news->table, news->now, item->payload, news->count, true, .rows = unused});
+        shelf_read(rows->shelf, &(struct row_lookup){news->table, news->now, item->payload,
+                                                     news->count, true, .rows = unused});
     free(unused);
     return applied;
 }
@@ -194,14 +207,16 @@ int mirror_rows_apply(struct mirror_rows *rows, struct error *error)
     const struct row_item *item = STAILQ_FIRST(&source->waiting);
     bool applied = true;
     if (item->row_step)
-        applied = apply_step(rows, item);
+        applied = apply_step(rows, source);
     else if (item->header.kind == PB__COPY_ROWS__KIND__LOOKUP)
         applied = apply_lookup(rows, item);
     else
-        shelf_set(rows->shelf, item->header.table, item->payload, term_of(item).gradients, item->header.count);
+        shelf_set(rows->shelf, item->header.table, item->payload, term_of(item).gradients,
+                  item->header.count);
     for (uint32_t left = 1 + item->terms; left > 0; left--)
         drop_first(rows, &source->waiting);
     if (applied && !shelf_has_refused(rows->shelf))
         return 1;
-    return error_set(error, "the copy of the tables' rows does not fit; raise --max-memory, add shards, or give psd a --table-dir with room");
+    return error_set(error, "the copy of the tables' rows does not fit; raise --max-memory, add "
+                            "shards, or give psd a --table-dir with room");
 }

@@ -14,6 +14,7 @@ STAILQ_HEAD(row_items, row_item);
 /* The rows of one feed. */
 struct row_source {
     LIST_ENTRY(row_source) link;
+    uint8_t sections[TABLE_SECTIONS / 8];
     bool has_shelf;
     uint64_t reached;         /* all earlier steps have come */
     struct row_items waiting; /* whole steps, each after an item that names it; values; lookups */
@@ -34,8 +35,8 @@ struct mirror_rows {
 void mirror_rows_add(struct mirror_rows *rows, struct row_source *source, const Pb__Feed *feed);
 void mirror_rows_clear(struct mirror_rows *rows);
 
-int mirror_rows_receive(struct mirror_rows *rows, struct row_source *source, const struct frame *frame,
-                        struct error *error);
+int mirror_rows_receive(struct mirror_rows *rows, struct row_source *source,
+                        const struct frame *frame, struct error *error);
 int mirror_rows_end_step(struct mirror_rows *rows, struct row_source *source, uint64_t step,
                          struct error *error);
 

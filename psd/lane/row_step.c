@@ -87,7 +87,8 @@ static int in_order(const void *left, const void *right)
     return a->order < b->order ? -1 : 1;
 }
 
-static void tell_replicas(struct feeder *feeder, const struct row_update *update, struct shelf_time time)
+static void tell_replicas(struct feeder *feeder, const struct row_update *update,
+                          struct shelf_time time)
 {
     Pb__CopyRows news = PB__COPY_ROWS__INIT;
     news.table = update->table;
@@ -108,7 +109,8 @@ void row_step_close(struct row_step *step, uint64_t number, float total_weight)
         const struct staged_rows *oldest = step->counted[first];
         for (; end < step->count && step->counted[end]->table == oldest->table; end++)
             step->terms[end] = step->counted[end]->term;
-        struct row_update update = {oldest->table, number, &oldest->tuning, step->terms + first, end - first, total_weight};
+        struct row_update update = {oldest->table,       number,      &oldest->tuning,
+                                    step->terms + first, end - first, .total_weight = total_weight};
         tell_replicas(step->feeder, &update, shelf_update(step->shelf, &update));
     }
     empty(step);

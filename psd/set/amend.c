@@ -93,7 +93,8 @@ static void arrange(const Pb__Charter *charter, struct arrangement *even)
         size_t best = (i + 1) % even->count;
         for (size_t step = 2; step < even->count; step++) {
             size_t at = (i + step) % even->count;
-            unsigned far = distance(owners[i], owners[at]), known = distance(owners[i], owners[best]);
+            unsigned far = distance(owners[i], owners[at]),
+                     known = distance(owners[i], owners[best]);
             best = far > known || (far == known && loads[at] < loads[best]) ? at : best;
         }
         part->copy = owners[best]->id;
@@ -197,9 +198,9 @@ void draft_begin_move(struct draft *draft, Pb__Placement *placement)
     arrange(draft->charter, &even);
     placement->next_id = draft->charter->epoch;
     for (size_t i = 0; i < even.count; i++)
-        placement->next =
-            (Pb__Holders **)insert(draft, (void *)placement->next, &placement->n_next,
-                                   placement->n_next, message_clone(&even.parts[i].base), message_free);
+        placement->next = (Pb__Holders **)insert(draft, (void *)placement->next, &placement->n_next,
+                                                 placement->n_next,
+                                                 message_clone(&even.parts[i].base), message_free);
 }
 
 void draft_commit_move(struct draft *draft, Pb__Placement *placement, const Pb__Placement *start)
@@ -266,9 +267,9 @@ void draft_admit(struct draft *draft, const Pb__Member *member)
     note_new_members(draft);
 }
 
-void draft_drain(struct draft *draft, uint64_t id)
+void draft_drain(struct draft *draft, uint64_t id, bool draining)
 {
-    charter_member(draft->charter, id)->draining = true;
+    charter_member(draft->charter, id)->draining = draining;
     note_new_members(draft);
 }
 

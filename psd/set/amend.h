@@ -13,7 +13,7 @@ struct draft {
 /* ---- Members. Each change calls off all moves. */
 
 void draft_admit(struct draft *draft, const Pb__Member *member);
-void draft_drain(struct draft *draft, uint64_t id);
+void draft_drain(struct draft *draft, uint64_t id, bool draining);
 
 /* Its copies take over. With `expected`, a shard that starts at its address is invited back. */
 void draft_dismiss(struct draft *draft, uint64_t id, bool expected);

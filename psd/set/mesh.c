@@ -57,6 +57,7 @@ static int on_answer(void *owner, const struct frame *frame, struct error *error
     if (!word)
         return -1;
     contact->hasty_dials = 0;
+    contact->strays = ((const Pb__Beat *)frame->header)->set == 0;
     contact->lease_ms =
         min_u64(word->sent_ms, now_ms(contact->mesh)) + min_u64(word->patience_ms, UINT32_MAX);
     contact->mesh->hooks->answered(contact->mesh, contact, frame->header, &word);
@@ -73,6 +74,7 @@ static void on_lost(void *owner, enum loss loss, const char *reason)
     bool replaced = loss == LOSS_REJECTED && contact->open;
     bool dies = contact->kind == CONTACT_MEMBER && !contact->dead &&
                 (exited || replaced || contact->channel->turned_away);
+    contact->strays = contact->channel->turned_away;
     contact->channel = NULL;
     contact->open = false;
     budget_count_connections(contact->mesh->env->budget, -1);

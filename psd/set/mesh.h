@@ -22,6 +22,7 @@ struct contact {
 
     struct channel *channel;
     bool open, answered;
+    bool strays;          /* no shard of any set was there, when it last tried */
     uint32_t hasty_dials; /* since it last answered */
     uint64_t silent_ms;
     uint64_t lease_ms; /* until then it cannot have given this shard up */

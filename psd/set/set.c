@@ -59,7 +59,8 @@ static void match_contacts(struct set *set)
         bool stays = contact->kind == CONTACT_ABSENT
                          ? is_absent(charter, contact->address.text)
                          : contact->kind == CONTACT_CANDIDATE &&
-                               set->env->clock->now_ms - contact->asked_ms <= (uint64_t)set->env->config->timeout_ms + REMINDER_MS;
+                               set->env->clock->now_ms - contact->asked_ms <=
+                                   (uint64_t)set->env->config->timeout_ms + REMINDER_MS;
         if (member)
             contact_enrol(contact);
         else if (!stays)
@@ -82,7 +83,8 @@ static void log_changes(const struct set *set, const Pb__Charter *old, const Pb_
 {
     const struct log *log = set->env->log;
     if (!new->asleep && (!old || old->asleep || old->set != new->set))
-        log_info(log, "this shard is one of a set of %zu, which keeps %u cop%s of each part of a job",
+        log_info(log,
+                 "this shard is one of a set of %zu, which keeps %u cop%s of each part of a job",
                  new->n_members, new->copies, new->copies == 1 ? "y" : "ies");
     if (!old || old->set != new->set)
         return;
@@ -99,7 +101,9 @@ static void log_changes(const struct set *set, const Pb__Charter *old, const Pb_
         const Pb__Member *member = new->members[i], *before = charter_member(old, member->id);
         if (!before || before->draining != member->draining)
             log_info(log, "the shard at %s %s", member->address,
-                     before ? "is draining" : "has joined the set");
+                     !before            ? "has joined the set"
+                     : member->draining ? "is draining"
+                                        : "stays");
     }
 }
 
@@ -133,7 +137,9 @@ static void note_dismissal(struct set *set, Pb__Charter *charter)
     snprintf(set->address, sizeof set->address, "%s", was->address);
     set->drained = set->draining;
     if (!set->drained)
-        log_warning(set->env->log, "the set has gone on without this shard, which drops what it holds and joins again");
+        log_warning(
+            set->env->log,
+            "the set has gone on without this shard, which drops what it holds and joins again");
     set->self = random_next(&set->self) | 1;
     replace_charter(set, NULL);
     if (!set->drained && !set->exiting)
@@ -285,8 +291,9 @@ static const char *hear_joiner(struct set *set, const Pb__Member *joiner, const 
         return "it is out of memory";
     contact->asked_ms = set->env->clock->now_ms;
     if (contact->trouble.text[0])
-        error_format(text, "it cannot reach this shard at %s (%s); name an address that it can in --listen",
-                     address, contact->trouble.text);
+        error_format(
+            text, "it cannot reach this shard at %s (%s); name an address that it can in --listen",
+            address, contact->trouble.text);
     else if (set->trouble.text[0])
         error_format(text, "it waits for %s", set->trouble.text);
     return text->text;
@@ -301,13 +308,15 @@ static int asked(struct mesh *mesh, struct channel *channel, const Pb__Beat *bea
     if (beat->to && beat->to != set->self)
         return error_set(error, "another shard has that address now");
     Pb__Charter *news = word->charter ? charter_read(word->charter, channel->peer, error) : NULL;
-    const char *invited_at = beat->to ? NULL : address_seen_from(word->address, channel->peer, room);
+    const char *invited_at =
+        beat->to ? NULL : address_seen_from(word->address, channel->peer, room);
     if (news && consider(set, news, invited_at) < 0)
         return error_set(error, "it is in another set, or is exiting");
     if (beat->to && beat->to != set->self)
         return error_set(error, "it has left the set");
     struct error trouble = {""};
-    const char *excuse = word->joiner ? hear_joiner(set, word->joiner, channel->peer, &trouble) : "";
+    const char *excuse =
+        word->joiner ? hear_joiner(set, word->joiner, channel->peer, &trouble) : "";
     Pb__Beat reply;
     Pb__Word answer = begin_word(set, &reply, beat->from);
     answer.trouble = (char *)excuse;
@@ -328,7 +337,8 @@ static void answered(struct mesh *mesh, struct contact *contact, const Pb__Beat 
     const Pb__Word *word = *heard;
     const char *peer = contact->channel->peer;
     struct error ignored;
-    if (contact->kind == CONTACT_MEMBER && contact_is_lost(contact) && !council_has_quorum(&set->council))
+    if (contact->kind == CONTACT_MEMBER && contact_is_lost(contact) &&
+        !council_has_quorum(&set->council))
         mesh_forgive(mesh);
     if (!contact->answered || contact_is_lost(contact) || word->motion)
         stir(set);
@@ -399,10 +409,12 @@ static void amend_for_self(const struct set *set, struct draft *draft)
     uint32_t active = charter_count_active(charter);
     if (set->forsaken[0])
         draft_forsake(draft, set->forsaken);
+    if (!set->draining && charter_member(charter, set->self)->draining)
+        draft_drain(draft, set->self, false);
     if (!set->draining)
         return;
     if (!charter_member(charter, set->self)->draining && (active > 1 || set->signalled))
-        draft_drain(draft, set->self);
+        draft_drain(draft, set->self, true);
     active = charter_count_active(charter);
     if (charter_member(charter, set->self)->draining && active > 0 &&
         !charter_employs(charter, set->self) && set->hooks->is_idle(set))
@@ -469,11 +481,38 @@ static void describe_joining(struct set *set)
                      told->trouble.text[0] ? told->trouble.text : "no answer yet");
 }
 
+/* Without --join it has a role of its own, in which it can help to found another. */
+static void give_up_on_ended_set(struct set *set)
+{
+    bool ended = set->joining_ms && set->env->config->sponsor_count == 0;
+    EACH_CONTACT(contact, &set->mesh)
+        ended &= contact->strays;
+    if (!ended)
+        return;
+    log_warning(set->env->log, "the set that this shard was to join is gone");
+    replace_charter(set, NULL);
+}
+
+static bool is_last(const struct set *set)
+{
+    return charter_count_active(set->charter) == !charter_member(set->charter, set->self)->draining;
+}
+
+static void give_up_on_vain_drain(struct set *set)
+{
+    if (!set->charter || !set->draining || set->signalled || !is_last(set))
+        return;
+    log_warning(set->env->log, "this shard stays, since no other is left to drain to");
+    set->draining = false;
+}
+
 void set_tick(struct set *set, uint64_t awake_ms)
 {
     uint64_t now_ms = set->env->clock->now_ms;
     mesh_tick(&set->mesh, awake_ms);
     council_tick(&set->council);
+    give_up_on_ended_set(set);
+    give_up_on_vain_drain(set);
     EACH_CONTACT(contact, &set->mesh) {
         if (contact->kind == CONTACT_MEMBER && contact_is_lost(contact) &&
             contact->silent_ms - awake_ms < set->env->config->timeout_ms)
@@ -500,13 +539,12 @@ void set_pulse(struct set *set)
 
 int set_drain(struct set *set, bool signalled, struct error *error)
 {
-    const Pb__Charter *charter = set->charter;
-    if (!charter)
+    if (!set->charter)
         return error_set(error, "it is in no set");
-    if (!signalled && !charter_member(charter, set->self)->draining &&
-        charter_count_active(charter) == 1) {
+    if (!signalled && is_last(set)) {
         set->draining = set->signalled;
-        return error_set(error, "it is the last shard of its set; add another with psd --join first");
+        return error_set(error,
+                         "it is the last shard of its set; add another with psd --join first");
     }
     set->draining = true;
     set->signalled |= signalled;
@@ -522,7 +560,8 @@ int set_forsake(struct set *set, const char *address, struct error *error)
         if (contact->kind != CONTACT_MEMBER || strcmp(contact->address.text, address) != 0)
             continue;
         if (!contact_is_lost(contact))
-            return error_set(error, "the shard at %s has not been silent for its --timeout", address);
+            return error_set(error, "the shard at %s has not been silent for its --timeout",
+                             address);
         contact_condemn(contact);
         known = true;
     }

@@ -145,7 +145,9 @@ static void review_job(struct posts *posts, struct entry *entry)
         return;
     }
     Pb__Charter route = route_of(charter, &placement);
+    entry->handed_over = false;
     if (!fits(posts, env, placement)) {
+        entry->handed_over = placement->stamp != 0;
         job_leave_post(entry->job, &route, MOVED_REASON);
         return;
     }
@@ -228,7 +230,14 @@ void posts_advance(struct posts *posts)
         if (entry_parts(entry)->env.is_ward || entry_parts(entry)->generation.awaits_workers)
             job_watch_home(entry->job);
     }
-    posts->epoch = charter ? charter->epoch : UINT64_MAX;
+    bool alone = !charter && !posts->set->joining_ms && !posts->set->drained;
+    EACH_ENTRY(entry, table)
+        alone &= !entry_parts(entry)->env.post.set;
+    EACH_ENTRY(entry, table) {
+        if (alone)
+            job_take_own_post(entry->job);
+    }
+    posts->epoch = charter ? charter->epoch : alone ? 0 : UINT64_MAX;
 }
 
 void posts_free(struct posts *posts)

@@ -55,7 +55,8 @@ static void on_closed(void *owner, struct job *job, int status, bool stopped)
 {
     struct shard *shard = owner;
     shard->done |= shard->config.exit_when_done;
-    bool wanted = shard->signalled || shard->done || (stopped && job_name_is_default(job_name(job)));
+    bool wanted =
+        shard->signalled || shard->done || (stopped && job_name_is_default(job_name(job)));
     bool exits = wanted && !is_busy(shard, job);
     EACH_ENTRY(entry, &shard->table) {
         if (entry->job != job)
@@ -123,7 +124,9 @@ static void watch_drain(struct shard *shard, uint64_t awake_ms)
     if (name && shard->clock.now_ms >= shard->quiet_until_ms) {
         shard->quiet_until_ms = shard->clock.now_ms + REMINDER_MS;
         log_info(shard->config.log, "waiting for the job '%s' to %s", name,
-                 moving ? "move to the other shards" : "end, or to become able to move");
+                 moving ? "move to the other shards"
+
+                        : "end, or to become able to move");
     }
     if (shard->set.signalled && shard->vain_drain_ms >= TERMINATION_MS) {
         log_warning(shard->config.log, "this shard could not drain in %d s", TERMINATION_MS / 1000);
@@ -221,11 +224,25 @@ void shard_accept(struct shard *shard, struct channel *channel)
         guests_accept(&shard->arrivals.guests, channel);
 }
 
+/* A job that runs writes a checkpoint as soon as it has moved. */
+static void log_drained(const struct shard *shard)
+{
+    log_info(shard->config.log, "this shard is drained");
+    EACH_ENTRY(entry, &shard->table) {
+        if (!entry->handed_over && entry_parts(entry)->files.catalog->count > 0)
+            log_warning(shard->config.log,
+                        "the job '%s' is not running, so its checkpoint files stay in %s; keep "
+                        "that folder for as long as you may resume the job",
+                        job_name(entry->job), shard->config.disk->folder);
+    }
+}
+
 /* A shard that is closing its jobs takes no new parts. */
 static void advance_set(struct shard *shard)
 {
     struct set *set = &shard->set;
-    if (shard->exited || (!set->charter && !set->joining_ms && !set->drained && !shard->posts.epoch))
+    if (shard->exited ||
+        (!set->charter && !set->joining_ms && !set->drained && !shard->posts.epoch))
         return;
     do {
         if (!shard->signalled)
@@ -233,9 +250,10 @@ static void advance_set(struct shard *shard)
         steward_advance(&shard->table, set);
     } while (!shard->exited && set_advance(set));
     guests_resume(&shard->arrivals.guests);
-    if (!shard->signalled && !shard->exited && (set->drained || (set->signalled && !shard_would_drain(shard)))) {
+    if (!shard->signalled && !shard->exited &&
+        (set->drained || (set->signalled && !shard_would_drain(shard)))) {
         if (set->drained)
-            log_info(shard->config.log, "this shard is drained");
+            log_drained(shard);
         close_all(shard);
     }
 }

@@ -188,7 +188,10 @@ static void commit(const struct job_parts *first, struct draft *draft, Pb__Place
     start.stamp = key_hash((int64_t)(first->generation.stamp + placement->next_id)) | 1;
     start.start = &point;
     start.last_worker = first->roster.last_id;
-    start.workers = first->roster.queue->member_count;
+    uint32_t ids[MAX_WORKERS];
+    start.workers = ids;
+    for (; start.n_workers < first->roster.queue->member_count; start.n_workers++)
+        ids[start.n_workers] = first->roster.queue->members[start.n_workers]->id;
     draft_commit_move(draft, placement, &start);
 }
 

@@ -116,7 +116,7 @@ static void evict_lowest(struct rack *rack, struct range bucket, bool candidates
     index_walk(&rack->index, &bucket, UINT64_MAX, drop_if_chosen, &s);
 }
 
-void evict_surplus(struct rack *rack, uint64_t step)
+void evict_surplus(struct rack *rack, uint64_t step, const uint8_t *sections)
 {
     if (!rack->max_rows || !rack->crowded || !rack_count_buckets(rack))
         return;
@@ -130,7 +130,12 @@ void evict_surplus(struct rack *rack, uint64_t step)
         if (bucket->rows <= least && bucket->candidates <= most_candidates)
             continue;
         const struct range all = bucket_range(rack, i << 1 << (63 - bits));
-        uint64_t share = least + (hash_bucket(hash_of_place(all.first, bits), bits) < larger);
+        uint64_t hash = hash_of_place(all.first, bits);
+        if (sections && !sections_have(sections, hash_section(hash, bits))) {
+            rack->crowded = true;
+            continue;
+        }
+        uint64_t share = least + (hash_bucket(hash, bits) < larger);
         if (ageing.oldest > 0 && (bucket->rows > share || bucket->candidates > most_candidates)) {
             struct range range = all;
             index_walk(&rack->index, &range, UINT64_MAX, drop_if_old, &ageing);

@@ -9,7 +9,7 @@
 void evict_old(struct rack *rack, uint64_t step, uint64_t budget);
 
 /* After an update: brings every bucket within its share. */
-void evict_surplus(struct rack *rack, uint64_t step);
+void evict_surplus(struct rack *rack, uint64_t step, const uint8_t *sections);
 
 /* Empties the bucket of this place. */
 void evict_bucket(struct rack *rack, uint64_t place);

@@ -202,7 +202,7 @@ void steps_update(struct rack *rack, const struct row_update *update, const stru
         if (missing > 0)
             evict_old(rack, now, (uint64_t)SWEPT_A_NEW_ENTRY * missing);
     }
-    evict_surplus(rack, now);
+    evict_surplus(rack, now, update->sections);
 }
 
 void steps_set(struct rack *rack, const uint64_t *hashes, const float *rows, uint32_t count,

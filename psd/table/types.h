@@ -58,6 +58,7 @@ struct row_update {
     const struct row_term *terms;
     uint32_t term_count;
     float total_weight;
+    const uint8_t *sections; /* a bit for each whose step this is. NULL for all */
 };
 
 /* At which a shelf has made an update. */
@@ -97,3 +98,8 @@ struct cut_options {
     uint64_t base;
     bool values_only; /* no state, and no candidates */
 };
+
+static inline bool sections_have(const uint8_t *sections, uint32_t section)
+{
+    return sections[section / 8] >> section % 8 & 1;
+}

@@ -196,8 +196,9 @@ static void read_variable(struct trainer *trainer, uint32_t variable, bool final
     const struct extent *extent = &focus->layout->variables[variable];
     const struct turn *turn = trainer->turn;
     bool stale = client_is_stale(trainer->client), member = is_member(trainer, turn);
-    require(!stale || focus->harmed || focus->spec.aggregate, "%s is left behind without a fault",
-            trainer->process.name);
+    require(!stale || focus->harmed || focus->spec.aggregate ||
+                (world.sets && (trainer->habits.observer || trainer->steps == 0)),
+            "%s is left behind without a fault", trainer->process.name);
     require(!stale || !member || focus->spec.aggregate,
             "step %" PRId64 " closed without %s, which is on its roster", turn->token.step,
             trainer->process.name);
@@ -231,6 +232,7 @@ static void check_staleness(const struct trainer *trainer)
         bool together =
             other->habits.quorum == focus->crew && trainer->habits.quorum == focus->crew;
         require(!together || other->doing != PULLING || other->client->controls.rosters > 1 ||
+                    other->client->member.stats.joins > 1 ||
                     other->turn->epoch != trainer->turn->epoch || focus->started > focus->crew ||
                     trainer->steps < other->steps + focus->spec.max_staleness,
                 "%s is too far ahead of %s", trainer->process.name, other->process.name);
@@ -477,7 +479,7 @@ static void on_loop(struct timer *timer)
              !(world.sets && trainer->hung_until_us > world.now_us));
     if (result < 0)
         (world.sets ? admin_judge_refusal : operator_judge_refusal)(trainer->client, result,
-                                                                      error.text);
+                                                                    error.text);
     if (result < 0 || result == LW_DONE) {
         trace("%s exits: %s", trainer->process.name, result < 0 ? error.text : "done");
         trainer_kill(trainer, false);

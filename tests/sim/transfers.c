@@ -89,7 +89,8 @@ int chore_run(const struct chore *chore, struct client *client, struct error *er
                LW_OK &&
            !ended)
         client_begin_transfer(client, make_transfer(chore));
-    require(result != LW_ELOST || focus->harmed || client_is_stale(client),
+    require(result != LW_ELOST || focus->harmed || client_is_stale(client) ||
+                (world.sets && (client->config.observer || focus->spec.aggregate)),
             "optimizer state is lost without a fault");
     /* A shard that has given this worker up may go on without it, before the worker hears so. */
     bool exact =

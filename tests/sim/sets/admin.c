@@ -96,8 +96,12 @@ static void replace_or_forsake(const char *address)
     }
     trace("the operator says that %s is lost", address);
     sim_cases[CASE_FORSAKEN]++;
+    cluster.forsaken = true;
     EACH_SERVER(server)
-    admin_ask(server, false, address);
+    {
+        if (server->council && charter_member(cluster.charter, server->council->self))
+            admin_ask(server, false, address);
+    }
 }
 
 /* One that was given up, and has outlived the rest, does not know that. Returns whether there is
@@ -115,33 +119,12 @@ static bool tend_survivors(void)
     return own != NULL;
 }
 
-static void tend_set(void)
+static bool has_members(void)
 {
-    const Pb__Charter *charter = cluster.charter;
-    bool lives = false, explained = false, vacant = false;
-    for (size_t i = 0; charter && !charter->asleep && i < charter->n_members; i++) {
-        const struct server *server = charters_server(charter->members[i]->id);
-        lives |= server != NULL;
-        explained |= server && member_has_trouble(server);
-    }
-    cluster.tended_us = world.now_us;
-    if (!lives && tend_survivors())
-        return;
-    for (uint32_t i = 0; !lives && i < world.shard_count; i++) {
-        if (!world.servers[i])
-            member_start(i);
-    }
-    for (size_t i = 0; lives && i < charter->n_members; i++) {
-        if (!charters_server(charter->members[i]->id))
-            replace_or_forsake(charter->members[i]->address);
-    }
-    for (size_t i = 0; lives && i < charter->n_jobs; i++) {
-        const Pb__Holders *vacancy = placement_find_vacancy(charter->jobs[i]);
-        vacant |= vacancy != NULL;
-        if (vacancy)
-            replace_or_forsake(vacancy->lost_at);
-    }
-    require(!lives || explained || vacant, "the set is stuck, and no member says why");
+    bool any = false;
+    EACH_SERVER(server)
+    any |= server->council && server->council->charter;
+    return any;
 }
 
 /* One that knows no address of a member is started again with some. */
@@ -158,12 +141,44 @@ static void tend_joiners(void)
             stranded &= !sponsor || !sponsor->council || !sponsor->council->charter;
         }
         uint32_t index = server->index;
-        if (stranded && cluster.charter && one_in(4)) {
+        if (stranded && has_members() && one_in(4)) {
             cluster.tended_us = world.now_us;
             member_kill(server, false);
             member_start(index);
         }
     }
+}
+
+static void tend_set(void)
+{
+    const Pb__Charter *charter = cluster.charter;
+    bool lives = false, explained = false, vacant = false;
+    for (size_t i = 0; charter && !charter->asleep && i < charter->n_members; i++) {
+        const struct server *server = charters_server(charter->members[i]->id);
+        lives |= server != NULL;
+        explained |= server && (member_has_trouble(server) || member_is_leaving(server));
+    }
+    cluster.tended_us = lives ? world.now_us : cluster.tended_us;
+    tend_joiners();
+    if (!lives && tend_survivors())
+        return;
+    for (uint32_t i = 0; !lives && i < world.shard_count; i++) {
+        if (!world.servers[i]) {
+            cluster.tended_us = world.now_us;
+            member_start(i);
+        }
+    }
+    for (size_t i = 0; lives && i < charter->n_members; i++) {
+        if (!charters_server(charter->members[i]->id))
+            replace_or_forsake(charter->members[i]->address);
+    }
+    for (size_t i = 0; lives && i < charter->n_jobs; i++) {
+        const Pb__Holders *vacancy = placement_find_vacancy(charter->jobs[i]);
+        vacant |= vacancy != NULL;
+        if (vacancy)
+            replace_or_forsake(vacancy->lost_at);
+    }
+    require(!lives || explained || vacant, "the set is stuck, and no member says why");
 }
 
 /* ---- Workers */
@@ -203,6 +218,8 @@ void admin_judge_refusal(const struct client *client, int code, const char *reas
                      strstr(reason, "lost their job while") || strstr(reason, "is foreign") ||
                      strstr(reason, "list"));
     bool replaced = strstr(reason, "another job than") && (focus->ended || focus->left_early);
+    hopeless |= (strstr(reason, "no checkpoint is whole") && charters_count_absent() > 0) ||
+                (strstr(reason, "missing from the list") && cluster.struck_us);
     require(hopeless || replaced ||
                 (unstored && (focus->harmed || (code != LW_EUNSTORED && !world.checkpoints))),
             "%s fails: %s", client->config.name, reason);

@@ -98,7 +98,20 @@ static void follow(const Pb__Charter *charter)
     }
 }
 
-static void record(const Pb__Charter *charter)
+/* On the operator's word, a member may go on from a charter after which the dead had others. */
+static bool is_outlived(const struct council *council, const Pb__Charter *charter)
+{
+    bool outlived = cluster.forsaken;
+    EACH_SERVER(server)
+    {
+        const Pb__Charter *own = server->council ? server->council->charter : NULL;
+        outlived &= server->council == council || !own || own->set != charter->set ||
+                    own->epoch < charter->epoch;
+    }
+    return outlived;
+}
+
+static void record(const struct council *council, const Pb__Charter *charter)
 {
     uint8_t *bytes = sim_alloc(pb__charter__get_packed_size(charter));
     size_t size = pb__charter__pack(charter, bytes);
@@ -109,9 +122,13 @@ static void record(const Pb__Charter *charter)
         newest &= other->charter->epoch < charter->epoch;
         if (other->charter->epoch != charter->epoch)
             continue;
-        require(other->size == size && memcmp(other->bytes, bytes, size) == 0,
-                "members hold different charters for epoch %" PRIu64, charter->epoch);
-        return;
+        if (other->size == size && memcmp(other->bytes, bytes, size) == 0)
+            return;
+        require(is_outlived(council, charter), "members hold different charters for epoch %" PRIu64,
+                charter->epoch);
+        charters_go_back(&(Pb__Charter){.set = charter->set, .epoch = charter->epoch - 1});
+        newest = true;
+        break;
     }
     struct charter_record *added = sim_alloc(sizeof *added);
     *added = (struct charter_record){cluster.charters, message_clone(&charter->base), bytes, size};
@@ -127,7 +144,7 @@ void __wrap_council_begin_epoch(struct council *council, const Pb__Charter *char
         return;
     CONTAINER_OF(council->mesh->env->config->host, struct server, host)->council = council;
     if (charter)
-        record(charter);
+        record(council, charter);
 }
 
 void charters_go_back(const Pb__Charter *charter)
@@ -175,6 +192,17 @@ static uint32_t count_dead(void)
     return count;
 }
 
+uint32_t charters_count_absent(void)
+{
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < SIM_SHARDS; i++) {
+        const struct council *council = world.servers[i] ? world.servers[i]->council : NULL;
+        count += cluster.sites[i].used && !cluster.sites[i].wiped &&
+                 !(council && charter_member(cluster.charter, council->self));
+    }
+    return count;
+}
+
 static bool is_where_it_belongs(const Pb__Placement *placement)
 {
     const Pb__Charter *charter = cluster.charter;
@@ -198,8 +226,7 @@ bool charters_are_settled(void)
     EACH_SERVER(server)
     {
         const Pb__Charter *own = server->council ? server->council->charter : NULL;
-        settled =
-            settled && !cluster.sites[server->index].leaving && own && own->epoch == charter->epoch;
+        settled = settled && !member_is_leaving(server) && own && own->epoch == charter->epoch;
     }
     EACH_JOB() {
         const Pb__Placement *placement = charters_placement();

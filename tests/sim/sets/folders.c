@@ -175,12 +175,12 @@ static void read_file(const struct server *server, const struct task *task)
 static void remove_file(struct stored *file)
 {
     uint64_t job = file->tensors->part.point.job;
-    uint32_t copies =
-        1 + focus->taken_over; /* a lost owner may have written what nobody heard of */
-    struct point whole = newest(job, copies);
+    struct point whole = newest(job, 1), safe = newest(job, 2);
     file->gone = true;
+    /* A lost owner may have written a file that nobody has heard of. */
+    bool unheard = focus->taken_over && (!safe.job || !point_before(newest(job, 1), safe));
     require(focus->restarted || focus->spec.async || cluster.lost_disks > 0 ||
-                point_equal(whole, newest(job, copies)),
+                point_equal(whole, newest(job, 1)) || unheard,
             "a shard deletes a file of the newest whole checkpoint, of step %" PRIu64, whole.step);
 }
 
@@ -301,6 +301,7 @@ void folder_lose(uint32_t index)
     for (struct stored *file = cluster.sites[index].files; file; file = file->next)
         file->gone = true;
     cluster.lost_disks++;
+    cluster.sites[index].wiped = true;
     EACH_JOB()
         focus->lost_folder = true;
 }

@@ -134,6 +134,20 @@ static void add_imports(struct forecast *forecast, const struct guesses *guesses
     } while (some && !forecast->hopeless);
 }
 
+/* After a move a lane goes on with the highest count of steps of those whose rows it has got. */
+static void add_merged_counts(struct forecast *forecast, const struct lineage *lineage,
+                              struct section section, uint64_t step)
+{
+    bool moved = false;
+    for (const struct epoch *epoch = focus->epochs; epoch; epoch = epoch->next)
+        moved |= epoch->start.job == lineage->start.job && epoch->start.step == step;
+    for (const struct guess *guess = moved ? forecast->first : NULL; guess; guess = guess->next) {
+        struct sheet sheet = guess->sheet;
+        while (sheet.updates[section.table]++ < step && !forecast->hopeless)
+            add_guess(forecast, &sheet, guess->absent, section);
+    }
+}
+
 static struct forecast *forecast_at(struct lineage *lineage, struct section section, uint64_t step);
 
 // NOLINTNEXTLINE(misc-no-recursion): as deep as the job has steps
@@ -169,6 +183,8 @@ static struct forecast *forecast_at(struct lineage *lineage, struct section sect
              guess = guess->next)
             add_step(forecast, &guess->sheet, guesses->anchors[step - 1], step - 1, section);
     }
+    if (!forecast->made && (focus->harmed || focus->spec.aggregate))
+        add_merged_counts(forecast, lineage, section, step);
     forecast->made = true;
     uint32_t doubts = step > 0 ? doubts_of(guesses->anchors[step - 1]) : 0;
     for (struct guess **link = &forecast->first; *link;) {

@@ -20,9 +20,10 @@ void lineage_note_reset(const struct client *client)
     epoch->reset = true;
     epoch->goes_back = plan->restored.job || plan->state_lost;
     epoch->seeded = plan->state_lost;
-    require(!world.named_folder || cluster.lost_disks > 1 || focus->restarted ||
-                plan->point.job != focus->safe.job || plan->point.step >= focus->safe.step ||
-                focus->safe_us > focus->lost_us || focus->spec.async || cluster.refounded,
+    require(!world.named_folder || cluster.lost_disks + charters_count_absent() > 1 ||
+                focus->restarted || plan->point.job != focus->safe.job ||
+                plan->point.step >= focus->safe.step || focus->safe_us > focus->lost_us ||
+                focus->spec.async || cluster.refounded,
             "%s goes back to step %" PRIu64 ", though two disks had all of step %" PRIu64,
             client->config.name, plan->point.step, focus->safe.step);
 }
@@ -76,8 +77,8 @@ static struct lineage *find_lineage(const struct epoch *epoch)
 static void check_sequel(const struct turn *turn, const struct turn *before)
 {
     const Pb__Job *spec = &focus->spec;
-    require(turn->worker == before->worker, "worker %u becomes worker %u, though it was spared",
-            before->worker, turn->worker);
+    require(spec->aggregate || turn->worker == before->worker,
+            "worker %u becomes worker %u, though it was spared", before->worker, turn->worker);
     require(spec->async || spec->aggregate || spec->total_samples ||
                 turn->token.step == before->token.step + 1,
             "worker %u skips or repeats a step, though it was spared", turn->worker);

@@ -78,6 +78,13 @@ bool member_has_trouble(const struct server *server)
     return server->council && CONTAINER_OF(server->council, struct set, council)->trouble.text[0];
 }
 
+bool member_is_leaving(const struct server *server)
+{
+    const struct set *set =
+        server->council ? CONTAINER_OF(server->council, struct set, council) : NULL;
+    return set && (set->draining || set->exiting);
+}
+
 bool members_are_halting(void)
 {
     EACH_SERVER(server)
@@ -133,7 +140,7 @@ void member_start(uint32_t index)
     struct shard_config config;
     struct server *server = server_create(index, &config);
     site->used = true;
-    site->silent = site->leaving = site->returns = false;
+    site->silent = site->signalled = site->leaving = site->returns = false;
     server->process.host = site->host;
     server->host.move = move;
     server->host.dial = dial;

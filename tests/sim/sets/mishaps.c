@@ -185,6 +185,7 @@ static void send_sigterm(struct server *server, bool returns)
     if (cluster.copies < 2 || count_servers() < 2 || !charters_are_settled())
         harm_all();
     cluster.sites[server->index].leaving = true;
+    cluster.sites[server->index].signalled = true;
     cluster.sites[server->index].returns = returns;
     server_terminate(server);
 }
@@ -301,6 +302,12 @@ static bool strike(void)
         focus->stall.turns = 0;
     if (!mishaps[kind](server, trainer))
         return false;
+    /* One that was draining for a signal may now have to exit with what it has. */
+    EACH_SERVER(each)
+    {
+        if (each != server && member_is_leaving(each) && cluster.sites[each->index].signalled)
+            harm_all();
+    }
     cluster.struck_us = world.now_us;
     world.calm_us = max_u64(world.calm_us, world.now_us);
     return true;

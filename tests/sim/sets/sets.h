@@ -25,8 +25,10 @@ struct berth {
     uint32_t host;
     bool used, founder; /* it is started with --shard, or else with --join */
     bool silent;        /* its host is off */
-    bool returns;       /* psd is started again when it exits */
-    bool leaving;       /* it has been asked to */
+    bool signalled;
+    bool wiped;   /* it has lost its disk */
+    bool returns; /* psd is started again when it exits */
+    bool leaving; /* it has been asked to */
     struct stored *files;
 };
 
@@ -39,6 +41,7 @@ struct cluster {
 
     struct charter_record *charters;
     const Pb__Charter *charter; /* the newest that a member has had; NULL until then */
+    bool forsaken;              /* the operator has called some member lost */
     bool refounded;             /* all members of some set have died */
 
     bool patient;         /* a fault waits for the repair of the last, unless it is a relapse */
@@ -126,6 +129,7 @@ void member_kill(struct server *server, bool silently);
 
 /* It says why its set cannot go on. */
 bool member_has_trouble(const struct server *server);
+bool member_is_leaving(const struct server *server);
 
 /* Some token queue rests for a move. */
 bool members_are_halting(void);
@@ -151,6 +155,9 @@ void charters_note_death(void);
 /* All who had a later one are dead, so that one is the newest. */
 void charters_go_back(const Pb__Charter *charter);
 void charters_free(void);
+
+/* The disks that are intact, and that no member has. */
+uint32_t charters_count_absent(void);
 
 /* The live process that is this member, or NULL. */
 struct server *charters_server(uint64_t member);
