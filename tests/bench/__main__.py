@@ -39,6 +39,8 @@ CASES = {
         long_links.long_cubic,
         long_links.long_4_hosts,
         encryption.encryption,
+        encryption.fast_links,
+        exchange.sends,
         all_reduce.all_reduce,
         all_reduce.all_reduce_2_hosts,
         all_reduce.all_reduce_8_hosts,

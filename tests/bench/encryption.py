@@ -1,16 +1,29 @@
 """What encryption costs between hosts, beside --secret-file none."""
 
+import collections
 import dataclasses
 import functools
 import os
+import statistics
 from unittest import mock
 
 from bench import contenders
 from bench.contenders import Job, Result
 from bench.models import Model
-from bench.session import Figures, Session, Target, print_figures, print_targets, ratios
+from bench.session import (
+    Figures,
+    Session,
+    Target,
+    print_figures,
+    print_table,
+    print_targets,
+    ratios,
+    summary,
+)
 
 SECRETS = {"encrypted": "", "plain": "none"}
+THREADS = 4
+FAST_GBIT = (25, 100)
 
 
 def _run(job: Job, name: str) -> Result:
@@ -33,25 +46,42 @@ def _speed(session: Session, gbit: int, steps: int, goal: float | None) -> None:
     )
 
 
-def _cpu(session: Session) -> None:
-    near, far = session.network.pair(mbit=10000)
-    job = session.job(Model.named("resnet50"), 20, [near], [far])
-    costs: Figures = {f"{end}, {name}": [] for end in ("worker", "shard") for name in SECRETS}
-
-    def step_ms(name: str) -> float:
-        result = _run(job, name)
-        (report,) = result.reports
-        costs[f"worker, {name}"].append(report["cpu_ns"] / report["bytes"])
-        costs[f"shard, {name}"].append(1e9 * result.shard_cpu_s / report["bytes"])
-        return result.median_ms
-
-    figures = session.take_turns({name: functools.partial(step_ms, name) for name in SECRETS})
-    print_figures("one worker, and one shard 10 Gbit/s away: ms a step", figures)
-    print_figures("CPU seconds a gigabyte, in or out", costs)
-
-
 def encryption(session: Session) -> None:
-    """ResNet-50 with and without encryption, at 1 and 10 Gbit/s, and in CPU time."""
+    """ResNet-50 with and without encryption, at 1 and 10 Gbit/s."""
     _speed(session, 1, 5, 0.95)
     _speed(session, 10, 20, None)
-    _cpu(session)
+
+
+def fast_links(session: Session) -> None:
+    """CPU seconds a gigabyte, and from them by arithmetic the cores that fast links need."""
+    near, far = session.network.pair()
+    job = session.job(Model.named("resnet50"), 40, [near], [far])
+    job = dataclasses.replace(job, psd_flags=("--threads", str(THREADS), *job.psd_flags))
+    costs: Figures = collections.defaultdict(list)
+
+    def step_ms(name: str, threads: int) -> float:
+        with mock.patch.dict(os.environ, PSD_IO_THREADS=str(threads)):
+            result = _run(job, name)
+        (report,) = result.reports
+        costs[f"worker, {name}, {threads} thread(s)"].append(report["cpu_ns"] / report["bytes"])
+        if threads == THREADS:
+            costs[f"shard, {name}"].append(1e9 * result.shard_cpu_s / report["bytes"])
+        return result.median_ms
+
+    runs = {
+        f"{name}, {threads} I/O thread(s)": functools.partial(step_ms, name, threads)
+        for name in SECRETS
+        for threads in (1, THREADS)
+    }
+    print_figures(
+        "one worker and one shard, on an unshaped link: ms a step", session.take_turns(runs)
+    )
+    print_table(
+        ["end", "CPU seconds a gigabyte, in or out"]
+        + [f"arithmetic: cores for {gbit} Gbit/s each way" for gbit in FAST_GBIT],
+        [
+            [end, summary(each)]
+            + [f"{statistics.median(each) * 2 * gbit / 8:.1f}" for gbit in FAST_GBIT]
+            for end, each in sorted(costs.items())
+        ],
+    )

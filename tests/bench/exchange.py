@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from bench.session import (
     ratios,
     speedup,
 )
+from harness import program
 
 LOOPBACK_STEPS = {"resnet20": 500, "resnet50": 12, "vgg16": 12}
 PUBLISHED_STEP_MS = 281
@@ -164,3 +166,22 @@ def congestion(session: Session) -> None:
     for shaped, where in ((False, "over loopback TCP"), (True, "on two hosts at 1 Gbit/s")):
         runs = {name: functools.partial(step_ms, name, shaped) for name in names}
         print_figures(f"resnet50 {where}: ms a step", session.take_turns(runs))
+
+
+def sends(session: Session) -> None:
+    """The CPU time of copying into a socket, of sendfile and of MSG_ZEROCOPY."""
+    (host,) = session.network.hosts(1)
+    copied = []
+
+    def cost(way: str) -> float:
+        with contenders.scratch() as processes:
+            run = processes.run(program("tests/bench/sends"), "--way", way, host=host)
+            report = json.loads(run.stdout)
+        if way == "zerocopy":
+            copied.append(report["copied_anyway"])
+        return float(report["cpu_s_per_gb"])
+
+    ways = ("copy", "sendfile", "zerocopy")
+    figures = session.take_turns({way: functools.partial(cost, way) for way in ways})
+    print_figures("sender and reader: CPU seconds a gigabyte", figures)
+    print_targets([Target("share of MSG_ZEROCOPY that the kernel copied after all", copied)])

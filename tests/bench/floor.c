@@ -5,11 +5,10 @@
  * and each is answered as soon as both gradients are there. In shared memory, two threads read the
  * gradients and write the workers' values in place. */
 #include <errno.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -67,32 +66,6 @@ static void receive_floats(int fd, float *floats, size_t count)
 {
     if (recv(fd, floats, count * sizeof *floats, MSG_WAITALL) != (ssize_t)(count * sizeof *floats))
         die("recv: the connection ended");
-}
-
-static void tune(int fd)
-{
-    int bytes = (int)run.buffer_bytes;
-    if (setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) < 0 ||
-        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4) < 0 ||
-        (bytes > 0 && (setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes) < 0 ||
-                       setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &bytes, sizeof bytes) < 0)))
-        die("setsockopt: %s", strerror(errno));
-}
-
-static void connect_pair(int *near, int *far)
-{
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    socklen_t size = sizeof address;
-    int listener = socket(AF_INET, SOCK_STREAM, 0);
-    *near = socket(AF_INET, SOCK_STREAM, 0);
-    tune(listener);
-    tune(*near);
-    if (bind(listener, (struct sockaddr *)&address, size) < 0 || listen(listener, 1) < 0 ||
-        getsockname(listener, (struct sockaddr *)&address, &size) < 0 ||
-        connect(*near, (struct sockaddr *)&address, size) < 0 ||
-        (*far = accept(listener, NULL, NULL)) < 0)
-        die("cannot connect over loopback: %s", strerror(errno));
-    close(listener);
 }
 
 static void prepare_worker(int worker)
@@ -167,7 +140,8 @@ static void over_tcp(void)
 {
     for (int worker = 0; worker < WORKERS; worker++) {
         for (int shard = 0; shard < SHARDS; shard++)
-            connect_pair(&run.worker_ends[worker][shard], &run.shard_ends[shard][worker]);
+            workload_connect(&run.worker_ends[worker][shard], &run.shard_ends[shard][worker],
+                             (int)run.buffer_bytes);
     }
     for (int role = 0; role < WORKERS + SHARDS; role++) {
         pid_t child = fork();

@@ -3,9 +3,12 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <math.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* Whole periods, so that gigabytes are filled and compared at the speed of memory. */
 #define BLOCK (WORKLOAD_PERIOD * 256)
@@ -66,4 +69,29 @@ void workload_print_ends(const uint64_t *ends_ns, size_t count)
     for (size_t i = 0; i < count; i++)
         printf("%s%" PRIu64, i ? ", " : "", ends_ns[i]);
     printf("]");
+}
+
+static void tune(int fd, int bytes)
+{
+    if (setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) < 0 ||
+        setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4) < 0 ||
+        (bytes > 0 && (setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &bytes, sizeof bytes) < 0 ||
+                       setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &bytes, sizeof bytes) < 0)))
+        die("setsockopt: %s", strerror(errno));
+}
+
+void workload_connect(int *near, int *far, int buffer_bytes)
+{
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof address;
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    *near = socket(AF_INET, SOCK_STREAM, 0);
+    tune(listener, buffer_bytes);
+    tune(*near, buffer_bytes);
+    if (bind(listener, (struct sockaddr *)&address, size) < 0 || listen(listener, 1) < 0 ||
+        getsockname(listener, (struct sockaddr *)&address, &size) < 0 ||
+        connect(*near, (struct sockaddr *)&address, size) < 0 ||
+        (*far = accept(listener, NULL, NULL)) < 0)
+        die("cannot connect over loopback: %s", strerror(errno));
+    close(listener);
 }

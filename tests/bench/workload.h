@@ -26,3 +26,6 @@ void workload_check(const float *value, size_t count, size_t variable, int64_t w
 
 /* Prints the member "ends_ns" of a JSON object: when each step ended, by the monotonic clock. */
 void workload_print_ends(const uint64_t *ends_ns, size_t count);
+
+/* Two blocking sockets over loopback. With 0, the kernel chooses their buffers. */
+void workload_connect(int *near, int *far, int buffer_bytes);
