@@ -4,7 +4,7 @@ set -euo pipefail
 
 usage() {
     cat <<'END'
-Usage: deploy/setup.sh [build|deb|demo|gpu|test|lint|bench|packages]
+Usage: deploy/setup.sh [build|deb|demo|gpu|test|lint|bench|packages|rdma]
 
   build     a compiler and the libraries, from Debian's packages (the default)
   deb       build, and what deploy/debian/build.sh packages it with
@@ -14,6 +14,7 @@ Usage: deploy/setup.sh [build|deb|demo|gpu|test|lint|bench|packages]
   lint      test, and the linters
   bench     test, and Python environments with TensorFlow and with FBGEMM (about 8 GB)
   packages  test, and what tests/packages/run.sh makes and checks chroots with
+  rdma      test, and QEMU and Soft-RoCE for tests/rdma/run.sh
 
 Python environments and models go under ${XDG_CACHE_HOME:-~/.cache}/psd.
 The CUDA toolkit is never installed.
@@ -26,7 +27,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/psd
 build=(
     build-essential meson ninja-build pkg-config
     libuv1-dev libprotobuf-c-dev protobuf-c-compiler libjemalloc-dev libjansson-dev
-    libssl-dev libxxhash-dev libevent-dev liblmdb-dev
+    libssl-dev libxxhash-dev libevent-dev liblmdb-dev libibverbs-dev
     libdnnl-dev zlib1g-dev libjpeg-dev libpng-dev libwebp-dev libtiff-dev libgif-dev
     libsnappy-dev libzip-dev libzstd-dev
 )
@@ -121,6 +122,7 @@ demo) install_packages "${demo[@]}" ;;
 gpu) install_packages "${gpu[@]}" ;;
 test | bench) install_packages "${test[@]}" ;;
 packages) install_packages "${test[@]}" debootstrap git lintian ;;
+rdma) install_packages "${test[@]}" qemu-system-x86 busybox-static cpio kmod ibverbs-providers ;;
 lint) install_packages "${lint[@]}" ;;
 -h | --help)
     usage
@@ -132,7 +134,7 @@ lint) install_packages "${lint[@]}" ;;
     ;;
 esac
 
-if [[ $purpose == @(test|lint|bench|packages) ]]; then
+if [[ $purpose == @(test|lint|bench|packages|rdma) ]]; then
     install_python "$cache/venv" "$root/tests/requirements.txt"
     fetch_models timm/resnet18.a1_in1k distilbert/distilgpt2
 fi

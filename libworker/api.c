@@ -220,6 +220,7 @@ static int start(lw_worker *worker)
         .restart = options->restart != 0,
         .observer = options->observer != 0,
         .tcp_only = options->transport == LW_TCP || worker->arenas.fd < 0,
+        .rdma = options->transport == LW_RDMA,
         .keeps_state = worker->keeps_state,
         .stores = worker->stores,
         .tracer =

@@ -86,7 +86,7 @@ static int check_options(const lw_options *options, struct error *error)
     } ranges[] = {
         {"mode", options->mode, LW_SYNC, LW_ASYNC},
         {"wire", options->wire, LW_FP32, LW_INT8},
-        {"transport", options->transport, LW_AUTO, LW_TCP},
+        {"transport", options->transport, LW_AUTO, LW_RDMA},
         {"optimizer.kind", options->optimizer.kind, LW_SGD, LW_ADAGRAD},
         {"steps", options->steps, 0, MAX_COUNTER - 1},
         {"total_samples", options->total_samples, 0, MAX_COUNTER - 1},

@@ -1,6 +1,7 @@
 #include "libworker/driver.h"
 
 #include "proto/base/cores.h"
+#include "proto/net/rdma.h"
 
 /* The rest of the machine is for the training. */
 #define CORES_PER_THREAD 4
@@ -134,6 +135,8 @@ static struct channel *dial(struct client_host *host, const struct address *addr
         net->lendable = (struct mapped_file){
             arenas->fd, arenas->size_bytes, (const uint8_t *)arenas->gradients, arenas->size_bytes};
     struct channel *channel = net_dial(net, address, dialled == DIAL_SHARED ? arenas->fd : -1);
+    if (channel && dialled == DIAL_PAYLOADS && driver->rdma)
+        rdma_allow(channel);
     if (channel && dialled == DIAL_PAYLOADS)
         net_hand_over(channel, &take_turn(driver)->net, WORTH_A_THREAD_BYTES);
     else if (channel)
@@ -157,6 +160,9 @@ int driver_start(struct driver *driver, struct client_config config, struct erro
 {
     driver->host = (struct client_host){.dial = dial, .renew_arenas = renew_arenas};
     driver->secret = config.secret;
+    driver->rdma = config.rdma;
+    if (config.rdma && rdma_check(config.log, error) < 0)
+        return -1;
     driver->due_ms = UINT64_MAX;
     forks_hold(); /* counting the cores opens files */
     if (!driver->most_threads)

@@ -21,6 +21,7 @@ struct driver {
     struct secret *secret;
     struct io_thread *threads[MAX_IO_THREADS];
     uint32_t thread_count;
+    bool rdma;
     uint32_t turn; /* of the thread that gets the next data connection */
     uint64_t due_ms;
     uint64_t bytes_sent, bytes_received; /* by threads that have ended */

@@ -72,7 +72,8 @@ enum lw_optimizer_kind {
 
 enum lw_transport {
     LW_AUTO, /* shared memory for a shard on this host, else TCP */
-    LW_TCP
+    LW_TCP,
+    LW_RDMA /* as LW_AUTO, but tensors for other hosts go by InfiniBand or RoCE, unencrypted */
 };
 
 enum lw_wire {

@@ -66,7 +66,7 @@ libworker_object = custom_target(
 
 # Never archives, since Debian's cannot go into a shared library.
 libworker_needs = ['jansson', 'libprotobuf-c', 'libssl', 'libcrypto', 'libuv', 'libxxhash']
-libworker_deps = [math_dep, threads_dep]
+libworker_deps = [dl_dep, math_dep, threads_dep]
 foreach name : libworker_needs
   libworker_deps += shared_deps[name]
 endforeach
@@ -111,7 +111,7 @@ import('pkgconfig').generate(
   filebase: 'libworker',
   description: 'The client library of the psd parameter server',
   libraries: ['-L${libdir}', get_option('prefix') == '/usr' ? [] : '-Wl,-rpath,${libdir}', '-lworker'],
-  libraries_private: libworker_static_flags + ['-lm', '-pthread'],
+  libraries_private: libworker_static_flags + ['-ldl', '-lm', '-pthread'],
 )
 
 if get_option('tests')

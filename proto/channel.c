@@ -488,9 +488,31 @@ static bool shake_hands(struct channel *channel)
         handshake_end(&channel->handshake);
     else if (in_tls && channel->tls->failure)
         channel_lose(channel, LOSS_BROKEN, channel->tls->failure);
-    if (channel->handshake.awaited == HANDSHAKE_DONE && channel->handler->opened)
+    bool done = channel->handshake.awaited == HANDSHAKE_DONE;
+    if (done && channel->divert && channel->handshake.side == SIDE_CLIENT)
+        channel->divert(channel, NULL);
+    else if (done && channel->handler->opened)
         channel->handler->opened(channel->owner);
     return !channel->closed && channel->handshake.awaited == HANDSHAKE_DONE;
+}
+
+static int deliver_first(struct channel *channel, struct error *error)
+{
+    bool client = channel->handshake.side == SIDE_CLIENT;
+    bool diverts = channel->frame.type == MESSAGE_RDMA;
+    if (diverts)
+        channel->divert(channel, channel->frame.header);
+    channel->divert = NULL;
+    if (!diverts)
+        return client ? frame_unexpected(&channel->frame, error)
+                      : channel->handler->receive(channel->owner, &channel->frame, error);
+    if (channel->closed)
+        return 0;
+    tls_free(channel->tls);
+    channel->tls = NULL;
+    if (client && channel->handler->opened)
+        channel->handler->opened(channel->owner);
+    return 0;
 }
 
 static int deliver(struct channel *channel, struct error *error)
@@ -505,6 +527,8 @@ static int deliver(struct channel *channel, struct error *error)
     }
     if (channel->frame.type == MESSAGE_FILLER)
         return 0;
+    if (channel->handshake.awaited == HANDSHAKE_DONE && channel->divert)
+        return deliver_first(channel, error);
     if (channel->handshake.awaited == HANDSHAKE_DONE)
         return channel->handler->receive(channel->owner, &channel->frame, error);
     if ((channel->frame.type == MESSAGE_HELLO) != (channel->handshake.awaited == HANDSHAKE_HELLO))

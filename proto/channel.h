@@ -72,6 +72,10 @@ struct channel {
      * carried away while there was something to send. */
     uint32_t round_trip_us;
     uint64_t bytes_per_ms;
+    /* Optional. Moves the connection to RDMA, where it goes on in the clear. A client's is called
+     * without a frame after the handshake, and `opened` waits for the answer. Each end's is called
+     * with the peer's Rdma frame, if that is the first, and loses the channel if it fails. */
+    void (*divert)(struct channel *channel, const Pb__Rdma *theirs);
     uint8_t *shared; /* the peer's arenas, if they are mapped here */
     size_t shared_size;
     bool muffled;         /* for now, output is only what is queued: `drained` is not called */
@@ -113,9 +117,15 @@ struct channel {
 void channel_start(struct channel *channel, enum side side, struct secret *secret,
                    const struct channel_handler *handler, void *owner);
 
+/* Of a client's, between its handshake and `opened`. */
+static inline bool channel_is_diverting(const struct channel *channel)
+{
+    return channel->handshake.awaited == HANDSHAKE_DONE && channel->divert;
+}
+
 static inline bool channel_is_open(const struct channel *channel)
 {
-    return channel->handshake.awaited == HANDSHAKE_DONE;
+    return channel->handshake.awaited == HANDSHAKE_DONE && !channel->divert;
 }
 
 /* For a server's Proof, after channel_start(). */

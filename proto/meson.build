@@ -57,9 +57,12 @@ net_lib = static_library(
     'net/net.c',
     'net/path.c',
     'net/process.c',
+    'net/queue_pair.c',
+    'net/rdma.c',
     'net/socket.c',
     'net/tcp_state.c',
+    'net/verbs.c',
   ),
-  dependencies: [proto_dep, uv_dep],
+  dependencies: [proto_dep, uv_dep, verbs_dep],
 )
-net_dep = declare_dependency(link_with: net_lib, dependencies: [proto_dep, uv_dep])
+net_dep = declare_dependency(link_with: net_lib, dependencies: [proto_dep, uv_dep, dl_dep])

@@ -35,6 +35,7 @@
     X(9, OPEN, open, 0)                                                                            \
     X(10, WELCOME, welcome, 0)                                                                     \
     X(11, LINK, link, 0)                                                                           \
+    X(120, RDMA, rdma, 0)                                                                          \
     X(12, LINKED, linked, 0)                                                                       \
     X(13, CLAIM, claim, 0)                                                                         \
     X(14, LEAD, lead, 0)                                                                           \

@@ -2,12 +2,13 @@
 
 #include <errno.h>
 #include <semaphore.h>
-#include <stdlib.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 
 #include "proto/base/cores.h"
+#include "proto/net/rdma.h"
 
 /* Kept free of connections, so that a checkpoint can always be written. */
 #define SPARE_DESCRIPTORS 32
@@ -191,6 +192,7 @@ static void on_tick(uv_timer_t *timer)
 
 static void accept_channel(struct listener *listener, struct channel *channel)
 {
+    rdma_allow(channel);
     shard_accept(CONTAINER_OF(listener->net, struct server, net)->shard, channel);
 }
 
@@ -224,10 +226,11 @@ static int listen_on(struct server *server, const struct address *address, const
 /* Without a name of its own, others take the address that they see it at. */
 static void name_self(struct server *server, const struct address *listen)
 {
-    bool any = !*listen->host || strcmp(listen->host, "0.0.0.0") == 0 || strcmp(listen->host, "::") == 0;
+    bool any =
+        !*listen->host || strcmp(listen->host, "0.0.0.0") == 0 || strcmp(listen->host, "::") == 0;
     const char *host = any ? "localhost:" : listen->text;
-    snprintf(server->address, sizeof server->address, "%.*s%.8s", (int)(strrchr(host, ':') - host), host,
-             strrchr(server->tcp.address, ':'));
+    snprintf(server->address, sizeof server->address, "%.*s%.8s", (int)(strrchr(host, ':') - host),
+             host, strrchr(server->tcp.address, ':'));
 }
 
 uint32_t server_default_lanes(void)

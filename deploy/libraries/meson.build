@@ -5,6 +5,7 @@ outside_libraries = [
   ['libcrypto', 'libssl-dev', 'crypto'],
   ['libevent_core', 'libevent-dev', 'event_core'],
   ['libevent_extra', 'libevent-dev', 'event_extra'],
+  ['libibverbs', 'libibverbs-dev', 'ibverbs'],
   ['libprotobuf-c', 'libprotobuf-c-dev', 'protobuf-c'],
   ['libssl', 'libssl-dev', 'ssl'],
   ['libuv', 'libuv1-dev', 'uv_a'],
@@ -43,6 +44,7 @@ endif
 
 cc = meson.get_compiler('c')
 math_dep = cc.find_library('m')
+dl_dep = dependency('dl')
 threads_dep = dependency('threads')
 
 # The programs of a wheel hold their libraries, wherever there is an archive to take them from.
@@ -66,4 +68,5 @@ lmdb_dep = linked_deps['lmdb']
 openssl_dep = declare_dependency(dependencies: [linked_deps['libssl'], linked_deps['libcrypto']])
 protobuf_dep = linked_deps['libprotobuf-c']
 uv_dep = linked_deps['libuv']
+verbs_dep = shared_deps['libibverbs'].partial_dependency(compile_args: true) # loaded when asked for
 xxhash_dep = linked_deps['libxxhash']

@@ -53,6 +53,7 @@ struct client_config {
     uint32_t quorum;
     uint32_t place; /* as in Enlist */
     bool restart, observer, tcp_only;
+    bool rdma;        /* the host moves each DIAL_PAYLOADS connection to RDMA */
     bool keeps_state; /* stay with the shards after LW_DONE, until client_leave() */
     bool stores;      /* the caller stores the values before it finishes */
     uint64_t seed;    /* random */

@@ -245,13 +245,37 @@ static void lose_reader(struct link *reader)
         redial(twin);
 }
 
+static void warn_of_rdma(const struct link *link, const char *reason)
+{
+    if (link->set->config->rdma && !link->linked && !link->transport->shares && link->lane == 0)
+        log_warning(link->set->config->log, "no RDMA to %s: %s; trying again",
+                    link->control->remote.address.text, reason);
+}
+
+/* Before the first join, an end that cannot do RDMA is a mistake. Later it may be a port that is
+ * down, so the link is left to its tick. */
+static void miss_rdma(const struct link *link, const char *reason)
+{
+    struct error text;
+    error_format(&text, "no RDMA to %s: %s", link->control->remote.address.text, reason);
+    if (link->set->controls->member->joined)
+        warn_of_rdma(link, reason);
+    else
+        fail(link->set, LW_ESYSTEM, text.text);
+}
+
 static void lose(void *owner, enum loss loss, const char *reason)
 {
     struct link *link = owner;
     const struct controls *controls = link->set->controls;
     bool was_linked = link->linked, mends = controls_can_mend(controls);
+    bool lacks_rdma = loss == LOSS_REJECTED && channel_is_diverting(link->channel);
     link->channel = NULL;
-    if (link->twin && (mends || !link->linked)) {
+    if (loss == LOSS_BROKEN)
+        warn_of_rdma(link, reason);
+    if (lacks_rdma) {
+        miss_rdma(link, reason);
+    } else if (link->twin && (mends || !link->linked)) {
         lose_reader(link);
     } else if (!link->linked && link->transport != &link_transports[LINK_TCP] &&
                !link->control->remote.resuming) {
@@ -297,11 +321,14 @@ static void tick_unlinked(struct link *link, uint64_t awake_ms)
     uint64_t limit_ms =
         max_u64(HANDSHAKE_TIMEOUT_MS,
                 link->rewinds ? data_timeout_ms(link->control->remote.timeout_ms) : 0);
-    if (link->down_ms >= limit_ms)
-        controls->hooks.lost(controls->hooks.owner, link->control,
-                             "a data connection got no answer");
-    else if (link->rewinds && controls_can_mend(controls))
+    if (link->down_ms >= limit_ms) {
+        const char *reason = "a data connection got no answer";
+        if (link->channel)
+            warn_of_rdma(link, reason);
+        controls->hooks.lost(controls->hooks.owner, link->control, reason);
+    } else if (link->rewinds && controls_can_mend(controls)) {
         redial(link);
+    }
 }
 
 void links_tick(struct links *links, uint64_t awake_ms)

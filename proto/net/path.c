@@ -111,6 +111,16 @@ void path_open(struct path *path, int fd, struct channel *channel)
         setsockopt(fd, SOL_SOCKET, SO_MAX_PACING_RATE, &any_rate, sizeof any_rate);
 }
 
+void path_close(struct path *path)
+{
+    if (!path->channel)
+        return;
+    release(path);
+    path->channel->round_trip_us = 0;
+    path->channel->bytes_per_ms = 0;
+    *path = (struct path){0};
+}
+
 void path_before_write(struct path *path, struct spans output)
 {
     if (!path->channel || spans_size(output) <= SMALL_WRITE_BYTES)

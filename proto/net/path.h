@@ -22,6 +22,9 @@ struct path {
 /* Of a TCP socket that is connected. */
 void path_open(struct path *path, int fd, struct channel *channel);
 
+/* Of one that carries no more frames. */
+void path_close(struct path *path);
+
 /* These surround each write to it. `output` is what its channel has to send. */
 void path_before_write(struct path *path, struct spans output);
 void path_after_write(struct path *path);

@@ -3,6 +3,7 @@
 #include "proto/net/socket.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -14,6 +15,9 @@
 /* After writing this much, or taking frames for this long, the loop looks for input again. */
 #define WRITE_BUDGET_BYTES (1 * MIB)
 #define TURN_NS 1000000
+
+/* For which a loop that stops lets carriers deliver their last bytes. */
+#define LINGER_NS 500000000
 
 #define READS_AT_ONCE 32
 #define SMALLEST_REFERENCE_BYTES (64 * KIB)
@@ -112,8 +116,7 @@ static void end_polling(struct socket *socket)
     socket->poll = NULL;
 }
 
-/* Closes its descriptor and takes this one, which may be an error code. Returns such a code. */
-static int replace_fd(struct socket *socket, int fd)
+int socket_replace_fd(struct socket *socket, int fd)
 {
     end_polling(socket);
     if (socket->fd >= 0)
@@ -125,7 +128,7 @@ static int replace_fd(struct socket *socket, int fd)
 struct socket *socket_of(struct net *net, int fd)
 {
     struct socket *socket = fd < 0 ? NULL : socket_create(net);
-    if (socket && replace_fd(socket, fd) == 0)
+    if (socket && socket_replace_fd(socket, fd) == 0)
         return socket;
     if (socket)
         channel_close(&socket->channel);
@@ -138,7 +141,7 @@ int socket_renew(struct socket *self, int family)
 {
     self->local = family == AF_UNIX;
     forks_hold();
-    int status = replace_fd(self, or_errno(socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0)));
+    int status = socket_replace_fd(self, or_errno(socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0)));
     forks_allow();
     return status;
 }
@@ -155,16 +158,26 @@ void socket_fail(struct socket *socket, const char *reason)
     make_due(&socket->channel);
 }
 
+static struct carrier *carrier_of(const struct socket *socket)
+{
+    return socket->carrier && socket->carrier->line >= 0 ? socket->carrier : NULL;
+}
+
 static void destroy(struct socket *socket)
 {
+    struct carrier *carrier = carrier_of(socket);
     /* A child that is about to exec may hold the descriptor too, and the peer must still see the
      * end. */
     if (socket->connected && !socket->moved)
-        shutdown(socket->fd, SHUT_WR);
+        shutdown(carrier ? carrier->line : socket->fd, SHUT_WR);
     forks_hold();
-    replace_fd(socket, -1);
+    if (carrier)
+        close(carrier->line);
+    socket_replace_fd(socket, -1);
     LIST_REMOVE(socket, in_net);
     forks_allow();
+    if (socket->carrier)
+        socket->carrier->calls->destroy(socket->carrier);
     if (socket->lookup)
         socket->end_lookup(socket);
     uv_freeaddrinfo(socket->addresses);
@@ -183,13 +196,17 @@ static bool read_once(struct socket *socket)
     size_t room = spans_size(input);
     if (room == 0)
         return false;
+    struct carrier *carrier = carrier_of(socket);
     begin_moving(socket);
-    ssize_t size = or_errno((int)readv(socket->fd, input.parts, (int)input.count));
+    ssize_t size = carrier ? carrier->calls->read(carrier, input)
+                           : or_errno((int)readv(socket->fd, input.parts, (int)input.count));
     end_moving(socket);
     if (size > 0) {
         socket->most_bytes = max_u64(socket->most_bytes, (size_t)size);
         socket->net->bytes_received += (uint64_t)size;
         channel_received(&socket->channel, (size_t)size);
+    } else if (size != UV_EAGAIN && carrier) {
+        channel_lose(&socket->channel, LOSS_BROKEN, carrier->failure);
     } else if (size != UV_EAGAIN) {
         channel_lose(&socket->channel, LOSS_BROKEN,
                      size == 0 ? "the connection was closed" : uv_strerror((int)size));
@@ -204,6 +221,10 @@ static void on_ready(uv_poll_t *poll, int status, int events)
     if (status < 0) { /* libuv has stopped polling, and the next system call tells why */
         events = socket->events;
         socket->events = 0;
+    }
+    if (carrier_of(socket)) { /* serve() reads what has come */
+        socket->carrier->calls->take_news(socket->carrier);
+        events = UV_WRITABLE;
     }
     socket->blocked &= !(events & UV_WRITABLE);
     bool more = true;
@@ -238,6 +259,10 @@ static bool goes_by_reference(const struct socket *socket, struct iovec part)
  * Returns the bytes written or a libuv error. */
 static ssize_t write_parts(struct socket *socket, struct iovec *parts, unsigned count, size_t *size)
 {
+    if (carrier_of(socket)) {
+        *size = spans_size((struct spans){parts, count});
+        return socket->carrier->calls->write(socket->carrier, (struct spans){parts, count});
+    }
     struct mapped_file *file = &socket->lendable;
     struct msghdr copied = {.msg_iov = parts};
     while (copied.msg_iovlen < count && !goes_by_reference(socket, parts[copied.msg_iovlen]))
@@ -289,7 +314,35 @@ static void write_queued(struct socket *socket)
         continue;
 }
 
+void socket_flush(struct socket *socket)
+{
+    socket->channel.muffled = true;
+    write_queued(socket);
+    socket->channel.muffled = false;
+}
+
+/* Of a closed channel. Returns whether the socket must stay: the kernel delivers what it has taken
+ * after a close, but a carrier does not. */
+static bool write_last(struct socket *socket)
+{
+    struct carrier *carrier = carrier_of(socket);
+    if (carrier) {
+        carrier->calls->stop_reading(carrier);
+        socket->blocked = false;
+    }
+    write_queued(socket);
+    return carrier && !carrier->failure && !socket->channel.broken && !socket->failure &&
+           (carrier->sending || !channel_is_drained(&socket->channel));
+}
+
 /* ---- The loop */
+
+static int awaited_events(const struct socket *socket)
+{
+    if (carrier_of(socket))
+        return socket->carrier->failure ? 0 : UV_READABLE;
+    return (socket->channel.paused ? 0 : UV_READABLE) | (socket->blocked ? UV_WRITABLE : 0);
+}
 
 static void on_later(uv_idle_t *idle)
 {
@@ -350,12 +403,16 @@ static bool serve(struct socket *socket, uint64_t turn_end_ns)
     if (!socket->yielded && channel_dispatch(channel)) {
         socket->yielded = monotonic_ns() > turn_end_ns;
         make_due(channel);
+    } else if (!socket->yielded && !channel->paused && !channel->closed && carrier_of(socket) &&
+               socket->carrier->readable) {
+        read_once(socket);
+        make_due(channel);
     }
     if (channel->closed) {
-        if (!socket->due) {
-            write_queued(socket);
+        if (!socket->due && write_last(socket))
+            socket_await(socket, UV_READABLE, NULL);
+        else if (!socket->due)
             destroy(socket);
-        }
         return false;
     }
     if (!socket->connected)
@@ -367,9 +424,7 @@ static bool serve(struct socket *socket, uint64_t turn_end_ns)
     if (socket->path.needs_ticks && !uv_is_active((uv_handle_t *)&socket->net->path_timer))
         uv_timer_start(&socket->net->path_timer, on_path_tick, PATH_TICK_MS, PATH_TICK_MS);
     if (!socket->due)
-        socket_await(socket,
-                     (channel->paused ? 0 : UV_READABLE) | (socket->blocked ? UV_WRITABLE : 0),
-                     NULL);
+        socket_await(socket, awaited_events(socket), NULL);
     return out_of_budget || socket->yielded;
 }
 
@@ -405,11 +460,8 @@ void net_leave(struct net *net)
 void net_flush(struct net *net)
 {
     for (struct socket *socket = STAILQ_FIRST(&net->due); socket;
-         socket = STAILQ_NEXT(socket, in_due)) {
-        socket->channel.muffled = true;
-        write_queued(socket);
-        socket->channel.muffled = false;
-    }
+         socket = STAILQ_NEXT(socket, in_due))
+        socket_flush(socket);
 }
 
 /* libuv has no call that drops a loop without touching what the parent shares, so this names the
@@ -418,8 +470,11 @@ static void close_in_child(struct fork_guard *guard)
 {
     const struct net *net = CONTAINER_OF(guard, struct net, guard);
     for (struct socket *socket = LIST_FIRST(&net->sockets); socket;
-         socket = LIST_NEXT(socket, in_net))
+         socket = LIST_NEXT(socket, in_net)) {
         close(socket->fd);
+        if (carrier_of(socket))
+            close(socket->carrier->line);
+    }
     const uv_loop_t *loop = &net->loop;
     const int own[] = {loop->backend_fd, loop->async_io_watcher.fd, loop->signal_pipefd[0],
                        loop->signal_pipefd[1], loop->emfile_fd};
@@ -452,10 +507,14 @@ static void close_handle(uv_handle_t *handle, void *context UNUSED)
 void net_stop(struct net *net)
 {
     net->settled = NULL;
+    uint64_t end_ns = monotonic_ns() + LINGER_NS;
     for (struct socket *socket = LIST_FIRST(&net->sockets), *next = NULL; socket; socket = next) {
         next = LIST_NEXT(socket, in_net);
         channel_close(&socket->channel);
-        write_queued(socket);
+        while (write_last(socket) && monotonic_ns() < end_ns) {
+            poll(&(struct pollfd){socket->fd, POLLIN, 0}, 1, 1);
+            socket->carrier->calls->take_news(socket->carrier);
+        }
         destroy(socket);
         STAILQ_INIT(&net->due); /* or the next close would link itself to this freed socket */
     }
@@ -478,6 +537,10 @@ struct channel *net_move(struct net *net, struct channel *from)
     struct socket *old = CONTAINER_OF(from, struct socket, channel);
     forks_hold();
     struct socket *socket = socket_of(net, fcntl(old->fd, F_DUPFD_CLOEXEC, 0));
+    if (socket) {
+        socket->carrier = old->carrier;
+        old->carrier = NULL;
+    }
     forks_allow();
     if (!socket)
         return NULL;

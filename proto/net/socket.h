@@ -7,6 +7,7 @@
 #include <uv.h>
 
 #include "proto/base/forks.h"
+#include "proto/net/carrier.h"
 #include "proto/net/path.h"
 
 struct net {
@@ -80,6 +81,8 @@ struct socket {
     int events;      /* that are polled for */
     void (*prepare)(struct socket *socket); /* gets them, if it carries no frames yet */
 
+    struct carrier *carrier; /* or NULL. Once it has a `line`, `fd` only tells of its news */
+
     pthread_mutex_t moving; /* held in place of the net's lock */
     struct mapped_file lendable;
     struct net *heir;
@@ -109,6 +112,13 @@ struct socket *socket_of(struct net *net, int fd);
 
 /* Replaces its descriptor with a new one. Returns a libuv error code. */
 int socket_renew(struct socket *self, int family);
+
+/* Takes this descriptor, which may be a libuv error code, in place of its own. Forks are held since
+ * that was made. Returns such a code. */
+int socket_replace_fd(struct socket *socket, int fd);
+
+/* Writes as much of its output as the kernel takes, and asks no handler for more. */
+void socket_flush(struct socket *socket);
 
 /* Calls `prepare`, between net_enter() and net_leave(), whenever one of these UV_ events holds. */
 void socket_await(struct socket *socket, int events, void (*prepare)(struct socket *socket));

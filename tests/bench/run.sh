@@ -5,7 +5,7 @@ source "$(dirname "$0")/../common.sh"
 
 deploy/setup.sh test
 [[ -x $build/tests/bench/floor ]] || configure "$build"
-ninja -C "$build" --quiet psd/psd tests/bench/bench_worker tests/bench/floor >&2
+ninja -C "$build" --quiet psd/psd tests/bench/{bench_worker,floor,sends} >&2
 if [[ " $* " == *tracing* || " $* " == *" all "* ]]; then
     ninja -C "$build" --quiet trainer/worker tests/trainer/worker/emulated_worker >&2
 fi

@@ -191,7 +191,7 @@ int main(int argc, char **argv)
         {"wire", .choice = &options.wire,
          .choices = (const char *[]){"fp32", "bf16", "int8", NULL}},
         {"transport", .choice = &options.transport,
-         .choices = (const char *[]){"auto", "tcp", NULL}},
+         .choices = (const char *[]){"auto", "tcp", "rdma", NULL}},
         {0},
     };
     struct command command = {

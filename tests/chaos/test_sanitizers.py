@@ -35,6 +35,10 @@ def sanitized(
     request: pytest.FixtureRequest, processes: Processes, monkeypatch: pytest.MonkeyPatch
 ) -> Iterator[None]:
     processes.build = build_with(request.param)
+    yield from watched(processes, monkeypatch)
+
+
+def watched(processes: Processes, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     environment = {
         "LD_PRELOAD": program("tests/chaos/libslow_lanes.so", processes.build),
         "ASAN_OPTIONS": "detect_leaks=1:detect_stack_use_after_return=1:verify_asan_link_order=0",

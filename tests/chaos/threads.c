@@ -229,7 +229,7 @@ int main(int argc, char **argv)
          .max = LARGEST},
         {"mode", .choice = &options.mode, .choices = (const char *[]){"sync", "async", NULL}},
         {"transport", .choice = &options.transport,
-         .choices = (const char *[]){"auto", "tcp", NULL}},
+         .choices = (const char *[]){"auto", "tcp", "rdma", NULL}},
         {0},
     };
     struct command command = {.name = "threads", .usage = "[FLAGS]", .flags = flags};

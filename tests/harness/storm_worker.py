@@ -1,7 +1,7 @@
 """A storm's worker whose values count the steps, and the check of what it has counted.
 
 As a program it takes the shards and SGD's momentum. Its loop hangs while there is a file named
-PID.hang in its folder.
+PID.hang in its folder. PSD_TRANSPORT may name another transport than TCP.
 """
 
 import logging
@@ -43,7 +43,8 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     optimizer = libworker.SGD(lr=1, momentum=float(sys.argv[2]))
     hang = Path(f"{os.getpid()}.hang")
-    with counting.join(sys.argv[1], optimizer=optimizer, workers=2, transport="tcp") as worker:
+    transport = os.environ.get("PSD_TRANSPORT", "tcp")
+    with counting.join(sys.argv[1], optimizer=optimizer, workers=2, transport=transport) as worker:
         for _ in worker.tokens():
             time.sleep(STEP_S)
             while hang.exists():

@@ -14,7 +14,7 @@
 
 extern const struct dialect benchmarks_dialect, slim_dialect;
 
-static const char *const transport_names[] = {"auto", "tcp", NULL};
+static const char *const transport_names[] = {"auto", "tcp", "rdma", NULL};
 static const char *const parameter_device_names[] = {"cpu", "gpu", NULL};
 
 static const char summary[] =
@@ -63,7 +63,9 @@ static const struct flag flags[] = {
      .integer = &parsed.untimed_steps, .max = 1e12},
     {"wire", NULL, "what crosses the network (default fp32)", .choice = &parsed.wire,
      .choices = wire_names},
-    {"transport", NULL, "auto shares memory with a shard on this host (default auto)",
+    {"transport", NULL,
+     "auto shares memory with a shard on this host; so does rdma, which reaches the others by "
+     "InfiniBand or RoCE, unencrypted (default auto)",
      .choice = &parsed.transport, .choices = transport_names},
     {"restart", NULL, "discard the unfinished job that the shards hold", .boolean = &parsed.restart,
      .variable = FLAGS_NO_VARIABLE},

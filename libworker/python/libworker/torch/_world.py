@@ -27,7 +27,8 @@ class World:
         self.last_tasks: list[Callable[[], None]] = []
         servers = os.environ.get("PSD_PS")
         options: dict[str, Any] = {}
-        for key, words in {"wire": ("fp32", "bf16", "int8"), "transport": ("auto", "tcp")}.items():
+        choices = {"wire": ("fp32", "bf16", "int8"), "transport": ("auto", "tcp", "rdma")}
+        for key, words in choices.items():
             options[key] = os.environ.get(f"PSD_{key.upper()}") or words[0]
             _choice(f"the variable PSD_{key.upper()}", options[key], *words)
         self._owners: dict[str, int] = {}
