@@ -128,10 +128,12 @@ static const Pb__Holders *holders_of(const struct control *control)
                : NULL;
 }
 
-/* A shard that says why it drops a worker is alive, and has evicted it. */
+/* A shard that says why it drops a worker is alive, and has evicted it. So has one that welcomes it
+ * back, and then hangs up. */
 static bool awaits_successor(const struct control *control, enum loss loss, const char *reason)
 {
     return controls_can_mend(control->set) &&
+           !(control->remote.resuming && control->remote.welcomed) &&
            (loss == LOSS_BROKEN || strcmp(reason, EXIT_REASON) == 0 || !control->remote.welcomed);
 }
 
@@ -175,10 +177,10 @@ static void lose(void *owner, enum loss loss, const char *reason)
     else if (connecting && !control->trouble.text[0] && !joined && loss != LOSS_SECRET &&
              strcmp(reason, MOVED_REASON) != 0)
         log_info(set->config->log, "waiting for %s: %s", address, reason);
-    if (awaits_successor(control, loss, reason))
+    bool resumes = awaits_successor(control, loss, reason);
+    if (resumes)
         set_resuming(control, true);
-    if (connecting || set->member->phase == PHASE_LEAVING ||
-        awaits_successor(control, loss, reason))
+    if (connecting || set->member->phase == PHASE_LEAVING || resumes)
         hang_up(control); /* the others are still to hear how far a leaving worker came */
     else
         set->hooks.lost(set->hooks.owner, control, reason);

@@ -16,7 +16,8 @@ static void tell_end(struct leaving *leaving)
     if (!leaving->end_told)
         shard_set_send_end(&leaving->controls->shards, requests->last);
     leaving->end_told = true;
-    leaving->saw_end |= leaving->member->joined;
+    leaving->saw_end |= leaving->member->joined && (leaving->member->phase >= PHASE_RUNNING ||
+                                                    spec_is_held(leaving->config->spec));
     /* A worker that finished early has the final values only if the job ended with it. */
     if (has_stored(leaving->steps) && !leaving->stored &&
         (leaving->steps->done || requests->now.named.step == requests->last.step)) {
@@ -35,7 +36,8 @@ void leaving_repeat_end(struct leaving *leaving)
 
 void leaving_hear_stop(struct leaving *leaving)
 {
-    if (leaving->stopping || leaving->member->phase != PHASE_RUNNING || leaving->controls->resuming > 0)
+    if (leaving->stopping || leaving->member->phase != PHASE_RUNNING ||
+        leaving->controls->resuming > 0)
         return;
     Pb__Stop stop = PB__STOP__INIT; /* psctl may not have reached shard 0 */
     stop.alone = leaving->stopping = true;
@@ -164,8 +166,10 @@ uint64_t leaving_advance(struct leaving *leaving, uint64_t now_ms)
     }
     if (member->phase == PHASE_LEAVING)
         end_parting(leaving);
-    bool over = member->phase == PHASE_LEAVING ? (leaving->controls->expected == 0 && has_heard_all(leaving)) || now_ms >= close_ms
-                                               : asked && member->phase < PHASE_RUNNING;
+    bool over =
+        member->phase == PHASE_LEAVING
+            ? (leaving->controls->expected == 0 && has_heard_all(leaving)) || now_ms >= close_ms
+            : asked && member->phase < PHASE_RUNNING;
     return over ? 0 : close_ms;
 }
 

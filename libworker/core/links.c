@@ -151,6 +151,11 @@ static void fail(const struct links *links, int code, const char *reason)
 
 /* ---- Mending. A link keeps what it has asked for until it is linked again. */
 
+static bool can_dial(const struct link *link)
+{
+    return link->control->remote.channel && !link->control->remote.resuming;
+}
+
 static void take_down(struct link *link)
 {
     const struct carried *sender = link->sender;
@@ -168,7 +173,7 @@ static void take_down(struct link *link)
 /* False if the membership has ended. */
 static bool redial(struct link *link)
 {
-    if (link->channel || link->control->remote.resuming || dial_best(link))
+    if (link->channel || !can_dial(link) || dial_best(link))
         return true;
     fail(link->set, LW_ENOMEM, "out of memory");
     return false;
@@ -277,8 +282,7 @@ static void lose(void *owner, enum loss loss, const char *reason)
         miss_rdma(link, reason);
     } else if (link->twin && (mends || !link->linked)) {
         lose_reader(link);
-    } else if (!link->linked && link->transport != &link_transports[LINK_TCP] &&
-               !link->control->remote.resuming) {
+    } else if (!link->linked && link->transport != &link_transports[LINK_TCP] && can_dial(link)) {
         log_debug(controls->config->log, "no shared memory with %s (%s); using TCP",
                   link->control->remote.address.text, reason);
         if (!dial(link, link->transport + 1))

@@ -235,7 +235,7 @@ void barriers_settle(struct barriers *barriers, struct barrier barrier, bool who
         point_before(last.point, barrier.point))
         return; /* it has been overtaken, and its file is gone */
     if (written && whole && newest)
-        catalog_drop_overtaken(catalog, barrier.point);
+        catalog_drop_overtaken(catalog, generation_part(barriers->generation, barrier.point));
     if (written && whole)
         catalog_confirm(catalog, barrier.point, final);
     else if (written && newest && !final && !barriers->newest.repeats)

@@ -82,6 +82,7 @@ static void on_lost(void *owner, enum loss loss, const char *reason)
     if (dies) {
         contact->dead = true;
         contact->exited = exited;
+        contact->foreign = replaced && strcmp(reason, FOREIGN_REASON) == 0;
         contact->proven = now_ms(contact->mesh) < contact->lease_ms;
         contact->mesh->hooks->died(contact->mesh);
     } else if (contact->kind == CONTACT_MEMBER && contact->hasty_dials++ < HASTY_DIALS) {

@@ -6,6 +6,8 @@
 
 #include "psd/job/env.h"
 
+#define FOREIGN_REASON "it is in another set"
+
 enum contact_kind {
     CONTACT_MEMBER,
     CONTACT_CANDIDATE, /* it has asked to be let in */
@@ -27,8 +29,9 @@ struct contact {
     uint64_t silent_ms;
     uint64_t lease_ms; /* until then it cannot have given this shard up */
     bool dead;
-    bool proven; /* it died within its lease, or the operator vouches for it */
-    bool exited; /* in good order */
+    bool proven;  /* it died within its lease, or the operator vouches for it */
+    bool foreign; /* it has joined another set before it heard of this one */
+    bool exited;  /* in good order */
     struct error trouble;
 
     /* The user's. */

@@ -311,7 +311,7 @@ static int asked(struct mesh *mesh, struct channel *channel, const Pb__Beat *bea
     const char *invited_at =
         beat->to ? NULL : address_seen_from(word->address, channel->peer, room);
     if (news && consider(set, news, invited_at) < 0)
-        return error_set(error, "it is in another set, or is exiting");
+        return error_set(error, "%s", set_awake(set) ? FOREIGN_REASON : "it is exiting");
     if (beat->to && beat->to != set->self)
         return error_set(error, "it has left the set");
     struct error trouble = {""};
@@ -458,8 +458,21 @@ static void depart(struct set *set, Pb__Charter *charter)
     note_dismissal(set, charter);
 }
 
+/* Two workers may have founded sets that overlap. One that has agreed on nothing yet gives way. */
+static bool is_stillborn(const struct set *set)
+{
+    bool overlaps = false;
+    EACH_CONTACT(contact, &set->mesh)
+        overlaps |= contact->foreign;
+    return overlaps && set->charter && set->charter->epoch == 1;
+}
+
 bool set_advance(struct set *set)
 {
+    if (is_stillborn(set)) {
+        replace_charter(set, NULL);
+        return true;
+    }
     match_contacts(set);
     Pb__Charter *agreed = set->charter ? council_advance(&set->council) : NULL;
     if (agreed && charter_member(agreed, set->self))

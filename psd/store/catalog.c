@@ -123,12 +123,20 @@ static bool is_overtaken(struct point point, struct point by)
     return point.job == by.job && point.generation == by.generation && point.step > by.step;
 }
 
-void catalog_drop_overtaken(struct catalog *catalog, struct point point)
+/* Another shard may be a barrier ahead, so its deposit goes only with this part's own file. */
+void catalog_drop_overtaken(struct catalog *catalog, struct part own)
 {
-    if (is_overtaken(catalog->whole, point))
+    if (is_overtaken(catalog->whole, own.point))
         catalog->whole = (struct point){0};
     for (uint32_t i = catalog->count; i-- > 0;) {
-        if (is_overtaken(catalog->parts[i].point, point))
+        struct part part = catalog->parts[i];
+        if (part.index != own.index && is_overtaken(part.point, own.point) &&
+            catalog_serving(catalog, part_at(part.point, own.index, own.count)))
+            delete_part(catalog, part);
+    }
+    for (uint32_t i = catalog->count; i-- > 0;) {
+        if (catalog->parts[i].index == own.index &&
+            is_overtaken(catalog->parts[i].point, own.point))
             delete_part(catalog, catalog->parts[i]);
     }
 }

@@ -45,9 +45,10 @@ void catalog_note_start(struct catalog *catalog, uint64_t job, struct point rest
  * the initial one and this the `final`; and so do `further` ones before that. */
 void catalog_confirm(struct catalog *catalog, struct point point, bool final);
 
-/* `point` is whole, and the last that was taken. Deletes the files of its generation that name a
- * later step: in async mode they counted tokens that were handed back since, and hold less. */
-void catalog_drop_overtaken(struct catalog *catalog, struct point point);
+/* The point of `own` is whole, and the last that was taken. Deletes the files of its generation
+ * that name a later step: in async mode they counted tokens that were handed back since, and hold
+ * less. */
+void catalog_drop_overtaken(struct catalog *catalog, struct part own);
 
 /* Deletes a file whose checkpoint failed on another shard. */
 void catalog_abandon(struct catalog *catalog, struct part part);

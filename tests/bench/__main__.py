@@ -12,6 +12,7 @@ from pathlib import Path
 
 from bench import (
     all_reduce,
+    copies,
     encryption,
     exchange,
     limits,
@@ -38,6 +39,9 @@ CASES = {
         long_links.long_bbr,
         long_links.long_cubic,
         long_links.long_4_hosts,
+        copies.copies_2_hosts,
+        copies.copies_4_hosts,
+        copies.copies_apart,
         encryption.encryption,
         encryption.fast_links,
         exchange.sends,

@@ -31,6 +31,7 @@ class Job:
     shards: Sequence[Host | None]
     psd_flags: Sequence[str] = ()
     build: Path = BUILD
+    weighs: bool = False  # the shards' memory
 
     @property
     def steps(self) -> int:
@@ -45,6 +46,7 @@ class Job:
 class Result:
     reports: list[dict[str, Any]]  # one from each worker
     shard_cpu_s: float = 0
+    shard_bytes: int = 0  # without the workers' memory that they map
 
     @property
     def steps_ms(self) -> list[float]:
@@ -76,10 +78,15 @@ def scratch() -> Iterator[Processes]:
             raise
 
 
-def collect(workers: Sequence[Process], others: Sequence[Process] = ()) -> Result:
+def collect(workers: Sequence[Process], others: Sequence[Process] = (), weighs: bool = False) -> Result:
     """Waits for each worker's report, which follows its check, or for anything to fail."""
 
+    peak_bytes = 0
+
     def reported() -> bool:
+        nonlocal peak_bytes
+        if weighs:
+            peak_bytes = max(peak_bytes, sum(each.memory_bytes("RssAnon") for each in others))
         for process in (*workers, *others):
             if process.status:
                 process.wait()
@@ -87,7 +94,7 @@ def collect(workers: Sequence[Process], others: Sequence[Process] = ()) -> Resul
 
     wait_until(reported, "the workers' reports", DEADLINE_S)
     reports = [json.loads(worker.stdout.splitlines()[-1]) for worker in workers]
-    return Result(reports, sum(process.cpu_s() for process in others))
+    return Result(reports, sum(process.cpu_s() for process in others), peak_bytes)
 
 
 def start_shards(processes: Processes, job: Job, *flags: object) -> Shards:
@@ -112,7 +119,7 @@ def psd(job: Job, *flags: object) -> Result:
     with scratch() as processes:
         shards = start_shards(processes, job)
         ranks = range(len(job.workers))
-        return collect([start_worker(processes, job, shards, r, *flags) for r in ranks], shards)
+        return collect([start_worker(processes, job, shards, r, *flags) for r in ranks], shards, job.weighs)
 
 
 def psd_shared(job: Job, *flags: object) -> Result:

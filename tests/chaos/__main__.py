@@ -7,13 +7,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from chaos import costs, counting, training
+from chaos import costs, counting, hosts, kills, take_overs, training
 from harness import NoNamespacesError, Processes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tests/chaos/run.sh", description=__doc__)
     cases = {"training": training, "counting": counting, "costs": costs}
+    cases |= {"kills": kills, "hosts": hosts, "take-overs": take_overs}
     summary = " ".join(f"{name}: {module.__doc__}" for name, module in cases.items())
     parser.add_argument("case", choices=cases, help=summary)
     parser.add_argument("--seed", type=int, default=1, help="of a storm's faults (default 1)")
@@ -28,7 +29,7 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="psd-chaos-"))
     try:
         with Processes(folder) as processes:
-            if arguments.case in ("training", "counting"):
+            if arguments.case in ("training", "counting", "kills"):
                 cases[arguments.case].run(processes, arguments.seed, arguments.signals)
             else:
                 cases[arguments.case].run(processes)

@@ -104,19 +104,35 @@ static void replace_or_forsake(const char *address)
     }
 }
 
+/* As its message asks. */
+static void forsake_lost_contacts(const struct server *server)
+{
+    EACH_CONTACT(contact, server->council->mesh) {
+        if (contact->kind != CONTACT_MEMBER || !contact_is_lost(contact) || contact->proven ||
+            charters_server(contact->id))
+            continue;
+        cluster.forsaken = true;
+        admin_ask(server, false,
+                  memcpy(sim_alloc(ADDRESS_BYTES), contact->address.text, ADDRESS_BYTES));
+    }
+}
+
 /* One that was given up, and has outlived the rest, does not know that. Returns whether there is
  * any. */
 static bool tend_survivors(void)
 {
-    const Pb__Charter *own = NULL;
+    const struct server *newest = NULL;
     EACH_SERVER(server)
     {
         const Pb__Charter *charter = member_has_trouble(server) ? server->council->charter : NULL;
-        own = charter && (!own || charter->epoch > own->epoch) ? charter : own;
+        newest = charter && (!newest || charter->epoch > newest->council->charter->epoch) ? server
+                                                                                          : newest;
     }
-    if (own)
-        charters_go_back(own);
-    return own != NULL;
+    if (newest) {
+        charters_go_back(newest->council->charter);
+        forsake_lost_contacts(newest);
+    }
+    return newest != NULL;
 }
 
 static bool has_members(void)
@@ -155,7 +171,7 @@ static void tend_set(void)
     bool lives = false, explained = false, vacant = false;
     for (size_t i = 0; charter && !charter->asleep && i < charter->n_members; i++) {
         const struct server *server = charters_server(charter->members[i]->id);
-        lives |= server != NULL;
+        lives |= server && !(server->council->charter && server->council->charter->asleep);
         explained |= server && (member_has_trouble(server) || member_is_leaving(server));
     }
     cluster.tended_us = lives ? world.now_us : cluster.tended_us;
@@ -177,6 +193,12 @@ static void tend_set(void)
         vacant |= vacancy != NULL;
         if (vacancy)
             replace_or_forsake(vacancy->lost_at);
+    }
+    EACH_SERVER(server)
+    {
+        if (lives && member_has_trouble(server) && charter_member(charter, server->council->self) &&
+            server->council->charter->epoch < charter->epoch)
+            forsake_lost_contacts(server);
     }
     require(!lives || explained || vacant, "the set is stuck, and no member says why");
 }

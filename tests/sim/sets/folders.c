@@ -94,8 +94,16 @@ void folders_check_end(void)
 
 /* ---- Tasks */
 
+static void trace_file(uint32_t index, const char *verb, struct part part)
+{
+    if (sim_verbosity > 1)
+        trace("disk %u %s part %u/%u of step %" PRIu64 " at %" PRIu64, index, verb, part.index,
+              part.count, part.point.step, part.point.position);
+}
+
 static void store(uint32_t index, const struct task *task)
 {
+    trace_file(index, "gets", task->part);
     struct stored *replaced = find(index, task->part), *file = sim_alloc(sizeof *file);
     if (replaced)
         replaced->gone = true;
@@ -172,8 +180,9 @@ static void read_file(const struct server *server, const struct task *task)
         shard_loaded(server->shard, focus->name, disk_copy_tensors(file->tensors), NULL, false);
 }
 
-static void remove_file(struct stored *file)
+static void remove_file(uint32_t index, struct stored *file)
 {
+    trace_file(index, "loses", file->tensors->part);
     uint64_t job = file->tensors->part.point.job;
     struct point whole = newest(job, 1), safe = newest(job, 2);
     file->gone = true;
@@ -207,7 +216,7 @@ static void on_task(struct timer *timer)
     else if (task->kind != REMOVE)
         read_file(server, task);
     else if (find(server->index, task->part))
-        remove_file(find(server->index, task->part));
+        remove_file(server->index, find(server->index, task->part));
     wire_settle(&server->process);
 }
 

@@ -131,6 +131,15 @@ static bool is_state(const struct node *node, uint32_t chunk, const float *const
 
 /* ---- Roots */
 
+/* Or have gone on from a checkpoint of one that was. */
+static bool may_be_seeded(const struct lineage *lineage)
+{
+    bool seeded = false;
+    for (const struct lineage *each = lineage; each; each = each->older)
+        seeded |= each->seeded && each->start.job == lineage->start.job;
+    return seeded;
+}
+
 static struct node *add_node(uint32_t chunk, const struct node *like)
 {
     struct node *node = sim_alloc(sizeof *node);
@@ -336,7 +345,7 @@ bool tree_apply(const struct kernels *real, const struct update *update)
     bool known = false;
     EACH_NODE(node, sum.chunk)
     known |= is_state(node, sum.chunk, arrays, update->number - 1);
-    if (!known && update->number == 1 && turn->epoch->lineage->seeded) {
+    if (!known && update->number == 1 && may_be_seeded(turn->epoch->lineage)) {
         struct node root = root_of(sum.chunk, update->value);
         add_node(sum.chunk, &root);
     }
@@ -444,7 +453,7 @@ const struct version *tree_read(const struct turn *turn, uint32_t chunk, const f
             found = found ? found : node;
         }
     } while (!known && (known = add_initial(turn->epoch, chunk, values)));
-    if (!known && lineage->seeded) /* a worker's values may be torn */
+    if (!known && may_be_seeded(lineage)) /* a worker's values may be torn */
         return NULL;
     if (!found)
         sim_fail("in step %" PRId64 " worker %u sees values of chunk %u that %s", turn->token.step,

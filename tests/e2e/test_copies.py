@@ -1,0 +1,114 @@
+"""Sets with copies, in real processes: take-overs, moves and partitions."""
+
+import shutil
+import signal
+
+import pytest
+
+from harness import Processes, counting, digesting, tallying
+from harness.sets import COPIES, add_shard, await_repair
+
+HASTY = (*COPIES, "--timeout", 2)
+
+
+@pytest.fixture(scope="module")
+def quiet_digest(tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("quiet")) as processes:
+        shards = processes.shards(1, "--checkpoint-dir", "none")
+        return digesting.Job(processes, shards.servers).finish()
+
+
+@pytest.mark.parametrize(("first", "transport"), [(0, "auto"), (1, "tcp"), (2, "auto")])
+def test_two_shards_in_turn_are_killed_and_no_bit_changes(
+    processes, quiet_digest, first, transport
+):
+    shards = processes.shards(3, *COPIES, "--checkpoint-dir", "c{shard}")
+    job = digesting.Job(processes, shards.servers, transport=transport)
+    alive = [0, 1, 2]
+    for victim in (first, (first + 1) % 3):
+        shards[victim].kill()
+        shutil.rmtree(processes.folder / f"c{victim}")
+        alive.remove(victim)
+        job.goes_on()
+        await_repair(processes, [shards.addresses[index] for index in alive])
+    assert job.finish() == quiet_digest
+    assert all(worker.stderr.count("no step is lost") == 2 for worker in job.workers)
+
+
+def test_a_frozen_shard_is_replaced_and_then_joins_again(processes, quiet_digest):
+    shards = processes.shards(3, *HASTY)
+    job = digesting.Job(processes, shards.servers)
+    shards[0].freeze()
+    job.workers[0].wait_for("has taken over shard 0")
+    job.goes_on()
+    shards[0].thaw()
+    shards[0].wait_for("the set has gone on without this shard")
+    await_repair(processes, shards.addresses[::-1])
+    assert job.finish() == quiet_digest
+
+
+def test_a_set_grows_and_shrinks_to_none_of_its_first_shards(processes, quiet_digest):
+    shards = processes.shards(2, *COPIES)
+    job = digesting.Job(processes, shards.servers)
+    added = [add_shard(processes, sponsor, "--threads", 2)[1] for sponsor in shards.addresses]
+    await_repair(processes, shards.addresses + added)
+    for shard in shards:
+        shard.send(signal.SIGTERM)
+    assert all("this shard is drained" in shard.wait().stderr for shard in shards)
+    await_repair(processes, added)
+    assert job.finish() == quiet_digest
+    assert not any("evicted" in shard.stderr for shard in shards)
+
+
+def test_a_worker_that_knows_one_member_finds_the_job(processes):
+    shards = processes.shards(3, *COPIES)
+    first = tallying.start(processes, shards.servers)
+    first.wait_for("^step 2 ")
+    shards[0].kill()
+    with tallying.join(shards.addresses[2]) as second:
+        step = second.next_step().step
+        assert (second.peek_rows(0, tallying.KEYS) == tallying.rows_at(step)).all()
+
+
+def test_a_part_that_loses_both_copies_comes_back_from_a_checkpoint(processes):
+    shards = processes.shards(3, *COPIES, "--checkpoint-dir", "c{shard}")
+    worker = tallying.start(processes, shards.servers)
+    worker.wait_for("^step 2 ")
+    saved = processes.run("psctl", "checkpoint", "--ps", shards.servers).wait_for(r"step (\d+)")
+    for index in (0, 1):
+        shards[index].freeze()
+    for index in (0, 1):
+        shards[index].kill()
+    shutil.rmtree(processes.folder / "c0")
+    for index in (0, 1):
+        shards.restart(index)
+    rolled = worker.wait_for(r"rolls back to the checkpoint of step (\d+)")
+    assert int(rolled[1]) >= int(saved[1])
+    assert tallying.step_of(tallying.export(processes, "--ps", shards.servers)) >= int(saved[1])
+
+
+def test_of_two_halves_one_goes_on_and_the_other_says_why_not(processes, network):
+    hosts = network.pair()
+    shards = processes.shards(2, *HASTY, hosts=hosts)
+    workers = [counting.start(processes, shards.servers, host=host, workers=2) for host in hosts]
+    for worker in workers:
+        worker.wait_for("^step 2 ")
+    hosts[0].cut()
+    workers[0].wait_for(r"^step \d+ world 1 ", count=3)
+    shards[1].wait_for(f"no majority.*psctl drain --lost {shards.addresses[0]}")
+    workers[1].wait_for("no majority")
+    assert " world 1 " not in workers[1].stdout
+    hosts[0].mend()
+    await_repair(processes, shards.addresses, hosts[0])
+    workers[1].wait_for("back in the job")
+
+
+def test_a_worker_beside_a_copy_takes_its_values_from_there(processes, network):
+    hosts, steps, size = network.pair(), 20, 1 << 20
+    shards = processes.shards(2, *COPIES, "--checkpoint-dir", "none", hosts=hosts)
+    options = {"shapes": [(size,)], "workers": 2, "steps": steps, "step_s": 0}
+    workers = [counting.start(processes, shards.servers, host=host, **options) for host in hosts]
+    for worker in workers:
+        worker.wait()
+    # Half of the gradients and half of the sums, where the values too would make it three halves.
+    assert all(host.sent_bytes() < 1.2 * steps * size * 4 for host in hosts)
