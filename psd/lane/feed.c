@@ -120,6 +120,7 @@ static void begin_frame(struct copy_frame *frame, const struct feeder *feeder)
     frame->work.tunings = (double *)frame->tunings;
     frame->work.horizon = feeder->reach->step;
     frame->work.position = feeder->reach->position;
+    frame->work.barrier = *feeder->barrier < MAX_COUNTER ? *feeder->barrier : 0;
 }
 
 static void note_flight(struct feed *feed, uint32_t index)

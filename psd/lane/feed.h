@@ -16,6 +16,7 @@ struct feeder {
     const struct holdings *holdings;
     struct shelf *shelf;
     const struct point *reach;
+    const uint64_t *barrier; /* the lane's newest */
     void *owner;
     uint64_t (*version_of)(void *owner, uint32_t index);
     void (*release)(void *owner, uint32_t index); /* it is no longer pending */

@@ -178,7 +178,7 @@ bool lane_attach(struct lane *lane, uint32_t worker, const char *name, struct se
     struct peer *peer = peers_find(&lane->peers, worker);
     struct channel *given = channel ? channel : &lane->nowhere;
     struct connection *connection = *find_lost(lane, worker) ? NULL
-                                    : peer ? reconnect(lane, peer, given)
+                                    : peer                   ? reconnect(lane, peer, given)
                                            : add_connection(lane, worker, name, seat, given);
     if (channel && !connection)
         channel_close(channel);
@@ -281,7 +281,8 @@ void lane_go_on(struct lane *lane)
 
 /* ---- Copies */
 
-bool lane_add_feed(struct lane *lane, const struct feed_plan *plan, struct feed **feed, uint8_t *sections)
+bool lane_add_feed(struct lane *lane, const struct feed_plan *plan, struct feed **feed,
+                   uint8_t *sections)
 {
     return feeder_add(&lane->feeder, plan, feed, sections);
 }
@@ -299,7 +300,8 @@ void lane_find_feed_loss(const struct lane *lane, enum feed_role role, struct er
 bool lane_is_level(const struct lane *lane, const uint64_t *step)
 {
     bool level = feeder_is_level(&lane->feeder) && (!step || lane->feeder.all_pending == 0);
-    for (uint32_t i = 0; level && step && !lane->holdings.spec->async && i < lane->holdings.count; i++)
+    for (uint32_t i = 0; level && step && !lane->holdings.spec->async && i < lane->holdings.count;
+         i++)
         level = lane->slots.at[i].version >= *step;
     return level;
 }
@@ -380,19 +382,24 @@ struct lane *lane_create(const struct lane_config *config)
         .config = *config,
         .pool.block_bytes = config->live->layout.frame_bytes,
         .keeper = {holdings, config->wake, .context = config->context},
-        .feeder = {holdings, config->shelf, &lane->slots.reach, lane, version_of, release, config->wake, .context = config->context},
+        .feeder = {holdings, config->shelf, &lane->slots.reach, &lane->keeper.serial, lane,
+                   version_of, release, config->wake, .context = config->context},
         .rows = {holdings, config->shelf, .feeder = &lane->feeder},
- .nowhere.changed = ignore,
+        .nowhere.changed = ignore,
         .peers = {holdings, &lane->pool, .pace = &lane->pace},
-        .slots = {holdings, &lane->sums, &lane->peers, &lane->keeper, &lane->rows,
-                  &lane->feeder, config->log, .closed = config->takes_over},
+        .slots = {holdings, &lane->sums, &lane->peers, &lane->keeper, &lane->rows, &lane->feeder,
+                  config->log, .closed = config->takes_over},
         .meetings = {&lane->slots, .blocks.piece_bytes = config->live->layout.frame_bytes},
     };
     struct point reach = config->live->part.point;
-    uint64_t *versions = config->mirror ? mirror_bequeath(config->mirror, &lane->holdings, &reach) : NULL;
-    bool made = (versions || holdings_init(&lane->holdings, config->live, config->index, config->lane_count)) &&
-        sums_init(&lane->sums, holdings, &lane->pool) && keeper_init(&lane->keeper) && feeder_init(&lane->feeder) &&
-        peers_init(&lane->peers) && slots_init(&lane->slots, versions, reach);
+    lane->slots.passed_barrier = config->mirror ? mirror_barrier(config->mirror) : 0;
+    uint64_t *versions =
+        config->mirror ? mirror_bequeath(config->mirror, &lane->holdings, &reach) : NULL;
+    bool made = (versions ||
+                 holdings_init(&lane->holdings, config->live, config->index, config->lane_count)) &&
+                sums_init(&lane->sums, holdings, &lane->pool) && keeper_init(&lane->keeper) &&
+                feeder_init(&lane->feeder) && peers_init(&lane->peers) &&
+                slots_init(&lane->slots, versions, reach);
     free(versions);
     if (!made) {
         lane_destroy(lane);

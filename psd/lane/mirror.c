@@ -28,6 +28,7 @@ struct mirror {
     bool *has;
     uint32_t missing;
     struct point reach;
+    uint64_t barrier;
     struct mirror_rows rows;
     struct readers readers;
     LIST_HEAD(, inlet) inlets;
@@ -81,6 +82,7 @@ static void take_copy(struct inlet *inlet, const Pb__Copy *copy)
     const Pb__Work *work = copy->work;
     const float *sum = inlet->block;
     point_raise(&mirror->reach, work->horizon, work->position);
+    mirror->barrier = max_u64(mirror->barrier, work->barrier);
     for (size_t i = 0; i < work->n_pushes; i++) {
         uint32_t index = work->pushes[i];
         struct holding *holding = &mirror->holdings.at[index];
@@ -263,6 +265,7 @@ void mirror_begin(struct mirror *mirror)
 {
     const struct holdings *holdings = &mirror->holdings;
     mirror->failed = !mirror_close(mirror);
+    mirror->barrier = 0;
     mirror->reach = holdings->live->part.point;
     for (uint32_t i = 0; i < holdings->count; i++) {
         struct holding *holding = &holdings->at[i];
@@ -290,6 +293,11 @@ struct mirror *mirror_create(struct tensors *live, struct shelf *shelf, uint32_t
     mirror->missing = holdings->count;
     mirror->level = holdings->count == 0;
     return mirror;
+}
+
+uint64_t mirror_barrier(const struct mirror *mirror)
+{
+    return mirror->barrier;
 }
 
 uint64_t *mirror_bequeath(struct mirror *mirror, struct holdings *holdings, struct point *reach)

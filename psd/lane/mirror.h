@@ -25,6 +25,9 @@ bool mirror_close(struct mirror *mirror);
 /* The same, and its chunks are at the start of the generation that their tensors name. */
 void mirror_begin(struct mirror *mirror);
 
-/* For the lane that goes on from it. The caller frees the result, the chunks' versions. The mirror is
- * gone. */
+/* For the lane that goes on from it. The caller frees the result, the chunks' versions. The mirror
+ * is gone. */
 uint64_t *mirror_bequeath(struct mirror *mirror, struct holdings *holdings, struct point *reach);
+
+/* The newest that its owner had come to when it sent a step. */
+uint64_t mirror_barrier(const struct mirror *mirror);

@@ -13,7 +13,9 @@ bool slots_init(struct slots *slots, const uint64_t *versions, struct point reac
         const struct rule *rule = rule_of(holdings->at[i].chunk);
         slots->at[i] = (struct slot){
             .rule = rule,
-            .version = !rule ? NEVER : versions ? min_u64(versions[i], reach.step) : reach.step,
+            .version = !rule      ? NEVER
+                       : versions ? min_u64(versions[i], reach.step)
+                                  : reach.step,
             .updated = versions && holdings->spec->async && *holdings->at[i].updates > 0,
         };
     }
@@ -122,7 +124,8 @@ static void settle(struct slots *slots, uint32_t index)
     const Pb__Job *spec = slots->holdings->spec;
     while (!spec->async && is_complete(slots, index))
         close_step(slots, index, NULL);
-    if (spec->deterministic && slots->at[index].version < slots->reach.step && !slot_is_held(slots, index))
+    if (spec->deterministic && slots->at[index].version < slots->reach.step &&
+        !slot_is_held(slots, index))
         channel_resume(first_owing(slots, index)->port.channel);
 }
 
@@ -183,7 +186,9 @@ void slots_barrier(struct slots *slots, uint64_t serial, struct point point, str
     bool async = slots->holdings->spec->async;
     keeper_begin(slots->keeper, serial, point.step, copy);
     for (uint32_t i = 0; i < slots->holdings->count; i++) {
-        uint64_t step = async || !slots->at[i].rule ? point.step : slots->at[i].version;
+        uint64_t step = !slots->at[i].rule ? point.step
+                        : async            ? point.step + (serial <= slots->passed_barrier)
+                                           : slots->at[i].version;
         keeper_look(slots->keeper, i, step, slots->sums->at[i].count > 0);
     }
     if (!async) /* there the barrier's step is ahead of what was pushed */

@@ -24,10 +24,12 @@ struct slots {
     const struct log *log;
 
     struct slot *at;
-    struct point reach; /* only steps below it have begun, and can close */
+    uint64_t passed_barrier; /* by the owner that they were taken over from */
+    struct point reach;      /* only steps below it have begun, and can close */
     uint64_t updates;
     uint64_t quiet_settings_until, quiet_overflow_until; /* steps */
-    bool closed; /* to all changes: until the workers of a take-over are here, or at an async halt */
+    bool
+        closed; /* to all changes: until the workers of a take-over are here, or at an async halt */
 };
 
 /* Returns false when out of memory. Without `versions`, all chunks are at `reach`. */

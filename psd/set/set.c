@@ -458,18 +458,22 @@ static void depart(struct set *set, Pb__Charter *charter)
     note_dismissal(set, charter);
 }
 
-/* Two workers may have founded sets that overlap. One that has agreed on nothing yet gives way. */
+/* A set that has agreed on nothing yet holds nothing. It gives way to another that overlaps it, and
+ * does not wait for members that it has lost. */
 static bool is_stillborn(const struct set *set)
 {
+    if (!set_awake(set) || set->charter->epoch > 1)
+        return false;
     bool overlaps = false;
     EACH_CONTACT(contact, &set->mesh)
         overlaps |= contact->foreign;
-    return overlaps && set->charter && set->charter->epoch == 1;
+    return overlaps || !council_has_quorum(&set->council);
 }
 
 bool set_advance(struct set *set)
 {
     if (is_stillborn(set)) {
+        set->self = random_next(&set->self) | 1; /* it forgets its votes */
         replace_charter(set, NULL);
         return true;
     }

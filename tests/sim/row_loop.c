@@ -388,7 +388,8 @@ static void check_vain(const struct row_loop *loop, int result)
     bool stale = client_is_stale(loop->client);
     if (result == LW_ELOST)
         require(focus->harmed || (loop->kind == ERRAND_SET && focus->spec.aggregate) ||
-                    (world.sets && (loop->client->config.observer || focus->spec.aggregate)),
+                    (world.sets && (loop->client->config.observer || focus->spec.aggregate ||
+                                    loop->client->requests.token.world == 0)),
                 "%s loses rows without a fault", loop->client->config.name);
     else
         require(stale || (loop->kind == ERRAND_PUSH && loop->turn->broken) ||

@@ -243,7 +243,9 @@ void admin_judge_refusal(const struct client *client, int code, const char *reas
     hopeless |= (strstr(reason, "no checkpoint is whole") && charters_count_absent() > 0) ||
                 (strstr(reason, "missing from the list") && cluster.struck_us);
     require(hopeless || replaced ||
-                (unstored && (focus->harmed || (code != LW_EUNSTORED && !world.checkpoints))),
+                (unstored && (focus->harmed ||
+                              (focus->taken_over && strstr(reason, "lost before it had written")) ||
+                              (code != LW_EUNSTORED && !world.checkpoints))),
             "%s fails: %s", client->config.name, reason);
     focus->needs_restart |= !client->member.joined && !unstored;
     focus->ended |= unstored;
@@ -309,6 +311,12 @@ static void on_round(struct timer *timer)
         tend_set();
     if (calm_for_us() > (4 * world.timeout_ms + 5000) * MS)
         tend_joiners();
+    EACH_SERVER(server)
+    { /* of two sets that were founded at once */
+        if (calm_for_us() > (4 * world.timeout_ms + 3000) * MS && member_has_trouble(server) &&
+            server->council->charter && server->council->charter->set != cluster.charter->set)
+            forsake_lost_contacts(server);
+    }
     bool runs = false;
     EACH_JOB() {
         tend_job();

@@ -58,6 +58,9 @@ static struct lineage *find_lineage(const struct epoch *epoch)
     if (last && !late && last->start.job == epoch->start.job && (whole || !epoch->reset)) {
         bool resumes = (focus->ended || focus->left_early) && !epoch->seeded &&
                        (focus->spec.async || epoch->start.step >= last->counted_steps);
+        /* A copy has a generation's first values only when its first step closes. */
+        resumes |= epoch->start.step == last->start.step &&
+                   last->counted_steps <= last->start.step + 1 && focus->taken_over;
         require(!epoch->goes_back || resumes || spec_is_held(&focus->spec),
                 "the job goes back to step %" PRIu64 ", though no part has lost both copies",
                 epoch->start.step);

@@ -135,7 +135,7 @@ static bool is_state(const struct node *node, uint32_t chunk, const float *const
 static bool may_be_seeded(const struct lineage *lineage)
 {
     bool seeded = false;
-    for (const struct lineage *each = lineage; each; each = each->older)
+    for (const struct epoch *each = focus->epochs; each; each = each->next)
         seeded |= each->seeded && each->start.job == lineage->start.job;
     return seeded;
 }
