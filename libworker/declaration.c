@@ -156,9 +156,7 @@ int declaration_init(struct declaration *declaration, const lw_options *given, s
         if (!declaration->addresses)
             return own_servers ? LW_EINVAL : error_wrap(error, "the variable PSD_PS");
     }
-    /* An embedded shard lets in only this user's processes, who could read the user's secret. */
-    if (!options->secret_file && (!declaration->addresses || declaration->addresses->local))
-        options->secret_file = NO_SECRET;
+    options->secret_file = secret_file_for(options->secret_file, declaration->addresses);
     if (secret_open(&declaration->held_secret, options->secret_file, SECRET_FOR_CLIENT,
                     &declaration->secret, error) < 0)
         return own_secret || !options->secret_file

@@ -25,6 +25,13 @@ enum secret_use {
     SECRET_FOR_SERVER, /* makes it if there is none */
 };
 
+/* What a client passes as `file`, given its user's choice and its first shard. Each may be NULL. An
+ * embedded shard lets in only this user's processes, who could read the user's secret. */
+static inline const char *secret_file_for(const char *chosen, const struct address *first)
+{
+    return !chosen && (!first || first->local) ? NO_SECRET : chosen;
+}
+
 /* `file` is a path, NO_SECRET, or NULL for the user's own. Sets *chosen to `secret`, or to NULL for
  * NO_SECRET. White space around a secret, and a byte-order mark, do not count. */
 int secret_open(struct secret *secret, const char *file, enum secret_use use,

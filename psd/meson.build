@@ -39,6 +39,7 @@ psctl_needs = [net_dep, checkpoint_dep, jansson_dep]
 psctl_lib = static_library(
   'commands',
   files('psctl/commands.c', 'psctl/console.c', 'psctl/resting.c', 'psctl/status.c'),
+  files('psctl/drain.c', 'psctl/members.c', 'psctl/roll.c'),
   files('psctl/jobs.c', 'psctl/listing.c', 'psctl/trend.c', 'psctl/view.c', 'psctl/watch.c'),
   dependencies: psctl_needs,
 )

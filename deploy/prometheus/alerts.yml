@@ -4,20 +4,53 @@
 groups:
   - name: psd
     rules:
-      # A shard that has never answered is not known to be psd, so it raises nothing.
+      # A shard that has never answered is not known to be psd, so it raises nothing. Nor does
+      # one whose set goes on without it.
       - alert: PsdShardDown
-        expr: up == 0 and on (job, instance) last_over_time(psd_job_state{state="running"}[1h]) == 1
+        expr: >
+          up == 0 and on (job, instance) last_over_time(psd_job_state{state="running"}[1h]) == 1
+          unless on (job) psd_set_members
         for: 2m
         labels:
           severity: critical
         annotations:
           summary: "The shard at {{ $labels.instance }} went away while it ran a job."
 
+      - alert: PsdSetBlocked
+        expr: max by (job) (psd_set_blocked) == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The set cannot go on without a silent member. psctl status says what to do."
+
+      - alert: PsdPartVacant
+        expr: max by (job, psd_job) (psd_set_vacant_parts) > 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "A part of the job {{ or $labels.psd_job \"default\" }} has lost every copy. psctl status says what to do."
+
+      - alert: PsdOneCopy
+        expr: max by (job, psd_job) (psd_set_exposed_seconds and psd_set_single_parts > 0) > 600
+        labels:
+          severity: warning
+        annotations:
+          summary: "A part of the job {{ or $labels.psd_job \"default\" }} has had only one copy for {{ $value | humanizeDuration }}. Add a shard, or see in psctl status why none is built."
+
+      - alert: PsdPartTakenOver
+        expr: increase(psd_set_take_overs_total[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The shard at {{ $labels.instance }} has taken over from a member that was lost. Its log names that one."
+
       - alert: PsdJobStalled
         expr: >
-          changes(psd_job_step[5m]) == 0
-          and on (job, instance, psd_job) psd_job_state{state="running"} == 1
-          and on (job, instance) psd_shard_info{shard="0"}
+          max by (job, psd_job) (
+            changes(psd_job_step[5m]) and ignoring (state) psd_job_state{state="running"} == 1
+          ) == 0
         for: 5m
         labels:
           severity: critical

@@ -6,12 +6,13 @@
 #include <sys/resource.h>
 #include <uv.h>
 
+#include "proto/charter.h"
 #include "proto/job_name.h"
 #include "psd/job/watch.h"
 
 #define NS_PER_S ((uint64_t)1000000000)
 #define NS_PER_MS ((uint64_t)1000000)
-#define MAX_FAMILIES 80
+#define MAX_FAMILIES 96
 
 /* The format wants the series of a family together, so each has a text of its own until the end. */
 struct page {
@@ -24,6 +25,7 @@ struct page {
 
     const Pb__ShardReport *job; /* that is being written, */
     struct error job_label;     /* and its label, if it has one */
+    bool leads;                 /* this is its part 0 */
     struct error run_label;     /* ids of workers start again with each generation */
 };
 
@@ -187,7 +189,7 @@ static void write_totals(struct page *page, const Pb__Totals *totals)
            totals->checkpoints);
     single(page, "psd_checkpoint_failures_total", "counter", "Checkpoints that it could not write.",
            totals->failed_checkpoints);
-    if (page->config->index == 0)
+    if (page->leads)
         write_step_durations(page, totals);
 }
 
@@ -222,7 +224,7 @@ static void write_job(struct page *page, const Pb__ShardReport *report)
                report->total_samples);
     single(page, "psd_job_parameters", "gauge", "Parameters on all shards.", report->parameters);
     single(page, "psd_job_size_bytes", "gauge", "The values on this shard.", report->value_bytes);
-    if (page->config->index == 0)
+    if (page->leads)
         single(page, "psd_workers_missing", "gauge", "Workers that the first step is held for.",
                report->quorum_missing);
     if (page->config->disk && checkpoint.job == point.job)
@@ -282,8 +284,7 @@ static const struct column columns[] = {
 
 static bool knows(const struct page *page, enum knower knower)
 {
-    return page->config->index == 0 || knower == EVERY_SHARD ||
-           (knower == LEAD_IF_ASYNC && !page->job->async);
+    return page->leads || knower == EVERY_SHARD || (knower == LEAD_IF_ASYNC && !page->job->async);
 }
 
 static void write_worker(struct page *page, const Pb__WorkerReport *worker)
@@ -343,15 +344,90 @@ static void write_table(struct page *page, const Pb__TableReport *table, size_t 
     }
 }
 
+/* ---- The set */
+
+static void label_job(struct page *page, const char *name)
+{
+    page->job_label.text[0] = '\0';
+    if (!job_name_is_default(name))
+        add_label(&page->job_label, "psd_job", name);
+}
+
+static bool is_lost(const Pb__SetReport *set, uint64_t member)
+{
+    for (size_t i = 0; i < set->n_contacts; i++) {
+        if (set->contacts[i]->member == member)
+            return set->contacts[i]->lost;
+    }
+    return false;
+}
+
+static void write_members(struct page *page, const Pb__SetReport *set)
+{
+    const Pb__Charter *charter = set->charter;
+    uint64_t lost = 0, draining = 0;
+    for (size_t i = 0; i < charter->n_members; i++) {
+        bool silent = is_lost(set, charter->members[i]->id);
+        lost += silent;
+        draining += !silent && charter->members[i]->draining;
+    }
+    begin(page, "psd_set_members", "gauge", "The shards of the set, as this one sees them.");
+    series(page, "", "state=\"up\"", charter->n_members - lost - draining, 0);
+    series(page, "", "state=\"draining\"", draining, 0);
+    series(page, "", "state=\"lost\"", lost, 0);
+    series(page, "", "state=\"absent\"", charter->n_absent, 0);
+}
+
+static void write_placement(struct page *page, const Pb__SetReport *set,
+                            const Pb__Placement *placement)
+{
+    uint64_t vacant = 0, exposed_ms = 0;
+    for (size_t i = 0; i < placement->n_parts; i++)
+        vacant += !placement->parts[i]->owner;
+    for (size_t i = 0; i < set->n_exposures; i++) {
+        if (strcmp(set->exposures[i]->job, placement->job) == 0)
+            exposed_ms = set->exposures[i]->since_ms;
+    }
+    label_job(page, placement->job);
+    single(page, "psd_set_parts", "gauge", "The parts of the job.", placement->n_parts);
+    single(page, "psd_set_single_parts", "gauge", "Those that have one copy, and should have two.",
+           placement_count_exposed(set->charter, placement) - vacant);
+    single(page, "psd_set_vacant_parts", "gauge", "Those that no member has.", vacant);
+    single_time(page, "psd_set_exposed_seconds", "gauge",
+                "For how long some part has lacked a copy.", exposed_ms * NS_PER_MS);
+    single(page, "psd_set_building", "gauge", "1 while its next placement is being built.",
+           placement->next_id != 0);
+    single(page, "psd_set_build_failures", "gauge", "Builds that failed since the members changed.",
+           placement->failures);
+}
+
+static void write_set(struct page *page, const Pb__SetReport *set)
+{
+    write_members(page, set);
+    single(page, "psd_set_copies", "gauge", "The copies that the set keeps of each part.",
+           set->charter->copies);
+    single(page, "psd_set_blocked", "gauge", "1 while the set waits for a member or the operator.",
+           *set->trouble != '\0');
+    single(page, "psd_set_copy_memory_bytes", "gauge",
+           "The part of --max-memory that copies hold here.", set->copy_bytes);
+    single(page, "psd_set_take_overs_total", "counter", "Parts that this shard has taken over.",
+           set->take_overs);
+    single(page, "psd_set_moves_total", "counter", "Moves of jobs to another placement.",
+           set->moves);
+    for (size_t i = 0; i < set->charter->n_jobs; i++)
+        write_placement(page, set, set->charter->jobs[i]);
+}
+
 /* ---- The page */
 
 static void write_report(struct page *page, const Pb__ShardReport *report)
 {
     struct point point = point_from(report->point);
     page->job = report;
-    page->job_label.text[0] = '\0';
-    if (!job_name_is_default(report->name))
-        add_label(&page->job_label, "psd_job", report->name);
+    label_job(page, report->name);
+    if (report->taken_over)
+        error_append(&page->job_label, "%staken_over=\"%u\"", *page->job_label.text ? "," : "",
+                     report->part);
     error_format(&page->run_label, "run=\"%016" PRIx64 "-%" PRIu64 "\"", point.job,
                  point.generation);
     write_totals(page, report->totals);
@@ -371,9 +447,12 @@ bool page_write(struct evbuffer *out, const struct shard_config *config,
 {
     struct page page = {.config = config};
     write_process(&page, started_ns);
+    if (reports->set && reports->set->charter)
+        write_set(&page, reports->set);
     for (size_t i = 0; i < reports->n_jobs; i++) {
         const Pb__ShardReport *job = reports->jobs[i];
         bool only_files = job->phase == PB__PHASE__EMPTY && job->totals->generations == 0;
+        page.leads = reports->set ? job->parts > 0 && job->part == 0 : config->index == 0;
         if (!only_files || job_name_is_default(job->name))
             write_report(&page, job);
     }

@@ -41,8 +41,9 @@ static int find_job(struct console *console, struct point *point, struct error *
     for (uint32_t i = 0; i < console->shards.count; i++) {
         const Pb__ShardReport *report = console_shard(console, i)->report;
         struct point own = point_from(report->point);
-        if (report->phase == PB__PHASE__EMPTY || report->phase == PB__PHASE__LOADING ||
-            own.job != point->job || own.generation != point->generation)
+        console->early = report->phase == PB__PHASE__EMPTY || report->phase == PB__PHASE__LOADING ||
+                         own.job != point->job || own.generation != point->generation;
+        if (console->early)
             return error_set(error, "the job is being started, recovered or ended; try again");
     }
     return 0;
@@ -58,9 +59,8 @@ static int wait_within(struct console *console, struct point job, const char *wh
     if (console_check(console, error) < 0 ||
         (console->ticks / RECHECK_TICKS != before && find_job(console, &now, error) < 0))
         return -1;
-    if (now.job != job.job || now.generation != job.generation)
-        return error_set(error, "the job was recovered meanwhile; try again");
-    return 0;
+    console->early = now.job != job.job || now.generation != job.generation;
+    return console->early ? error_set(error, "the job was recovered meanwhile; try again") : 0;
 }
 
 static void want_barrier(struct console *console, bool persist)
@@ -79,8 +79,9 @@ static bool has_checkpoint_since(const struct console *console, struct point poi
 
 static int report_checkpoint(const struct console *console, struct point point)
 {
-    printf("checkpoint of step %" PRIu64 " is whole on %u shard%s\n", point.step,
-           console->shards.count, plural(console->shards.count));
+    uint32_t count = console_count_shards(console, NULL);
+    printf("checkpoint of step %" PRIu64 " is whole on %u shard%s\n", point.step, count,
+           plural(count));
     return 0;
 }
 
@@ -319,39 +320,59 @@ int command_export(struct console *console, const char *path, struct error *erro
 
 /* ---- Evict */
 
-int command_evict(struct console *console, uint32_t worker, struct error *error)
+int command_evict(struct console *console, struct eviction *eviction, struct error *error)
 {
-    struct error name = {""};
+    uint32_t worker = eviction->worker;
     bool found = false;
     for (uint32_t i = 0; i < console->shards.count; i++) {
         const Pb__ShardReport *report = console->terminals[i].report;
         for (size_t w = 0; report && w < report->n_workers; w++) {
             if (report->workers[w]->id == worker)
-                error_format(&name, "%s", report->workers[w]->name);
+                error_format(&eviction->name, "%s", report->workers[w]->name);
             found |= report->workers[w]->id == worker;
         }
+        /* After a move, workers come back under their ids. */
+        console->early |= report && report->quorum_missing && point_from(report->point).step > 0;
     }
     if (!found && console_check(console, error) < 0)
         return -1;
-    if (!found)
+    if (!found && !eviction->sent)
         return error_set(error, "the job has no worker %u; psctl status%s lists their ids", worker,
                          job_name_flag(console->job).text);
     Pb__Evict evict = PB__EVICT__INIT;
     evict.worker = worker;
     console_tell(console, &evict.base);
+    eviction->sent = true;
     console_ask(console, &((Pb__Status)PB__STATUS__INIT).base);
-    text_clean(name.text);
-    printf("evicted worker %u (%s)\n", worker, name.text);
+    if (console->roll.charter && console_check(console, error) < 0)
+        return -1;
+    text_clean(eviction->name.text);
+    printf("evicted worker %u (%s)\n", worker, eviction->name.text);
     return 0;
 }
 
 /* ---- Stop */
 
+static bool has_stopped(const struct terminal *terminal)
+{
+    return terminal->exited || terminal->closed;
+}
+
+static bool is_lost(const struct terminal *terminal)
+{
+    return !terminal->remote.channel && !has_stopped(terminal);
+}
+
+static bool has_exited(const struct terminal *terminal)
+{
+    return terminal->exited;
+}
+
 static void print_stopped(const struct console *console, bool was_held)
 {
-    uint32_t staying = 0, count = console->shards.count;
-    for (uint32_t i = 0; i < count; i++)
-        staying += console->terminals[i].closed;
+    /* A member closes its first part, and exits with its last. */
+    uint32_t count = console_count_shards(console, NULL);
+    uint32_t staying = count - console_count_shards(console, has_exited);
     if (staying == 0) {
         printf("stopped %u shard%s\n", count, plural(count));
         return;
@@ -383,18 +404,28 @@ int command_stop(struct console *console, struct error *error)
     struct error ignored;
     Pb__Stop stop = PB__STOP__INIT;
     stop.alone = result < 0 || find_job(console, &job, &ignored) < 0 || job.step == 0;
+    console->early = false;
+    if (console_lacks_placement(console))
+        return console_check(console, error);
     console_tell(console, &stop.base);
     for (uint32_t i = 0; i < console->shards.count; i++) {
         struct terminal *terminal = &console->terminals[i];
         terminal->unstored = false;
-        while (terminal->remote.channel && !terminal->unstored)
+        while (terminal->remote.channel && !terminal->unstored) {
+            /* The others would wait for a part whose new owner has not been told. */
+            if (result == 0 && console->roll.charter &&
+                console_count_shards(console, is_lost) > 0 &&
+                console_count_shards(console, has_stopped) == 0)
+                return console_check(console, error);
             console_wait(console, "the job to end");
+        }
         if (result == 0 && terminal->remote.channel)
             result = error_set(error, "the job has stopped, but %s", console->held_up.text);
-        if (result == 0 && !terminal->exited && !terminal->closed)
+        if (result == 0 && !has_stopped(terminal))
             result = error_set(error, "lost %s before it stopped: %s",
                                terminal->remote.address.text, terminal->loss.text);
     }
+    console->irreversible = console_count_shards(console, has_stopped) > 0;
     if (result == 0)
         print_stopped(console, was_held);
     return result;

@@ -1,10 +1,12 @@
-/* psctl's connections to the shards, driven by blocking waits. */
+/* psctl's connections to the shards of one job, driven by blocking waits. They go to the listed
+ * addresses or, once a set has made itself known, to the owners of the job's parts. */
 #pragma once
 
 #include "proto/base/log.h"
 #include "proto/net/net.h"
 #include "proto/shard_set.h"
 #include "proto/tensors.h"
+#include "psd/psctl/roll.h"
 #include "psd/store/sorter.h"
 
 struct terminal {
@@ -15,8 +17,11 @@ struct terminal {
     bool closed;       /* or it stays, and has only closed the job */
     bool rejected;     /* so that dialling again is useless */
     bool other_secret;
-    bool expected; /* an answer */
-    bool lists;    /* the next Report answers Jobs */
+    bool refused;      /* before any Welcome */
+    uint32_t open_ms;  /* without an answer to its Open */
+    uint32_t stale_ms; /* since its part has had another owner */
+    bool expected;     /* an answer */
+    bool lists;        /* the next Report answers Jobs */
 
     Pb__ShardReport *report; /* the newest, on this connection */
     struct scratch scratch;
@@ -40,26 +45,64 @@ struct console {
     struct net net;
     uv_timer_t tick;
     uint64_t ticks;
-    struct terminal *terminals; /* as listed */
+    const struct address *listed;
+    uint32_t listed_count;
+    struct roll roll;           /* which has a charter if the shards are a set that is awake */
+    struct terminal *terminals; /* as listed, or by part */
     struct shard_set shards;
     struct error wrong_set; /* empty unless the shards do not belong together */
     struct error awaited;   /* what a shard says that it waits for, */
     struct error held_up;   /* and one that is `unstored` */
     struct sorter *rows;    /* being fetched */
     struct error row_failure;
+
+    /* A command sets these as it fails. */
+    bool early;        /* the job was between two generations */
+    bool irreversible; /* so that it must not be tried again */
+
+    bool spent; /* what a failed try has asked for may still come, so the terminals must go */
+    uint64_t retry_until_ms; /* unless the job moves; 0 before the first failure */
 };
 
-/* Call console_close() whatever the result. */
+/* `addresses` outlive it. Call console_close() whatever the result. */
 int console_init(struct console *console, const struct address *addresses, uint32_t count,
                  struct error *error);
 void console_close(struct console *console);
 
-/* Starts a connection to each shard that has none, and returns at once. */
+/* Whether the job is no longer where the terminals are. */
+bool console_is_behind(const struct console *console);
+
+/* Whether the shards are a set that has yet to say where the job is. */
+static inline bool console_lacks_placement(const struct console *console)
+{
+    return console->roll.charter && !console->terminals->remote.post.set;
+}
+
+/* Starts a connection to each shard that has none, and returns at once. It may replace the
+ * terminals, as may the next three. */
 int console_dial(struct console *console, struct error *error);
 
 /* Dials, and returns once each shard has answered or failed. Fails if those that answered are no
  * set. */
 int console_connect(struct console *console, struct error *error);
+
+/* The same, but a set is given the time to replace a member that does not answer: `briefly`, or for
+ * as long as that takes. */
+int console_settle(struct console *console, bool briefly, struct error *error);
+
+/* After a command has failed: whether that came of a change in the set, and another try may work.
+ */
+bool console_should_retry(struct console *console);
+
+/* Asks the listed shards about their set, and waits until its members have answered or failed. */
+void console_call_roll(struct console *console);
+
+/* Fails, saying why, if the set cannot go on. */
+int console_check_set(const struct console *console, struct error *error);
+
+/* Of different ones, since a member may own several parts. */
+uint32_t console_count_shards(const struct console *console,
+                              bool (*counts)(const struct terminal *));
 
 /* Fails for what waiting will not cure: shards that are no set, or one that rejects this client. */
 int console_check_lasting(const struct console *console, struct error *error);

@@ -11,20 +11,42 @@ static bool exists(const Pb__ShardReport *job)
            (job->totals && job->totals->generations > 0);
 }
 
-const Pb__ShardReport *jobs_find(const struct terminal *terminal, const char *name)
+const Pb__ShardReport *jobs_find(const Pb__JobReports *list, const char *name)
 {
-    for (size_t i = 0; terminal->list && i < terminal->list->n_jobs; i++) {
-        const Pb__ShardReport *job = terminal->list->jobs[i];
-        if (strcmp(job->name, name) == 0 && exists(job))
-            return job;
+    const Pb__ShardReport *found = NULL;
+    for (size_t i = 0; list && i < list->n_jobs; i++) {
+        const Pb__ShardReport *job = list->jobs[i];
+        if (strcmp(job->name, name) == 0 && exists(job) &&
+            (!found || found->phase == PB__PHASE__EMPTY))
+            found = job;
     }
-    return NULL;
+    return found;
+}
+
+/* Each may be NULL, and a shard may come twice. */
+struct lists {
+    const Pb__JobReports *each[MAX_SHARDS + MAX_MEMBERS];
+    size_t count;
+};
+
+static struct lists gather(const struct console *console)
+{
+    const struct roll *roll = &console->roll;
+    struct lists lists = {.count = 0};
+    for (uint32_t i = 0; i < console->shards.count; i++)
+        lists.each[lists.count++] = console->terminals[i].list;
+    for (size_t i = 0; roll->charter && i < roll->charter->n_members; i++) {
+        const struct informant *informant = roll_find(roll, roll->charter->members[i]);
+        lists.each[lists.count++] = informant ? informant->list : NULL;
+    }
+    return lists;
 }
 
 bool jobs_is_held(const struct console *console, const char *name)
 {
-    for (uint32_t i = 0; i < console->shards.count; i++) {
-        const Pb__ShardReport *job = jobs_find(&console->terminals[i], name);
+    struct lists lists = gather(console);
+    for (size_t i = 0; i < lists.count; i++) {
+        const Pb__ShardReport *job = jobs_find(lists.each[i], name);
         if (job && job->phase != PB__PHASE__EMPTY)
             return true;
     }
@@ -34,8 +56,9 @@ bool jobs_is_held(const struct console *console, const char *name)
 json_t *jobs_names(const struct console *console, bool held)
 {
     json_t *names = json_object();
-    for (uint32_t shard = 0; shard < console->shards.count; shard++) {
-        const Pb__JobReports *list = console->terminals[shard].list;
+    struct lists lists = gather(console);
+    for (size_t shard = 0; shard < lists.count; shard++) {
+        const Pb__JobReports *list = lists.each[shard];
         for (size_t i = 0; list && i < list->n_jobs; i++) {
             const Pb__ShardReport *job = list->jobs[i];
             if ((held ? job->phase != PB__PHASE__EMPTY : exists(job)) &&
@@ -64,7 +87,7 @@ struct error jobs_describe(const struct console *console, bool held)
 int jobs_check_known(const struct console *console, struct error *error)
 {
     for (uint32_t i = 0; i < console->shards.count; i++) {
-        if (jobs_find(&console->terminals[i], console->job))
+        if (jobs_find(console->terminals[i].list, console->job))
             return 0;
     }
     struct error others = jobs_describe(console, false);

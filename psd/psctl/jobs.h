@@ -5,8 +5,8 @@
 
 #include "psd/psctl/console.h"
 
-/* NULL if that shard knows no such job. */
-const Pb__ShardReport *jobs_find(const struct terminal *terminal, const char *name);
+/* NULL if there is no list, or no such job in it. */
+const Pb__ShardReport *jobs_find(const Pb__JobReports *list, const char *name);
 
 /* Whether some shard holds its values. */
 bool jobs_is_held(const struct console *console, const char *name);

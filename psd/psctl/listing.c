@@ -6,40 +6,75 @@
 #include "psd/psctl/jobs.h"
 #include "psd/psctl/status.h"
 
+static const Pb__ShardReport nothing = PB__SHARD_REPORT__INIT;
+
+static struct sighting sight_member(const struct roll *roll, const Pb__Member *member,
+                                    const char *name, uint32_t part, bool placed)
+{
+    const struct informant *informant = roll_find(roll, member);
+    const Pb__JobReports *list = informant ? informant->list : NULL;
+    struct sighting sighting = {member->address, placed, part, list ? &nothing : NULL,
+                                informant ? informant->loss.text : ""};
+    for (size_t i = 0; list && i < list->n_jobs; i++) {
+        const Pb__ShardReport *job = list->jobs[i];
+        if (strcmp(job->name, name) == 0 && (!placed || (job->parts && job->part == part)))
+            sighting.report = job;
+    }
+    return sighting;
+}
+
+/* In a set, a job that is in use is seen part by part. Returns the count. */
+static uint32_t sight(const struct console *console, const char *name, struct sighting *sightings)
+{
+    const Pb__Charter *charter = console->roll.charter;
+    const Pb__Placement *placement = charter ? charter_job(charter, name) : NULL;
+    size_t count = placement ? placement->n_parts
+                   : charter ? charter->n_members
+                             : console->shards.count;
+    for (uint32_t i = 0; i < count; i++) {
+        if (!charter) {
+            const struct terminal *terminal = &console->terminals[i];
+            const Pb__ShardReport *job = jobs_find(terminal->list, name);
+            sightings[i] = sighting_of(terminal, job ? job : terminal->list ? &nothing : NULL);
+            continue;
+        }
+        const Pb__Holders *holders = placement ? placement->parts[i] : NULL;
+        const Pb__Member *member =
+            holders ? charter_member(charter, holders->owner) : charter->members[i];
+        if (holders && !member)
+            sightings[i] = (struct sighting){holders->lost_at, true, i, .loss = "it is lost"};
+        else
+            sightings[i] = sight_member(&console->roll, member, name, i, holders != NULL);
+    }
+    return (uint32_t)count;
+}
+
 /* Its status, with the workers and the rows only counted. */
 static json_t *describe_job(const struct console *console, const char *name)
 {
-    static const Pb__ShardReport nothing = PB__SHARD_REPORT__INIT;
-    const Pb__ShardReport *reports[MAX_SHARDS];
+    struct sighting sightings[MAX_SHARDS];
+    uint32_t count = sight(console, name, sightings);
     bool held = jobs_is_held(console, name);
-    bool has_files = false;
+    bool has_files = false, all = true;
     uint64_t holders = 0, workers = 0, memory_bytes = 0;
-    for (uint32_t i = 0; i < console->shards.count; i++) {
-        const Pb__ShardReport *job = jobs_find(&console->terminals[i], name);
-        reports[i] = job ? job : console->terminals[i].list ? &nothing : NULL;
-        holders += job && (!held || job->phase != PB__PHASE__EMPTY);
-        workers = max_u64(workers, job ? job->worker_count : 0);
-        has_files |= job && job->has_files;
-        memory_bytes += job ? job->memory_bytes : 0;
+    for (uint32_t i = 0; i < count; i++) {
+        const Pb__ShardReport *job = sightings[i].report ? sightings[i].report : &nothing;
+        all &= sightings[i].report != NULL;
+        holders += job != &nothing && (!held || job->phase != PB__PHASE__EMPTY);
+        workers = max_u64(workers, job->worker_count);
+        has_files |= job->has_files;
+        memory_bytes += job->memory_bytes;
     }
-    json_t *job = status_of(console, name, reports);
+    json_t *job = status_of(name, sightings, count);
     json_object_del(job, "workers");
     json_object_del(job, "tables");
     json_object_set_new(job, "worker_count", json_integer((json_int_t)workers));
     json_object_set_new(job, "shard_count", json_integer((json_int_t)holders));
     json_object_set_new(job, "memory_bytes", json_integer((json_int_t)memory_bytes));
     json_object_set_new(job, "has_files", json_boolean(has_files));
-    if (!held && console_check(console, &(struct error){0}) == 0)
+    if (!held && all)
         json_object_set_new(job, "state", json_string("idle"));
     return job;
-}
-
-static int count_characters(const char *text)
-{
-    int count = 0;
-    for (; *text; text++)
-        count += (*text & 0xC0) != 0x80;
-    return count;
 }
 
 static void print_cell(const json_t *job, const char *key, bool known)
@@ -50,11 +85,11 @@ static void print_cell(const json_t *job, const char *key, bool known)
         printf(" %10s", "-");
 }
 
-static void print_table(const json_t *jobs, uint32_t shards)
+static void print_table(const json_t *jobs)
 {
     int width = (int)strlen("job");
     for (size_t i = 0; i < json_array_size(jobs); i++) {
-        int own = count_characters(string_at(json_array_get(jobs, i), "name"));
+        int own = columns_of(string_at(json_array_get(jobs, i), "name"));
         width = own > width ? own : width;
     }
     printf("%-*s  %-21s %10s %10s %10s %10s %10s\n", width, "job", "state", "step", "of",
@@ -62,7 +97,7 @@ static void print_table(const json_t *jobs, uint32_t shards)
     for (size_t i = 0; i < json_array_size(jobs); i++) {
         const json_t *job = json_array_get(jobs, i);
         const char *name = string_at(job, "name");
-        printf("%s%*s  %-21s", name, width - count_characters(name), "", string_at(job, "state"));
+        printf("%s%*s  %-21s", name, width - columns_of(name), "", string_at(job, "state"));
         print_cell(job, "step", string_at(job, "job"));
         print_cell(job, "steps", true);
         if (!string_at(job, "job") && json_is_true(json_object_get(job, "has_files")))
@@ -73,10 +108,22 @@ static void print_table(const json_t *jobs, uint32_t shards)
         printf(" %10.1f", real_at(job, "memory_bytes") / MIB);
         if (integer_at(job, "rows") > 0)
             printf("  with %lld rows", integer_at(job, "rows"));
-        if (integer_at(job, "shard_count") < shards)
-            printf("  on only %lld of %u shards", integer_at(job, "shard_count"), shards);
+        size_t shards = json_array_size(json_object_get(job, "shards"));
+        if ((size_t)integer_at(job, "shard_count") < shards)
+            printf("  on only %lld of %zu shards", integer_at(job, "shard_count"), shards);
         putchar('\n');
     }
+}
+
+static int check_answers(const struct console *console, struct error *error)
+{
+    const struct roll *roll = &console->roll;
+    for (size_t i = 0; roll->charter && i < roll->charter->n_members; i++) {
+        struct sighting member = sight_member(roll, roll->charter->members[i], "", 0, false);
+        if (!member.report)
+            return error_set(error, "cannot reach %s: %s", member.address, member.loss);
+    }
+    return roll->charter ? 0 : console_check(console, error);
 }
 
 int listing_show(const struct console *console, bool json, struct error *error)
@@ -86,12 +133,12 @@ int listing_show(const struct console *console, bool json, struct error *error)
     bool whole = names && listing;
     for (void *at = json_object_iter(names); at && whole; at = json_object_iter_next(names, at))
         whole = json_array_append_new(jobs, describe_job(console, json_object_iter_key(at))) == 0;
-    int result = whole ? console_check(console, error) : error_set(error, "out of memory");
+    int result = whole ? check_answers(console, error) : error_set(error, "out of memory");
     bool shown = whole && (result == 0 || json_array_size(jobs) > 0);
     if (shown && json)
         status_print_json(listing);
     else if (shown && json_array_size(jobs) > 0)
-        print_table(jobs, console->shards.count);
+        print_table(jobs);
     else if (shown)
         puts("no jobs");
     json_decref(names);

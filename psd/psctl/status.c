@@ -5,27 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/base/text.h"
 #include "psd/psctl/jobs.h"
-
-/* A peer's text may be any bytes, and must neither break JSON nor steer a terminal. */
-static json_t *text_of(const char *bytes)
-{
-    struct error copy;
-    error_format(&copy, "%s", bytes);
-    text_clean(copy.text);
-    return json_string(copy.text);
-}
-
-static json_t *text_or_null(const char *bytes)
-{
-    return *bytes ? text_of(bytes) : json_null();
-}
-
-static json_t *number_or_null(uint64_t number, bool known)
-{
-    return known ? json_integer((json_int_t)number) : json_null();
-}
+#include "psd/psctl/members.h"
 
 static void raise_integer(json_t *object, const char *key, uint64_t value)
 {
@@ -135,26 +116,25 @@ static const char *phase_name(const Pb__ShardReport *report)
     return (size_t)report->phase < COUNT_OF(names) ? names[report->phase] : "unknown";
 }
 
-static json_t *describe_shard(const struct terminal *terminal, const Pb__ShardReport *report)
+static json_t *describe_shard(const struct sighting *sighting)
 {
+    const Pb__ShardReport *report = sighting->report;
     struct point checkpoint = point_from(report ? report->checkpoint : NULL);
-    return json_pack("{s:o, s:o, s:s, s:o, s:o, s:o, s:o, s:o}", "address",
-                     text_of(terminal->remote.address.text), "shard",
-                     number_or_null(terminal->remote.index, terminal->remote.welcomed), "state",
-                     phase_name(report), "step",
-                     number_or_null(report ? point_from(report->point).step : 0, report != NULL),
-                     "value_bytes",
-                     number_or_null(report ? report->value_bytes : 0, report != NULL), "rows",
-                     number_or_null(report ? report->rows : 0, report != NULL), "checkpoint_step",
-                     number_or_null(checkpoint.step, checkpoint.job != 0), "error",
-                     text_or_null(report ? report->checkpoint_failure : terminal->loss.text));
+    return json_pack(
+        "{s:o, s:o, s:s, s:o, s:o, s:o, s:o, s:o}", "address", text_of(sighting->address), "shard",
+        number_or_null(sighting->index, sighting->numbered), "state", phase_name(report), "step",
+        number_or_null(report ? point_from(report->point).step : 0, report != NULL), "value_bytes",
+        number_or_null(report ? report->value_bytes : 0, report != NULL), "rows",
+        number_or_null(report ? report->rows : 0, report != NULL), "checkpoint_step",
+        number_or_null(checkpoint.step, checkpoint.job != 0), "error",
+        text_or_null(report ? report->checkpoint_failure : sighting->loss));
 }
 
-static const char *job_state(const Pb__ShardReport *const *reports, uint32_t count,
+static const char *job_state(const struct sighting *sightings, uint32_t count,
                              const Pb__ShardReport *lead, const json_t *status)
 {
     for (uint32_t i = 0; i < count; i++) {
-        const Pb__ShardReport *report = reports[i];
+        const Pb__ShardReport *report = sightings[i].report;
         if (!report)
             return "shard unreachable";
         if (lead->phase == PB__PHASE__ENDED && lead->unstored)
@@ -165,31 +145,38 @@ static const char *job_state(const Pb__ShardReport *const *reports, uint32_t cou
             return point_from(lead->point).step > 0 ? "recovering" : "starting";
     }
     if (lead->phase == PB__PHASE__EMPTY)
-        return "no job";
+        return count > 0 ? "no job" : "not placed";
     bool manned = lead->worker_count > 0 || json_array_size(json_object_get(status, "workers")) > 0;
     return manned && !integer_at(status, "workers_missing") ? "running" : "waiting for workers";
 }
 
 /* The lowest shard that holds a job speaks for it. */
-static const Pb__ShardReport *find_lead(const struct console *console,
-                                        const Pb__ShardReport *const *reports)
+static const Pb__ShardReport *find_lead(const struct sighting *sightings, uint32_t count)
 {
     static const Pb__ShardReport nothing = PB__SHARD_REPORT__INIT;
     const Pb__ShardReport *lead = &nothing;
-    for (uint32_t i = 0, lowest = UINT32_MAX; i < console->shards.count; i++) {
-        uint32_t index = console->terminals[i].remote.index;
-        if (reports[i] && reports[i]->phase != PB__PHASE__EMPTY && index < lowest) {
-            lead = reports[i];
-            lowest = index;
+    for (uint32_t i = 0, lowest = UINT32_MAX; i < count; i++) {
+        const Pb__ShardReport *report = sightings[i].report;
+        if (report && report->phase != PB__PHASE__EMPTY && sightings[i].index < lowest) {
+            lead = report;
+            lowest = sightings[i].index;
         }
     }
     return lead;
 }
 
-json_t *status_of(const struct console *console, const char *name,
-                  const Pb__ShardReport *const *reports)
+struct sighting sighting_of(const struct terminal *terminal, const Pb__ShardReport *report)
 {
-    const Pb__ShardReport *lead = find_lead(console, reports);
+    const struct remote *remote = &terminal->remote;
+    bool placed = remote->post.set != 0;
+    return (struct sighting){remote->address.text, placed || remote->welcomed,
+                             placed ? remote->post.part : remote->index, report,
+                             terminal->loss.text};
+}
+
+json_t *status_of(const char *name, const struct sighting *sightings, uint32_t count)
+{
+    const Pb__ShardReport *lead = find_lead(sightings, count);
     struct point point = point_from(lead->point), checkpoint = point_from(lead->checkpoint);
     json_t *status = json_pack(
         "{s:s, s:n, s:I, s:o, s:I, s:o, s:o, s:I, s:s?, s:I, s:I, s:i, s:o, s:[], s:[], s:[]}",
@@ -205,27 +192,29 @@ json_t *status_of(const struct console *console, const char *name,
         "rows", 0, "checkpoint_step", number_or_null(checkpoint.step, checkpoint.job != 0),
         "tables", "workers", "shards");
     merge_workers(status, &(Pb__ShardReport)PB__SHARD_REPORT__INIT);
-    for (uint32_t i = 0; i < console->shards.count; i++) {
-        json_array_append_new(json_object_get(status, "shards"),
-                              describe_shard(&console->terminals[i], reports[i]));
-        if (reports[i])
-            merge_workers(status, reports[i]);
-        if (reports[i] && point_from(reports[i]->point).job == point.job) {
-            add_integer(status, "rows", reports[i]->rows);
-            merge_tables(json_object_get(status, "tables"), reports[i]);
+    for (uint32_t i = 0; i < count; i++) {
+        const Pb__ShardReport *report = sightings[i].report;
+        json_array_append_new(json_object_get(status, "shards"), describe_shard(&sightings[i]));
+        if (report)
+            merge_workers(status, report);
+        if (report && point_from(report->point).job == point.job) {
+            add_integer(status, "rows", report->rows);
+            merge_tables(json_object_get(status, "tables"), report);
         }
     }
-    json_object_set_new(status, "state",
-                        json_string(job_state(reports, console->shards.count, lead, status)));
+    json_object_set_new(status, "state", json_string(job_state(sightings, count, lead, status)));
     return status;
 }
 
 json_t *status_merge(const struct console *console)
 {
-    const Pb__ShardReport *reports[MAX_SHARDS];
-    for (uint32_t i = 0; i < console->shards.count; i++)
-        reports[i] = console->terminals[i].report;
-    json_t *status = status_of(console, console->job, reports);
+    struct sighting sightings[MAX_SHARDS];
+    uint32_t count = console_lacks_placement(console) ? 0 : console->shards.count;
+    for (uint32_t i = 0; i < count; i++)
+        sightings[i] = sighting_of(&console->terminals[i], console->terminals[i].report);
+    json_t *status = status_of(console->job, sightings, count);
+    if (console->roll.charter)
+        json_object_set_new(status, "set", members_describe(&console->roll, console->job));
     struct error running = jobs_describe(console, true);
     if (running.text[0] && !jobs_is_held(console, console->job) && !string_at(status, "job"))
         json_object_set_new(status, "hint",
@@ -287,10 +276,11 @@ static void print_job(const json_t *status)
 
 static void print_worker(const json_t *worker)
 {
-    printf("%6lld  %-28s %10.1f %5lld %6lld %11lld", integer_at(worker, "id"),
-           string_at(worker, "host"), real_at(worker, "samples_per_second"),
-           integer_at(worker, "lag_steps"), integer_at(worker, "late_steps"),
-           integer_at(worker, "non_finite_steps"));
+    const char *host = string_at(worker, "host");
+    printf("%6lld  %s%*s %10.1f %5lld %6lld %11lld", integer_at(worker, "id"), host,
+           columns_of(host) < 28 ? 28 - columns_of(host) : 0, "",
+           real_at(worker, "samples_per_second"), integer_at(worker, "lag_steps"),
+           integer_at(worker, "late_steps"), integer_at(worker, "non_finite_steps"));
     if (true_at(worker, "observer"))
         printf("  observer");
     if (json_object_get(worker, "rank"))
@@ -304,20 +294,11 @@ static void print_worker(const json_t *worker)
     putchar('\n');
 }
 
-/* In characters. A name is valid UTF-8, as all of JSON is. */
-static int name_length(const json_t *table)
-{
-    int length = 0;
-    for (const char *at = string_at(table, "name"); *at; at++)
-        length += (*at & 0xC0) != 0x80;
-    return length;
-}
-
 static void print_tables(const json_t *tables)
 {
     int column = 20;
     for (size_t i = 0; i < json_array_size(tables); i++) {
-        int length = name_length(json_array_get(tables, i));
+        int length = columns_of(string_at(json_array_get(tables, i), "name"));
         column = length > column ? length : column;
     }
     if (json_array_size(tables) > 0)
@@ -326,7 +307,7 @@ static void print_tables(const json_t *tables)
     for (size_t i = 0; i < json_array_size(tables); i++) {
         const json_t *table = json_array_get(tables, i);
         printf("%s%*s %6lld %12lld %12lld %10.1f %12lld %10lld\n", string_at(table, "name"),
-               column - name_length(table), "", integer_at(table, "width"),
+               column - columns_of(string_at(table, "name")), "", integer_at(table, "width"),
                integer_at(table, "rows"), integer_at(table, "cold_rows"),
                real_at(table, "memory_bytes") / MIB, integer_at(table, "evicted"),
                integer_at(table, "refused"));
@@ -348,11 +329,19 @@ static void print_shard(const json_t *shard, bool has_tables)
     putchar('\n');
 }
 
+static void print_line(void *context UNUSED, const char *line)
+{
+    puts(line);
+}
+
 static void print_text(const json_t *status)
 {
     const json_t *workers = json_object_get(status, "workers"),
                  *shards = json_object_get(status, "shards");
+    const json_t *set = json_object_get(status, "set");
     print_job(status);
+    if (set)
+        members_summarize(set, print_line, NULL);
     print_tables(json_object_get(status, "tables"));
     if (json_array_size(workers) > 0)
         printf("\n%6s  %-28s %10s %5s %6s %11s\n", "worker", "host", "samples/s", "lag", "late",
@@ -360,10 +349,13 @@ static void print_text(const json_t *status)
     for (size_t i = 0; i < json_array_size(workers); i++)
         print_worker(json_array_get(workers, i));
     bool has_tables = json_array_size(json_object_get(status, "tables")) > 0;
-    printf("\n%6s  %-28s %-11s %10s%s\n", "shard", "address", "state", "MiB",
-           has_tables ? "         rows" : "");
+    if (json_array_size(shards) > 0)
+        printf("\n%6s  %-28s %-11s %10s%s\n", set ? "part" : "shard", "address", "state", "MiB",
+               has_tables ? "         rows" : "");
     for (size_t i = 0; i < json_array_size(shards); i++)
         print_shard(json_array_get(shards, i), has_tables);
+    if (set)
+        members_print(set);
 }
 
 void status_print_json(const json_t *status)
@@ -374,7 +366,7 @@ void status_print_json(const json_t *status)
 
 int status_show(const struct console *console, bool json, struct error *error)
 {
-    bool any = false;
+    bool any = console->roll.charter != NULL;
     for (uint32_t i = 0; i < console->shards.count; i++)
         any |= console->terminals[i].report != NULL;
     if (!any)
@@ -386,5 +378,5 @@ int status_show(const struct console *console, bool json, struct error *error)
     json_decref(status);
     if (!job_name_is_default(console->job) && jobs_check_known(console, error) < 0)
         return -1;
-    return console_check(console, error);
+    return console_check(console, error) < 0 ? -1 : console_check_set(console, error);
 }

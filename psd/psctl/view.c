@@ -6,6 +6,8 @@
 #include <string.h>
 #include <wchar.h>
 
+#include "psd/psctl/members.h"
+
 #define MIN_HOST_COLUMNS 12
 #define MAX_HOST_COLUMNS 40
 #define OTHER_COLUMNS 64 /* of a row, with a short remark */
@@ -55,18 +57,6 @@ static void put_line(struct view *view, const char *text, bool marked)
 static int decimals_of(double value)
 {
     return value >= 99.95 || value == 0 ? 0 : 1 + (value < 9.995);
-}
-
-static void append_duration(struct error *line, double seconds)
-{
-    if (seconds < 100)
-        append(line, "%.0f s", seconds);
-    else if (seconds < 100 * 60)
-        append(line, "%.0f min", seconds / 60);
-    else if (seconds < 48 * 3600)
-        append(line, "%.1f h", seconds / 3600);
-    else
-        append(line, "%.0f days", seconds / 86400);
 }
 
 /* ---- The job */
@@ -146,6 +136,11 @@ static void put_troubles(struct view *view, const json_t *shards)
         put_line(view, line.text, false);
 }
 
+static void put_plain_line(void *view, const char *text)
+{
+    put_line(view, text, false);
+}
+
 static void put_job(struct view *view, const json_t *status)
 {
     const json_t *shards = json_object_get(status, "shards");
@@ -168,6 +163,8 @@ static void put_job(struct view *view, const json_t *status)
         put_line(view, string_at(status, "hint"), false);
     if (workers > 0)
         put_verdict(view, status);
+    if (json_object_get(status, "set"))
+        members_summarize(json_object_get(status, "set"), put_plain_line, view);
     put_troubles(view, shards);
 }
 

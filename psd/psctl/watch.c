@@ -1,7 +1,6 @@
 #include "psd/psctl/watch.h"
 
 #include <errno.h>
-#include <locale.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,7 +27,8 @@ struct watched_shard {
 
 struct watch {
     struct console *console;
-    struct watched_shard *shards; /* as listed */
+    struct watched_shard *shards; /* as the terminals are */
+    uint32_t room;
     bool json, on_screen;
     json_t *status; /* of the newest frame */
     char clock[16];
@@ -128,7 +128,7 @@ static bool gather(struct watch *watch)
         }
         all &= !terminal->expected;
     }
-    return all;
+    return all && !(watch->console->roll.charter && roll_is_expecting(&watch->console->roll));
 }
 
 static void note_silence(struct watch *watch)
@@ -136,7 +136,6 @@ static void note_silence(struct watch *watch)
     for (uint32_t i = 0; i < watch->console->shards.count; i++) {
         struct terminal *terminal = &watch->console->terminals[i];
         struct watched_shard *shard = &watch->shards[i];
-        shard->asked = false;
         shard->missed_frames = terminal->expected ? shard->missed_frames + 1 : 0;
         if (shard->missed_frames >= MISSED_FRAMES)
             terminal->report = NULL;
@@ -171,6 +170,13 @@ static int make_frame(struct watch *watch, struct error *error)
     return 0;
 }
 
+static int dial(struct watch *watch, struct error *error)
+{
+    for (uint32_t i = 0; i < watch->room; i++)
+        watch->shards[i].asked = false;
+    return console_dial(watch->console, error);
+}
+
 static int run(struct watch *watch, struct error *error)
 {
     struct console *console = watch->console;
@@ -180,14 +186,14 @@ static int run(struct watch *watch, struct error *error)
         if (!gathering && (!watch->status || now_ms() - began_ms >= FRAME_MS)) {
             began_ms = now_ms();
             gathering = true;
-            if (console_dial(console, error) < 0)
+            if (dial(watch, error) < 0)
                 return -1;
         }
-        if (console_check_lasting(console, error) < 0)
+        if (gathering && console_is_behind(console) && dial(watch, error) < 0)
             return -1;
         if (gathering && (gather(watch) || now_ms() - began_ms >= ANSWER_MS)) {
             gathering = false;
-            if (make_frame(watch, error) < 0)
+            if (console_check_lasting(console, error) < 0 || make_frame(watch, error) < 0)
                 return -1;
             must_redraw = 1;
         }
@@ -211,10 +217,10 @@ int watch_run(struct console *console, bool json, struct error *error)
 {
     static const struct log silence; /* a line of the log would tear the screen */
     struct watch watch = {.console = console, .json = json, .on_screen = !json && is_screen()};
-    watch.shards = calloc(console->shards.count, sizeof *watch.shards);
+    watch.room = (uint32_t)max_u64(console->shards.count, MAX_MEMBERS);
+    watch.shards = calloc(watch.room, sizeof *watch.shards);
     if (!watch.shards)
         return error_set(error, "out of memory");
-    setlocale(LC_CTYPE, "C.UTF-8"); /* for the widths of names */
     console->log = &silence;
     catch_signal(SIGINT);
     catch_signal(SIGTERM);
@@ -223,7 +229,7 @@ int watch_run(struct console *console, bool json, struct error *error)
     int result = run(&watch, error);
     if (watch.on_screen)
         leave_screen();
-    for (uint32_t i = 0; i < console->shards.count; i++)
+    for (uint32_t i = 0; i < watch.room; i++)
         trend_free(&watch.shards[i].trend);
     free(watch.shards);
     json_decref(watch.status);

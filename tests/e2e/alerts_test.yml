@@ -5,7 +5,6 @@ tests:
     interval: 1m
     input_series:
       - { series: 'up{job="a",instance="0"}', values: 1x60 }
-      - { series: 'psd_shard_info{job="a",instance="0",shard="0"}', values: 1x60 }
       - { series: 'psd_job_state{job="a",instance="0",state="running"}', values: 1x60 }
       - { series: 'psd_job_step{job="a",instance="0"}', values: 0+100x60 }
       - { series: 'psd_workers{job="a",instance="0"}', values: 2x60 }
@@ -21,12 +20,48 @@ tests:
     promql_expr_test:
       - { expr: 'ALERTS{alertstate="firing"}', eval_time: 50m, exp_samples: [] }
 
+  - name: a set that has drained a member, and has mended a loss long ago
+    interval: 1m
+    input_series:
+      - { series: 'up{job="a",instance="0"}', values: 1x30 0x29 }
+      - { series: 'psd_job_state{job="a",instance="0",state="running"}', values: 1x30 stale }
+      - { series: 'psd_job_step{job="a",instance="0"}', values: 0+9x30 stale }
+      - { series: 'psd_job_state{job="a",instance="1",state="running"}', values: 1x60 }
+      - { series: 'psd_job_step{job="a",instance="1"}', values: 0+9x60 }
+      - { series: 'psd_set_members{job="a",instance="1",state="up"}', values: 3x30 2x29 }
+      - { series: 'psd_set_blocked{job="a",instance="1"}', values: 0x60 }
+      - { series: 'psd_set_vacant_parts{job="a",instance="1"}', values: 0x60 }
+      - { series: 'psd_set_single_parts{job="a",instance="1"}', values: 0x47 1x12 }
+      - { series: 'psd_set_exposed_seconds{job="a",instance="1"}', values: 0x47 0+60x12 }
+      - { series: 'psd_set_take_overs_total{job="a",instance="1"}', values: 0x10 1x49 }
+    promql_expr_test:
+      - { expr: 'ALERTS{alertstate="firing"}', eval_time: 50m, exp_samples: [] }
+
+  - name: every fault of a set, whose stalled job is on a part that was taken over
+    interval: 1m
+    input_series:
+      - { series: 'psd_job_state{job="a",instance="1",taken_over="0",state="running"}', values: 1x60 }
+      - { series: 'psd_job_step{job="a",instance="1",taken_over="0"}', values: 7x60 }
+      - { series: 'psd_set_blocked{job="a",instance="1"}', values: 0x45 1x14 }
+      - { series: 'psd_set_vacant_parts{job="a",instance="1",psd_job="x"}', values: 0x45 1x14 }
+      - { series: 'psd_set_single_parts{job="a",instance="1",psd_job="y"}', values: 0x30 1x29 }
+      - { series: 'psd_set_exposed_seconds{job="a",instance="1",psd_job="y"}', values: 0x30 0+60x29 }
+      - { series: 'psd_set_take_overs_total{job="a",instance="1"}', values: 0x45 1x14 }
+    promql_expr_test:
+      - expr: count by (alertname, psd_job) (ALERTS{alertstate="firing"})
+        eval_time: 50m
+        exp_samples:
+          - { labels: '{alertname="PsdJobStalled"}', value: 1 }
+          - { labels: '{alertname="PsdSetBlocked"}', value: 1 }
+          - { labels: '{alertname="PsdPartVacant",psd_job="x"}', value: 1 }
+          - { labels: '{alertname="PsdOneCopy",psd_job="y"}', value: 1 }
+          - { labels: '{alertname="PsdPartTakenOver"}', value: 1 }
+
   - name: every fault at once
     interval: 1m
     input_series:
       - { series: 'up{job="a",instance="1"}', values: 1x10 0x49 }
       - { series: 'psd_job_state{job="a",instance="1",state="running"}', values: 1x10 stale }
-      - { series: 'psd_shard_info{job="a",instance="0",shard="0"}', values: 1x60 }
       - { series: 'psd_job_state{job="a",instance="0",state="running"}', values: 1x60 }
       - { series: 'psd_job_step{job="a",instance="0"}', values: 7x60 }
       - { series: 'psd_workers{job="a",instance="0"}', values: 2x60 }
@@ -55,7 +90,6 @@ tests:
     input_series:
       - { series: 'up{job="a",instance="1"}', values: 1x10 0x49 }
       - { series: 'psd_job_state{job="a",psd_job="g",instance="1",state="running"}', values: 1x10 stale }
-      - { series: 'psd_shard_info{job="a",instance="0",shard="0"}', values: 1x60 }
       - { series: 'psd_job_state{job="a",psd_job="g",instance="0",state="running"}', values: 1x60 }
       - { series: 'psd_job_step{job="a",psd_job="g",instance="0"}', values: 7x60 }
       - { series: 'psd_workers{job="a",psd_job="g",instance="0"}', values: 2x60 }

@@ -190,12 +190,13 @@ def test_a_full_shard_warns_once_even_if_no_pull_tells_the_worker(processes, end
 def test_status_lines_up_any_names_and_counts_each_shards_rows(processes):
     shards = processes.shards(2)
     with libworker.Worker(shards.servers, timeout=100) as worker:
-        for name in ["user", "café", "encoder.features.categorical.17"]:
+        for name in ["user", "café", "界界", "encoder.features.categorical.17"]:
             worker.declare_table(name, 4)
         worker.join()
         worker.next_step()
         worker.pull_rows(0, KEYS)
         text = processes.run("psctl", "status", "--ps", shards.servers).stdout
     _, tables, _, listed = (part.splitlines() for part in text.split("\n\n"))
-    assert len({len(line) for line in tables}) == len({len(line) for line in listed}) == 1
+    assert len({len(line) + line.count("界") for line in tables}) == 1
+    assert len({len(line) for line in listed}) == 1
     assert sum(int(line.split()[-1]) for line in listed[1:]) == ROWS
