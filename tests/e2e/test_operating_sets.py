@@ -1,0 +1,185 @@
+"""A set with copies as its operator sees it: psctl, the metrics, and checkpoints on several disks."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from harness import ROOT, counting, free_port, psctl, tallying, wait_until
+from harness.metrics import METRICS, Page, check_with_promtool, page_with
+
+COPIES = ("--copies", 2, "--threads", 1)
+OWN_DISKS = ("--checkpoint-dir", "c{shard}")
+
+
+def running(processes, count, *flags, start=counting.start, **options):
+    shards = processes.shards(count, *flags)
+    worker = start(processes, shards.servers, **options)
+    worker.wait_for("^step 2 ")
+    return shards, worker
+
+
+def status_with(processes, servers, condition, *flags):
+    def look():
+        run = processes.run("psctl", "status", "--json", "--ps", servers, *flags, expect=None)
+        status = json.loads(run.stdout or "{}")
+        return status if status and condition(status) else None
+
+    return wait_until(look, "the status", pause_s=0.05)
+
+
+def owners(status):
+    return [shard["address"] for shard in status["shards"]]
+
+
+def checkpoint(processes, servers):
+    return int(processes.run("psctl", "checkpoint", "--ps", servers).wait_for(r"step (\d+)")[1])
+
+
+def goes_on(worker):
+    worker.wait_for(r"^step \d+ ", count=worker.stdout.count("\n") + 3)
+
+
+def test_any_one_disk_may_go(processes, tmp_path):
+    shards, worker = running(processes, 3, *COPIES, *OWN_DISKS, start=tallying.start)
+    steps = [checkpoint(processes, shards.servers) for _ in range(4)]
+    wait_until(lambda: len(list(tmp_path.glob("c?/*.safetensors"))) == 12, "older files to go")
+    for process in (*shards, worker):
+        process.freeze()
+    for process in (*shards, worker):
+        process.kill()
+    copies = {}
+    for file in tmp_path.glob("c?/*"):
+        copies.setdefault(file.name, []).append(file.read_bytes())
+    assert all(len(each) == 2 and each[0] == each[1] for each in copies.values())
+    for left in (("c0", "c1"), ("c0", "c2"), ("c1", "c2")):
+        assert tallying.step_of(tallying.export(processes, "--from", *left)) == steps[-1]
+
+    shutil.rmtree(tmp_path / "c0")
+    shards = processes.shards(3, *COPIES, *OWN_DISKS)
+    with tallying.join(shards.servers) as resumed:
+        assert resumed.next_step().step == steps[-1]
+        assert (resumed.peek_rows(0, tallying.KEYS) == tallying.rows_at(steps[-1])).all()
+
+
+def test_shards_that_share_a_folder_prune_it_without_a_complaint(processes, state_folder):
+    shards, _ = running(processes, 3, *COPIES, start=tallying.start, job="a/b")
+    for _ in range(4):
+        processes.run("psctl", "checkpoint", "--ps", shards.addresses[1], "--job", "a/b")
+    wait_until(lambda: len(list(state_folder.glob("*/jobs/*/*.safetensors"))) == 6, "pruning")
+    assert not any("warning" in shard.stderr or "error" in shard.stderr for shard in shards)
+
+
+def test_one_live_member_is_enough_and_a_command_outlasts_a_loss(processes):
+    shards, worker = running(processes, 3, *COPIES, *OWN_DISKS, step_s=0.02)
+    (mute,) = stranger = processes.shards(1)
+    mute.freeze()
+    servers = f"{stranger.servers},127.0.0.1:{free_port()},{shards.addresses[2]}"
+    watch = processes.start("psctl", "status", "--watch", "--json", "--ps", servers)
+    status = json.loads(
+        processes.run("psctl", "status", "--json", "--ps", servers, timeout_s=4).stdout
+    )
+    assert (status["state"], owners(status)) == ("running", shards.addresses)
+    assert status["step"] > 0
+    members = status["set"]["members"]
+    assert [member["owns"] for member in members] == [[0], [1], [2]]
+    assert [member["copies"] for member in members] == [[2], [0], [1]]
+    watch.wait_for('"state":"running"')
+
+    worker.freeze()  # so that both commands are under way when part 0 is lost
+    commands = [
+        processes.start("psctl", *words, "--ps", servers)
+        for words in (["checkpoint"], ["export", "out"])
+    ]
+    status_with(processes, servers, lambda s: s["workers"][0]["silent_seconds"] > 0.2)
+    shards[0].kill()
+    worker.thaw()
+    for command in commands:
+        command.wait()
+    watch.wait_for(rf'"state":"running".*"absent":\["{shards.addresses[0]}"\]')
+    assert "running" in processes.run("psctl", "jobs", "--ps", servers).stdout
+    processes.run("psctl", "evict", 1, "--ps", servers)
+    worker.wait_for("join 2$")
+    assert processes.run("psctl", "stop", "--ps", servers).stdout == "stopped 2 shards\n"
+    for process in (worker, *shards[1:]):
+        process.wait()
+
+
+def test_the_status_and_the_metrics_say_what_has_one_copy(processes):
+    shards, worker = running(processes, 2, *COPIES, *METRICS, job="x")
+    page = Page(shards[1])
+    assert page['psd_set_members{state="up"}'] == 2
+    assert page['psd_set_single_parts{psd_job="x"}'] == 0
+    assert page["psd_set_copy_memory_bytes"] > 0
+    assert not any("psd_step_duration" in series for series in page)
+    shards[0].kill()
+    goes_on(worker)
+    page = page_with(shards[1], lambda page: page['psd_set_exposed_seconds{psd_job="x"}'] > 0.1)
+    check_with_promtool(page)
+    assert page['psd_set_members{state="absent"}'] == page["psd_set_take_overs_total"] == 1
+    assert any("psd_step_duration" in series for series in page)
+    manual = (ROOT / "docs/monitoring.md").read_text()
+    assert set(re.findall(r"^# TYPE (psd_set_\w+)", page.text, re.MULTILINE)) == set(
+        re.findall(r"`(psd_set_\w+)`", manual)
+    )
+    (job,) = psctl.status(processes, shards.servers, "--job", "x")["set"]["jobs"][-1:]
+    assert job["single_parts"] == len(job["parts"])
+    assert job["exposed_seconds"] > 0.1
+    text = processes.run("psctl", "status", "--ps", shards.servers, "--job", "x").stdout
+    assert re.search(r"^One copy: (\d) of \1 parts? of the job x, for \d+ s$", text, re.MULTILINE)
+    assert re.search(rf"^{shards.addresses[0]} +absent$", text, re.MULTILINE)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_drained_shard_leaves_and_the_last_is_refused(processes, copies):
+    shards, worker = running(processes, 2, "--copies", copies, "--threads", 1)
+    assert ("set" in psctl.status(processes, shards.servers)) == (copies == 2)
+    drain = processes.run("psctl", "drain", shards.addresses[0])
+    assert drain.stdout == f"{shards.addresses[0]} has left the set; 1 shard remains\n"
+    shards[0].wait()
+    goes_on(worker)
+    assert owners(psctl.status(processes, shards.servers)) == shards.addresses[1:]
+    assert "last shard" in processes.run("psctl", "drain", shards.addresses[1], expect=1).stderr
+    assert "--lost" in processes.run("psctl", "drain", shards.addresses[0], expect=1).stderr
+    goes_on(worker)
+
+
+def test_a_drain_founds_a_set_that_has_not_met(processes):
+    shards = processes.shards(3, "--threads", 1)
+    assert "must name all" in processes.run("psctl", "drain", shards.addresses[1], expect=1).stderr
+    processes.run("psctl", "drain", shards.addresses[1], "--ps", shards.servers)
+    shards[1].wait()
+    assert processes.run("psctl", "jobs", "--ps", shards.servers).stdout == "no jobs\n"
+    counting.start(processes, shards.servers, steps=3).wait().wait_for(r"done \[-3.0\]")
+    assert processes.run("psctl", "stop", "--ps", shards.servers).stdout == "stopped 2 shards\n"
+
+
+def test_without_a_majority_the_operator_has_the_last_word(processes):
+    shards, worker = running(processes, 2, *COPIES, "--timeout", 1)
+    first, second = shards.addresses
+    lost = ("psctl", "drain", "--lost", first, "--ps", second)
+    assert "still answers" in processes.run(*lost, expect=1).stderr
+    shards[0].freeze()
+    status = status_with(processes, second, lambda status: status["set"]["trouble"])
+    assert f"psctl drain --lost {first}" in status["set"]["trouble"]
+    unplaced = processes.run("psctl", "status", "--ps", second, "--job", "other", expect=1)
+    assert "State: not placed" in unplaced.stdout
+    assert "no majority" in unplaced.stdout
+    assert "no majority" in processes.run("psctl", "checkpoint", "--ps", second, expect=1).stderr
+    shards[0].kill()
+    assert processes.run(*lost).stdout == f"the set has given {first} up; 1 shard remains\n"
+    goes_on(worker)
+
+
+def test_a_vacant_part_is_shown_and_given_to_the_others(processes):
+    shards, worker = running(processes, 3, "--threads", 1, "--checkpoint-dir", "c")
+    processes.run("psctl", "drain", shards.addresses[2])
+    checkpoint(processes, shards.servers)
+    shards[1].kill()
+    status_with(processes, shards.servers, lambda s: s["set"]["jobs"][0]["vacant_parts"])
+    shown = processes.run("psctl", "status", "--ps", shards.servers, expect=1)
+    assert "No copy: 1 of 2 parts of the job default" in shown.stdout
+    assert f"psctl drain --lost {shards.addresses[1]}" in shown.stderr
+    processes.run("psctl", "drain", "--lost", shards.addresses[1], "--ps", shards.servers)
+    goes_on(worker)
