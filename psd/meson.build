@@ -52,8 +52,10 @@ programs += executable(
   files(
     'psrun/agent.c',
     'psrun/awake.c',
+    'psrun/census.c',
     'psrun/chief.c',
     'psrun/child.c',
+    'psrun/course.c',
     'psrun/deal.c',
     'psrun/handover.c',
     'psrun/main.c',
@@ -69,6 +71,7 @@ programs += executable(
     'psrun/slurm.c',
     'psrun/trust.c',
     'psrun/uplink.c',
+    'psrun/will.c',
   ),
   dependencies: [net_dep, jansson_dep, cc.find_library('dl', required: false)],
   install: true,

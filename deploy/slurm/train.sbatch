@@ -11,9 +11,30 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+#SBATCH --no-kill
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -eu
 
 export PSD_CHECKPOINT_DIR=${PSD_CHECKPOINT_DIR:-checkpoints/$SLURM_JOB_ID}
-srun psrun "$@"
+
+# This script, and the output of all tasks, end with the first node. Slurm would then keep the other
+# nodes until the time limit, so the last one watches for that.
+last=$(scontrol show hostnames | tail -n 1)
+srun --overlap --no-kill --nodelist="$last" --nodes=1 --ntasks=1 --gres=none --quiet \
+    --input=none --output=none sh -c "
+    until sinfo --noheader --nodes=$SLURMD_NODENAME --states=down --format=%N | grep -q .; do
+        sleep 10
+    done
+    scontrol requeue $SLURM_JOB_ID" &
+
+status=0
+srun --overlap --no-kill --kill-on-bad-exit=0 --wait=0 psrun "$@" || status=$?
+
+# After the loss of a node, a second run does whatever is left: the rest of a job that had to stop,
+# or only the saving that a lost worker was to do.
+nodes=$(squeue --noheader --jobs="$SLURM_JOB_ID" --states=running --format=%D)
+if ((status != 0 && ${nodes:-$SLURM_JOB_NUM_NODES} < SLURM_JOB_NUM_NODES)); then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -45,8 +45,8 @@ static void stop_workers(struct agent *agent, int number)
 static void report_fault(struct agent *agent, int status, bool fatal, int number, const char *text)
 {
     agent->status = agent->status ? agent->status : status; /* in case there is no verdict */
-    note_send(to_chief(agent), "fault", "{si sb si so}", "status", status, "fatal", fatal, "signal",
-              number, "text", note_text(text));
+    uplink_tell(&agent->uplink, note_make("fault", "{si sb si so}", "status", status, "fatal",
+                                          fatal, "signal", number, "text", note_text(text)));
     if (fatal)
         stop_workers(agent, number);
 }
@@ -64,7 +64,7 @@ void agent_interrupt(struct agent *agent, int number, bool everywhere)
     error_format(&cause, "psrun on %s got signal %d (%s)", agent->place->host, number,
                  strsignal(number));
     int passed = number == SIGINT ? SIGINT : SIGTERM;
-    note_send(to_chief(agent), "interrupt", "{}");
+    uplink_tell(&agent->uplink, note_make("interrupt", "{}"));
     report_fault(agent, EXIT_SIGNAL_BASE + number, true, everywhere ? 0 : passed, cause.text);
     agent->over |= !agent->uplink.connected;
 }
@@ -83,9 +83,10 @@ static bool on_plan(void *owner, json_t *note)
 {
     struct agent *agent = owner;
     json_t *numbers;
-    int agreed, count, loopback;
-    if (agent->shards || json_unpack(note, "{sb so si sb}", "agreed", &agreed, "shards", &numbers,
-                                     "count", &count, "loopback", &loopback) < 0)
+    int agreed, count, loopback, copies;
+    if (agent->shards ||
+        json_unpack(note, "{sb so si sb si}", "agreed", &agreed, "shards", &numbers, "count",
+                    &count, "loopback", &loopback, "copies", &copies) < 0)
         return false;
     agent->shards = calloc(json_array_size(numbers) + 1, sizeof *agent->shards);
     if (!agent->shards || agent->stopping)
@@ -100,6 +101,7 @@ static bool on_plan(void *owner, json_t *note)
             .index = (int)json_integer_value(json_array_get(numbers, i)),
             .count = count,
             .local_index = (int)i,
+            .copies = copies,
             .host = loopback ? "127.0.0.1" : agent->place->address,
             .trust = &agent->place->trust,
         };
@@ -107,13 +109,15 @@ static bool on_plan(void *owner, json_t *note)
     }
     if (status)
         fail(agent, status, &error);
+    if (agent->shard_count > 0 && agent->place->task > 0)
+        agent->door_port = place_reserve_port("");
     return true;
 }
 
 static void report_exit(struct agent *agent, int rank, int status, const char *how)
 {
-    note_send(to_chief(agent), "exited", "{si si so}", "worker", rank, "status", status, "how",
-              note_text(how));
+    uplink_tell(&agent->uplink, note_make("exited", "{si si so}", "worker", rank, "status", status,
+                                          "how", note_text(how)));
 }
 
 /* Rank 0 speaks for the job: it has the input, and its output is left as it is. */
@@ -160,6 +164,22 @@ static bool on_start(void *owner, json_t *note)
         start_worker(agent, &seat);
     }
     return agent->workers;
+}
+
+static bool on_heir(void *owner, json_t *note)
+{
+    struct uplink *uplink = &((struct agent *)owner)->uplink;
+    const char *door;
+    return json_unpack(note, "{si ss}", "task", &uplink->heir, "door", &door) == 0 &&
+           (uplink->heir < 0 || address_parse(&uplink->heir_door, door, &(struct error){0}) == 0);
+}
+
+static bool on_will(void *owner, json_t *note)
+{
+    struct agent *agent = owner;
+    json_decref(agent->will);
+    agent->will = json_incref(json_object_get(note, "will"));
+    return agent->will;
 }
 
 /* A worker may save or evaluate for long after the job, but a frozen one would never end. */
@@ -228,6 +248,7 @@ static bool on_end(void *owner, json_t *note)
     struct agent *agent = owner;
     agent->excused = json_is_true(json_object_get(note, "excused"));
     agent->stopping = agent->ending = true;
+    agent->uplink.heir = -1; /* there is nothing left to lead */
     return true;
 }
 
@@ -279,10 +300,13 @@ void agent_init(struct agent *agent, struct net *net, const struct settings *set
         {"refusal", on_refusal},
         {"dismiss", on_dismiss},
         {"retire", on_retire},
+        {"heir", on_heir},
+        {"will", on_will},
         {0},
     };
     *agent = (struct agent){.net = net, .settings = settings, .place = place};
-    agent->uplink = (struct uplink){net, settings, place, handlers, on_loss, .owner = agent};
+    agent->uplink = (struct uplink){net,     settings,       place,      handlers,
+                                    on_loss, .owner = agent, .heir = -1, .seeking = true};
 }
 
 /* ---- Children */
@@ -307,9 +331,14 @@ static void shard_ended(struct agent *agent, struct shard_process *shard, int st
     if (agent->stopping || agent->retired) {
         if (status && !(status == EXIT_FAILURE && agent->excused))
             report_fault(agent, status, false, 0, cause.text);
-    } else if (!shard->answered || shard->restarts == MAX_RESTARTS) {
-        error_prepend(&cause, shard->answered ? "a shard keeps failing" : "a shard cannot start");
+    } else if (!shard->answered) {
+        error_prepend(&cause, "a shard cannot start");
         report_fault(agent, status ? status : EXIT_FAILURE, true, SIGTERM, cause.text);
+    } else if (shard->restarts == MAX_RESTARTS) {
+        error_prepend(&cause, "a shard keeps failing");
+        uplink_tell(&agent->uplink,
+                    note_make("abandon", "{si si so}", "shard", shard->index, "status",
+                              status ? status : EXIT_FAILURE, "text", note_text(cause.text)));
     } else {
         shard->restart_at_ms = awake_ms() + RESTART_DELAY_MS;
         if (status == 0)
@@ -356,7 +385,7 @@ static void await_shards(struct agent *agent)
     }
     if (agent->preparing && json_array_size(ports) == agent->shard_count) {
         agent->preparing = false;
-        note_send(to_chief(agent), "ready", "{sO}", "ports", ports);
+        note_send(to_chief(agent), "ready", "{sO si}", "ports", ports, "door", agent->door_port);
     }
     json_decref(ports);
 }
@@ -378,7 +407,8 @@ void agent_tick(struct agent *agent)
     }
     if (watch_child(agent, &agent->saver, "psctl in task", 0, &(struct error){0}) >= 0)
         note_send(to_chief(agent), "saved", "{}");
-    agent->ending |= !to_chief(agent) && !running;
+    bool alone = !to_chief(agent) && !agent->uplink.seeking;
+    agent->ending |= alone && !running;
     for (size_t i = 0; i < agent->shard_count; i++) {
         watch_shard(agent, &agent->shards[i]);
         running |= agent->shards[i].child.pid != 0;
@@ -389,5 +419,5 @@ void agent_tick(struct agent *agent)
         agent->done = true;
         note_send(to_chief(agent), "done", "{}");
     }
-    agent->over = agent->done && !to_chief(agent);
+    agent->over = agent->done && alone;
 }

@@ -16,6 +16,8 @@ struct agent {
 
     struct uplink uplink;
     uint64_t planned_ms;
+    int door_port; /* reserved, in case this task becomes the chief, */
+    json_t *will;  /* who then starts from this */
 
     struct shard_process *shards;
     struct worker_process *workers;

@@ -29,6 +29,9 @@ void deal_out(struct deal *deal)
         if (deal->tasks[i].leader == i && !(spare_hosts && deal->tasks[i].host_has_workers))
             deal->shards[shard++].task = i;
     }
+    bool spread = deal->host_count > 1 && deal->shard_count > 1;
+    if (deal->copies == 0)
+        deal->copies = !spare_hosts && spread && deal->shard_count <= MAX_MEMBERS ? 2 : 1;
 }
 
 json_t *deal_shards(const struct deal *deal, int task)
@@ -67,7 +70,7 @@ json_t *deal_seats(const struct deal *deal, int task)
     return seats;
 }
 
-void deal_address(const struct deal *deal, int shard, int task, char text[ADDRESS_BYTES])
+static void address_from(const struct deal *deal, int shard, int task, char text[ADDRESS_BYTES])
 {
     const char *host = deal->tasks[deal->shards[shard].task].address;
     if (deal->host_count == 1)
@@ -76,14 +79,52 @@ void deal_address(const struct deal *deal, int shard, int task, char text[ADDRES
                        (unsigned)deal->shards[shard].port);
 }
 
+void deal_address(const struct deal *deal, int shard, char text[ADDRESS_BYTES])
+{
+    address_from(deal, shard, deal->chief, text);
+}
+
 json_t *deal_servers(const struct deal *deal, int task)
 {
     static char list[MAX_SHARDS * ADDRESS_BYTES];
     size_t used = 0;
     for (int i = 0; i < deal->shard_count; i++) {
-        deal_address(deal, i, task, list + used);
+        if (deal->shards[i].lost)
+            continue;
+        address_from(deal, i, task, list + used);
         used += strlen(list + used);
         list[used++] = ',';
     }
-    return json_stringn(list, used - 1);
+    return json_stringn(list, used ? used - 1 : 0);
+}
+
+int deal_count_live_shards(const struct deal *deal)
+{
+    int count = 0;
+    for (int i = 0; i < deal->shard_count; i++)
+        count += !deal->shards[i].lost;
+    return count;
+}
+
+int deal_next_shard(const struct deal *deal, int shard)
+{
+    for (int i = 1; i < deal->shard_count; i++) {
+        if (!deal->shards[(shard + i) % deal->shard_count].lost)
+            return (shard + i) % deal->shard_count;
+    }
+    return shard;
+}
+
+int deal_heir(const struct deal *deal)
+{
+    int heir = -1;
+    for (int i = 0; i < deal->shard_count; i++) {
+        int task = deal->shards[i].task;
+        if (task == deal->chief && deal->copies < 2)
+            return -1;
+        if (heir < 0 && task != deal->chief && !deal->tasks[task].lost &&
+            deal->tasks[task].door_port)
+            heir = task;
+    }
+    return heir;
 }

@@ -23,7 +23,7 @@ struct launcher {
     struct settings settings;
     struct place place;
     struct net net;
-    struct chief chief; /* only in task 0 */
+    struct chief chief; /* in task 0, and later perhaps in its heirs */
     struct agent agent;
     uv_timer_t tick;
     uv_poll_t signals;
@@ -35,7 +35,8 @@ struct launcher {
 static const char summary[] =
     "Starts psd shards, and PROGRAM as their workers: the trainer, or anything that uses\n"
     "libworker. Under mpirun or srun, each task has a worker and each host a shard. The job goes\n"
-    "on when a worker dies, and the exit status is that of the first failure.\n\n"
+    "on when a worker dies and, with copies, when a host is lost. The exit status is that of the\n"
+    "first failure.\n\n"
     "PROGRAM gets PSD_PS, PSD_JOB, PSD_WORKERS, PSD_SECRET_FILE, PSD_RANK, PSD_LOCAL_RANK and\n"
     "PSD_LOCAL_WORKERS. The shards take psd's other flags from the environment.";
 
@@ -57,6 +58,11 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
          .integer = &settings->workers, .min = 1, .max = MAX_WORKERS},
         {"shards", "N", "in the whole job (default: one for each host that runs shards)",
          .integer = &settings->shards, .min = 1, .max = MAX_SHARDS},
+        {"copies", "N",
+         "2 keeps all that the shards hold on two hosts, so that the job outlives any one "
+         "(default: 2 "
+         "where shards sit beside workers on several hosts, else 1)",
+         .integer = &settings->copies, .min = 1, .max = 2},
         {"interface", "NAME",
          "the network between hosts, such as eth1 (default: the one by which they reach the "
          "first host's name)",
@@ -125,13 +131,31 @@ static void send_heartbeats(void *context)
     net_flush(&launcher->net);
 }
 
+/* If this fails, the agent finds no chief, and stops as the others do. */
+static void succeed(struct launcher *launcher)
+{
+    struct agent *agent = &launcher->agent;
+    struct chief *chief = &launcher->chief;
+    struct error error;
+    if (chief_init(chief, &error) < 0 ||
+        place_reopen_door(&launcher->place, &chief->listener, (unsigned)agent->door_port, &error) <
+            0 ||
+        chief_succeed(chief, agent->will, agent->uplink.succession.text, &error) < 0)
+        log_error(&launcher->settings.log, "task %d cannot lead: %s", launcher->place.task,
+                  error.text);
+    json_decref(agent->will);
+    agent->will = NULL;
+}
+
 static void on_tick(uv_timer_t *timer)
 {
     struct launcher *launcher = CONTAINER_OF(timer, struct launcher, tick);
-    bool has_chief = launcher->place.task == 0;
     awake_ms();
     send_heartbeats(launcher);
     agent_tick(&launcher->agent);
+    if (launcher->agent.will && launcher->agent.uplink.chief == launcher->place.task)
+        succeed(launcher);
+    bool has_chief = launcher->place.task == 0 || launcher->chief.started;
     if (has_chief)
         chief_tick(&launcher->chief);
     net_leave(&launcher->net);

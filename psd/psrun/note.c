@@ -3,13 +3,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-void note_send(struct channel *channel, const char *say, const char *format, ...)
+json_t *note_make(const char *say, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
     json_t *note = json_vpack_ex(NULL, 0, format, arguments);
     va_end(arguments);
     json_object_set_new(note, "say", json_string(say));
+    return note;
+}
+
+void note_pass(struct channel *channel, json_t *note)
+{
     char *text = json_dumps(note, JSON_COMPACT);
     /* Out of memory, the note is empty. Its reader then closes the channel, so nobody waits. */
     if (channel)

@@ -1,13 +1,16 @@
 /* What psrun's tasks say to each other: a JSON object in a Launch frame, whose "say" is its kind.
- * Each task's agent talks to the chief, which lives in task 0.
+ * Each task's agent talks to the chief, which lives in task 0 until that is lost.
  *
  *   agent                                          chief
  *   hello: who and where it is              ->
  *                                           <-     plan: its shards, and which secret they use
  *   ready: their ports                      ->
  *                                           <-     start: all addresses, and its workers
+ *                                           <-     heir: the task to turn to, if the chief is lost
+ *                                           <-     will: for the heir, after every change
  *   exited: a worker, and its status        ->
  *   fault: a status, perhaps a fatal one    ->
+ *   abandon: a shard that keeps failing     ->
  *   interrupt: it has got a signal          ->
  *                                           <-     retire: psctl stops the shards; start none again
  *                                           <-     dismiss: end this worker
@@ -19,16 +22,22 @@
  *   done                                    ->
  *                                           <-     verdict: the status of the job
  *
- * Both ends send heartbeats, and take silence for a loss.
- * No task exits before the verdict, because mpirun kills all others when one fails. */
+ * Both ends send heartbeats, and take silence for a loss. An agent that turns to the heir says
+ * hello again, and then repeats each exited, fault, abandon and interrupt. No task exits before the
+ * verdict, because mpirun kills all others when one fails. */
 #pragma once
 
 #include <jansson.h>
 
 #include "proto/channel.h"
 
-/* The fields are given as for json_pack(). `channel` may be NULL. */
-void note_send(struct channel *channel, const char *say, const char *format, ...);
+/* The fields are given as for json_pack(). */
+json_t *note_make(const char *say, const char *format, ...);
+
+/* Takes the reference. `channel` may be NULL. */
+void note_pass(struct channel *channel, json_t *note);
+
+#define note_send(channel, ...) note_pass(channel, note_make(__VA_ARGS__))
 
 /* `channel` may be NULL. */
 void note_send_heartbeat(struct channel *channel);

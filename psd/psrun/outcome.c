@@ -48,7 +48,9 @@ static void begin_round(struct outcome *outcome)
     for (int i = 0; i < outcome->deal->shard_count; i++) {
         struct probe_target shard = {outcome->net, outcome->settings, outcome->place->trust.secret,
                                      ""};
-        deal_address(outcome->deal, i, 0, shard.address);
+        if (outcome->deal->shards[i].lost)
+            continue;
+        deal_address(outcome->deal, i, shard.address);
         outcome->witnesses[i].probe.answered = on_answer;
         probe_ask(&outcome->witnesses[i].probe, &shard);
     }
@@ -61,7 +63,7 @@ static void end_round(struct outcome *outcome)
     *outcome->failure.text = '\0';
     for (int i = 0; i < outcome->deal->shard_count; i++) {
         const struct witness *witness = &outcome->witnesses[i];
-        if (witness->probe.refused)
+        if (witness->probe.refused || outcome->deal->shards[i].lost)
             continue;
         if (*witness->unstored && !outcome->unstored)
             outcome->unstored = witness;
@@ -84,7 +86,7 @@ static bool advance_round(struct outcome *outcome)
     }
     bool open = false;
     for (int i = 0; i < outcome->deal->shard_count; i++)
-        open |= probe_is_open(&outcome->witnesses[i].probe);
+        open |= !outcome->deal->shards[i].lost && probe_is_open(&outcome->witnesses[i].probe);
     if (!open)
         end_round(outcome);
     return !open;
@@ -96,7 +98,7 @@ static void remind(struct outcome *outcome)
     if (outcome->reminded_ms && awake_ms() - outcome->reminded_ms < REMINDER_MS)
         return;
     outcome->reminded_ms = awake_ms();
-    json_t *servers = deal_servers(outcome->deal, 0);
+    json_t *servers = deal_servers(outcome->deal, outcome->deal->chief);
     const char *list = servers ? json_string_value(servers) : "LIST";
     const char *job = outcome->unstored->unstored;
     char id[20] = "";

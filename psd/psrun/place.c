@@ -39,6 +39,32 @@ void place_join_address(char text[ADDRESS_BYTES], const char *host, unsigned por
     snprintf(text, ADDRESS_BYTES, strchr(host, ':') ? "[%.255s]:%u" : "%.255s:%u", host, port);
 }
 
+static int reserve_port(const char *host)
+{
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST}, *found = NULL;
+    if (getaddrinfo(host, "0", &hints, &found) != 0)
+        return -1;
+    int fd = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0), on = 1, off = 0;
+    struct sockaddr_in6 bound = {0}; /* the port of an IPv4 address lies in the same place */
+    socklen_t size = sizeof bound;
+    if (fd >= 0) {
+        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
+        if (bind(fd, found->ai_addr, found->ai_addrlen) == 0 &&
+            setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0)
+            getsockname(fd, (struct sockaddr *)&bound, &size);
+        else
+            close(fd);
+    }
+    freeaddrinfo(found);
+    return bound.sin6_port ? ntohs(bound.sin6_port) : -1;
+}
+
+int place_reserve_port(const char *host)
+{
+    int port = reserve_port(*host ? host : "::");
+    return port < 0 && !*host ? reserve_port("0.0.0.0") : port;
+}
+
 /* ---- Addresses */
 
 struct hosts {
@@ -82,7 +108,7 @@ static int add_door(struct place *place, const char *host, unsigned port, struct
     return address_parse(&place->doors[place->door_count++], text, error);
 }
 
-/* Returns the port, and makes it task 0's only door. */
+/* Returns the port, and makes it the chief's only door. */
 static int open_door(struct place *place, struct listener *listener, unsigned port,
                      struct error *error)
 {
@@ -93,6 +119,13 @@ static int open_door(struct place *place, struct listener *listener, unsigned po
         return -1;
     port = (unsigned)strtoul(strrchr(listener->address, ':') + 1, NULL, 10);
     return add_door(place, "127.0.0.1", port, error) < 0 ? -1 : (int)port;
+}
+
+int place_reopen_door(struct place *place, struct listener *listener, unsigned port,
+                      struct error *error)
+{
+    place->door_count = 0;
+    return open_door(place, listener, port, error) < 0 ? -1 : 0;
 }
 
 /* ---- Schedulers */

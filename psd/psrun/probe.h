@@ -1,7 +1,9 @@
-/* Asks a shard for its report on one job, or on all. */
+/* Asks a shard for its report on one job, on all, or on its set. A set sends the question about one
+ * job on to the member that has its token queue. */
 #pragma once
 
 #include "proto/net/net.h"
+#include "proto/shard_set.h"
 #include "psd/psrun/settings.h"
 
 struct probe_target {
@@ -16,12 +18,17 @@ struct probe {
     void (*answered)(struct probe *probe, Pb__ShardReport *const *reports, size_t count);
     const char *job; /* NULL for all, without their workers */
     bool stays;      /* connected. One with a `job` is also answered unasked: see Status */
+    void (*surveyed)(struct probe *probe, const Pb__SetReport *set); /* in place of `answered`, */
+    const char *lost;                                                /* with this as in Survey */
 
+    struct probe_target target;
+    struct remote remote; /* only its address and post */
     struct channel *channel;
     bool introduced, asking;
     uint64_t heard_ms, patience_ms;
     struct error failure; /* of the last question */
-    bool refused;         /* that one, as opposed to silence */
+    bool failed, refused; /* that one; the latter as opposed to silence */
+    bool in_set;          /* the shard, as its last list of all jobs says */
 };
 
 /* Whether an answer may yet come. A shard has `patience_ms` of silence for it. */

@@ -64,6 +64,7 @@ static void on_report(struct probe *probe, Pb__ShardReport *const *reports, size
     }
     for (size_t i = 0; i < report->n_workers; i++) {
         int rank = rank_of(report->workers[i]);
+        roll->fixed |= report->workers[i]->rank > 0;
         if (rank >= 0)
             roll->outside[rank] = report->workers[i]->expelled;
     }
@@ -93,14 +94,31 @@ static void follow(struct roll *roll, const char *name)
 
 static void on_list(struct probe *probe, Pb__ShardReport *const *reports, size_t count)
 {
+    struct roll *roll = CONTAINER_OF(probe, struct roll, lister);
+    roll->knows_set |= probe->in_set;
+    roll->astray = roll->knows_set && !probe->in_set;
     for (size_t i = 0; i < count; i++) {
         if (reports[i]->phase != PB__PHASE__EMPTY)
-            follow(CONTAINER_OF(probe, struct roll, lister), reports[i]->name);
+            follow(roll, reports[i]->name);
     }
+}
+
+const struct probe_target *roll_informant(struct roll *roll)
+{
+    const struct deal *deal = roll->deal;
+    bool failed = roll->knows_set && !probe_is_open(&roll->lister) && roll->lister.failed;
+    if (failed || roll->astray || deal->shards[roll->informant].lost) {
+        probe_close(&roll->lister);
+        roll->informant = deal_next_shard(deal, roll->informant);
+        roll->astray = roll->lister.failed = false;
+    }
+    deal_address(deal, roll->informant, roll->shard.address);
+    return &roll->shard;
 }
 
 void roll_call(struct roll *roll)
 {
+    roll_informant(roll);
     if (!roll->lister.channel)
         set_empty(roll, roll->stopped);
     roll->lister.answered = on_list;

@@ -12,6 +12,7 @@
 struct settings {
     char **program;          /* and its arguments; ends with NULL */
     int64_t shards, workers; /* of the whole job. 0: as the scheduler's tasks suggest */
+    int64_t copies;          /* 0: as the deal suggests */
     const char *job, *interface, *secret_file;
     uint64_t timeout_ms, step_timeout_ms;
     struct log log;
@@ -36,4 +37,10 @@ static inline uint64_t settings_start_ms(const struct settings *settings)
 static inline uint64_t settings_silence_ms(const struct settings *settings)
 {
     return max_u64(settings->timeout_ms, 4 * (uint64_t)HEARTBEAT_MS);
+}
+
+/* How long tasks have to find the chief's heir. One may notice the loss a whole silence later. */
+static inline uint64_t settings_regroup_ms(const struct settings *settings)
+{
+    return 2 * settings_silence_ms(settings);
 }

@@ -9,28 +9,6 @@
 #include "proto/base/text.h"
 #include "psd/psrun/place.h"
 
-/* Binds a free port for good, without listening. The kernel then gives it to nobody who asks for
- * a free one, yet psd can listen on it. Returns the port, or -1. */
-static int reserve_port(const char *host)
-{
-    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICHOST}, *found = NULL;
-    if (getaddrinfo(host, "0", &hints, &found) != 0)
-        return -1;
-    int fd = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0), on = 1, off = 0;
-    struct sockaddr_in6 bound = {0}; /* the port of an IPv4 address lies in the same place */
-    socklen_t size = sizeof bound;
-    if (fd >= 0) {
-        setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
-        if (bind(fd, found->ai_addr, found->ai_addrlen) == 0 &&
-            setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0)
-            getsockname(fd, (struct sockaddr *)&bound, &size);
-        else
-            close(fd);
-    }
-    freeaddrinfo(found);
-    return bound.sin6_port ? ntohs(bound.sin6_port) : -1;
-}
-
 static void pass(const char *variable, const char *value)
 {
     if (value)
@@ -47,6 +25,9 @@ static void prepare(const void *context)
     signal(SIGUSR2, SIG_IGN);
     unsetenv("NOTIFY_SOCKET");
     unsetenv("PSD_EXIT_WHEN_DONE");
+    unsetenv("PSD_JOIN");
+    snprintf(text, sizeof text, "%d", shard->copies);
+    pass("PSD_COPIES", text);
     pass("PSD_SECRET_FILE", trust_is_default(shard->trust) ? NULL : shard->trust->file);
     pass("PSD_CHECKPOINT_DIR", settings->checkpoint_dir);
     pass("PSD_CHECKPOINT_STEPS", settings->checkpoint_steps);
@@ -74,9 +55,7 @@ int shards_stop_signal(void)
 int shard_process_start(struct shard_process *shard, uv_loop_t *loop, struct error *error)
 {
     if (shard->port <= 0)
-        shard->port = reserve_port(*shard->host ? shard->host : "::");
-    if (shard->port < 0 && !*shard->host)
-        shard->port = reserve_port("0.0.0.0");
+        shard->port = place_reserve_port(shard->host);
     if (shard->port < 0) {
         error_format(error, "there is no free port for shard %d: %s", shard->index,
                      strerror(errno));

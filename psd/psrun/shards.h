@@ -8,7 +8,7 @@
 struct shard_process {
     /* Set by the owner. */
     const struct settings *settings;
-    int index, count, local_index;
+    int index, count, local_index, copies;
     const char *host; /* to listen on; empty for every address */
     const struct trust *trust;
 

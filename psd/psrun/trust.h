@@ -35,7 +35,7 @@ void trust_name_token(struct trust *trust, const char *name);
 int trust_open(struct trust *trust, const struct settings *settings, enum secret_use use,
                struct error *error);
 
-/* For a connection to task 0 on `port`, from the secret as its file is now. Whoever listens on
+/* For a connection to the chief on `port`, from the secret as its file is now. Whoever listens on
  * another port cannot pass a proof on. The next call overwrites the result. */
 struct secret *trust_door_key(struct trust *trust, unsigned port);
 
