@@ -61,7 +61,7 @@ static void fail(const struct error *error)
 static void update(struct bench *b, uint32_t table, const uint64_t *hashes, uint32_t count)
 {
     struct row_term term = {hashes, b->floats, count, 1};
-    shelf_update(b->shelf, &(struct row_update){table, b->step, &b->tuning, &term, 1, 1});
+    shelf_update(b->shelf, &(struct row_update){table, b->step, &b->tuning, &term, 1, 1, NULL});
 }
 
 static void fill(struct bench *b)

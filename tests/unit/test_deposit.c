@@ -115,7 +115,7 @@ static void save(uint64_t step, uint32_t keys)
     }
     union tuning tuning = usual_tuning(OPTIMIZER_SGD);
     struct row_term term = {hashes, gradients, keys, 1};
-    shelf_update(shelf, &(struct row_update){PLAIN, step - 1, &tuning, &term, 1, 1});
+    shelf_update(shelf, &(struct row_update){PLAIN, step - 1, &tuning, &term, 1, 1, NULL});
     struct tensors *tensors = stored_tables_create(part_of(step), &error);
     uint64_t base = rig.chain.count ? rig.chain.links[rig.chain.count - 1].step : 0;
     struct cut *cut = shelf_cut(shelf, (struct cut_options){step, .base = base});

@@ -41,7 +41,7 @@ static void take_step(struct shelf *shelf, uint64_t step, int64_t first, uint32_
     union tuning tuning = usual_tuning(OPTIMIZER_SGD);
     struct row_term term = {hashes, gradients, count, 1};
     for (uint32_t table = 0; table < STORED_TABLES; table++)
-        shelf_update(shelf, &(struct row_update){table, step, &tuning, &term, 1, 1});
+        shelf_update(shelf, &(struct row_update){table, step, &tuning, &term, 1, 1, NULL});
 }
 
 /* Adds a file to the chain. */

@@ -55,7 +55,7 @@ static void push(struct fixture *f, uint32_t table, int64_t first, int64_t end)
             gradients[++term.count * width - 1] = (float)-first;
         }
         shelf_update(f->shelf, &(struct row_update){table, f->step++, &(union tuning){.rate = 1},
-                                                    &term, 1, 1});
+                                                    &term, 1, 1, NULL});
         f->peak_bytes = max_u64(f->peak_bytes, f->memory.used_bytes);
     }
     free(gradients);

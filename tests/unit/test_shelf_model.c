@@ -142,7 +142,7 @@ static void update_table(struct world *w, uint32_t table)
     const bool plain = below(w, 2);
     struct keys keys[TERMS], parts[TERMS];
     struct row_term terms[TERMS];
-    struct row_update update = {table, w->step, &tuning, terms, below(w, TERMS + 1), 7};
+    struct row_update update = {table, w->step, &tuning, terms, below(w, TERMS + 1), 7, NULL};
     const uint32_t count = update.term_count;
     for (uint32_t t = 0; t < count; t++) {
         keys[t] = draw_keys(w, table);
@@ -196,7 +196,8 @@ static void look_up(struct world *w, uint32_t table, uint32_t shelf, struct keys
                                 below(w, 2),
                                 got.rows,
                                 refreshes ? changed : NULL,
-                                w->step - 1, NULL};
+                                w->step - 1,
+                                NULL};
     uint32_t written = shelf_read(w->shelves[shelf], &lookup);
     for (size_t i = 0; i < part.count; i++) {
         const uint32_t key = model_key(part.hashes[i]);
