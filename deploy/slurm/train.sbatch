@@ -29,7 +29,7 @@ srun --overlap --no-kill --nodelist="$last" --nodes=1 --ntasks=1 --gres=none --q
     scontrol requeue $SLURM_JOB_ID" &
 
 status=0
-srun --overlap --no-kill --kill-on-bad-exit=0 --wait=0 psrun "$@" || status=$?
+srun --no-kill --kill-on-bad-exit=0 --wait=0 psrun "$@" || status=$?
 
 # After the loss of a node, a second run does whatever is left: the rest of a job that had to stop,
 # or only the saving that a lost worker was to do.

@@ -55,6 +55,8 @@ static bool on_hello(void *owner, json_t *note)
     if (chief->succeeded_ms) {
         if (chief->state == CHIEF_STOPPING)
             note_send(caller->channel, "stop", "{si}", "signal", SIGTERM);
+        if (chief->retired)
+            note_send(caller->channel, "retire", "{}");
         return true;
     }
     /* The address that it came from is one that works, on whichever interface. */
@@ -237,8 +239,9 @@ static void on_report(struct roll *roll, struct followed_job *job, const Pb__Sha
     if (chief->state == CHIEF_RUNNING && !chief->succeeded_ms &&
         roll_check_quorum(job, report, live, started, &cause) < 0)
         course_stop(chief, EXIT_FAILURE, SIGTERM, cause.text);
+    chief->retired |= report->stopping && roll->stopped && job_name_is_default(report->name);
     EACH_TASK(caller, chief) {
-        if (report->stopping && roll->stopped && job_name_is_default(report->name))
+        if (chief->retired)
             note_send(caller->channel, "retire", "{}");
         if (!roll->attended && live < started)
             note_send(caller->channel, "idle", "{}");
@@ -348,7 +351,8 @@ void chief_tick(struct chief *chief)
     if (chief->state == CHIEF_SAVING && !chief->unsaved && !probe_is_open(&chief->lister))
         course_enter(chief, CHIEF_STORING);
     struct error cause;
-    if (chief->state < CHIEF_ENDING && !chief->broken && census_tick(&chief->census, &cause) < 0)
+    if (chief->state < CHIEF_ENDING && !chief->broken && !chief->retired &&
+        census_tick(&chief->census, &cause) < 0)
         course_break_off(chief, EXIT_FAILURE, cause.text);
     if (chief->state == CHIEF_STORING && course_is_settled(chief))
         check_storing(chief);

@@ -225,7 +225,7 @@ static void after_workers(struct chief *chief)
 
 bool course_is_settled(const struct chief *chief)
 {
-    return !chief->succeeded_ms && (chief->broken || !chief->census.doubted_ms);
+    return !chief->succeeded_ms && (chief->broken || chief->retired || !chief->census.doubted_ms);
 }
 
 void course_advance(struct chief *chief)

@@ -32,6 +32,7 @@ struct chief {
     bool secrets_differ; /* among the tasks, or one has none */
     bool started;        /* the workers */
     bool broken;         /* it has lost a shard that the others cannot replace */
+    bool retired;        /* psctl has stopped the shards */
     bool has_exited[MAX_WORKERS];
 
     bool will_is_stale;

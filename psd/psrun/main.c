@@ -152,9 +152,9 @@ static void on_tick(uv_timer_t *timer)
     struct launcher *launcher = CONTAINER_OF(timer, struct launcher, tick);
     awake_ms();
     send_heartbeats(launcher);
-    agent_tick(&launcher->agent);
     if (launcher->agent.will && launcher->agent.uplink.chief == launcher->place.task)
         succeed(launcher);
+    agent_tick(&launcher->agent);
     bool has_chief = launcher->place.task == 0 || launcher->chief.started;
     if (has_chief)
         chief_tick(&launcher->chief);

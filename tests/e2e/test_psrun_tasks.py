@@ -25,9 +25,7 @@ def nothing_is_left(processes, tmp_path):
 
 
 def step(task, first_node, **more):
-    env = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
-    env |= {"SLURM_PROCID": str(task), "SLURMD_NODENAME": f"node{task}"}
-    return env | {"SLURM_STEP_NODELIST": first_node, **more}
+    return launched.slurm_task(task, 2, first_node) | more
 
 
 def test_steps_that_want_the_same_port_do_not_mix(processes, network, tmp_path):

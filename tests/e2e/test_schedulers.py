@@ -245,6 +245,32 @@ sigwait([SIGUSR1])
     assert srun("--ntasks 1", sys.executable, "-S", "-c", script).wait().stdout == "once\n"
 
 
+@pytest.mark.parametrize("victim", [1, 2])
+def test_the_sample_batch_job_outlives_a_node(processes, network, tmp_path, victim):
+    """The controller is on node08, and the script on node09. Slurm would notice after minutes."""
+    nodes = cluster.make_nodes(processes, network.hosts(4))
+    wait = "print('held'); wait_until(Path('go').exists, 'go')"
+    plan = launched.command(at_step_3=dict.fromkeys("012", wait))
+    with cluster.Slurm(processes, nodes) as slurm:
+        env = {**slurm.environment, "PATH": f"{program('psrun').parent}:{os.environ['PATH']}"}
+
+        def run(*words):
+            return processes.run(*slurm.enter, *words, env=env).stdout
+
+        sample = ROOT / "deploy/slurm/train.sbatch"
+        run("sbatch", "--nodes=3", "--nodelist=node[09-11]", sample, "--timeout=2", *plan)
+        log = tmp_path / "slurm-1.out"
+        wait_until(lambda: log.exists() and log.read_text().count("held") == 3, "the job")
+        nodes[victim].host.cut()
+        slurm.kill(nodes[victim])
+        run("scontrol", "update", f"nodename={nodes[victim].name}", "state=down", "reason=test")
+        (tmp_path / "go").touch()
+        wait_until(lambda: "Restarts=1" in run("scontrol", "show", "job"), "a requeue", pause_s=0.5)
+    if victim > 1:
+        assert log.read_text().count("done [-10.0]") == 2
+        assert "the job went on without task 1 on node10" in log.read_text()
+
+
 def test_the_sample_batch_job_keeps_a_checkpoint_when_it_is_cancelled(processes, slurm, tmp_path):
     env = {**slurm.environment, "PATH": f"{program('psrun').parent}:{os.environ['PATH']}"}
     sample = ROOT / "deploy/slurm/train.sbatch"

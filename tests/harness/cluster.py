@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Self
 
 from harness.network import Host
-from harness.processes import Processes, wait_until
+from harness.processes import Process, Processes, wait_until
 
 _PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 LOCAL_MAJOR = 60  # Linux gives this device number to no driver
@@ -84,6 +84,7 @@ class Slurm:
         self._prefix, self._gpus = prefix, gpus
         self._folder = Path(tempfile.mkdtemp(prefix="slurm-"))  # short, for the names of sockets
         self._daemons = Processes(self._folder)
+        self._slurmds: dict[Node, Process] = {}
         self.environment = {"SLURM_CONF": str(self._folder / "slurm.conf")}
         self.enter = nodes[0].enter
         try:
@@ -110,7 +111,7 @@ class Slurm:
         wait_until(lambda: "Running as primary" in self._daemons.started[1].stderr, "slurmctld")
         for node in nodes:
             (folder / f"{self._prefix}{node.name}").mkdir()
-            self._daemon(node, "slurmd", "-D", "-N", self._prefix + node.name)
+            self._slurmds[node] = self._daemon(node, "slurmd", "-D", "-N", self._prefix + node.name)
         command = [*self.enter, "sinfo", "--noheader", "--Node", "--format=%t"]
         wait_until(
             lambda: (
@@ -121,10 +122,15 @@ class Slurm:
             pause_s=0.1,
         )
 
-    def _daemon(self, node: Node, *command: str) -> None:
+    def _daemon(self, node: Node, *command: str) -> Process:
         """Each has process ids of its own, so that whatever it starts ends with it."""
         alone = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
-        self._daemons.start(*node.enter, *alone, *command, env={**self.environment, "PATH": _PATH})
+        env = {**self.environment, "PATH": _PATH}
+        return self._daemons.start(*node.enter, *alone, *command, env=env)
+
+    def kill(self, node: Node) -> None:
+        """Its slurmd, with all of its steps."""
+        self._slurmds[node].close()
 
     def _configuration(self, nodes: Sequence[Node]) -> str:
         folder = self._folder

@@ -18,6 +18,13 @@ def command(**plan: Any) -> list[str]:
     return [sys.executable, __file__, json.dumps(plan)]
 
 
+def slurm_task(task: int, tasks: int, first_node: str) -> dict[str, str]:
+    """The variables that srun would give it, on a node of its own."""
+    env = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": str(tasks)}
+    env |= {"SLURM_PROCID": str(task), "SLURMD_NODENAME": f"node{task}"}
+    return env | {"SLURM_STEP_NODELIST": first_node}
+
+
 def running_in(folder: Path) -> dict[int, str]:
     """The psrun, psd, shell and Python processes that work in `folder`, by id."""
     found = {}
@@ -39,6 +46,25 @@ def shard_id(folder: Path, shard: str) -> int:
 
 def wait_until_all_gone(folder: Path) -> None:
     wait_until(lambda: not running_in(folder), f"the end of {running_in(folder)}", 30)
+
+
+def wait_for_copies(processes: Any, host: Any, servers: str, members: int) -> None:
+    """Until the job runs on just so many shards, with every copy that they can keep."""
+
+    def settled() -> bool:
+        run = processes.run("psctl", "status", "--json", "--ps", servers, host=host, expect=None)
+        status = json.loads(run.stdout or "{}")
+        jobs = status.get("set", {}).get("jobs", [])
+        return (
+            run.status == 0
+            and status["state"] == "running"
+            and status["step"] > 0
+            and len(status["set"]["members"]) == members
+            and all(len(job["parts"]) == members and not job["building"] for job in jobs)
+            and (members == 1 or not any(job["single_parts"] for job in jobs))
+        )
+
+    wait_until(settled, f"copies on {members} shards", pause_s=0.1)
 
 
 def push_to_one_shard(worker: Any) -> None:
