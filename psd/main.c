@@ -68,12 +68,14 @@ static void parse_sponsors(const struct command *command, const char *text, bool
 {
     struct error error;
     if (has_shard)
-        flags_fail(command, "--join contradicts --shard: a shard that joins gets its part from the set");
+        flags_fail(command,
+                   "--join contradicts --shard: a shard that joins gets its part from the set");
     if (!(config->sponsors = address_parse_list(text, &config->sponsor_count, &error)))
         flags_fail(command, "--join: %s", error.text);
     for (uint32_t i = 0; i < config->sponsor_count; i++) {
         if (config->sponsors[i].local || config->sponsors[i].port == 0)
-            flags_fail(command, "--join takes a running shard's host:port, not '%s'", config->sponsors[i].text);
+            flags_fail(command, "--join takes a running shard's host:port, not '%s'",
+                       config->sponsors[i].text);
     }
 }
 
@@ -87,8 +89,8 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
     double step_timeout = DEFAULT_STEP_TIMEOUT_MS / 1000.0;
     config->max_bytes = (uint64_t)(DEFAULT_MEMORY_SHARE * (double)machine_memory_bytes());
     const struct flag flags[] = {
-        {"shard", "I/N", "which of how many shards this is, from 0 (default 0/1)",
-         .string = &shard, .given = &has_shard},
+        {"shard", "I/N", "which of how many shards this is, from 0 (default 0/1)", .string = &shard,
+         .given = &has_shard},
         {"listen", "ADDR",
          "host:port, [v6]:port, or :port for every address. Port 0 takes a free "
          "one, which the log names (default :50000)",
@@ -123,15 +125,18 @@ static void parse_settings(struct settings *settings, int argc, char **argv)
          "~/.config, made on first use). 'none' serves anyone, without encryption",
          .string = &settings->secret_file},
         {"metrics", "ADDR",
-         "serve Prometheus metrics at /metrics and a health check at /healthz, "
+         "serve Prometheus metrics at /metrics, and checks at /healthz and /readyz, "
          "such as :9500. They need no secret",
          .string = &metrics, .given = &settings->serves_metrics},
         {.heading = "Copies"},
         {"copies", "N",
-         "with 2, every part of a job also lives on a second shard, which takes over if the first is lost. All shards of a set need the same (default 1)",
+         "with 2, every part of a job also lives on a second shard, which takes over if the first "
+         "is lost. All shards of a set need the same (default 1)",
          .integer = &copies, .min = 1, .max = 2},
         {"join", "ADDRS",
-         "add this shard to the set of any of these, in place of --shard. Its jobs spread over it as they train", .string = &join},
+         "add this shard to the set of any of these, in place of --shard. Its jobs spread over it "
+         "as they train. Shards that are all given the same list of themselves found a set",
+         .string = &join},
         {.heading = "Checkpoints"},
         {"checkpoint-dir", "DIR",
          "write checkpoints here, and let any worker resume from them. Shards may share it. 'none' "
@@ -200,7 +205,9 @@ static void on_signal(uv_signal_t *handle, int number)
     }
     daemon->terminating_ns = monotonic_ns();
     const char *manner = shard_would_drain(daemon->server.shard) ? " once this shard is drained"
-             : daemon->settings.keeps_checkpoints ? " after a last checkpoint, if one is needed" : "";
+                         : daemon->settings.keeps_checkpoints
+                             ? " after a last checkpoint, if one is needed"
+                             : "";
     log_info(log, "%s: exiting%s", number == SIGINT ? "SIGINT" : "SIGTERM", manner);
     systemd_stopping(&daemon->systemd);
     shard_terminate(daemon->server.shard);

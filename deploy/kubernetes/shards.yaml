@@ -1,11 +1,12 @@
-# The shards. Their number stands in three places here: PSD_PS, SHARDS and replicas.
+# The shards: one set with copies, which `kubectl scale` and `kubectl rollout restart` may change
+# under a running job. Keep at least three, so that any two are a majority.
 apiVersion: v1
 kind: ConfigMap
 metadata:
   name: psd
 data:
-  PSD_PS: psd-0.psd:50000,psd-1.psd:50000
-  SHARDS: "2"
+  # The Service. Any shard tells a worker of the others.
+  PSD_PS: psd:50000
   PSD_SECRET_FILE: /etc/psd/secret
 ---
 apiVersion: v1
@@ -26,8 +27,9 @@ kind: StatefulSet
 metadata:
   name: psd
 spec:
-  replicas: 2
+  replicas: 3
   serviceName: psd
+  # No pod is ready before three have met. An update still takes one pod at a time.
   podManagementPolicy: Parallel
   selector:
     matchLabels: &labels {app.kubernetes.io/name: psd, app.kubernetes.io/component: shard}
@@ -36,7 +38,7 @@ spec:
       labels: *labels
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9500"}
     spec:
-      # The most that a last checkpoint may take.
+      # The most that handing over its parts, or a last checkpoint, may take.
       terminationGracePeriodSeconds: 600
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -47,11 +49,12 @@ spec:
         fsGroup: 65532 # opens the volume and the secret to that user
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
-      # A job is as fast as the busiest link, so shards should not share one.
+      # Shards on one node would be lost together, and share its link.
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
-          whenUnsatisfiable: ScheduleAnyway
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
           labelSelector: {matchLabels: *labels}
       containers:
         - name: psd
@@ -59,10 +62,14 @@ spec:
           envFrom:
             - configMapRef: {name: psd}
           env:
-            - name: ORDINAL
+            - name: POD
               valueFrom:
-                fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
-            - {name: PSD_SHARD, value: $(ORDINAL)/$(SHARDS)}
+                fieldRef: {fieldPath: metadata.name}
+            - {name: PSD_LISTEN, value: "$(POD).psd:50000"}
+            # The first founds the set, but only if all three answer and no set asks for them.
+            # So after a restart it joins as the others do.
+            - {name: PSD_JOIN, value: "psd-0.psd:50000,psd-1.psd:50000,psd-2.psd:50000"}
+            - {name: PSD_COPIES, value: "2"}
             - {name: PSD_CHECKPOINT_DIR, value: /var/lib/psd}
             - {name: PSD_METRICS, value: ":9500"}
           ports:
@@ -73,10 +80,13 @@ spec:
             httpGet: &healthz {path: /healthz, port: metrics}
             periodSeconds: 2
             failureThreshold: 300
+          # Ready means that the set could lose a pod now. Updates and evictions wait for that.
           readinessProbe:
-            httpGet: *healthz
+            httpGet: {path: /readyz, port: metrics}
             timeoutSeconds: 5
-          # A restart rolls the whole job back, so this one has two minutes of patience.
+            periodSeconds: 2
+            failureThreshold: 1
+          # The others take over long before this has run out of patience.
           livenessProbe:
             httpGet: *healthz
             timeoutSeconds: 5
@@ -102,4 +112,13 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: {storage: 16Gi}
+          requests: {storage: 32Gi}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: psd
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: psd, app.kubernetes.io/component: shard}

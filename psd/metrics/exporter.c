@@ -7,7 +7,9 @@
 
 static void on_beat(uv_timer_t *timer)
 {
-    CONTAINER_OF(timer, struct exporter, beat)->beat_ns = monotonic_ns();
+    struct exporter *exporter = CONTAINER_OF(timer, struct exporter, beat);
+    exporter->routes.weakness = shard_find_weakness(exporter->server->shard);
+    exporter->beat_ns = monotonic_ns();
 }
 
 /* One is wanted at a time, so the pipe has room. */
@@ -39,7 +41,7 @@ int exporter_open(struct exporter *exporter, struct server *server,
 
 int exporter_start(struct exporter *exporter, struct error *error)
 {
-    exporter->beat_ns = monotonic_ns();
+    on_beat(&exporter->beat);
     if (net_thread_start(&exporter->thread, "psd-metrics", routes_run, &exporter->routes, error))
         return -1;
     exporter->runs = true;

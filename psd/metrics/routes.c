@@ -58,15 +58,17 @@ static void answer_scrape(struct routes *routes, struct evhttp_request *request)
 
 /* The control loop waits for every lane at each tick, so a lane that hangs shows here too. Workers
  * give up on a shard after the same time. */
-static void answer_probe(const struct routes *routes, struct evhttp_request *request)
+static void answer_probe(const struct routes *routes, struct evhttp_request *request,
+                         const char *weakness)
 {
     uint64_t beat_ns = *routes->beat_ns, stalled_ms = (monotonic_ns() - beat_ns) / 1000000;
     struct error line;
-    error_format(&line, "the shard has stood still for %" PRIu64 " s\n", stalled_ms / 1000);
-    if (stalled_ms < max_u64(routes->config->timeout_ms, MIN_STALL_MS))
-        http_answer(request, HTTP_OK, "ok\n");
+    bool stalled = stalled_ms >= max_u64(routes->config->timeout_ms, MIN_STALL_MS);
+    if (stalled)
+        error_format(&line, "the shard has stood still for %" PRIu64 " s\n", stalled_ms / 1000);
     else
-        http_answer(request, HTTP_SERVUNAVAIL, line.text);
+        error_format(&line, "%s\n", weakness ? weakness : "ok");
+    http_answer(request, stalled || weakness ? HTTP_SERVUNAVAIL : HTTP_OK, line.text);
 }
 
 static void route(struct evhttp_request *request, void *routes)
@@ -78,9 +80,11 @@ static void route(struct evhttp_request *request, void *routes)
     } else if (path && strcmp(path, "/metrics") == 0) {
         answer_scrape(routes, request);
     } else if (path && strcmp(path, "/healthz") == 0) {
-        answer_probe(routes, request);
+        answer_probe(routes, request, NULL);
+    } else if (path && strcmp(path, "/readyz") == 0) {
+        answer_probe(routes, request, ((struct routes *)routes)->weakness);
     } else {
-        http_answer(request, HTTP_NOTFOUND, "psd serves /metrics and /healthz\n");
+        http_answer(request, HTTP_NOTFOUND, "psd serves /metrics, /healthz and /readyz\n");
     }
 }
 

@@ -1,5 +1,6 @@
-/* The thread of psd --metrics. It answers /healthz by itself. For /metrics it asks the control loop
- * for a report, at most ten a second however many clients there are, and writes the page. */
+/* The thread of psd --metrics. It answers /healthz and /readyz by itself. For /metrics it asks the
+ * control loop for a report, at most ten a second however many clients there are, and writes the
+ * page. */
 #pragma once
 
 #include <uv.h>
@@ -19,6 +20,7 @@ struct routes {
     const struct shard_config *config;
     uv_async_t *wanted;              /* asks for one delivery */
     const _Atomic uint64_t *beat_ns; /* when the control loop was last seen to turn */
+    const char *_Atomic weakness;    /* and what shard_find_weakness() said then */
 
     struct event_base *loop;
     struct http http;

@@ -41,6 +41,7 @@ struct contact {
     Pb__Word *word;        /* its newest, for its progress */
     Pb__Member *candidate;
     uint64_t asked_ms; /* when that last asked */
+    uint64_t fellow;   /* its id if it has answered that it waits to join a set too, or 0 */
 };
 
 struct mesh_hooks {
@@ -113,4 +114,9 @@ void mesh_forgive(struct mesh *mesh);
 static inline bool contact_is_lost(const struct contact *contact)
 {
     return contact->dead || contact->silent_ms >= contact->mesh->env->config->timeout_ms;
+}
+
+static inline bool contact_waits_too(const struct contact *contact)
+{
+    return contact->open && contact->fellow;
 }

@@ -8,6 +8,8 @@
 #include "proto/base/util.h"
 #include "psd/set/wishes.h"
 
+#define WAITING_TOO "it is in no set yet itself"
+
 static struct set *set_of(struct mesh *mesh)
 {
     return CONTAINER_OF(mesh, struct set, mesh);
@@ -126,8 +128,10 @@ static void replace_charter(struct set *set, Pb__Charter *charter)
 static void ask_to_join(struct set *set, const Pb__Charter *charter)
 {
     set->joining_ms = set->env->clock->now_ms + 1;
-    for (size_t i = 0; i < charter->n_members; i++)
-        mesh_add(&set->mesh, CONTACT_SPONSOR, 0, charter->members[i]->address);
+    for (size_t i = 0; i < charter->n_members; i++) {
+        if (!mesh_dials(&set->mesh, charter->members[i]->address))
+            mesh_add(&set->mesh, CONTACT_SPONSOR, 0, charter->members[i]->address);
+    }
 }
 
 /* What it holds is out of date, and the others take it for dead. So it comes back as another. */
@@ -178,6 +182,8 @@ static int consider(struct set *set, Pb__Charter *charter, const char *invited_a
         snprintf(set->address, sizeof set->address, "%s", invited_at);
         replace_charter(set, NULL);
         ask_to_join(set, charter);
+    } else if (!named && is_free && invited_at && set->joining_ms) {
+        ask_to_join(set, charter); /* those of --join may be new too */
     }
     message_free(charter);
     return named && !same ? -1 : 0;
@@ -253,16 +259,29 @@ static void keep_word(struct set *set, const Pb__Beat *beat, Pb__Word **word)
     stir(set);
 }
 
-/* One shard is a whole set, which needs no client to tell it so. */
-static void found_alone(struct set *set)
+/* A lone shard needs no client to tell it of its set, and nor does the first of some that wait for
+ * each other. Those all begin together, since each may have files of a job's checkpoint. */
+static void found_unasked(struct set *set)
 {
-    Pb__Member self = set_describe_self(set);
+    Pb__Member self = set_describe_self(set), *members[MAX_MEMBERS] = {&self};
     Pb__Charter charter = PB__CHARTER__INIT;
     struct error ignored;
     charter.n_members = 1;
-    charter.members = &(Pb__Member *){&self};
+    charter.members = members;
+    EACH_CONTACT(contact, &set->mesh) {
+        if (contact->candidate && contact_waits_too(contact) && charter.n_members < MAX_MEMBERS)
+            members[charter.n_members++] = contact->candidate;
+    }
     charter_found(&charter, set->env->config->copies);
+    charter.asleep &= !set->joining_ms;
+    set->joining_ms = 0;
     set_found(set, &charter, "", &ignored);
+}
+
+static bool is_first_sponsor(const struct set *set)
+{
+    const struct contact *first = TAILQ_FIRST(&set->mesh.contacts);
+    return set->joining_ms && first && first->fellow == set->self;
 }
 
 /* Returns why it is not let in, for now. */
@@ -270,14 +289,14 @@ static const char *hear_joiner(struct set *set, const Pb__Member *joiner, const 
                                struct error *text)
 {
     char room[ADDRESS_BYTES];
-    if (!set->charter && set->env->config->count == 1)
-        found_alone(set);
-    if (!set->charter)
-        return set->joining_ms ? "it is in no set yet itself"
+    if (!set->charter && !set->joining_ms && set->env->config->count == 1)
+        found_unasked(set);
+    if (!set->charter && (!is_first_sponsor(set) || joiner->id == set->self))
+        return set->joining_ms ? WAITING_TOO
                                : "its shards have not met yet; they do when a worker starts";
-    if (!member_is_sound(joiner) || charter_member(set->charter, joiner->id))
+    if (!member_is_sound(joiner) || (set->charter && charter_member(set->charter, joiner->id)))
         return "";
-    if (set->charter->n_members == MAX_MEMBERS)
+    if (set->charter && set->charter->n_members == MAX_MEMBERS)
         return "its set has reached the limit of 128 shards";
     struct contact *contact = mesh_find(&set->mesh, joiner->id);
     const char *address = address_seen_from(joiner->address, peer, room);
@@ -294,6 +313,8 @@ static const char *hear_joiner(struct set *set, const Pb__Member *joiner, const 
         error_format(
             text, "it cannot reach this shard at %s (%s); name an address that it can in --listen",
             address, contact->trouble.text);
+    else if (!set->charter)
+        return WAITING_TOO;
     else if (set->trouble.text[0])
         error_format(text, "it waits for %s", set->trouble.text);
     return text->text;
@@ -343,6 +364,8 @@ static void answered(struct mesh *mesh, struct contact *contact, const Pb__Beat 
     if (!contact->answered || contact_is_lost(contact) || word->motion)
         stir(set);
     contact_note_answer(contact, word->trouble);
+    bool waits = contact->candidate ? !beat->set : strcmp(word->trouble, WAITING_TOO) == 0;
+    contact->fellow = waits ? beat->from : 0;
     if (contact->kind == CONTACT_MEMBER && is_of_this_epoch(set, beat, word))
         council_hear(&set->council, contact, word, read_proposal(set, word, peer));
     Pb__Charter *news = word->charter ? charter_read(word->charter, peer, &ignored) : NULL;
@@ -488,12 +511,21 @@ bool set_advance(struct set *set)
 
 /* ---- Time */
 
+/* By the sponsor that has most to say. */
 static void describe_joining(struct set *set)
 {
-    const struct contact *told = TAILQ_FIRST(&set->mesh.contacts);
-    EACH_CONTACT(contact, &set->mesh)
-        told = contact->open && contact->kind == CONTACT_SPONSOR ? contact : told;
-    if (told)
+    const struct contact *told = NULL;
+    int best = -1;
+    EACH_CONTACT(contact, &set->mesh) {
+        int worth = contact_waits_too(contact) || contact->candidate
+                        ? 0
+                        : 1 + (contact->open && contact->kind == CONTACT_SPONSOR);
+        told = worth > best ? contact : told;
+        best = worth > best ? worth : best;
+    }
+    if (set->unsponsored_ms)
+        error_format(&set->trouble, "a set to ask for this shard; after --timeout it founds one");
+    else if (told)
         error_format(&set->trouble, "%s to let this shard into its set: %s", told->address.text,
                      told->trouble.text[0] ? told->trouble.text : "no answer yet");
 }
@@ -523,6 +555,18 @@ static void give_up_on_vain_drain(struct set *set)
     set->draining = false;
 }
 
+/* Shards may all be given the same --join. The first of that list founds their set, once all have
+ * answered for a timeout, in which a set that misses any of them would have called. */
+static void found_if_first(struct set *set, uint64_t awake_ms)
+{
+    bool founds = is_first_sponsor(set) && !set->exiting;
+    EACH_CONTACT(contact, &set->mesh)
+        founds &= contact_waits_too(contact) || (contact->candidate && !contact->open);
+    set->unsponsored_ms = founds ? set->unsponsored_ms + awake_ms : 0;
+    if (set->unsponsored_ms >= set->env->config->timeout_ms)
+        found_unasked(set);
+}
+
 void set_tick(struct set *set, uint64_t awake_ms)
 {
     uint64_t now_ms = set->env->clock->now_ms;
@@ -535,6 +579,8 @@ void set_tick(struct set *set, uint64_t awake_ms)
             contact->silent_ms - awake_ms < set->env->config->timeout_ms)
             council_hurry(&set->council);
     }
+    if (set->joining_ms)
+        found_if_first(set, awake_ms);
     if (set->joining_ms)
         describe_joining(set);
     else if (set->charter)

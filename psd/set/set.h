@@ -24,8 +24,9 @@ struct set {
     Pb__Charter *charter; /* NULL while it is in no set */
     uint64_t self;
     char address[ADDRESS_BYTES];
-    uint64_t joining_ms; /* since then it asks to be let in, unless 0 */
-    Pb__Word *progress;  /* its own */
+    uint64_t joining_ms;     /* since then it asks to be let in, unless 0 */
+    uint64_t unsponsored_ms; /* for so long, all whom it has asked have been waiting too */
+    Pb__Word *progress;      /* its own */
     uint64_t editions;
 
     bool draining, signalled;

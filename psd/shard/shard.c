@@ -203,6 +203,11 @@ static bool is_idle(const struct set *set)
     return true;
 }
 
+const char *shard_find_weakness(const struct shard *shard)
+{
+    return survey_find_weakness(&shard->set);
+}
+
 uint32_t shard_count_workers(const struct shard *shard)
 {
     return shard->budget.workers;

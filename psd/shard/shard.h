@@ -20,7 +20,7 @@ void shard_destroy(struct shard *shard);
 
 /* Before the first connection: a file of the job of that name, with its packed Job. Fits
  * checkpoint_scan(). */
-void shard_found(void *shard, const char *name, struct part part, const void *spec, size_t size);
+void shard_found(void *owner, const char *name, struct part part, const void *spec, size_t size);
 
 /* The files of the job with that id have been pruned. */
 void shard_forget(struct shard *shard, uint64_t id);
@@ -55,6 +55,9 @@ bool shard_would_drain(const struct shard *shard);
 
 /* Of all jobs. */
 uint32_t shard_count_workers(const struct shard *shard);
+
+/* As survey_find_weakness(). */
+const char *shard_find_weakness(const struct shard *shard);
 
 /* NULL if it knows no such job. */
 struct job *shard_find(const struct shard *shard, const char *name);

@@ -2,7 +2,8 @@
 
 #include <stdlib.h>
 
-static void list_contacts(const struct set *set, Pb__SetReport *report, Pb__SetReport__Contact *room)
+static void list_contacts(const struct set *set, Pb__SetReport *report,
+                          Pb__SetReport__Contact *room)
 {
     EACH_CONTACT(contact, &set->mesh) {
         if (contact->kind != CONTACT_MEMBER || report->n_contacts == MAX_MEMBERS)
@@ -15,7 +16,8 @@ static void list_contacts(const struct set *set, Pb__SetReport *report, Pb__SetR
     }
 }
 
-static void list_exposures(const struct table *table, Pb__SetReport *report, Pb__SetReport__Exposure *room)
+static void list_exposures(const struct table *table, Pb__SetReport *report,
+                           Pb__SetReport__Exposure *room)
 {
     uint64_t now_ms = table->env->config->now_ns() / 1000000 + 1;
     EACH_ENTRY(entry, table) {
@@ -33,7 +35,8 @@ Pb__SetReport *survey_describe(const struct posts *posts, const char *refusal)
     const struct set *set = posts->set;
     Pb__SetReport__Contact contacts[MAX_MEMBERS], *contact_list[MAX_MEMBERS];
     Pb__SetReport report = PB__SET_REPORT__INIT;
-    Pb__SetReport__Exposure *exposures = calloc(posts->table->count, sizeof *exposures + sizeof(void *));
+    Pb__SetReport__Exposure *exposures =
+        calloc(posts->table->count, sizeof *exposures + sizeof(void *));
     if (!exposures)
         return NULL;
     report.contacts = contact_list;
@@ -53,6 +56,43 @@ Pb__SetReport *survey_describe(const struct posts *posts, const char *refusal)
     return made;
 }
 
+static bool send_report(const struct table *table, struct channel *channel, Pb__SetReport *report,
+                        bool with_jobs)
+{
+    const Pb__Report header = PB__REPORT__INIT;
+    if (!with_jobs) {
+        channel_send_packed(channel, &header.base, &report->base);
+        return true;
+    }
+    size_t size = 0;
+    uint8_t *bytes = table_report(table, false, report, &size);
+    if (!bytes)
+        return false;
+    channel_send_copy(channel, &header.base, bytes, size);
+    free(bytes);
+    return true;
+}
+
+const char *survey_find_weakness(const struct set *set)
+{
+    const Pb__Charter *charter = set_awake(set);
+    if (set->joining_ms)
+        return "the shard is in no set yet";
+    if (set->draining || set->exiting)
+        return "the shard is leaving";
+    if (!charter)
+        return NULL;
+    EACH_CONTACT(contact, &set->mesh) {
+        if (contact->kind == CONTACT_MEMBER && contact_is_lost(contact))
+            return "its set waits for a member that is lost";
+    }
+    for (size_t i = 0; i < charter->n_jobs; i++) {
+        if (placement_count_exposed(charter, charter->jobs[i]) > 0)
+            return "a part of a job lacks a copy";
+    }
+    return NULL;
+}
+
 void survey_answer(const struct posts *posts, struct set *set, struct channel *channel,
                    const Pb__Survey *survey)
 {
@@ -62,9 +102,7 @@ void survey_answer(const struct posts *posts, struct set *set, struct channel *c
     else if (*survey->lost)
         set_forsake(set, survey->lost, &refusal);
     Pb__SetReport *report = survey_describe(posts, refusal.text);
-    if (report)
-        channel_send_packed(channel, &((Pb__Report)PB__REPORT__INIT).base, &report->base);
-    else
+    if (!report || !send_report(posts->table, channel, report, survey->with_jobs))
         channel_break(channel, "out of memory");
     message_free(report);
 }

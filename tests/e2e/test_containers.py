@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import yaml
@@ -20,6 +21,8 @@ import yaml
 from harness import ROOT, wait_until
 from harness.containers import DOCKERFILE, Container, Engine, instructions
 from harness.names import NameServer
+from harness.network import Host
+from harness.processes import Process
 
 CONTAINERS, KUBERNETES = ROOT / "deploy/containers", ROOT / "deploy/kubernetes"
 KUSTOMIZATION = yaml.safe_load((KUBERNETES / "kustomization.yaml").read_text())
@@ -162,14 +165,20 @@ def test_compose_runs_a_job_that_survives_down_and_up(processes, network, names,
 # ---- Kubernetes
 
 
+class Pod(NamedTuple):
+    process: Process
+    container: Container
+    host: Host
+
+
 class Cluster:
     def __init__(self, network, names, engine, folder: Path) -> None:
         self.network, self.names, self.engine, self.folder = network, names, engine, folder
         texts = ((KUBERNETES / file).read_text() for file in KUSTOMIZATION["resources"])
         self.objects = {each["kind"]: each for text in texts for each in yaml.safe_load_all(text)}
 
-    def start_shard(self, ordinal: int):
-        """Returns the process, its container, and its host, which has a new address."""
+    def start_shard(self, ordinal: int) -> Pod:
+        """At a new address."""
         owner, service = self.objects["StatefulSet"], self.objects["Service"]
         template, name = owner["spec"]["template"], f"{owner['metadata']['name']}-{ordinal}"
         assert service["spec"]["clusterIP"] == "None"
@@ -177,24 +186,39 @@ class Cluster:
         assert service["spec"]["selector"].items() <= template["metadata"]["labels"].items()
         guarded = self.objects["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"]
         assert guarded == template["metadata"]["labels"]
-        fields = {"metadata.labels['apps.kubernetes.io/pod-index']": str(ordinal)}
+        fields = {"metadata.name": name}
         claims = [claim["metadata"]["name"] for claim in owner["spec"]["volumeClaimTemplates"]]
         container = self._container(template["spec"], fields, {c: f"{c}-{name}" for c in claims})
+        container.env["PSD_TIMEOUT"] = "3"  # for which a new set waits
         (host,) = self.network.hosts(1)
-        self.names.addresses[f"{name}.{service['metadata']['name']}.{DOMAIN}"] = [host.address]
-        return self.engine.start(container, host), container, host
+        common, known = f"{service['metadata']['name']}.{DOMAIN}", self.names.addresses
+        known[f"{name}.{common}"] = [host.address]
+        known[common] = [each[0] for pod, each in known.items() if pod.endswith(f".{common}")]
+        return Pod(self.engine.start(container, host), container, host)
 
     def worker(self) -> Container:
         return self._container(self.objects["Job"]["spec"]["template"]["spec"], {}, {})
 
-    def start_worker(self):
-        return self.engine.start(self.worker(), self.network.hosts(1)[0])
+    def start_worker(self, *flags: str):
+        container = self.worker()
+        container = replace(container, args=[*container.args, *flags])
+        return self.engine.start(container, self.network.hosts(1)[0])
 
-    def probe_urls(self, host) -> set[str]:
+    def passes(self, processes, pod: Pod, probe: str) -> bool:
         (container,) = self.objects["StatefulSet"]["spec"]["template"]["spec"]["containers"]
         ports = {port["name"]: port["containerPort"] for port in container["ports"]}
-        gets = (container[f"{k}Probe"]["httpGet"] for k in ("startup", "readiness", "liveness"))
-        return {f"http://{host.address}:{ports[get['port']]}{get['path']}" for get in gets}
+        get = container[f"{probe}Probe"]["httpGet"]
+        url = f"http://{pod.host.address}:{ports[get['port']]}{get['path']}"
+        code = f"import urllib.request as u; u.build_opener(u.ProxyHandler({{}})).open({url!r})"
+        command = (sys.executable, "-S", "-c", code)
+        return processes.run(*command, host=pod.host, expect=None).status == 0
+
+    def wait_until_ready(self, processes, *pods: Pod) -> None:
+        wait_until(
+            lambda: all(self.passes(processes, p, "readiness") for p in pods),
+            "readiness",
+            pause_s=0.2,
+        )
 
     def _container(self, pod, fields: dict[str, str], claims: dict[str, str]) -> Container:
         """Volumes are root's, and open to the pod's fsGroup."""
@@ -253,41 +277,66 @@ def test_gpu_workers_can_write_the_drivers_cache(processes, network, names, engi
 def test_the_manifests_fit_the_schema(processes, version):
     files = [KUBERNETES / file for file in KUSTOMIZATION["resources"]]
     verdict = processes.run(TOOLS / "kubernetes-validate", "--strict", "-k", version, *files)
-    assert (verdict.stdout + verdict.stderr).count(" passed for resource ") == 5
+    assert (verdict.stdout + verdict.stderr).count(" passed for resource ") == 6
 
 
-def test_the_manifests_run_a_job_through_lost_pods(processes, network, names, engine, tmp_path):
+def test_the_manifests_scale_and_roll_under_a_job(processes, network, names, engine, tmp_path):
     cluster = Cluster(network, names, engine, tmp_path)
-    job = cluster.objects["Job"]["spec"]
-    workers = [cluster.start_worker() for _ in range(job["parallelism"])]
+    job, endless = cluster.objects["Job"]["spec"], "--steps=1000000"
+    ordinals = range(cluster.objects["StatefulSet"]["spec"]["replicas"])
+    workers = [cluster.start_worker(endless) for _ in range(job["parallelism"])]
     workers[0].wait_for("its name does not resolve")
 
-    # Each shard is ready by itself, before there is a job or a later shard.
-    shards = []
-    for ordinal in range(cluster.objects["StatefulSet"]["spec"]["replicas"]):
-        shard, container, host = cluster.start_shard(ordinal)
-        shard.wait_for(f"shard {ordinal}/\\d+ is listening")
-        for url in cluster.probe_urls(host):
-            get = f"import urllib.request as u; u.build_opener(u.ProxyHandler({{}})).open({url!r})"
-            processes.run(sys.executable, "-c", get, host=host)
-        assert "anyone who reaches" not in shard.stderr
-        shards.append(shard)
+    def status():
+        psctl = replace(pods[0].container, command=["psctl"], args=["status", "--json"])
+        return json.loads(engine.start(psctl, pods[0].host).wait().stdout)
 
-    # A node is drained. It had the last shard, and a worker.
+    def delete(pod):
+        engine.terminate(pod.process)
+        pod.process.wait().wait_for("this shard is drained")
+
+    # A shard is alive by itself, and ready once it has met the others.
+    pods = [cluster.start_shard(0)]
+    pods[0].process.wait_for("is listening")
+    probes = [
+        cluster.passes(processes, pods[0], each) for each in ("startup", "liveness", "readiness")
+    ]
+    assert probes == [True, True, False]
+    pods += [cluster.start_shard(ordinal) for ordinal in ordinals[1:]]
+    cluster.wait_until_ready(processes, *pods)
+    assert not any("anyone who reaches" in pod.process.stderr for pod in pods)
     workers[0].wait_for(STEP_LINE, count=2)
-    engine.terminate(shards[-1])
-    shards[-1].wait()
-    assert list(tmp_path.glob(f"checkpoints-psd-{ordinal}/*.safetensors"))
+
+    # The ends of a rolling update, one more replica and one less, and a pod that crashes.
+    for ordinal in (ordinals[-1], 0):
+        delete(pods[ordinal])
+        pods[ordinal] = cluster.start_shard(ordinal)
+        cluster.wait_until_ready(processes, pods[ordinal])
+    further = cluster.start_shard(len(pods))
+    further.process.wait_for("goes on at step")
+    delete(further)
+    cluster.wait_until_ready(processes, *pods)
+    pods[0].process.close()
+    pods[0] = cluster.start_shard(0)
+    pods[0].process.wait_for("goes on at step")
+    assert len(status()["set"]["members"]) == len(pods)
+
+    # A worker's pod is replaced.
     engine.terminate(workers[0])
     ignored = [r for r in job["podFailurePolicy"]["rules"] if r["action"] == "Ignore"]
     assert workers[0].wait(None).status in ignored[-1]["onExitCodes"]["values"]
-    workers[0] = cluster.start_worker()
-    _, container, host = cluster.start_shard(ordinal)
-    assert len([worker.wait() for worker in workers]) == job["completions"]
-    assert re.search("the checkpoint of step [1-9]", "".join(each.stderr for each in workers))
-    assert checkpoint_steps(engine, container, host) == [200, 200]
+    workers[0] = cluster.start_worker(endless)
+    workers[0].wait_for(STEP_LINE)
+    assert not any("the checkpoint of step" in worker.stderr for worker in workers)
 
-    # A pod that starts after the end neither waits for others nor trains again.
-    late = cluster.start_worker().wait()
+    # All pods are deleted at once. One that starts after the end does not train again.
+    reached = status()["step"]
+    everything = [*workers, *(pod.process for pod in pods)]
+    for process in everything:
+        engine.terminate(process)
+    for process in everything:
+        process.wait(None)
+    pods = [cluster.start_shard(ordinal) for ordinal in ordinals]
+    late = cluster.start_worker(f"--steps={reached}").wait()
     assert not re.search(STEP_LINE, late.stdout, re.MULTILINE)
-    assert "the checkpoint of step 200" in late.stderr
+    assert int(late.wait_for(r"the checkpoint of step (\d+)")[1]) >= reached
