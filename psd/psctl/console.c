@@ -177,7 +177,7 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
     if (frame->type == MESSAGE_ROUTE) {
         Pb__Charter *route = route_read(frame, terminal->remote.channel->peer, error);
         int result = route ? 0 : -1;
-        roll_note(&console->roll, route);
+        roll_note(&console->roll, route, false);
         return result;
     }
     if (frame->type == MESSAGE_END) {

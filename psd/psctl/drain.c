@@ -160,6 +160,9 @@ int drain_member(struct console *console, const char *address, struct error *err
         return error_set(error, "cannot drain %s: it is in no set", address);
     if (console->roll.charter && console->roll.charter->set != target->charter->set)
         return error_set(error, "%s is in another set than the shards of --ps", address);
+    /* A set that is asleep may wake and let it go before it has told of the others. */
+    for (size_t i = 0; i < target->charter->n_members; i++)
+        roll_list(&console->roll, target->charter->members[i]->address);
     if (await_leaving(console, target, target->report->self, error) < 0)
         return -1;
     printf("%s has left the set; ", address);

@@ -28,11 +28,12 @@ bool informant_is_member(const struct informant *informant)
            charter_member(newest, informant->report->self);
 }
 
-static bool is_news(const struct roll *roll, const Pb__Charter *charter)
+static bool is_news(const struct roll *roll, const Pb__Charter *charter, bool whole)
 {
     const Pb__Charter *known = roll->charter;
     return !charter->asleep &&
-           (!known || (charter->set == known->set && charter->epoch > known->epoch));
+           (!known || (charter->set == known->set &&
+                       charter->epoch + (whole && !roll->whole) > known->epoch));
 }
 
 static const Pb__Member *member_at(const struct informant *informant)
@@ -166,8 +167,8 @@ static int hear_report(struct informant *informant, const struct frame *frame, s
         return error_set(error, "it sent a malformed report");
     informant->expected = false;
     informant->loss.text[0] = '\0';
-    if (informant->charter && is_news(informant->roll, informant->charter))
-        roll_note(informant->roll, message_clone(&informant->charter->base));
+    if (informant->charter && is_news(informant->roll, informant->charter, true))
+        roll_note(informant->roll, message_clone(&informant->charter->base), true);
     return 0;
 }
 
@@ -236,14 +237,15 @@ struct informant *roll_list(struct roll *roll, const char *address)
     return informant;
 }
 
-void roll_note(struct roll *roll, Pb__Charter *charter)
+void roll_note(struct roll *roll, Pb__Charter *charter, bool whole)
 {
-    if (!charter || !is_news(roll, charter)) {
+    if (!charter || !is_news(roll, charter, whole)) {
         message_free(charter);
         return;
     }
     message_free(roll->charter);
     roll->charter = charter;
+    roll->whole = whole;
     for (size_t i = 0; i < charter->n_members; i++)
         add(roll, charter->members[i]->address);
 }

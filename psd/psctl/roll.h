@@ -38,6 +38,7 @@ struct roll {
 
     struct informant *informants;
     Pb__Charter *charter; /* the newest that is awake, or NULL */
+    bool whole;           /* a Route's has only one job, and no absent members */
     uint64_t now_ms;
 };
 
@@ -48,8 +49,8 @@ struct roll {
 /* Starts to ask there, unless it does. NULL when out of memory. */
 struct informant *roll_list(struct roll *roll, const char *address);
 
-/* Takes a charter from another source, and asks its members. */
-void roll_note(struct roll *roll, Pb__Charter *charter);
+/* Takes a charter, and asks its members. */
+void roll_note(struct roll *roll, Pb__Charter *charter, bool whole);
 
 /* Every ROLL_TICK_MS. */
 void roll_tick(struct roll *roll);

@@ -79,7 +79,7 @@ def test_prometheus_scrapes_a_job_and_answers_the_manuals_queries(processes, tmp
     for page in pages:
         check_with_promtool(page)
     written = set(re.findall(r"^# TYPE (\w+)", pages[0].text, re.MULTILINE))
-    listed = set(re.findall(r"`((?:psd|process)_(?!table_)\w+)`", manual))
+    listed = set(re.findall(r"`((?:psd|process)_(?!table_|set_)\w+)`", manual))
     assert written == listed - {"psd_job", "psd_job_target_samples", "psd_checkpoint_step"}
 
 

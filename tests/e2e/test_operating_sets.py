@@ -1,13 +1,14 @@
-"""A set with copies as its operator sees it: psctl, the metrics, and checkpoints on several disks."""
+"""A set with copies as its operator sees it: psctl, metrics, and checkpoints on several disks."""
 
 import json
 import re
 import shutil
+import signal
 
 import pytest
 
 from harness import ROOT, counting, free_port, psctl, tallying, wait_until
-from harness.metrics import METRICS, Page, check_with_promtool, page_with
+from harness.metrics import METRICS, Page, address_of, check_with_promtool, page_with, request
 
 COPIES = ("--copies", 2, "--threads", 1)
 OWN_DISKS = ("--checkpoint-dir", "c{shard}")
@@ -183,3 +184,52 @@ def test_a_vacant_part_is_shown_and_given_to_the_others(processes):
     assert f"psctl drain --lost {shards.addresses[1]}" in shown.stderr
     processes.run("psctl", "drain", "--lost", shards.addresses[1], "--ps", shards.servers)
     goes_on(worker)
+
+
+def test_shards_with_the_same_list_found_one_set(processes):
+    addresses = [f"127.0.0.1:{free_port()}" for _ in range(4)]
+    flags = ("--join", ",".join(addresses[:3]), "--timeout", 2, *COPIES, *METRICS)
+
+    def start(index):
+        return processes.start("psd", "--listen", addresses[index], *flags)
+
+    def readiness():
+        answer, text = request(address_of(first), "/readyz")
+        return answer.status, text
+
+    first, *others = (start(index) for index in (0, 1, 3))
+    first.wait_for("to let this shard into its set")
+    assert readiness() == (503, "the shard is in no set yet\n")
+    others.append(start(2))
+    for shard in (first, *others):
+        shard.wait_for("is one of a set of 4")
+    wait_until(lambda: readiness() == (200, "ok\n"), "readiness")
+    worker = counting.start(processes, addresses[3])
+    worker.wait_for("^step 2 ")
+
+    # All of the list start anew. They found nothing, since their set calls for them.
+    for shard in (first, others[0], others[2]):
+        shard.send(signal.SIGTERM)
+        shard.wait()
+    first, *_ = (start(index) for index in range(3))
+    status_with(processes, addresses[3], lambda status: len(status["shards"]) == 4)
+    goes_on(worker)
+
+
+def test_an_observer_follows_a_take_over_and_moves(processes):
+    shards, _ = running(processes, 3, *COPIES)
+    with counting.join(shards.addresses[1], observer=True) as observer:
+
+        def follow(members):
+            status = status_with(processes, shards.servers, lambda s: len(s["shards"]) == members)
+            while (step := observer.next_step().step) <= status["step"]:
+                pass
+            assert max(counting.values(observer)) <= -step
+
+        follow(3)
+        shards[0].kill()
+        follow(2)
+        processes.start("psd", "--join", shards.addresses[2], "--listen", "127.0.0.1:0", *COPIES)
+        follow(3)
+        processes.run("psctl", "drain", shards.addresses[1])
+        follow(2)
