@@ -98,6 +98,19 @@ static void follow(const Pb__Charter *charter)
     }
 }
 
+/* A worker that is cut off may found a set beside the one that is at work. */
+static bool is_beside_another(const Pb__Charter *charter)
+{
+    bool beside = false;
+    EACH_SERVER(server)
+    {
+        const Pb__Charter *own = server->council ? server->council->charter : NULL;
+        beside |= own && cluster.charter && own->set == cluster.charter->set &&
+                  own->set != charter->set && own->epoch > 1;
+    }
+    return beside && charter->epoch == 1;
+}
+
 /* On the operator's word, a member may go on from a charter after which the dead had others. */
 static bool is_outlived(const struct council *council, const Pb__Charter *charter)
 {
@@ -133,7 +146,7 @@ static void record(const struct council *council, const Pb__Charter *charter)
     struct charter_record *added = sim_alloc(sizeof *added);
     *added = (struct charter_record){cluster.charters, message_clone(&charter->base), bytes, size};
     cluster.charters = added;
-    if (newest)
+    if (newest && !is_beside_another(charter))
         follow(added->charter);
 }
 

@@ -54,13 +54,13 @@ static struct lineage *find_lineage(const struct epoch *epoch)
 {
     struct lineage *last = focus->lineage;
     bool late = last && epoch->born_us < last->born_us;
-    bool whole = last && !late && last->born_us > focus->lost_us;
+    /* A copy may get a generation's first values only as its first step closes. */
+    bool early = last && epoch->goes_back && epoch->start.step == last->start.step &&
+                 last->counted_steps <= last->start.step + 1 && focus->taken_over;
+    bool whole = last && !late && !early && last->born_us > focus->lost_us;
     if (last && !late && last->start.job == epoch->start.job && (whole || !epoch->reset)) {
         bool resumes = (focus->ended || focus->left_early) && !epoch->seeded &&
                        (focus->spec.async || epoch->start.step >= last->counted_steps);
-        /* A copy has a generation's first values only when its first step closes. */
-        resumes |= epoch->start.step == last->start.step &&
-                   last->counted_steps <= last->start.step + 1 && focus->taken_over;
         require(!epoch->goes_back || resumes || spec_is_held(&focus->spec),
                 "the job goes back to step %" PRIu64 ", though no part has lost both copies",
                 epoch->start.step);
@@ -144,8 +144,7 @@ void lineage_use(struct turn *turn)
 
 void lineage_check_end(const struct epoch *epoch, uint64_t position)
 {
-    if (focus->harmed || focus->spec.aggregate || !epoch->lineage ||
-        (!focus->spec.total_samples && focus->left_early))
+    if (focus->harmed || focus->spec.aggregate || !epoch->lineage || focus->left_early)
         return;
     const struct lineage *lineage = epoch->lineage;
     for (uint64_t i = lineage->start.position; i < min_u64(position, SIM_SAMPLES); i++)
