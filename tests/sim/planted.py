@@ -1,16 +1,22 @@
 #!/usr/bin/env python3
-"""Plants bugs in a copy of the cores, one at a time, and fails unless CI's seeds catch each."""
+"""Plants bugs in a copy of the cores, one at a time, and fails unless CI's seeds catch each.
+
+With the argument `sets`, only those of sets and copies.
+"""
 
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-SEEDS = (("1", "1500"), ("1000001", "1000"), ("2000001", "500"))  # the first, and how many
+# The first, and how many.
+SEEDS = (("1", "1500"), ("1000001", "1000"), ("2000001", "500"))
+SET_SEEDS = (("3000001", "1000"),)
 
 
 class Bug(NamedTuple):
@@ -204,11 +210,29 @@ BUGS = (
 )
 
 
-def first_failure(tree: Path) -> str | None:
+SET_BUGS = (
+    Bug("a value is shown before the copy has it", "psd/lane/slot.h", "slots->feeder->pending[index] > 0", "false"),
+    Bug("a token is given out before the copy has it", "psd/job/queue_copy.h", "changes < copy->kept_changes", "changes + 1"),
+    Bug("either half of a set may go on", "psd/set/council.c", "2 * votes + has_oldest > charter->n_members", "2 * votes + has_oldest >= charter->n_members"),
+    Bug("a closed port proves a death after any silence", "psd/set/mesh.c", "now_ms(contact->mesh) < contact->lease_ms", "true"),
+    Bug("silence proves a death", "psd/set/council.c", "lost && contact->proven", "lost"),
+    Bug("a motion ignores what others have accepted", "psd/set/council.c", "answer->accepted > council->proposal_ballot", "false"),
+    Bug("a copy that lacks chunks takes over", "psd/lane/mirror.c", "return mirror->level && !mirror->failed && mirror->missing == 0;", "return true;"),
+    Bug("a copy starts its count of updates anew", "psd/lane/mirror.c", "*holding->updates = copy->updates[i];", ""),
+    Bug("a push that is sent again counts again", "psd/lane/work.c", "work->again && has_arrived(stream, index, work->step)", "work->again && slot_is_past(slots, index, work->step)"),
+    Bug("a push that was lost with its owner is not sent again", "libworker/core/chunks.c", "chunks->config->spec->async && state->queue < CHUNK_PULLS", "state->queue < CHUNK_PULLS"),
+    Bug("a queue that is taken over forgets its position", "psd/job/queue.c", "queue->position = state->position;", ""),
+    Bug("a part that is taken over does not wait for its workers", "psd/job/succession.c", "!worker->observer && !roster_find(&job->roster, worker->id)", "!worker"),
+    Bug("a copy misses the rows that were set", "psd/lane/mirror_rows.c", "else\n        shelf_set(", "else if (!item)\n        shelf_set("),
+    Bug("a job moves before the last step has arrived", "psd/job/move.c", "feeds_are_level(move->feeds, &move->halt.step)", "true"),
+)
+
+
+def first_failure(tree: Path, families: Sequence[tuple[str, str]]) -> str | None:
     subprocess.run(
         ["ninja", "-C", tree / "build", "tests/sim/sim"], check=True, capture_output=True
     )
-    for seeds in SEEDS:
+    for seeds in families:
         command = [str(tree / "build/tests/sim/sim"), *seeds]
         run = subprocess.run(command, capture_output=True, text=True, check=False)
         if said := re.search(r"^seed \d+\b.*", run.stderr, re.M):
@@ -218,6 +242,8 @@ def first_failure(tree: Path) -> str | None:
 
 def main() -> int:
     missed = 0
+    only_sets = sys.argv[1:] == ["sets"]
+    bugs = SET_BUGS if only_sets else BUGS + SET_BUGS
     with tempfile.TemporaryDirectory() as folder:
         tree = Path(folder, "psd")
         shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".git", "build", "build-*"))
@@ -225,16 +251,16 @@ def main() -> int:
         subprocess.run(
             ["meson", "setup", "build", *options], cwd=tree, check=True, capture_output=True
         )
-        if failure := first_failure(tree):
+        if failure := first_failure(tree, SET_SEEDS if only_sets else SEEDS + SET_SEEDS):
             sys.exit(f"the cores fail as they are: {failure}")
-        for bug in BUGS:
+        for bug in bugs:
             source = (ROOT / bug.file).read_text()
             (tree / bug.file).write_text(source.replace(bug.right, bug.wrong))
-            failure = first_failure(tree)
+            failure = first_failure(tree, SET_SEEDS if bug in SET_BUGS else SEEDS)
             (tree / bug.file).write_text(source)
             missed += failure is None
             print(f"{bug.name}: {failure or 'MISSED'}", flush=True)
-    print(f"{len(BUGS) - missed} of {len(BUGS)} caught")
+    print(f"{len(bugs) - missed} of {len(bugs)} caught")
     return missed > 0
 
 
