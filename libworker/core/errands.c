@@ -46,19 +46,30 @@ static void detach(struct errand *errand)
 }
 
 /* The shards read a push until its step has closed, which the anchor's next value tells. */
-static bool is_needed(const struct errand *errand)
+static bool is_lent(const struct errand *errand)
 {
     const struct exchange *exchange = errand->errands->exchange;
-    if (!errand->spent || errand->open_parcels > 0)
+    if (errand->open_parcels > 0)
         return true;
     return errand->kind == ERRAND_PUSH &&
            (errand->serial == exchange->serial ||
             exchange->chunks->missing_by_variable[exchange->config->spec->n_variables - 1] > 0);
 }
 
+bool errands_are_lent(const struct errands *errands)
+{
+    const struct errand *errand;
+    TAILQ_FOREACH(errand, &errands->all, link)
+    {
+        if (is_lent(errand))
+            return true;
+    }
+    return false;
+}
+
 static void settle(struct errand *errand)
 {
-    if (errand->held || (errand->errands && is_needed(errand)))
+    if (errand->held || (errand->errands && (!errand->spent || is_lent(errand))))
         return;
     if (errand->errands)
         detach(errand);
@@ -300,11 +311,12 @@ void errands_end_step(struct errands *errands)
             continue;
         errand->spent |= token->next_samples == 0;
         for (uint32_t lane = 0; !errand->spent && lane < errands->routes.lane_count; lane++)
-            errand->spent =
-                !post(errand, lane,
-                      (struct row_parcel){.step = errand->step,
-                                          .creates = true,
-                                          .since = errand->skipped[lane / 8] >> lane % 8 & 1 ? 0 : token->step + 1});
+            errand->spent = !post(
+                errand, lane,
+                (struct row_parcel){
+                    .step = errand->step,
+                    .creates = true,
+                    .since = errand->skipped[lane / 8] >> lane % 8 & 1 ? 0 : token->step + 1});
     }
 }
 

@@ -31,7 +31,7 @@ struct errand {
     struct errands *errands; /* NULL once its membership has ended, which makes it void */
     bool held;               /* by the caller, who may use `rows` without the lock */
     bool begun;
-    bool spent;              /* no call is to find it any more */
+    bool spent; /* no call is to find it any more */
 
     /* Of a call that is to be repeated. While parcels are open, that address stands for the keys,
      * so that a long call compares them once, and not at each repetition. */
@@ -46,7 +46,7 @@ struct errand {
     struct stretch out, in; /* the hashes and a push's rows; a lookup's rows */
     uint32_t open_parcels;
     uint8_t skipped[TABLE_SECTIONS / 8]; /* the lanes that have not been asked ahead */
-    uint64_t newest_step; /* that any of its rows is of */
+    uint64_t newest_step;                /* that any of its rows is of */
 };
 
 /* The rows of an errand that make one frame. */
@@ -102,8 +102,8 @@ void errand_release(struct errand *errand, bool spent);
 void errands_end_step(struct errands *errands);
 void errands_turn(struct errands *errands);
 
-/* The link has a new connection, so what is not answered goes again, as do the pushes that may not have
- * counted. False when out of memory. */
+/* The link has a new connection, so what is not answered goes again, as do the pushes that may not
+ * have counted. False when out of memory. */
 bool errands_rewind(struct errands *errands, uint32_t link);
 
 /* Each frees the parcel: one that has been sent and gets no answer, and one that has got this. */
@@ -115,3 +115,6 @@ bool errands_take_refusal(struct errands *errands, struct error *error);
 
 /* A lookup that the caller waits for, or NULL. `link` gets the number of one that owes it rows. */
 const struct errand *errands_awaited(const struct errands *errands, uint32_t *link);
+
+/* Whether a shard may yet read or write the memory of any. */
+bool errands_are_lent(const struct errands *errands);

@@ -14,7 +14,7 @@ static bool has_open_grants(void *owner)
 {
     const struct events *events = owner;
     return events->steps->chunks->missing > 0 || events->pieces->busy_slots ||
-           !TAILQ_EMPTY(&events->steps->errands->all);
+           errands_are_lent(events->steps->errands);
 }
 
 /* It goes on as PHASE_DORMANT, to join again under a new id, or not at all as PHASE_CLOSED. */
@@ -22,7 +22,8 @@ static void end_membership(struct events *events, enum phase next, bool missed_e
 {
     const struct steps *steps = events->steps;
     bool grants_open = has_open_grants(events);
-    bool rests = events->requests->now.halts && steps->caller == CALLER_BETWEEN && steps->chunks->missing == 0;
+    bool rests = events->requests->now.halts && steps->caller == CALLER_BETWEEN &&
+                 steps->chunks->missing == 0;
     uint64_t rested = rests ? exchange_next_step(steps->exchange) + 1 : 0;
     events_hang_up(events);
     membership_end(events->member, grants_open, rested);
@@ -71,7 +72,9 @@ static void start_over(void *owner, const struct control *lost, const char *reas
     } else if (events->leaving->stopping) {
         miss_stop(events);
     } else {
-        log_line(member->config->log, member->phase >= PHASE_LOADING && !events->requests->now.halts ? LOG_WARNING : LOG_DEBUG,
+        log_line(member->config->log,
+                 member->phase >= PHASE_LOADING && !events->requests->now.halts ? LOG_WARNING
+                                                                                : LOG_DEBUG,
                  "lost shard %u at %s: %s%s", lost->remote.index, lost->remote.address.text, reason,
                  events->steps->caller == CALLER_LEAVING ? "" : "; joining again");
         end_membership(events, PHASE_DORMANT, false);
@@ -180,7 +183,8 @@ static void resume(void *owner, struct control *control)
 
 struct connection_hooks events_hooks(struct events *events)
 {
-    return (struct connection_hooks){events, start_over, fail, receive, send_piece, hear_news, resume, has_open_grants};
+    return (struct connection_hooks){events,     start_over, fail,   receive,
+                                     send_piece, hear_news,  resume, has_open_grants};
 }
 
 /* ---- Time */
