@@ -8,6 +8,12 @@
 
 #define NOT_FED UINT32_MAX
 
+/* A new replica shares the link with training, whose steps it also takes for the chunks that it
+ * has. So a step lets it have a share of those that it lacks, and a smaller one of all. */
+#define FIRST_ALLOWANCE_BYTES MIB
+#define SHARES_OF_THE_REST 6
+#define SHARES_OF_ALL 128
+
 /* A chunk's last step. */
 struct kept_step {
     float *sum;
@@ -31,9 +37,12 @@ struct feed {
     bool guards_rows; /* the anchor is pending until it is level */
 
     struct fed_chunk *chunks;
-    struct bitset steps, wholes; /* to send, of pending chunks */
-    struct bitset later;         /* to send whole, when there is nothing else */
-    struct byte_queue flights;   /* the chunks that the next acknowledgements are for */
+    struct bitset steps, wholes;     /* to send, of pending chunks */
+    struct bitset later;             /* to send whole, when there is nothing else */
+    struct byte_queue flights;       /* the chunks that the next acknowledgements are for */
+    uint64_t all_bytes, later_bytes; /* of one array of those chunks, at first and now */
+    double allowance_bytes;          /* of them, that may go now */
+    bool stepped;                    /* since the last tick */
     struct feed_rows rows;
     struct gather gather;
 };
@@ -161,8 +170,11 @@ static void send_chunks(struct feed *feed, struct copy_frame *frame, struct bits
             feed->gather.size + size > holdings->live->layout.frame_bytes)
             break;
         bitset_pop(set);
-        if (set == &feed->later)
+        if (set == &feed->later) {
             owe(feed, index);
+            feed->later_bytes -= holding_bytes(&holdings->at[index]);
+            feed->allowance_bytes -= (double)holding_bytes(&holdings->at[index]);
+        }
         feed->chunks[index].synced = true;
         add_chunk(feed, frame, index);
     }
@@ -198,7 +210,8 @@ static void send_next(void *owner)
     frame.copy.whole = !news && feed->steps.count == 0;
     if (news)
         send_news(feed, &frame, news);
-    else if (feed->steps.count + feed->wholes.count + feed->later.count > 0)
+    else if (feed->steps.count + feed->wholes.count > 0 ||
+             (feed->later.count > 0 && feed->allowance_bytes > 0))
         send_chunks(feed, &frame,
                     feed->steps.count    ? &feed->steps
                     : feed->wholes.count ? &feed->wholes
@@ -325,7 +338,12 @@ static void start_feed(struct feed *feed, bool synced)
         bitset_add(feed->role == FEED_GUARD ? &feed->wholes : &feed->later, i);
         if (feed->role == FEED_GUARD)
             owe(feed, i);
+        else
+            feed->all_bytes += holding_bytes(&holdings->at[i]);
     }
+    feed->later_bytes = feed->all_bytes;
+    feed->allowance_bytes = FIRST_ALLOWANCE_BYTES;
+    feed->stepped = true;
     feed->guards_rows = feed->role == FEED_GUARD && feed->rows.some && !synced;
     if (feed->guards_rows)
         owe(feed, holdings->anchor);
@@ -378,9 +396,30 @@ void feeder_end(struct feeder *feeder, enum feed_role role)
     }
 }
 
+static void allow(struct feed *feed, double bytes)
+{
+    feed->allowance_bytes += bytes;
+    if (feed->channel && feed->later.count > 0)
+        channel_wake(feed->channel);
+}
+
+/* For one chunk's step. */
+static void pace(struct feed *feed)
+{
+    double step_bytes =
+        (double)feed->later_bytes / SHARES_OF_THE_REST + (double)feed->all_bytes / SHARES_OF_ALL;
+    double most_bytes = FIRST_ALLOWANCE_BYTES + step_bytes;
+    feed->stepped = true;
+    feed->allowance_bytes = feed->allowance_bytes < most_bytes ? feed->allowance_bytes : most_bytes;
+    allow(feed, step_bytes / feed->feeder->stepping_count);
+}
+
 void feeder_tick(struct feeder *feeder, uint64_t awake_ms, uint64_t limit_ms)
 {
     EACH_FEED(feed, feeder) {
+        if (!feed->stepped) /* the link is idle */
+            allow(feed, (double)feed->later_bytes);
+        feed->stepped = false;
         if (feed->channel && channel_count_silence(feed->channel, awake_ms, false) >= limit_ms)
             channel_lose(feed->channel, LOSS_BROKEN, "it does not answer");
         else if (feed->channel && channel_is_drained(feed->channel))
@@ -407,6 +446,8 @@ bool feeder_is_level(const struct feeder *feeder)
 
 bool feeder_init(struct feeder *feeder)
 {
+    for (uint32_t i = 0; i < feeder->holdings->count; i++)
+        feeder->stepping_count += rule_of(feeder->holdings->at[i].chunk) != NULL;
     feeder->pending = calloc(feeder->holdings->count + 1, sizeof *feeder->pending);
     return feeder->pending != NULL;
 }
@@ -446,6 +487,8 @@ void feeder_note_step(struct feeder *feeder, uint32_t index, bool empty)
     EACH_FEED(feed, feeder) {
         if (!is_fed(feed))
             continue;
+        if (feed->later.count > 0)
+            pace(feed);
         if (feed->chunks[index].target != NOT_FED && feed->chunks[index].synced) {
             bitset_add(&feed->steps, index);
             owe(feed, index);

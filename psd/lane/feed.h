@@ -26,6 +26,7 @@ struct feeder {
     LIST_HEAD(, feed) feeds;
     uint32_t *pending; /* by chunk */
     uint64_t all_pending;
+    uint32_t stepping_count; /* the chunks that are not frozen */
     struct kept_step *steps; /* by chunk, once there has been a feed */
     float *sums;
     size_t sums_bytes;

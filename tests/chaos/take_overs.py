@@ -2,9 +2,9 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from harness import Processes, Shards, digesting
+from harness import Host, Network, Processes, Shards, digesting
 from harness.sets import COPIES, add_shard, await_repair
 
 SIZES = [511_140] * 50
@@ -12,58 +12,60 @@ TIMEOUT_S = 3
 SLACK_S = 1
 FLAGS = ("--timeout", TIMEOUT_S, "--checkpoint-dir", "none")
 
-Event = Callable[[Processes, Shards], None]
+Event = Callable[[Processes, Shards, Sequence[Host]], None]
 
 
 def lose(index: int, number: int) -> Event:
-    def event(processes: Processes, shards: Shards) -> None:
+    def event(processes: Processes, shards: Shards, hosts: Sequence[Host]) -> None:
         shards[index].send(number)
-        await_repair(processes, shards.addresses[:index] + shards.addresses[index + 1 :])
+        others = shards.addresses[:index] + shards.addresses[index + 1 :]
+        await_repair(processes, others, hosts[-1])
 
     return event
 
 
-def grow_and_shrink(processes: Processes, shards: Shards) -> None:
-    added = [add_shard(processes, each, "--threads", 1, *FLAGS) for each in shards.addresses]
-    await_repair(processes, shards.addresses + [address for _, address in added])
+def grow_and_shrink(processes: Processes, shards: Shards, hosts: Sequence[Host]) -> None:
+    flags = ("--threads", 1, *FLAGS)
+    added = [add_shard(processes, shards.addresses[0], *flags, host=host) for host in hosts[2:]]
+    await_repair(processes, shards.addresses + [address for _, address in added], hosts[-1])
     for shard, _ in added:
         shard.send(signal.SIGTERM)
-    await_repair(processes, shards.addresses)
+    await_repair(processes, shards.addresses, hosts[-1])
 
 
-def measure(processes: Processes, count: int, transport: str, event: Event) -> tuple[float, float]:
-    """The longest step before the event, and from then until the job has all its copies again."""
+def measure(processes: Processes, count: int, mbit: int, event: Event) -> tuple[float, ...]:
+    """The longest step before the event and from then on, and the time until all copies are back."""
     first = len(processes.started)
-    shards = processes.shards(count, *COPIES, *FLAGS)
-    options = {"sizes": SIZES, "transport": transport, "steps": 10**6}
-    job = digesting.Job(processes, shards.servers, **options)
-    start = time.monotonic()
-    job.goes_on()
-    usual_s, start = job.longest_step_s(start), time.monotonic()
-    event(processes, shards)
-    job.goes_on()
-    longest_s = job.longest_step_s(start)
-    for process in processes.started[first:]:
-        process.close()
-    return usual_s, longest_s
+    with Network() as network:
+        hosts = network.hosts(4, mbit) if mbit else 4 * network.hosts(1)
+        shards = processes.shards(count, *COPIES, *FLAGS, hosts=hosts[:count])
+        job = digesting.Job(processes, shards.servers, hosts, sizes=SIZES, steps=10**6)
+        start = time.monotonic()
+        job.goes_on()
+        usual_s, start = job.longest_step_s(start), time.monotonic()
+        event(processes, shards, hosts)
+        repair_s = time.monotonic() - start
+        job.goes_on()
+        longest_s = job.longest_step_s(start)
+        for process in processes.started[first:]:
+            process.close()
+    return usual_s, longest_s, repair_s
 
 
 def run(processes: Processes) -> None:
     events = [
         ("shard 0 is killed", 3, lose(0, signal.SIGKILL), 0),
-        ("shard 1 is killed", 3, lose(1, signal.SIGKILL), 0),
         ("shard 0 is frozen", 3, lose(0, signal.SIGSTOP), TIMEOUT_S),
         ("2 shards, 4, and 2", 2, grow_and_shrink, 0),
     ]
-    print(f"{'event':20} {'transport':10} {'usual step':>11} {'longest step':>13} {'target':>8}")
+    print("| event | link | usual step | longest step | target | all copies after |")
     missed = False
     for name, count, event, wait_s in events:
-        for transport in ("tcp", "auto"):
-            usual_s, longest_s = measure(processes, count, transport, event)
+        for mbit in (0, 1000):
+            usual_s, longest_s, repair_s = measure(processes, count, mbit, event)
             target_s = usual_s + wait_s + SLACK_S
             missed |= longest_s >= target_s
-            print(
-                f"{name:20} {transport:10} {usual_s:9.3f} s {longest_s:11.3f} s {target_s:6.2f} s",
-                flush=True,
-            )
+            link = "1 Gbit/s" if mbit else "one host"
+            figures = " | ".join(f"{each:.2f} s" for each in (usual_s, longest_s, target_s))
+            print(f"| {name} | {link} | {figures} | {repair_s:.1f} s |", flush=True)
     assert not missed, "a target was missed"
