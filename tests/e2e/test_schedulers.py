@@ -213,8 +213,8 @@ def test_under_srun_the_job_outlives_a_dead_worker(srun):
 @pytest.mark.parametrize(
     ("shard", "text"), [("0/2", "has lost task 0"), ("1/2", "task 1 on node09")]
 )
-def test_under_srun_a_killed_psrun_ends_the_others(srun, tmp_path, shard, text):
-    run = srun("--nodelist node[08-09]", *FOREVER)
+def test_under_srun_a_killed_psrun_ends_a_job_without_copies(srun, tmp_path, shard, text):
+    run = srun("--nodelist node[08-09]", "--copies", 1, *FOREVER)
     run.wait_for("under way", 2)
     with open(f"/proc/{launched.shard_id(tmp_path, shard)}/stat") as stat:
         os.kill(int(stat.read().split()[3]), signal.SIGKILL)
