@@ -80,6 +80,24 @@ check() {
     "${job[@]}" --steps 5 --restart | grep '1 by shared memory'
     systemctl stop psd@main
 
+    echo "== With copies, units are restarted in turn and killed, and no step is lost"
+    rm /etc/systemd/system/psd@.service.d/test.conf
+    systemctl daemon-reload
+    for i in 0 1; do
+        printf '%s\n' "PSD_SHARD=$i/2" "PSD_LISTEN=:5000$i" PSD_COPIES=2 >"/etc/psd/$i.env"
+    done
+    systemctl start psd@0 psd@1
+    "${job[@]}" --ps :50000,:50001 --steps 100000 &>/tmp/log &
+    await grep '^10' /tmp/log
+    for action in "restart psd@0" "restart psd@1" "kill --signal=KILL psd@0"; do
+        # shellcheck disable=SC2086
+        systemctl $action
+        await sh -c 'psctl status | grep -cE "^[^ ]+ +up +[01] +[01] " | grep -x 2'
+    done
+    psctl stop
+    wait $!
+    grep 'checkpoint of step' /tmp/log && return 1
+
     echo "== A wrong flag is not tried again"
     echo PSD_SHARD=2/2 >/etc/psd/wrong.env
     systemctl start psd@wrong && return 1
