@@ -381,17 +381,19 @@ static void write_members(struct page *page, const Pb__SetReport *set)
 static void write_placement(struct page *page, const Pb__SetReport *set,
                             const Pb__Placement *placement)
 {
-    uint64_t vacant = 0, exposed_ms = 0;
+    uint64_t vacant = 0, single_parts = 0, exposed_ms = 0;
     for (size_t i = 0; i < placement->n_parts; i++)
         vacant += !placement->parts[i]->owner;
     for (size_t i = 0; i < set->n_exposures; i++) {
-        if (strcmp(set->exposures[i]->job, placement->job) == 0)
-            exposed_ms = set->exposures[i]->since_ms;
+        if (strcmp(set->exposures[i]->job, placement->job) != 0)
+            continue;
+        exposed_ms = set->exposures[i]->since_ms;
+        single_parts = placement_count_exposed(set->charter, placement) - vacant;
     }
     label_job(page, placement->job);
     single(page, "psd_set_parts", "gauge", "The parts of the job.", placement->n_parts);
     single(page, "psd_set_single_parts", "gauge", "Those that have one copy, and should have two.",
-           placement_count_exposed(set->charter, placement) - vacant);
+           single_parts);
     single(page, "psd_set_vacant_parts", "gauge", "Those that no member has.", vacant);
     single_time(page, "psd_set_exposed_seconds", "gauge",
                 "For how long some part has lacked a copy.", exposed_ms * NS_PER_MS);

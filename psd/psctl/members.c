@@ -28,8 +28,9 @@ static json_t *describe_parts(const Pb__Charter *charter, Pb__Holders *const *pa
     return list;
 }
 
-/* A member that has joined since knows only a part of that time. */
-static json_t *exposure_of(const struct roll *roll, const char *job)
+/* A member that has joined since knows only a part of that time. Negative if none holds anything
+ * of the job: a name gets a placement when it is only asked about. */
+static double exposure_of(const struct roll *roll, const char *job)
 {
     double seconds = -1;
     EACH_INFORMANT(informant, roll)
@@ -41,7 +42,7 @@ static json_t *exposure_of(const struct roll *roll, const char *job)
                 seconds = (double)exposure->since_ms / 1000;
         }
     }
-    return json_real(seconds < 0 ? 0 : seconds);
+    return seconds;
 }
 
 static json_t *describe_placement(const struct roll *roll, const Pb__Placement *placement)
@@ -50,11 +51,13 @@ static json_t *describe_placement(const struct roll *roll, const Pb__Placement *
     uint32_t exposed = placement_count_exposed(charter, placement), vacant = 0;
     for (size_t i = 0; i < placement->n_parts; i++)
         vacant += !placement->parts[i]->owner;
+    double seconds = exposure_of(roll, placement->job);
+    exposed = seconds < 0 ? vacant : exposed;
     return json_pack(
         "{s:o, s:o, s:i, s:i, s:o, s:o, s:i, s:o}", "name", text_of(placement->job), "parts",
         describe_parts(charter, placement->parts, placement->n_parts), "single_parts",
         (int)(exposed - vacant), "vacant_parts", (int)vacant, "exposed_seconds",
-        exposed ? exposure_of(roll, placement->job) : json_null(), "building",
+        exposed ? json_real(seconds < 0 ? 0 : seconds) : json_null(), "building",
         placement->next_id ? describe_parts(charter, placement->next, placement->n_next)
                            : json_null(),
         "build_failures", (int)placement->failures, "build_failure",

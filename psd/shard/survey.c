@@ -21,7 +21,7 @@ static void list_exposures(const struct table *table, Pb__SetReport *report,
 {
     uint64_t now_ms = table->env->config->now_ns() / 1000000 + 1;
     EACH_ENTRY(entry, table) {
-        if (!entry->placed || !entry->exposed_ms)
+        if (!entry->placed || !entry->exposed_ms || job_use(entry->job) != JOB_ACTIVE)
             continue;
         *room = (Pb__SetReport__Exposure)PB__SET_REPORT__EXPOSURE__INIT;
         room->job = (char *)job_name(entry->job);

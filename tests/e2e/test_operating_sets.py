@@ -130,6 +130,9 @@ def test_the_status_and_the_metrics_say_what_has_one_copy(processes):
     text = processes.run("psctl", "status", "--ps", shards.servers, "--job", "x").stdout
     assert re.search(r"^One copy: (\d) of \1 parts? of the job x, for \d+ s$", text, re.MULTILINE)
     assert re.search(rf"^{shards.addresses[0]} +absent$", text, re.MULTILINE)
+    assert text.count("One copy") == 1
+    unknown = processes.run("psctl", "status", "--ps", shards.servers, "--job", "y", expect=1)
+    assert "of the job y" not in unknown.stdout
 
 
 @pytest.mark.parametrize("copies", [1, 2])
