@@ -187,8 +187,8 @@ void slots_barrier(struct slots *slots, uint64_t serial, struct point point, str
     keeper_begin(slots->keeper, serial, point.step, copy);
     for (uint32_t i = 0; i < slots->holdings->count; i++) {
         uint64_t step = !slots->at[i].rule ? point.step
-                        : async            ? point.step + (serial <= slots->passed_barrier)
-                                           : slots->at[i].version;
+                        : async ? point.step + (serial && serial <= slots->passed_barrier)
+                                : slots->at[i].version;
         keeper_look(slots->keeper, i, step, slots->sums->at[i].count > 0);
     }
     if (!async) /* there the barrier's step is ahead of what was pushed */
