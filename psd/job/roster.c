@@ -106,10 +106,12 @@ static bool has_no_step(const struct roster *roster)
     return roster->queue->next_step == roster->generation->start.step;
 }
 
-/* They all rested a moment ago, so only one that has just left can be missing. */
+/* They all rested a moment ago, so only one that has just left can be missing, or one that waits
+ * for a shard to be given up. */
 static uint64_t patience_ms(const struct roster *roster)
 {
-    return roster->queue->spec->deterministic ? roster->env->config->timeout_ms : RETURN_MS;
+    return roster->queue->spec->deterministic ? 3 * (uint64_t)roster->env->config->timeout_ms
+                                              : RETURN_MS;
 }
 
 bool roster_awaits_return(const struct roster *roster)

@@ -118,8 +118,7 @@ struct contact *mesh_add(struct mesh *mesh, enum contact_kind kind, uint64_t id,
     struct contact *contact = malloc(sizeof *contact);
     if (!contact)
         return NULL;
-    *contact = (struct contact){mesh, .kind = kind, .id = id,
-                                .lease_ms = now_ms(mesh) + mesh->env->config->timeout_ms / 2};
+    *contact = (struct contact){mesh, .kind = kind, .id = id};
     address_parse(&contact->address, address, &contact->trouble);
     TAILQ_INSERT_TAIL(&mesh->contacts, contact, link);
     dial(contact);

@@ -244,7 +244,7 @@ void admin_judge_refusal(const struct client *client, int code, const char *reas
                 (strstr(reason, "missing from the list") && cluster.struck_us);
     require(hopeless || replaced ||
                 (unstored && (focus->harmed ||
-                              (focus->taken_over && strstr(reason, "lost before it had written")) ||
+                              (cluster.struck_us && strstr(reason, "lost before it had written")) ||
                               (code != LW_EUNSTORED && !world.checkpoints))),
             "%s fails: %s", client->config.name, reason);
     focus->needs_restart |= !client->member.joined && !unstored;
@@ -259,11 +259,23 @@ static void hire(void)
     operator_hire(habits, 0);
 }
 
+static bool knows_a_member(const struct client *client)
+{
+    const Pb__Charter *route = client->routing.route;
+    bool known = false;
+    for (size_t i = 0; route && i < route->n_members; i++)
+        known |= charters_server(route->members[i]->id) != NULL;
+    return known;
+}
+
 /* Whether it waits, rightly, for what only its user can give it. */
 static bool is_stranded(const struct client *client)
 {
+    if (client->controls.resuming > 0)
+        return !knows_a_member(client);
     if (client->member.phase == PHASE_RUNNING) /* for a quorum */
-        return focus->harmed && client->config.quorum > 1 && client->requests.token.world == 0;
+        return (focus->harmed || focus->ended) && client->config.quorum > 1 &&
+               client->requests.token.world == 0;
     if (client->joining.plan.verdict == PLAN_WAIT && client->member.phase <= PHASE_PAUSED &&
         strstr(client->joining.plan.reason.text, "has lost its values")) {
         require(focus->lost_us, "a shard has lost its values, though no part has lost both copies");

@@ -1,4 +1,5 @@
 /* Every charter that a member adopts, and what the newest says that the jobs must survive. */
+#include "libworker/core/client_state.h"
 #include "psd/set/amend.h"
 #include "psd/set/council.h"
 #include "tests/sim/sets/sets.h"
@@ -31,6 +32,18 @@ const Pb__Placement *charters_placement(void)
 
 /* ---- From one to the next */
 
+/* A value that a worker sets may then be half-way to its copy. */
+static bool is_opening(void)
+{
+    bool opening = false;
+    for (uint32_t i = 0; i < focus->trainer_count; i++) {
+        const struct client *client = trainer_client(focus->trainers[i]);
+        opening |= client->requests.now.has_set ||
+                   client->requests.token.step < steps_opening(&client->steps);
+    }
+    return opening && world.chore_odds > 0;
+}
+
 static void check_holders(const Pb__Holders *old, const Pb__Holders *new, uint32_t part)
 {
     if (new->owner == old->owner)
@@ -41,6 +54,7 @@ static void check_holders(const Pb__Holders *old, const Pb__Holders *new, uint32
         sim_cases[CASE_QUEUE_TAKE_OVER] += part == 0;
         sim_cases[CASE_FENCED] += charters_server(old->owner) != NULL;
         focus->taken_over = true;
+        focus->harmed |= is_opening();
         return;
     }
     require(taken || (!charters_server(old->owner) && !charters_server(old->copy)),
@@ -169,7 +183,7 @@ void charters_go_back(const Pb__Charter *charter)
         else if (each->charter->set == charter->set && each->charter->epoch == charter->epoch)
             cluster.charter = each->charter;
     }
-    cluster.refounded = true;
+    cluster.refounded = cluster.went_back = true;
     EACH_JOB()
         lineage_note_loss();
 }
@@ -186,6 +200,11 @@ void charters_note_death(void)
         }
         if (lost)
             lineage_note_loss();
+        /* After a move, only a deterministic job waits for long. */
+        for (uint32_t i = 0; i < focus->trainer_count && !focus->spec.deterministic; i++) {
+            const struct membership *member = &trainer_client(focus->trainers[i])->member;
+            focus->harmed |= member->joined && member->phase < PHASE_ENLISTING;
+        }
     }
 }
 

@@ -258,7 +258,7 @@ static bool check_sum(const struct lookup *lookup, uint32_t key, const float *ro
 void guesses_check(const struct lookup *lookup, uint32_t key, const float *row)
 {
     /* In step 0 imports race with lookups. */
-    if (!lookup->epoch->lineage ||
+    if (!lookup->epoch->lineage || cluster.went_back ||
         (!focus->spec.async && (lookup->when != AT_STEP || lookup->step == 0)))
         return;
     if (!(focus->spec.async ? check_sum : check_step)(lookup, key, row))

@@ -41,7 +41,8 @@ void lineage_note_move(uint64_t stamp, struct point start)
     }
     epoch->start = start;
     epoch->born_us = world.now_us;
-    if (before && !before->lineage) { /* it has had no step, and this one stands in for it */
+    if (before && !before->lineage &&
+        before->start.step == start.step) { /* it has had no step, and this one stands in for it */
         epoch->reset = before->reset;
         epoch->goes_back = before->goes_back;
         epoch->seeded = before->seeded;

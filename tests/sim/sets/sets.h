@@ -42,7 +42,8 @@ struct cluster {
     struct charter_record *charters;
     const Pb__Charter *charter; /* the newest that a member has had; NULL until then */
     bool forsaken;              /* the operator has called some member lost */
-    bool refounded;             /* all members of some set have died */
+    bool went_back; /* to an old charter on that word, and so to the values of that time */
+    bool refounded; /* all members of some set have died */
 
     bool patient;         /* a fault waits for the repair of the last, unless it is a relapse */
     uint64_t troubled_us; /* since when it has been short of copies or of faults, or 0 */

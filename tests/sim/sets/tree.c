@@ -411,10 +411,11 @@ static void note_sighting(struct sighting sighting, struct lineage *lineage, uin
     *(trail->sightings = sim_alloc(sizeof sighting)) = sighting;
 }
 
-/* An async push that was on its way to a lost owner may have counted, and so is not sent again. */
+/* An async push that was on its way to a lost owner may have counted, and so is not sent again.
+ * And a lost owner may have evicted a worker, which never heard of that. */
 static bool may_drop_gradients(void)
 {
-    return focus->spec.aggregate || (focus->spec.async && (focus->taken_over || focus->harmed));
+    return focus->spec.aggregate || focus->spec.async + focus->taken_over + focus->harmed >= 2;
 }
 
 /* With the workers spared, a job ends as a quiet run does. */
@@ -454,6 +455,8 @@ const struct version *tree_read(const struct turn *turn, uint32_t chunk, const f
         }
     } while (!known && (known = add_initial(turn->epoch, chunk, values)));
     if (!known && may_be_seeded(lineage)) /* a worker's values may be torn */
+        return NULL;
+    if (!found && known && cluster.went_back)
         return NULL;
     if (!found)
         sim_fail("in step %" PRId64 " worker %u sees values of chunk %u that %s", turn->token.step,
