@@ -21,6 +21,7 @@ struct disk_task {
         TASK_REMOVE,
         TASK_SET_ASIDE,
         TASK_RELEASE,
+        TASK_PASS_ON,
     } kind;
     struct part part;
     const struct tensors *saved;
@@ -94,6 +95,9 @@ static void run_task(uv_work_t *work)
         if (!task->failed && task->copy_to[0])
             bundle_describe(&task->bundle, folder.path, task->part, &task->error);
         break;
+    case TASK_PASS_ON:
+        bundle_describe(&task->bundle, folder.path, task->part, &task->error);
+        break;
     case TASK_LOAD:
     case TASK_READ_ROWS:
         if (task->resumes)
@@ -151,6 +155,8 @@ static void finish_task(struct disk_task *task)
     forget_pruned(&disk->depository, &task->pruned);
     if (task->kind == TASK_SAVE)
         shard_saved(server->shard, queue->name, failure);
+    else if (task->kind == TASK_PASS_ON)
+        shard_passed_on(server->shard);
     else if (task->kind == TASK_LOAD)
         shard_loaded(server->shard, queue->name, task->loaded, failure, task->lasting);
     else if (task->kind == TASK_READ_ROWS)
@@ -273,6 +279,13 @@ static void release(struct shard_disk *requests, const char *name, uint64_t id, 
            (struct disk_task){.kind = TASK_RELEASE, .part.point.job = id, .keep = keep});
 }
 
+static void pass_on(struct shard_disk *requests, const char *name, struct part part, const char *to)
+{
+    struct disk_task task = {.kind = TASK_PASS_ON, .part = part};
+    snprintf(task.copy_to, sizeof task.copy_to, "%s", to);
+    submit(requests, name, task);
+}
+
 static void deposit(struct shard_disk *requests, struct channel *channel, const struct frame *frame)
 {
     depository_admit(&CONTAINER_OF(requests, struct disk, requests)->depository, channel,
@@ -291,7 +304,7 @@ int disk_init(struct disk *disk, const char *folder, const char *advice,
 {
     *disk = (struct disk){
         .requests = {save, load, read_rows, remove_part, set_aside, release, disk->place.path,
-                     folder != NULL, deposit},
+                     folder != NULL, deposit, pass_on},
         .place = {.named = folder != NULL, .log = config->log},
         .depository = {&server->net, &disk->place, config->timeout_ms, list_deposit, forget_pruned,
                        .sweeping = PTHREAD_RWLOCK_INITIALIZER},

@@ -100,6 +100,7 @@ static int receive_put(struct get_put *stream, const struct frame *frame, struct
             return FRAME_LATER;
         overwrite(slots, put, stream->put);
         feeder_note_overwrite(slots->feeder, put->chunk);
+        slot_withhold(slots, put->chunk);
     }
     free(stream->put);
     stream->put = NULL;

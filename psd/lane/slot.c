@@ -79,6 +79,14 @@ static void offer_to_all(struct slots *slots, uint32_t index)
     }
 }
 
+bool slot_withhold(struct slots *slots, uint32_t index)
+{
+    bool held = slot_is_held(slots, index);
+    for (uint32_t i = 0; held && i < slots->peers->count; i++)
+        peer_withdraw(slots->peers->at[i], index);
+    return held;
+}
+
 static void close_step(struct slots *slots, uint32_t index, const struct gradient *last)
 {
     struct slot *slot = &slots->at[index];
@@ -89,13 +97,9 @@ static void close_step(struct slots *slots, uint32_t index, const struct gradien
     slot->cursor = 0;
     keeper_after_step(slots->keeper, index, slot->version);
     feeder_note_step(slots->feeder, index, empty);
-    bool held = slot_is_held(slots, index);
-    for (uint32_t i = 0; i < slots->peers->count; i++) {
+    for (uint32_t i = 0; i < slots->peers->count; i++)
         peer_open_step(slots->peers->at[i], index);
-        if (held)
-            peer_withdraw(slots->peers->at[i], index);
-    }
-    if (!held)
+    if (!slot_withhold(slots, index))
         offer_to_all(slots, index);
     if (pinned) /* a gradient that was put off is late now */
         peers_resume(slots->peers);
@@ -249,6 +253,7 @@ void slot_push(struct slots *slots, uint32_t index, struct peer *peer, uint64_t 
     if (slots->holdings->spec->async) {
         update(slots, index, gradient);
         feeder_note_step(slots->feeder, index, false);
+        slot_withhold(slots, index);
         slot_pull(slots, index, peer);
         return;
     }

@@ -76,3 +76,7 @@ void slot_pull(struct slots *slots, uint32_t index, struct peer *peer);
 
 /* Due before the chunk is written: snapshots and slow readers take what they need of it. */
 void slot_before_change(struct slots *slots, uint32_t index);
+
+/* After a change: if the chunk is held, takes back the offers of it that have not left, and says
+ * so. */
+bool slot_withhold(struct slots *slots, uint32_t index);

@@ -147,7 +147,9 @@ static void review_job(struct posts *posts, struct entry *entry)
     Pb__Charter route = route_of(charter, &placement);
     entry->handed_over = false;
     if (!fits(posts, env, placement)) {
-        entry->handed_over = placement->stamp != 0;
+        entry->handed_over = placement->stamp && placement->n_workers > 0 &&
+                             parts->generation.live &&
+                             !spec_is_held(parts->generation.live->job.spec);
         job_leave_post(entry->job, &route, MOVED_REASON);
         return;
     }

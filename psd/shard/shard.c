@@ -6,6 +6,7 @@
 #include "proto/job_name.h"
 #include "psd/job/budget.h"
 #include "psd/shard/arrivals.h"
+#include "psd/shard/estate.h"
 #include "psd/shard/steward.h"
 #include "psd/shard/survey.h"
 
@@ -20,6 +21,7 @@ struct shard {
     struct table table;
     struct posts posts;
     struct arrivals arrivals;
+    struct estate estate;
 
     uint64_t vain_drain_ms; /* after a signal, in which no job was on its way out */
     uint64_t quiet_until_ms;
@@ -116,7 +118,7 @@ static const char *find_undrained(const struct shard *shard, bool *moving)
 
 static void watch_drain(struct shard *shard, uint64_t awake_ms)
 {
-    bool moving = false;
+    bool moving = shard->estate.under_way > 0;
     const char *name = find_undrained(shard, &moving);
     shard->vain_drain_ms += moving ? 0 : awake_ms;
     if (!shard->quiet_until_ms)
@@ -127,6 +129,10 @@ static void watch_drain(struct shard *shard, uint64_t awake_ms)
                  moving ? "move to the other shards"
 
                         : "end, or to become able to move");
+    }
+    if (shard->estate.under_way > 0 && shard->clock.now_ms >= shard->quiet_until_ms) {
+        shard->quiet_until_ms = shard->clock.now_ms + REMINDER_MS;
+        log_info(shard->config.log, "waiting for the other shards to take its checkpoint files");
     }
     if (shard->set.signalled && shard->vain_drain_ms >= TERMINATION_MS) {
         log_warning(shard->config.log, "this shard could not drain in %d s", TERMINATION_MS / 1000);
@@ -196,11 +202,12 @@ static void amend(struct set *set, struct draft *draft)
 
 static bool is_idle(const struct set *set)
 {
-    EACH_ENTRY(entry, &CONTAINER_OF(set, const struct shard, set)->table) {
+    const struct shard *shard = CONTAINER_OF(set, const struct shard, set);
+    EACH_ENTRY(entry, &shard->table) {
         if (job_use(entry->job) == JOB_ACTIVE)
             return false;
     }
-    return true;
+    return !set->draining || estate_is_settled(&shard->estate);
 }
 
 const char *shard_find_weakness(const struct shard *shard)
@@ -229,19 +236,6 @@ void shard_accept(struct shard *shard, struct channel *channel)
         guests_accept(&shard->arrivals.guests, channel);
 }
 
-/* A job that runs writes a checkpoint as soon as it has moved. */
-static void log_drained(const struct shard *shard)
-{
-    log_info(shard->config.log, "this shard is drained");
-    EACH_ENTRY(entry, &shard->table) {
-        if (!entry->handed_over && entry_parts(entry)->files.catalog->count > 0)
-            log_warning(shard->config.log,
-                        "the job '%s' is not running, so its checkpoint files stay in %s; keep "
-                        "that folder for as long as you may resume the job",
-                        job_name(entry->job), shard->config.disk->folder);
-    }
-}
-
 /* A shard that is closing its jobs takes no new parts. */
 static void advance_set(struct shard *shard)
 {
@@ -253,12 +247,13 @@ static void advance_set(struct shard *shard)
         if (!shard->signalled)
             posts_advance(&shard->posts);
         steward_advance(&shard->table, set);
+        estate_advance(&shard->estate);
     } while (!shard->exited && set_advance(set));
     guests_resume(&shard->arrivals.guests);
     if (!shard->signalled && !shard->exited &&
         (set->drained || (set->signalled && !shard_would_drain(shard)))) {
         if (set->drained)
-            log_drained(shard);
+            log_info(shard->config.log, "this shard is drained");
         close_all(shard);
     }
 }
@@ -322,6 +317,11 @@ void shard_saved(struct shard *shard, const char *name, const char *failure)
     job_saved(table_find_asker(&shard->table, name, false), failure);
 }
 
+void shard_passed_on(struct shard *shard)
+{
+    estate_note_passed(&shard->estate);
+}
+
 void shard_loaded(struct shard *shard, const char *name, struct tensors *tensors,
                   const char *failure, bool lasting)
 {
@@ -359,6 +359,7 @@ struct shard *shard_create(const struct shard_config *config, uint64_t now_ms)
         .set = {&shard->env, .hooks = &set_hooks},
         .table = {&shard->env, &job_hooks, .owner = shard},
         .posts = {&shard->table, .set = &shard->set},
+        .estate = {&shard->table, .set = &shard->set},
         .arrivals = {.table = &shard->table, &shard->set, &shard->posts, &shard->signalled},
     };
     arrivals_init(&shard->arrivals, &shard->env);

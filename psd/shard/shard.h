@@ -44,6 +44,8 @@ void shard_loaded(struct shard *shard, const char *name, struct tensors *tensors
 void shard_read_rows(struct shard *shard, const char *name, struct row_reading *reading,
                      const char *failure, bool lasting);
 
+void shard_passed_on(struct shard *shard);
+
 /* Returns a packed JobReports for the caller to free, or NULL when out of memory. It waits for the
  * lanes of each job. */
 uint8_t *shard_report(struct shard *shard, size_t *size);

@@ -13,8 +13,8 @@ struct entry {
 
     /* Of a home, in a set. */
     bool placed;
-    bool handed_over;       /* it ran here until it moved away */
-    uint64_t wanted_ms;     /* 1 + when a client last waited for a placement, or 0 */
+    bool handed_over;   /* it has moved away with its workers, and will write a checkpoint there */
+    uint64_t wanted_ms; /* 1 + when a client last waited for a placement, or 0 */
     uint64_t closing_epoch; /* in which this shard has moved to end the placement */
     uint64_t idle_ms;
     uint32_t failures;   /* of its moves, */

@@ -34,4 +34,8 @@ struct shard_disk {
     /* Takes over a connection whose first frame is a Deposit: another shard's `copy_to` is this
      * one. Then shard_found(), before that shard is answered. May be NULL. */
     void (*deposit)(struct shard_disk *disk, struct channel *channel, const struct frame *frame);
+
+    /* Gives a part's files to the shard at that address, or the log says why it could not. Then
+     * shard_passed_on(). Only a member of a set asks for it. */
+    void (*pass_on)(struct shard_disk *disk, const char *name, struct part part, const char *to);
 };

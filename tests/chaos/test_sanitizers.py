@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import BUILD, ROOT, SHAPES, Host, Network, Processes, Shards, program
+from harness.sets import add_shard, await_repair
 
 THREADS = "tests/chaos/threads"
 BENCH_WORKER = "tests/bench/bench_worker"
@@ -160,6 +161,23 @@ def test_io_threads(
     for index in (0, 1):
         shards.restart(index)
     harass(processes, shards, large, hosts[0])
+
+
+@ways("sync-auto", "async-tcp")
+def test_copies(processes: Processes, way: Way) -> None:
+    """A shard joins, one is killed, and one is drained, while the job writes checkpoints."""
+    shards = start_shards(processes, "--copies", 2)
+    job = processes.start(processes.build / THREADS, "--ps", shards.servers, *way)
+    shards[0].wait_for(rf"pid {job.pid}\).* join", count=2)
+    added, address = add_shard(processes, shards.addresses[1], "--checkpoint-dir", "added")
+    await_repair(processes, [*shards.addresses, address])
+    added.wait_for(rf"pid {job.pid}\) joined", count=2)
+    shards[0].kill()
+    await_repair(processes, [shards.addresses[1], address])
+    shards[1].stop()
+    processes.run("psctl", "stop", "--ps", address)
+    for process in (job, added):
+        process.wait()
 
 
 def make_passphrase() -> str:

@@ -112,3 +112,13 @@ def test_a_worker_beside_a_copy_takes_its_values_from_there(processes, network):
         worker.wait()
     # Half of the gradients and half of the sums, where the values too would make it three halves.
     assert all(host.sent_bytes() < 1.2 * steps * size * 4 for host in hosts)
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_the_checkpoint_of_an_ended_job_outlives_the_shards_that_wrote_it(processes, copies):
+    shards = processes.shards(3, "--copies", copies, "--checkpoint-dir", "c{shard}")
+    tallying.tally_to(shards.servers, 4)
+    for index in (0, 1):
+        processes.run("psctl", "drain", shards.addresses[index])
+        shards[index].wait()
+    assert tallying.step_of(tallying.export(processes, "--from", "c2")) == 4

@@ -38,7 +38,8 @@ static int on_report(void *owner, const struct frame *frame, struct error *error
         return frame_unexpected(frame, error);
     if (report->refusal[0]) {
         trace("psctl: shard%u refuses: %s", survey->index, report->refusal);
-        cluster.sites[survey->index].leaving &= !survey->message.drain;
+        cluster.sites[survey->index].leaving &=
+            !survey->message.drain || cluster.sites[survey->index].signalled;
     }
     message_free(report);
     channel_close(survey->channel);

@@ -230,7 +230,8 @@ uint32_t charters_count_absent(void)
     for (uint32_t i = 0; i < SIM_SHARDS; i++) {
         const struct council *council = world.servers[i] ? world.servers[i]->council : NULL;
         count += cluster.sites[i].used && !cluster.sites[i].wiped &&
-                 !(council && charter_member(cluster.charter, council->self));
+                 (!council || !charter_member(cluster.charter, council->self) ||
+                  member_is_leaving(world.servers[i]));
     }
     return count;
 }

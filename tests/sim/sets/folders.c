@@ -19,6 +19,7 @@ struct task {
         LOAD,
         READ_ROWS,
         REMOVE,
+        PASS_ON,
     } kind;
     struct part part;
     const struct tensors *tensors;
@@ -163,6 +164,16 @@ static void deposit(const struct server *from, const struct task *task)
     wire_settle(&to->process);
 }
 
+static void pass_file_on(const struct server *server, struct task *task)
+{
+    const struct stored *file = find(server->index, task->part);
+    task->tensors = file ? file->tensors : NULL;
+    task->rows = file ? file->rows : NULL;
+    if (file)
+        deposit(server, task);
+    shard_passed_on(server->shard);
+}
+
 static void read_file(const struct server *server, const struct task *task)
 {
     const struct stored *file = find(server->index, task->part);
@@ -213,6 +224,8 @@ static void on_task(struct timer *timer)
     focus = tenancy->job;
     if (task->kind <= DEPOSIT)
         shard_saved(server->shard, focus->name, failure);
+    else if (task->kind == PASS_ON)
+        pass_file_on(server, task);
     else if (task->kind != REMOVE)
         read_file(server, task);
     else if (find(server->index, task->part))
@@ -261,6 +274,11 @@ static void remove_part(struct shard_disk *requests, const char *name, struct pa
     submit(requests, name, (struct task){.kind = REMOVE, .part = part});
 }
 
+static void pass_on(struct shard_disk *requests, const char *name, struct part part, const char *to)
+{
+    submit(requests, name, (struct task){.kind = PASS_ON, .part = part, .copy_to = site_of(to)});
+}
+
 static void release(struct shard_disk *requests UNUSED, const char *name UNUSED, uint64_t id UNUSED,
                     bool keep UNUSED)
 {
@@ -269,8 +287,8 @@ static void release(struct shard_disk *requests UNUSED, const char *name UNUSED,
 void folder_open(struct server *server)
 {
     server->disk =
-        (struct shard_disk){save,    load,      read_rows,          remove_part,    remove_part,
-                            release, "/folder", world.named_folder, .deposit = NULL};
+        (struct shard_disk){save,    load,      read_rows,          remove_part,       remove_part,
+                            release, "/folder", world.named_folder, .pass_on = pass_on};
     EACH_JOB() {
         *tenancy_of(server) =
             (struct tenancy){.timer = {.fire = on_task, .owner = &server->process}, .job = focus};

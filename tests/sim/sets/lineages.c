@@ -136,9 +136,10 @@ void lineage_note_counted(const struct gradient *gradient)
 
 void lineage_use(struct turn *turn)
 {
-    require(turn->used || samples_add(turn->epoch->lineage->used, &turn->token) ||
-                (focus->harmed && samples_add(turn->epoch->used, &turn->token)),
-            "samples from %" PRId64 " are given out twice", turn->token.first_sample);
+    require(
+        turn->used || samples_add(turn->epoch->lineage->used, &turn->token) ||
+            ((focus->harmed || focus->left_early) && samples_add(turn->epoch->used, &turn->token)),
+        "samples from %" PRId64 " are given out twice", turn->token.first_sample);
     samples_add(turn->epoch->used, &turn->token);
     turn->used = true;
 }
