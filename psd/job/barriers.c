@@ -231,9 +231,8 @@ void barriers_settle(struct barriers *barriers, struct barrier barrier, bool who
         barriers->whole_ns = barriers->env->config->now_ns();
     bool written = needs_file(barriers, barrier) && barriers->env->config->disk;
     struct barrier last = barriers->newest.barrier;
-    if (barrier.serial < last.serial && point_equal(catalog->whole, last.point) &&
-        point_before(last.point, barrier.point))
-        return; /* it has been overtaken, and its file is gone */
+    if (barrier.serial < last.serial && point_before(last.point, barrier.point))
+        return; /* it has been overtaken, and must not push the newer one out */
     if (written && whole && newest)
         catalog_drop_overtaken(catalog, generation_part(barriers->generation, barrier.point));
     if (written && whole)
