@@ -99,6 +99,7 @@ def test_one_live_member_is_enough_and_a_command_outlasts_a_loss(processes):
     for command in commands:
         command.wait()
     watch.wait_for(rf'"state":"running".*"absent":\["{shards.addresses[0]}"\]')
+    status_with(processes, servers, lambda s: (s["state"], len(s["shards"])) == ("running", 2))
     assert "running" in processes.run("psctl", "jobs", "--ps", servers).stdout
     processes.run("psctl", "evict", 1, "--ps", servers)
     worker.wait_for("join 2$")
