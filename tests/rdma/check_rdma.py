@@ -19,6 +19,7 @@ from harness import ROOT, Process, Processes, counting, storm_worker, traffic, w
 from harness.storm import Mishap, plan
 
 ENDS = {"near": 1, "far": 2}
+TIMEOUT_S = 5  # an emulated processor is slow
 LARGE = [(600_000,)]
 
 
@@ -78,7 +79,7 @@ def cable(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
 def job(processes, network):
     """Two shards on one host, and what starts a worker on another."""
     near, far = network.pair()
-    shards = processes.shards(2, "--timeout", 5, hosts=[far, far])
+    shards = processes.shards(2, "--timeout", TIMEOUT_S, hosts=[far, far])
 
     def start(**options):
         options = {"transport": "rdma", "shapes": LARGE, "step_s": 0.5, **options}
@@ -211,11 +212,13 @@ def test_a_port_that_goes_down_and_returns(processes, network, job):
 def test_a_storm(processes, network, monkeypatch, named):
     """A dropped data connection is a mishap of TCP's. The cut above stands for it."""
     monkeypatch.setenv("PSD_TRANSPORT", "rdma")
+    monkeypatch.setattr("harness.storm.TIMEOUT_S", TIMEOUT_S)
+    monkeypatch.setattr(storms, "FLAGS", ("--checkpoint-steps", 10, "--step-timeout", 2 * TIMEOUT_S))
     mishaps = [Mishap.FULL_DISK, Mishap.HANG, Mishap.ROLLBACK_UNREADABLE]
-    bursts = plan(1 + named, signals=40, partitions=2, mishaps=mishaps)
+    bursts = plan(1 + named, signals=12, partitions=2, mishaps=mishaps)
     storm = storms.count_through(processes, network, bursts, named, storm_worker.MOMENTUM)
     print(storm.summary())
-    assert cable_bytes() > 20e6
+    assert cable_bytes() > 5e6
 
 
 @pytest.mark.parametrize("sanitizer", sanitizers.SANITIZERS)
@@ -224,9 +227,9 @@ def test_under_a_sanitizer(processes, network, monkeypatch, sanitizer):
     processes.build = Path(f"{processes.build}-{sanitizer}")
     near, far = network.pair()
     with contextlib.contextmanager(sanitizers.watched)(processes, monkeypatch):
-        shards = sanitizers.start_shards(processes, hosts=[far, far])
-        sanitizers.harass(processes, shards, ("--transport", "rdma", "--elements", 400_000), near)
-    assert cable_bytes() > 20e6
+        shards = sanitizers.start_shards(processes, "--threads", 1, hosts=[far, far])
+        sanitizers.harass(processes, shards, ("--transport", "rdma", "--elements", 100_000), near)
+    assert cable_bytes() > 5e6
 
 
 def test_the_check_for_hardware(processes, network):

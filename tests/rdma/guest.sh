@@ -17,6 +17,6 @@ ip link set lo up
 
 cd "$(dirname "$0")/../.."
 status=0
-"$venv/bin/pytest" -p no:cacheprovider --color=no --no-summary --tb=short -v tests/rdma/check_rdma.py "$@" || status=$?
+"$venv/bin/pytest" -p no:cacheprovider --color=no --no-summary --tb=short --timeout=900 -v tests/rdma/check_rdma.py "$@" || status=$?
 echo "guest: pytest ended with $status"
 busybox poweroff -f

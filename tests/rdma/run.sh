@@ -45,9 +45,11 @@ chmod +x "$work/first/init"
 (cd "$work/first" && find . | cpio --quiet -o -H newc >../initrd)
 printf '%q ' exec env "PSD_BUILD=$build" "$PWD/tests/rdma/guest.sh" "$kernel" "$venv" "$@" >"$work/second"
 
-timeout --foreground 3000 qemu-system-x86_64 -accel tcg -cpu max -smp 1 -m 3G \
+# With fixed addresses, QEMU translates each program once and not at each start.
+timeout --foreground 7200 qemu-system-x86_64 -accel tcg -cpu Westmere -smp 1 -m 3G \
     -nodefaults -nic none -display none -serial stdio -no-reboot \
     -virtfs local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap \
     -kernel "$kernel/boot/vmlinuz-$release" -initrd "$work/initrd" \
-    -append 'console=ttyS0 quiet loglevel=2 panic=-1' </dev/null | tee "$work/console"
+    -append 'console=ttyS0 quiet loglevel=2 panic=-1 norandmaps mitigations=off' </dev/null |
+    tee "$work/console"
 grep -q '^guest: pytest ended with 0' "$work/console"
