@@ -133,12 +133,38 @@ static void disown_arenas(struct fork_guard *guard)
     arenas_disown(&CONTAINER_OF(guard, lw_worker, arenas_guard)->arenas);
 }
 
+static bool is_pushed(const Pb__Job *spec, size_t variable)
+{
+    return variable < spec->n_variables && (spec->variables[variable]->kind == VARIABLE_TRAINED ||
+                                            spec->variables[variable]->kind == VARIABLE_AVERAGED);
+}
+
+/* Of other variables, memory may never be touched. */
+static void make_pushed_huge(const lw_worker *worker)
+{
+    const Pb__Job *spec = &worker->declaration.spec;
+    const struct arenas *arenas = &worker->arenas;
+    const struct extent *extents = worker->layout.variables;
+    for (size_t first = 0, i = 0; i < spec->n_variables; i++) {
+        if (!is_pushed(spec, i)) {
+            first = i + 1;
+        } else if (!is_pushed(spec, i + 1)) {
+            size_t count = extents[i].offset + extents[i].count - extents[first].offset;
+            arenas_make_huge(arenas, arenas->values + extents[first].offset, count);
+            if (!worker->declaration.options.observer)
+                arenas_make_huge(arenas, arenas->gradients + extents[first].offset, count);
+        }
+    }
+}
+
 static int create_arenas(lw_worker *worker)
 {
     forks_hold();
     int result = arenas_create(&worker->arenas, worker->layout.arena_bytes, true, &worker->error);
     fork_guard_add(&worker->arenas_guard, disown_arenas);
     forks_allow();
+    if (result == 0)
+        make_pushed_huge(worker);
     return result;
 }
 

@@ -9,7 +9,15 @@
 #include <unistd.h>
 
 #include "proto/base/descriptors.h"
+#include "proto/base/util.h"
+#include "proto/bounds.h"
 #include "proto/layout.h"
+
+#define HUGE_PAGE_BYTES (2 * MIB)
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* Linux 6.1 */
+#endif
 
 static int create_file(size_t size_bytes)
 {
@@ -26,10 +34,21 @@ static int create_file(size_t size_bytes)
     return fd;
 }
 
+/* A huge page of a file must lie at a multiple of its size in memory too. This is only a hint. */
+static void *aligned_address(size_t size_bytes)
+{
+    size_t room = size_bytes + HUGE_PAGE_BYTES;
+    char *free_range = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (free_range == MAP_FAILED)
+        return NULL;
+    munmap(free_range, room);
+    return free_range + -(uintptr_t)free_range % HUGE_PAGE_BYTES;
+}
+
 int arenas_create(struct arenas *arenas, size_t size_bytes, bool shareable, struct error *error)
 {
     int fd = shareable ? create_file(2 * size_bytes) : -1;
-    char *pages = mmap(NULL, 2 * size_bytes, PROT_READ | PROT_WRITE,
+    char *pages = mmap(aligned_address(2 * size_bytes), 2 * size_bytes, PROT_READ | PROT_WRITE,
                        fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0);
     if (pages == MAP_FAILED) {
         error_format(error, "cannot map %zu MiB for values and gradients: %s", size_bytes >> 19,
@@ -41,6 +60,19 @@ int arenas_create(struct arenas *arenas, size_t size_bytes, bool shareable, stru
     madvise(pages, 2 * size_bytes, MADV_HUGEPAGE); /* only a wish */
     *arenas = (struct arenas){(float *)pages, (float *)(pages + size_bytes), size_bytes, fd, NULL};
     return 0;
+}
+
+/* Most systems give a memfd no huge pages when they are touched, but make them on request, of
+ * ranges that are not empty. */
+void arenas_make_huge(const struct arenas *arenas, float *first, size_t count)
+{
+    char *end = (char *)(first + count);
+    for (char *page = (char *)first + -(uintptr_t)first % HUGE_PAGE_BYTES;
+         arenas->fd >= 0 && end - page >= (ptrdiff_t)HUGE_PAGE_BYTES; page += HUGE_PAGE_BYTES) {
+        *page = 0;
+        if (madvise(page, HUGE_PAGE_BYTES, MADV_COLLAPSE) < 0 && errno != EAGAIN)
+            return;
+    }
 }
 
 /* Other threads see the old pages or the new, and never a hole. */

@@ -16,6 +16,10 @@ struct arenas {
 /* Falls back to private memory where there are no memfds. */
 int arenas_create(struct arenas *arenas, size_t size_bytes, bool shareable, struct error *error);
 
+/* For a range that is still zeros and will all be used: takes its memory now, in huge pages if the
+ * kernel has them. A socket sends and fills those with less work. */
+void arenas_make_huge(const struct arenas *arenas, float *first, size_t count);
+
 /* Leaves the old pages to whoever has them; nobody has those of private arenas, so they stay. The
  * values move to a new memfd. Another thread may be writing gradients, and a copy would lose that,
  * so they only become copy-on-write. */
