@@ -213,7 +213,9 @@ def test_a_storm(processes, network, monkeypatch, named):
     """A dropped data connection is a mishap of TCP's. The cut above stands for it."""
     monkeypatch.setenv("PSD_TRANSPORT", "rdma")
     monkeypatch.setattr("harness.storm.TIMEOUT_S", TIMEOUT_S)
-    monkeypatch.setattr(storms, "FLAGS", ("--checkpoint-steps", 10, "--step-timeout", 2 * TIMEOUT_S))
+    monkeypatch.setattr(
+        storms, "FLAGS", ("--checkpoint-steps", 10, "--step-timeout", 2 * TIMEOUT_S)
+    )
     mishaps = [Mishap.FULL_DISK, Mishap.HANG, Mishap.ROLLBACK_UNREADABLE]
     bursts = plan(1 + named, signals=12, partitions=2, mishaps=mishaps)
     storm = storms.count_through(processes, network, bursts, named, storm_worker.MOMENTUM)
