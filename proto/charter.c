@@ -156,3 +156,11 @@ Pb__Charter *route_read(const struct frame *frame, const char *peer, struct erro
     return charter_read(charter && charter->n_jobs == 1 && !charter->asleep ? charter : NULL, peer,
                         error);
 }
+
+bool placement_is_outdated(const Pb__Charter *charter, const Pb__Placement *placement)
+{
+    size_t active = 0;
+    for (size_t i = 0; i < charter->n_members; i++)
+        active += !charter->members[i]->draining;
+    return active > placement->n_parts;
+}

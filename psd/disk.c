@@ -156,7 +156,7 @@ static void finish_task(struct disk_task *task)
     if (task->kind == TASK_SAVE)
         shard_saved(server->shard, queue->name, failure);
     else if (task->kind == TASK_PASS_ON)
-        shard_passed_on(server->shard);
+        shard_passed_on(server->shard, queue->name, failure);
     else if (task->kind == TASK_LOAD)
         shard_loaded(server->shard, queue->name, task->loaded, failure, task->lasting);
     else if (task->kind == TASK_READ_ROWS)
@@ -180,6 +180,10 @@ static void on_deposited(void *context, const char *failure)
                     " is only on this shard's disk, since %s has no copy: %s",
                     named ? "[" : "", named ? task->queue->name : "", named ? "] " : "",
                     task->part.point.step, task->copy_to, failure);
+    if (failure && task->kind == TASK_PASS_ON) {
+        task->failed = true;
+        error_format(&task->error, "%s: %s", task->copy_to, failure);
+    }
     finish_task(task);
 }
 

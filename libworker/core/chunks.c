@@ -113,7 +113,8 @@ void chunks_keep(struct chunks *chunks, uint64_t step)
         chunks->states[i].version = step;
 }
 
-void chunks_read_copy(struct chunks *chunks, const struct link *link, uint32_t index, uint64_t wanted)
+void chunks_read_copy(struct chunks *chunks, const struct link *link, uint32_t index,
+                      uint64_t wanted)
 {
     struct link_chunks *own = &chunks->by_link[link->number];
     chunks->states[own->numbers[index]].wanted = wanted;

@@ -30,7 +30,7 @@ struct link_chunks {
     uint32_t *numbers; /* by index */
     uint32_t count;
     struct bitset queues[CHUNK_QUEUES]; /* of indexes */
-    uint64_t rewound_serial; /* pushes up to this one may have been sent before */
+    uint64_t rewound_serial;            /* pushes up to this one may have been sent before */
 };
 
 struct chunks {
@@ -79,10 +79,11 @@ void chunks_pull_frozen(struct chunks *chunks);
 void chunks_keep(struct chunks *chunks, uint64_t step);
 
 /* A push has been taken, and its grant goes to the link's reader. */
-void chunks_read_copy(struct chunks *chunks, const struct link *link, uint32_t index, uint64_t wanted);
+void chunks_read_copy(struct chunks *chunks, const struct link *link, uint32_t index,
+                      uint64_t wanted);
 
-/* The link has a new connection, so what was asked on the old one is queued again. An async push may
- * have counted, and so only its value is. */
+/* The link has a new connection, so what was asked on the old one is queued again. An async push
+ * may have counted, and so only its value is. */
 void chunks_rewind(struct chunks *chunks, const struct link *link, uint64_t serial);
 
 /* A value has come. One that will not do for `step` is asked for again. */

@@ -45,7 +45,8 @@ static bool resize(struct controls *controls, uint32_t count)
     void *cursors = calloc(count, sizeof *client->seeds.cursors);
     struct view *views = calloc(count, sizeof *views);
     bool given = count == client->given->shard_count;
-    if (!listed || !cursors || !views || (!given && layout_init(&dealt, client->config.spec, count, &ignored) < 0)) {
+    if (!listed || !cursors || !views ||
+        (!given && layout_init(&dealt, client->config.spec, count, &ignored) < 0)) {
         free(listed);
         free(cursors);
         free(views);
@@ -76,7 +77,8 @@ static void connect_parts(struct client *client, uint64_t now_ms)
     struct steps *steps = &client->steps;
     struct joining *joining = &client->joining;
     *member = (struct membership){.config = config};
-    *controls = (struct controls){config, member, &client->routing, events_hooks(&client->events), .resize = resize};
+    *controls = (struct controls){config, member, &client->routing, events_hooks(&client->events),
+                                  .resize = resize};
     client->routing = (struct routing){.config = config};
     *links = (struct links){config, controls,
                             .carried = {{&row_frames_traffic, &client->row_frames},
@@ -106,9 +108,10 @@ static void connect_parts(struct client *client, uint64_t now_ms)
         (struct leaving){config, member, controls, requests, uploader, .steps = steps};
     client->mending = (struct mending){controls, links, requests, &client->leaving};
     client->waits = (struct waits){config, chunks, &client->transfers, .joining = joining};
-    client->events = (struct events){member,           controls,       links,    requests, calls,
-                                     &client->pieces,  holding,        uploader, steps,    joining,
-                                     &client->leaving, &client->mending, &client->waits, now_ms,   now_ms};
+    client->events =
+        (struct events){member,           controls,         links,          requests, calls,
+                        &client->pieces,  holding,          uploader,       steps,    joining,
+                        &client->leaving, &client->mending, &client->waits, now_ms,   now_ms};
     for (size_t i = 0; i < config->spec->n_variables; i++)
         steps->pushable += config->spec->variables[i]->kind < VARIABLE_FROZEN;
 }

@@ -164,7 +164,8 @@ static bool send_readings(struct chunks *chunks, const struct link *link)
     uint32_t pulls[MAX_FRAME_CHUNKS];
     Pb__Work work = PB__WORK__INIT;
     work.pulls = pulls;
-    for (uint32_t index; work.n_pulls < MAX_FRAME_CHUNKS && (index = chunks_peek(chunks, link, CHUNK_READINGS)) != NO_CHUNK;) {
+    for (uint32_t index; work.n_pulls < MAX_FRAME_CHUNKS &&
+                         (index = chunks_peek(chunks, link, CHUNK_READINGS)) != NO_CHUNK;) {
         uint64_t wanted = chunks_state(chunks, link, index)->wanted;
         if (work.n_pulls > 0 && wanted != work.step)
             break;

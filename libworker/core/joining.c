@@ -387,11 +387,25 @@ static void add_holding(const struct joining *joining, struct planner *planner)
     planner->mixed = joining->mixed;
 }
 
+static bool awaits_placement(const struct joining *joining)
+{
+    const Pb__Charter *route = joining->controls->routing->route;
+    bool waits = route && placement_is_outdated(route, route->jobs[0]);
+    for (uint32_t i = 0; waits && i < shard_count(joining); i++)
+        waits = joining->views[i].phase == PB__PHASE__EMPTY;
+    return waits;
+}
+
 static int make_plan(struct joining *joining)
 {
     const struct client_config *config = joining->config;
     const struct membership *member = joining->member;
     struct plan *plan = &joining->plan;
+    if (awaits_placement(joining)) {
+        plan->verdict = PLAN_WAIT;
+        error_format(&plan->reason, "the set to place the job on all its members");
+        return pause_for(joining, PAUSE_MS);
+    }
     if (!plan->suspects_list)
         joining->suspicion_ms = joining->now_ms;
     struct planner planner = {

@@ -15,10 +15,10 @@ struct link {
     bool linked;
     bool rewinds; /* when it is linked, since it has lost a connection */
     bool doubted; /* it was given up, so whoever has the other end may still act on its grants */
-    uint64_t down_ms; /* for which it has been without one */
+    uint64_t down_ms;    /* for which it has been without one */
     struct link *reader; /* takes the values of its pushes from the part's copy, on this host */
     struct link *twin;   /* of a reader */
-    uint64_t unheard_ms;          /* as its lane last said */
+    uint64_t unheard_ms; /* as its lane last said */
     const struct carried *sender; /* of the frame that is leaving */
     struct payload out, in;
 };

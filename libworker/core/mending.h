@@ -1,5 +1,6 @@
-/* Staying in the job, and in the step, while a part's copy takes over. The worker attaches there under
- * its id, carries the news that the copy has missed, and asks again for whatever has not come. */
+/* Staying in the job, and in the step, while a part's copy takes over. The worker attaches there
+ * under its id, carries the news that the copy has missed, and asks again for whatever has not
+ * come. */
 #pragma once
 
 #include "libworker/core/leaving.h"

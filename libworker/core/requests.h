@@ -24,7 +24,7 @@ struct requests {
         bool has_next, has_last;
         bool halts; /* the queue, for a move */
         Pb__Token next;
-        uint64_t received; /* as in Attach */
+        uint64_t received;  /* as in Attach */
         uint64_t used;      /* for Leave, */
         struct point named; /* as is the furthest that a Work frame may have named */
     } now;

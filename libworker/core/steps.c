@@ -209,7 +209,8 @@ static int advance(struct steps *steps, struct error *error)
         if (steps->config->observer)
             return observe(steps);
         if (!requests->now.has_next) {
-            requests_ask(requests, (steps->config->spec->async || requests->now.halts) && steps->chunks->missing == 0);
+            requests_ask(requests, (steps->config->spec->async || requests->now.halts) &&
+                                       steps->chunks->missing == 0);
             return CLIENT_WAIT;
         }
         begin_step(steps);

@@ -46,7 +46,8 @@ static void remind_of_connections(const struct controls *controls, uint64_t seco
     for (uint32_t i = 0; i < controls->shards.count && controls->routing->route; i++) {
         const struct control *control = &controls->listed[i];
         if (control->remote.welcomed && control->awaited.text[0]) {
-            log_info(controls->config->log, "%s waits for %s", control->remote.address.text, control->awaited.text);
+            log_info(controls->config->log, "%s waits for %s", control->remote.address.text,
+                     control->awaited.text);
             break;
         }
     }
@@ -148,7 +149,8 @@ void waits_remind(struct waits *waits, uint64_t now_ms)
         return;
     waits->reminded_ms = now_ms;
     uint64_t seconds = (now_ms - waits->since_ms) / 1000;
-    if ((phase == PHASE_CONNECTING || joining->controls->resuming > 0) && !shard_set_is_whole(&joining->controls->shards))
+    if ((phase == PHASE_CONNECTING || joining->controls->resuming > 0) &&
+        !shard_set_is_whole(&joining->controls->shards))
         remind_of_connections(joining->controls, seconds);
     else if (phase <= PHASE_PAUSED && now_ms < joining->resume_ms + REMINDER_MS &&
              joining->plan.reason.text[0])

@@ -164,7 +164,8 @@ bool ending_must_end(struct ending *ending)
         ending->stop_idle_ms >= ending->env->config->timeout_ms ||
         (ending->stops_alone && !ending->last_file_failed))
         begin_closing(ending, EXIT_SUCCESS);
-    return ending->roster->queue && !ending->roster->queue->halted && !ending->stops_alone && !ending->closing.begun;
+    return ending->roster->queue && !ending->roster->queue->halted && !ending->stops_alone &&
+           !ending->closing.begun;
 }
 
 bool ending_lets_go(struct ending *ending)

@@ -3,8 +3,8 @@
 
 #include "proto/address.h"
 #include "proto/base/log.h"
-#include "proto/charter.h"
 #include "proto/channel.h"
+#include "proto/charter.h"
 #include "proto/job_name.h"
 #include "psd/job/budget.h"
 #include "psd/store/requests.h"
@@ -68,9 +68,10 @@ struct job_env {
     const struct shard_clock *clock;
     struct budget *budget;
     const char *name;
-    const struct log *log; /* whose lines name the job */
-    bool is_ward; /* a further part of the job on this shard */
+    const struct log *log;       /* whose lines name the job */
+    bool is_ward;                /* a further part of the job on this shard */
     const uint64_t *self;        /* the shard as a member, */
+    const bool *admits;          /* whether another is about to join, */
     const struct error *trouble; /* and what its set waits for, if anything */
 
     /* The part of the job that this is. It changes only while no generation runs. */

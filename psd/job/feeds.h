@@ -1,6 +1,6 @@
-/* The connections by which this part keeps replicas on other members: that of its copy, which guards
- * it, and those of the job's next placement. Each is dialled here, and then given to its lane. One
- * more to each replica stays here, and carries the token queue. */
+/* The connections by which this part keeps replicas on other members: that of its copy, which
+ * guards it, and those of the job's next placement. Each is dialled here, and then given to its
+ * lane. One more to each replica stays here, and carries the token queue. */
 #pragma once
 
 #include <sys/queue.h>

@@ -12,7 +12,8 @@ struct save {
 static const char *address_of_copy(const struct job_env *env)
 {
     const Pb__Member *copy =
-        env->route ? charter_member(env->route, env->route->jobs[0]->parts[env->index]->copy) : NULL;
+        env->route ? charter_member(env->route, env->route->jobs[0]->parts[env->index]->copy)
+                   : NULL;
     return copy ? copy->address : NULL;
 }
 
@@ -34,7 +35,8 @@ bool files_save(struct files *files, struct snapshot *snapshot)
     (*link)->snapshot = snapshot;
     (*link)->ticket = catalog_draw_ticket(files->catalog);
     files->env->config->disk->save(files->env->config->disk, files->env->name, snapshot->tensors,
-                                   snapshot->rows ? &snapshot->rows->file : NULL, address_of_copy(files->env));
+                                   snapshot->rows ? &snapshot->rows->file : NULL,
+                                   address_of_copy(files->env));
     return true;
 }
 

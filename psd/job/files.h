@@ -10,7 +10,7 @@ struct files {
     const struct generation *generation;
     struct chains *chains;
     struct catalog *catalog; /* which all parts of the job on this shard share */
-    struct save *saves; /* oldest first */
+    struct save *saves;      /* oldest first */
     bool loading;
     struct part loading_part;
     uint64_t load_ticket;

@@ -9,8 +9,8 @@
 
 /* Values, optimizer state and accumulator, and what workers are shown. A snapshot does without room
  * of its own if it must. */
-int generation_measure(const struct shard_config *config, const Pb__Job *spec, struct part part, double *bytes,
-                       struct error *error)
+int generation_measure(const struct shard_config *config, const Pb__Job *spec, struct part part,
+                       double *bytes, struct error *error)
 {
     static const double shown[WIRE_KINDS] = {[WIRE_BF16] = 0.5, [WIRE_INT8] = 1.254};
     double like_values = 1.0 + !spec->async + shown[value_wire(spec)];
@@ -133,9 +133,8 @@ int generation_store_records(struct generation *generation, const struct frame *
                               frame->payload};
     if (!row_block_fits(spec, &block))
         return error_set(error, "it sent rows that do not fit their table");
-    *lacks_room =
-        block.count + block.updates > 0 &&
-        rows_shelve(generation->shelves, spec, generation->env->count, &block, error) < 0;
+    *lacks_room = block.count + block.updates > 0 &&
+                  rows_shelve(generation->shelves, spec, generation->env->count, &block, error) < 0;
     generation->awaits_rows = *lacks_room || !records->last;
     return 0;
 }
@@ -212,7 +211,8 @@ void generation_inherit(struct generation *generation, const struct heritage *he
     const struct job_env *env = generation->env;
     double bytes = 0;
     struct error ignored; /* the replica has held as much */
-    generation_measure(env->config, heritage->live->job.spec, heritage->live->part, &bytes, &ignored);
+    generation_measure(env->config, heritage->live->job.spec, heritage->live->part, &bytes,
+                       &ignored);
     budget_hold(env->budget, &generation->memory_bytes, (uint64_t)bytes);
     generation->phase = PB__PHASE__LOADING;
     generation->live = heritage->live;

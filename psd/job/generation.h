@@ -89,8 +89,8 @@ struct table_counts generation_count_rows(const struct generation *generation);
 void generation_warn_of_refusals(struct generation *generation);
 
 /* What a shard needs for its share of such a job, roughly if that is more than it can have. */
-int generation_measure(const struct shard_config *config, const Pb__Job *spec, struct part part, double *bytes,
-                       struct error *error);
+int generation_measure(const struct shard_config *config, const Pb__Job *spec, struct part part,
+                       double *bytes, struct error *error);
 
 /* As the user declared them: both leave out the anchor. */
 uint64_t generation_value_bytes(const struct tensors *tensors);

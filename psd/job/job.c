@@ -70,6 +70,7 @@ static void stir_set(struct job *job)
                               parts->roster.count,
                               parts->roster.all_joins,
                               is_busy(parts),
+                              parts->files.catalog->count,
                               parts->barriers.newest.open,
                               parts->move.stage,
                               parts->move.halt.job,
@@ -384,6 +385,8 @@ void job_follow(struct job *job, Pb__Charter *route)
     parts->env.route = route;
     EACH_SESSION(session, &parts->sessions)
         send_route(session, route);
+    if (parts->generation.phase == PB__PHASE__EMPTY) /* a plan may have been for other members */
+        sessions_note_change(&parts->sessions);
     if (feeds_guard(&parts->feeds) && !route->jobs[0]->parts[parts->env.index]->copy) {
         feeds_end(&parts->feeds, FEED_GUARD);
         workers_send_answers(parts);

@@ -19,7 +19,8 @@ struct cutter {
     void *context;
 };
 
-/* `shelves` is NULL for a job without tables. Takes the mirrors of `heritage`, which may be NULL. */
+/* `shelves` is NULL for a job without tables. Takes the mirrors of `heritage`, which may be NULL.
+ */
 bool lanes_start(struct lanes *lanes, struct tensors *live, const struct shelves *shelves,
                  const struct heritage *heritage);
 void lanes_stop(struct lanes *lanes);
@@ -38,7 +39,8 @@ void lanes_go_on(struct lanes *lanes);
 void lanes_halt(struct lanes *lanes, const struct point *halt);
 bool lanes_add_feed(struct lanes *lanes, uint32_t lane, const struct feed_plan *plan,
                     struct feed **feed, uint8_t *sections);
-bool lanes_connect_feed(struct lanes *lanes, uint32_t lane, struct feed *feed, struct channel *channel);
+bool lanes_connect_feed(struct lanes *lanes, uint32_t lane, struct feed *feed,
+                        struct channel *channel);
 void lanes_end_feeds(struct lanes *lanes, enum feed_role role);
 void lanes_find_feed_loss(struct lanes *lanes, enum feed_role role, struct error *reason);
 bool lanes_are_level(struct lanes *lanes, const uint64_t *step);

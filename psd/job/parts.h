@@ -4,8 +4,8 @@
 
 #include "psd/job/move.h"
 #include "psd/job/overdue.h"
-#include "psd/job/queue_copy.h"
 #include "psd/job/partings.h"
+#include "psd/job/queue_copy.h"
 #include "psd/job/slices.h"
 #include "psd/job/watch.h"
 

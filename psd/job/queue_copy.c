@@ -59,11 +59,10 @@ void queue_copy_clear(struct queue_copy *copy)
 
 int queue_copy_check(const Pb__Queue *state, struct error *error)
 {
-    bool sound = state && state->n_members <= MAX_WORKERS &&
-                 state->n_spare_slices <= 2 * (size_t)MAX_SPARES &&
-                 state->n_spare_steps <= MAX_SPARES &&
-                 (state->next_step | state->position | state->roster_version | state->barrier) <
-                     MAX_COUNTER;
+    bool sound =
+        state && state->n_members <= MAX_WORKERS &&
+        state->n_spare_slices <= 2 * (size_t)MAX_SPARES && state->n_spare_steps <= MAX_SPARES &&
+        (state->next_step | state->position | state->roster_version | state->barrier) < MAX_COUNTER;
     for (size_t i = 0; sound && i < state->n_members; i++)
         sound = state->members[i]->samples > 0 && state->members[i]->samples <= MAX_SAMPLES &&
                 state->members[i]->first_step < MAX_COUNTER;

@@ -50,7 +50,8 @@ struct error report_wait(const struct job_parts *job)
     feeds_describe_wait(&job->feeds, LONG_WAIT_MS, &text);
     if (text.text[0])
         return text;
-    if (job->generation.awaits_workers && job->env.clock->now_ms - job->generation.began_ms >= LONG_WAIT_MS)
+    if (job->generation.awaits_workers &&
+        job->env.clock->now_ms - job->generation.began_ms >= LONG_WAIT_MS)
         error_format(&text, "the job's workers to follow the take-over");
     else if (held_up && job->generation.phase == PB__PHASE__ENDED)
         custody_describe(&job->custody, &text);

@@ -75,7 +75,8 @@ static bool is_checkpoint_due(const struct schedule *schedule)
     uint64_t step = schedule->roster->queue->next_step, last = schedule->checkpoint_step;
     if (!config->disk || step <= last)
         return false;
-    return schedule->owed || (config->checkpoint_steps &&
+    return schedule->owed ||
+           (config->checkpoint_steps &&
             step / config->checkpoint_steps > last / config->checkpoint_steps) ||
            (config->checkpoint_ms &&
             now_ms(schedule) - schedule->checkpoint_ms >= interval_ms(schedule));
@@ -89,8 +90,8 @@ static void set_barrier_if_due(struct schedule *schedule, struct point point, ui
     bool due = is_checkpoint_due(schedule) ||
                (uploader && barriers->newest.unserved && barriers->newest.barrier.persist &&
                 barriers->env->config->disk);
-    if (barriers->newest.open || !(schedule->wanted || due) || serial == OWN_SERIAL || schedule->roster->queue->rests ||
-        barriers->generation->phase != PB__PHASE__READY)
+    if (barriers->newest.open || !(schedule->wanted || due) || serial == OWN_SERIAL ||
+        schedule->roster->queue->rests || barriers->generation->phase != PB__PHASE__READY)
         return;
     struct barrier barrier = {serial + 1, point, due || schedule->wanted_persist, uploader};
     schedule->urgent_ms = 0;

@@ -15,7 +15,8 @@ struct schedule {
     uint64_t urgent_ms;                      /* when it stops waiting for the next step, or 0 */
     struct point opened;                     /* the newest step that was given out */
     uint64_t checkpoint_step, checkpoint_ms; /* of the last that was begun */
-    bool owed; /* the job has moved since, so other members are to have one. It outlasts a generation */
+    bool owed; /* the job has moved since, so other members are to have one. It outlasts a
+                  generation */
 };
 
 /* As a generation begins to run. */

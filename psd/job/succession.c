@@ -10,9 +10,11 @@
 
 static bool await_workers(const struct job_parts *job, const struct job_parts *home)
 {
-    if (job->env.clock->now_ms - job->generation.began_ms > data_timeout_ms(job->env.config->timeout_ms))
+    if (job->env.clock->now_ms - job->generation.began_ms >
+        data_timeout_ms(job->env.config->timeout_ms))
         return false;
-    for (uint32_t i = 0; home->generation.stamp == job->generation.stamp && i < home->roster.count; i++) {
+    for (uint32_t i = 0; home->generation.stamp == job->generation.stamp && i < home->roster.count;
+         i++) {
         const struct worker *worker = home->roster.workers[i];
         if (!worker->observer && !roster_find(&job->roster, worker->id))
             return true;
@@ -47,7 +49,9 @@ static bool restore_queue(struct job_parts *job, const struct job_parts *home)
         roster_restore_member(&job->roster, job->roster.workers[i],
                               find_member(state, job->roster.workers[i]->id));
     watches_note_opening(&job->watches);
-    barriers_skip_to(&job->barriers, max_u64(state ? state->barrier : 0, job->barriers.newest.barrier.serial) + UNHEARD_NEWS);
+    barriers_skip_to(&job->barriers,
+                     max_u64(state ? state->barrier : 0, job->barriers.newest.barrier.serial) +
+                         UNHEARD_NEWS);
     return true;
 }
 
@@ -56,7 +60,8 @@ bool succession_note_resumer(struct job_parts *job, struct worker *worker, const
     const Pb__Roster *news = attach->roster;
     if (attach->barrier < MAX_COUNTER)
         barriers_skip_to(&job->barriers, attach->barrier);
-    bool counts = news && news->n_workers == news->n_first_steps && news->stamp == job->generation.stamp;
+    bool counts =
+        news && news->n_workers == news->n_first_steps && news->stamp == job->generation.stamp;
     return (!counts || job->env.index == 0 || roster_set_aside(&job->roster, news)) &&
            lanes_park(&job->lanes, worker->id, worker->session->name);
 }
@@ -64,7 +69,8 @@ bool succession_note_resumer(struct job_parts *job, struct worker *worker, const
 void succession_advance(struct job_parts *job, const struct job_parts *home)
 {
     struct point end = home->generation.ended[0];
-    bool ended = end.job == job->generation.start.job && end.generation == job->generation.start.generation;
+    bool ended =
+        end.job == job->generation.start.job && end.generation == job->generation.start.generation;
     if (job->generation.awaits_workers && !await_workers(job, home)) {
         generation_go_on(&job->generation);
         if (job->env.index == 0 && !restore_queue(job, home)) {

@@ -46,7 +46,7 @@ static inline size_t holding_bytes(const struct holding *holding)
 
 #define MAX_COPIED_ARRAYS (MAX_TENSOR_ARRAYS + 1)
 
-/* Adds all that a replica needs of the chunk: the value, the state, and what workers see if that does
- * not follow from the value. The second is due when those have been written. */
+/* Adds all that a replica needs of the chunk: the value, the state, and what workers see if that
+ * does not follow from the value. The second is due when those have been written. */
 void holding_gather(const struct holdings *holdings, uint32_t index, struct gather *gather);
 void holding_note_copied(struct holding *holding);

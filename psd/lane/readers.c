@@ -21,7 +21,8 @@ static void offer(struct reader *reader, uint32_t index)
     if (!grant->open || readers->versions[index] < grant->version)
         return;
     *grant = (struct grant){false, readers->versions[index]};
-    reader->port.transport->offer(&reader->port, &readers->holdings->at[index], false, *readers->reach);
+    reader->port.transport->offer(&reader->port, &readers->holdings->at[index], false,
+                                  *readers->reach);
     bitset_add(&reader->ready, index);
     channel_wake(reader->port.channel);
 }

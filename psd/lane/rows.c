@@ -217,7 +217,8 @@ static uint32_t look_up(struct row_stream *stream, const struct row_request *req
     uint64_t begin_ns = ledger->ring ? ledger->now_ns() : 0;
     uint32_t count = shelf_read(stream->slots->rows->shelf, &lookup);
     if (created)
-        tell_replicas(stream, PB__COPY_ROWS__KIND__LOOKUP, asked->table, step, (struct row_term){lookup.hashes, .count = lookup.count});
+        tell_replicas(stream, PB__COPY_ROWS__KIND__LOOKUP, asked->table, step,
+                      (struct row_term){lookup.hashes, .count = lookup.count});
     size_t elements = count * width_of(stream, asked->table),
            bytes = wires[asked->narrow].size_bytes(elements);
     peer->meter.account.counts.value_bytes += bytes;

@@ -84,7 +84,8 @@ static const struct transport arenas = {true, gradient_in_arena, write_value, on
 
 /* ---- Ports */
 
-bool port_open_for_values(struct port *port, struct channel *channel, const struct holdings *holdings)
+bool port_open_for_values(struct port *port, struct channel *channel,
+                          const struct holdings *holdings)
 {
     *port = (struct port){&arenas, holdings, .channel = channel};
     return channel->shared && channel->shared_size == 2 * holdings->live->layout.arena_bytes;
@@ -95,8 +96,8 @@ bool port_open(struct port *port, struct channel *channel, const struct holdings
 {
     bool widens = holdings->spec->wire == WIRE_INT8 && holdings->count > 0;
     /* Only the worker can round to int8, since it keeps what was rounded away. */
-    bool mapped = port_open_for_values(port, channel, holdings) &&
-                  !(widens && holdings->spec->deterministic);
+    bool mapped =
+        port_open_for_values(port, channel, holdings) && !(widens && holdings->spec->deterministic);
     *port = (struct port){mapped ? &arenas : &payloads, holdings, .channel = channel};
     bool needs_block = !mapped || rounds(holdings->spec, &wires[holdings->spec->wire]);
     return !needs_block ||

@@ -34,7 +34,8 @@ bool port_open(struct port *port, struct channel *channel, const struct holdings
                struct pool *pool);
 
 /* For a worker that pushes nothing. False unless its arenas are mapped. It needs no closing. */
-bool port_open_for_values(struct port *port, struct channel *channel, const struct holdings *holdings);
+bool port_open_for_values(struct port *port, struct channel *channel,
+                          const struct holdings *holdings);
 
 void port_close(struct port *port);
 

@@ -38,7 +38,8 @@ static bool carries(const struct council *council, bool counted)
         uint64_t id = charter->members[i]->id;
         const struct contact *contact = mesh_find(council->mesh, id);
         bool lost = contact && contact_is_lost(contact);
-        bool votes_too = id == council->self || (!lost && (!counted || (contact && has_voted(council, contact))));
+        bool votes_too = id == council->self ||
+                         (!lost && (!counted || (contact && has_voted(council, contact))));
         if (!votes_too && !lost)
             return false;
         votes += votes_too;
@@ -62,7 +63,8 @@ static void give_way(struct council *council, uint64_t ballot)
     council->highest = max_u64(council->highest, ballot);
     council->defeats += council->motion != NONE;
     council->motion = NONE;
-    council->pause_ticks = 2 + (uint32_t)(random_next(&random) % (1 + min_u64(council->defeats, MAX_PAUSE_TICKS)));
+    council->pause_ticks =
+        2 + (uint32_t)(random_next(&random) % (1 + min_u64(council->defeats, MAX_PAUSE_TICKS)));
 }
 
 static bool has_business(struct council *council)

@@ -30,6 +30,7 @@ Pb__Member set_describe_self(const struct set *set)
     member.lanes = config->lane_count;
     member.machine = config->machine;
     member.network = config->network;
+    member.disk = config->disk ? 1 + config->disk->named : 0;
     return member;
 }
 
@@ -49,20 +50,29 @@ static bool must_wake(const struct set *set)
     return set->draining || set->council.obliged || wishes_have_candidate(&set->mesh);
 }
 
+static bool is_recent_candidate(const struct set *set, const struct contact *contact)
+{
+    return contact->kind == CONTACT_CANDIDATE &&
+           set->env->clock->now_ms - contact->asked_ms <=
+               (uint64_t)set->env->config->timeout_ms + REMINDER_MS;
+}
+
 /* A set that is asleep has none but candidates, until there is a reason to wake it. */
 static void match_contacts(struct set *set)
 {
     const Pb__Charter *charter = set->charter;
+    EACH_CONTACT(contact, &set->mesh) {
+        if (!charter && !set->joining_ms && !is_recent_candidate(set, contact))
+            mesh_remove(contact);
+    }
+    set->admits = false;
     if (!charter)
         return;
     bool talks = !charter->asleep || must_wake(set);
     EACH_CONTACT(contact, &set->mesh) {
         bool member = talks && contact->id && charter_member(charter, contact->id);
-        bool stays = contact->kind == CONTACT_ABSENT
-                         ? is_absent(charter, contact->address.text)
-                         : contact->kind == CONTACT_CANDIDATE &&
-                               set->env->clock->now_ms - contact->asked_ms <=
-                                   (uint64_t)set->env->config->timeout_ms + REMINDER_MS;
+        bool stays = contact->kind == CONTACT_ABSENT ? is_absent(charter, contact->address.text)
+                                                     : is_recent_candidate(set, contact);
         if (member)
             contact_enrol(contact);
         else if (!stays)
@@ -77,6 +87,8 @@ static void match_contacts(struct set *set)
         if (!mesh_dials(&set->mesh, charter->absent[i]))
             mesh_add(&set->mesh, CONTACT_ABSENT, 0, charter->absent[i]);
     }
+    set->admits =
+        charter->n_members < MAX_MEMBERS && !set->exiting && wishes_have_candidate(&set->mesh);
 }
 
 /* ---- Charters */
@@ -291,9 +303,11 @@ static const char *hear_joiner(struct set *set, const Pb__Member *joiner, const 
     char room[ADDRESS_BYTES];
     if (!set->charter && !set->joining_ms && set->env->config->count == 1)
         found_unasked(set);
-    if (!set->charter && (!is_first_sponsor(set) || joiner->id == set->self))
-        return set->joining_ms ? WAITING_TOO
-                               : "its shards have not met yet; they do when a worker starts";
+    if (set->joining_ms && (!is_first_sponsor(set) || joiner->id == set->self))
+        return WAITING_TOO;
+    if (joiner->disk < set_describe_self(set).disk)
+        return "it would not keep the set's checkpoints; give it a --checkpoint-dir like the "
+               "others'";
     if (!member_is_sound(joiner) || (set->charter && charter_member(set->charter, joiner->id)))
         return "";
     if (set->charter && set->charter->n_members == MAX_MEMBERS)
@@ -314,7 +328,8 @@ static const char *hear_joiner(struct set *set, const Pb__Member *joiner, const 
             text, "it cannot reach this shard at %s (%s); name an address that it can in --listen",
             address, contact->trouble.text);
     else if (!set->charter)
-        return WAITING_TOO;
+        return set->joining_ms ? WAITING_TOO
+                               : "its shards have not met yet; they do when a worker starts";
     else if (set->trouble.text[0])
         error_format(text, "it waits for %s", set->trouble.text);
     return text->text;
@@ -392,17 +407,19 @@ int set_accept(struct set *set, struct channel *channel, const struct frame *fra
 static bool is_same_progress(const Pb__Progress *a, const Pb__Progress *b)
 {
     return strcmp(a->job, b->job) == 0 && a->stage == b->stage && a->next_id == b->next_id &&
-           a->stamp == b->stamp && !a->halt == !b->halt;
+           a->stamp == b->stamp && a->blank == b->blank && !a->halt == !b->halt;
 }
 
-void set_tell_progress(struct set *set, Pb__Progress **jobs, size_t count)
+void set_tell_progress(struct set *set, Pb__Progress **jobs, size_t count, bool bequeaths)
 {
-    bool same = set->progress && set->progress->n_jobs == count;
+    bool same =
+        set->progress && set->progress->n_jobs == count && set->progress->bequeaths == bequeaths;
     for (size_t i = 0; same && i < count; i++)
         same = is_same_progress(jobs[i], set->progress->jobs[i]);
     Pb__Word word = PB__WORD__INIT;
     word.n_jobs = count;
     word.jobs = jobs;
+    word.bequeaths = bequeaths;
     word.edition = set->editions + 1;
     Pb__Word *copy = same ? NULL : message_clone(&word.base);
     if (!copy)
@@ -501,6 +518,7 @@ bool set_advance(struct set *set)
         return true;
     }
     match_contacts(set);
+
     Pb__Charter *agreed = set->charter ? council_advance(&set->council) : NULL;
     if (agreed && charter_member(agreed, set->self))
         adopt(set, agreed);
@@ -572,6 +590,8 @@ void set_tick(struct set *set, uint64_t awake_ms)
     uint64_t now_ms = set->env->clock->now_ms;
     mesh_tick(&set->mesh, awake_ms);
     council_tick(&set->council);
+    if (!set->charter)
+        match_contacts(set);
     give_up_on_ended_set(set);
     give_up_on_vain_drain(set);
     EACH_CONTACT(contact, &set->mesh) {
@@ -604,6 +624,11 @@ int set_drain(struct set *set, bool signalled, struct error *error)
 {
     if (!set->charter)
         return error_set(error, "it is in no set");
+    if (!signalled && set->drain_failure.text[0]) {
+        *error = set->drain_failure;
+        set->drain_failure.text[0] = '\0';
+        return -1;
+    }
     if (!signalled && is_last(set)) {
         set->draining = set->signalled;
         return error_set(error,
@@ -613,6 +638,17 @@ int set_drain(struct set *set, bool signalled, struct error *error)
     set->signalled |= signalled;
     stir(set);
     return 0;
+}
+
+void set_fail_drain(struct set *set, const char *reason)
+{
+    if (!set->draining || set->signalled)
+        return;
+    log_warning(set->env->log, "this shard stays, since %s", reason);
+    error_format(&set->drain_failure, "%s. Mend that, or send it SIGTERM and keep its folder",
+                 reason);
+    set->draining = false;
+    stir(set);
 }
 
 int set_forsake(struct set *set, const char *address, struct error *error)

@@ -29,7 +29,9 @@ struct set {
     Pb__Word *progress;      /* its own */
     uint64_t editions;
 
+    bool admits; /* a shard is about to join */
     bool draining, signalled;
+    struct error drain_failure;   /* until the operator has heard of it */
     bool drained;                 /* it has left, and may exit */
     bool exiting;                 /* it moves nothing but its own drain */
     char forsaken[ADDRESS_BYTES]; /* by the operator */
@@ -66,12 +68,15 @@ void set_pulse(struct set *set);
 
 /* Tells the others, if that is news. The second is NULL if the member has not spoken in this epoch.
  */
-void set_tell_progress(struct set *set, Pb__Progress **jobs, size_t count);
+void set_tell_progress(struct set *set, Pb__Progress **jobs, size_t count, bool bequeaths);
 const Pb__Word *set_progress_of(const struct set *set, uint64_t member);
 
 /* What the operator asks. After a signal a shard is expected back, and may be the last. */
 int set_drain(struct set *set, bool signalled, struct error *error);
 int set_forsake(struct set *set, const char *address, struct error *error);
+
+/* It stays, unless it has had a signal. */
+void set_fail_drain(struct set *set, const char *reason);
 
 /* As it begins to close its jobs, and when it has. */
 void set_note_exit(struct set *set);

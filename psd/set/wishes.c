@@ -44,7 +44,8 @@ void wishes_apply(const struct mesh *mesh, struct draft *draft)
     const Pb__Charter *charter = draft->charter;
     bool needed = find_dependent(mesh, charter) != NULL;
     EACH_CONTACT(contact, mesh) {
-        if (contact->kind == CONTACT_MEMBER && (contact->dead || (contact_is_lost(contact) && !needed)))
+        if (contact->kind == CONTACT_MEMBER &&
+            (contact->dead || (contact_is_lost(contact) && !needed)))
             draft_dismiss(draft, contact->id, true);
     }
     EACH_CONTACT(contact, mesh) {
@@ -86,8 +87,12 @@ void wishes_describe_trouble(const struct mesh *mesh, const Pb__Charter *charter
     if (has_quorum)
         error_append(text, ", without which the job '%s' lacks a part", dependent->job);
     else
-        error_append(text, ", without which this side of a set of %zu has no majority, and the other may be going on",
+        error_append(text,
+                     ", without which this side of a set of %zu has no majority, and the other may "
+                     "be going on",
                      charter->n_members);
-    error_append(text, ". Mend the network or, once psd is surely not running there, run 'psctl drain --lost %s'%s",
+    error_append(text,
+                 ". Mend the network or, once psd is surely not running there, run 'psctl drain "
+                 "--lost %s'%s",
                  address, count > 1 ? " for each" : "");
 }

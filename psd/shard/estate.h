@@ -1,24 +1,16 @@
 /* The checkpoint files that a draining shard passes on before it leaves: those of jobs that are not
- * running. One that runs writes another checkpoint as soon as it has moved. */
+ * running on it. One that trains on elsewhere writes another checkpoint as soon as it has moved. */
 #pragma once
 
 #include "psd/set/set.h"
 #include "psd/shard/table.h"
 
-/* The user fills the first group. */
-struct estate {
-    const struct table *table;
-    const struct set *set;
+void estate_advance(struct table *table, const struct set *set);
 
-    bool dealt;
-    uint32_t under_way; /* files */
-};
+/* `failure` is NULL on success. */
+void estate_note_passed(struct table *table, struct set *set, const char *name,
+                        const char *failure);
 
-/* Begins once the shard has no part of any job. */
-void estate_advance(struct estate *estate);
-void estate_note_passed(struct estate *estate);
-
-static inline bool estate_is_settled(const struct estate *estate)
-{
-    return estate->dealt && estate->under_way == 0;
-}
+/* Whether nothing is left to pass on for now, and whether some file is on its way. */
+bool estate_is_settled(const struct table *table);
+bool estate_is_moving(const struct table *table);

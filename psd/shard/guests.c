@@ -60,7 +60,8 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
 
 void guests_resume(struct guests *guests)
 {
-    for (struct guest *guest = TAILQ_FIRST(&guests->waiting); guest; guest = TAILQ_NEXT(guest, link))
+    for (struct guest *guest = TAILQ_FIRST(&guests->waiting); guest;
+         guest = TAILQ_NEXT(guest, link))
         channel_resume(guest->channel);
 }
 
@@ -110,7 +111,10 @@ void guests_tick(struct guests *guests, uint64_t awake_ms)
         if (guest->age_ms < HANDSHAKE_TIMEOUT_MS)
             continue;
         struct error reason;
-        error_format(&reason, guest->channel->paused ? "the set had no place for it in %d s" : guest->answered ? "it was silent for %d s" : "it did not finish its handshake in %d s",
+        error_format(&reason,
+                     guest->channel->paused ? "the set had no place for it in %d s"
+                     : guest->answered      ? "it was silent for %d s"
+                                            : "it did not finish its handshake in %d s",
                      HANDSHAKE_TIMEOUT_MS / 1000);
         guests_log(guests, guest->channel->peer, reason.text, false);
         channel_refuse(see_off(guests, guest), false, "psd dropped this client: %s", reason.text);

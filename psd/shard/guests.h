@@ -16,9 +16,11 @@ enum reception {
 struct guests {
     const struct job_env *env;
 
-    enum reception (*screen)(struct guests *guests, struct channel *channel, const struct frame *frame);
+    enum reception (*screen)(struct guests *guests, struct channel *channel,
+                             const struct frame *frame);
     /* Takes over the channel. */
-    int (*arrived)(struct guests *guests, struct channel *channel, const struct frame *frame, struct error *error);
+    int (*arrived)(struct guests *guests, struct channel *channel, const struct frame *frame,
+                   struct error *error);
 
     TAILQ_HEAD(, guest) waiting; /* oldest first */
     uint32_t logged;             /* in this tick */

@@ -21,7 +21,6 @@ struct shard {
     struct table table;
     struct posts posts;
     struct arrivals arrivals;
-    struct estate estate;
 
     uint64_t vain_drain_ms; /* after a signal, in which no job was on its way out */
     uint64_t quiet_until_ms;
@@ -118,7 +117,7 @@ static const char *find_undrained(const struct shard *shard, bool *moving)
 
 static void watch_drain(struct shard *shard, uint64_t awake_ms)
 {
-    bool moving = shard->estate.under_way > 0;
+    bool passes = estate_is_moving(&shard->table), moving = passes;
     const char *name = find_undrained(shard, &moving);
     shard->vain_drain_ms += moving ? 0 : awake_ms;
     if (!shard->quiet_until_ms)
@@ -130,7 +129,7 @@ static void watch_drain(struct shard *shard, uint64_t awake_ms)
 
                         : "end, or to become able to move");
     }
-    if (shard->estate.under_way > 0 && shard->clock.now_ms >= shard->quiet_until_ms) {
+    if (passes && shard->clock.now_ms >= shard->quiet_until_ms) {
         shard->quiet_until_ms = shard->clock.now_ms + REMINDER_MS;
         log_info(shard->config.log, "waiting for the other shards to take its checkpoint files");
     }
@@ -207,7 +206,7 @@ static bool is_idle(const struct set *set)
         if (job_use(entry->job) == JOB_ACTIVE)
             return false;
     }
-    return !set->draining || estate_is_settled(&shard->estate);
+    return !set->draining || estate_is_settled(&shard->table);
 }
 
 const char *shard_find_weakness(const struct shard *shard)
@@ -246,8 +245,8 @@ static void advance_set(struct shard *shard)
     do {
         if (!shard->signalled)
             posts_advance(&shard->posts);
+        estate_advance(&shard->table, set);
         steward_advance(&shard->table, set);
-        estate_advance(&shard->estate);
     } while (!shard->exited && set_advance(set));
     guests_resume(&shard->arrivals.guests);
     if (!shard->signalled && !shard->exited &&
@@ -317,9 +316,9 @@ void shard_saved(struct shard *shard, const char *name, const char *failure)
     job_saved(table_find_asker(&shard->table, name, false), failure);
 }
 
-void shard_passed_on(struct shard *shard)
+void shard_passed_on(struct shard *shard, const char *name, const char *failure)
 {
-    estate_note_passed(&shard->estate);
+    estate_note_passed(&shard->table, &shard->set, name, failure);
 }
 
 void shard_loaded(struct shard *shard, const char *name, struct tensors *tensors,
@@ -354,12 +353,13 @@ struct shard *shard_create(const struct shard_config *config, uint64_t now_ms)
         .budget = {config->max_bytes, config->max_descriptors, config->max_connections,
                    config->lane_count, config->cold != NULL, .reclaim = reclaim},
         .env = {&shard->config, &shard->clock, &shard->budget, .log = config->log,
-                .self = &shard->set.self, .trouble = &shard->set.trouble, .index = config->index,
-                .count = config->count, .lane_count = config->lane_count},
+                .self = &shard->set.self, .admits = &shard->set.admits,
+                .trouble = &shard->set.trouble, .index = config->index, .count = config->count,
+                .lane_count = config->lane_count},
         .set = {&shard->env, .hooks = &set_hooks},
         .table = {&shard->env, &job_hooks, .owner = shard},
         .posts = {&shard->table, .set = &shard->set},
-        .estate = {&shard->table, .set = &shard->set},
+
         .arrivals = {.table = &shard->table, &shard->set, &shard->posts, &shard->signalled},
     };
     arrivals_init(&shard->arrivals, &shard->env);

@@ -44,7 +44,7 @@ void shard_loaded(struct shard *shard, const char *name, struct tensors *tensors
 void shard_read_rows(struct shard *shard, const char *name, struct row_reading *reading,
                      const char *failure, bool lasting);
 
-void shard_passed_on(struct shard *shard);
+void shard_passed_on(struct shard *shard, const char *name, const char *failure);
 
 /* Returns a packed JobReports for the caller to free, or NULL when out of memory. It waits for the
  * lanes of each job. */

@@ -1,5 +1,7 @@
 #include "psd/shard/steward.h"
 
+#include "psd/shard/estate.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,6 +26,7 @@ static void add_part(struct progress_room *room, const struct job_parts *parts, 
     bool agrees =
         first || (progress->stamp == parts->generation.stamp && progress->next_id == move->next_id);
     progress->stamp = runs && agrees ? parts->generation.stamp : 0;
+    progress->blank = (first || progress->blank) && parts->generation.phase == PB__PHASE__EMPTY;
     progress->next_id = move->next_id;
     progress->stage = first || move->stage < progress->stage ? move->stage : progress->stage;
     if (move->halting && move->halt.job) {
@@ -60,7 +63,7 @@ static void tell_progress(const struct table *table, struct set *set)
              at++)
             list[at]->stamp *= strcmp(list[at]->job, job_name(entry->job)) != 0;
     }
-    set_tell_progress(set, list, count);
+    set_tell_progress(set, list, count, set->draining && !estate_is_settled(table));
     free(rooms);
 }
 
@@ -76,6 +79,7 @@ static const Pb__Progress *find_progress(const Pb__Word *word, const char *name)
 /* Of all owners of a job, as far as they have spoken in this epoch. */
 struct consensus {
     bool idle;   /* each has, and holds nothing */
+    bool blank;  /* each has, and holds no values */
     bool runs;   /* each has, and runs the steward's generation with this next placement */
     bool broken; /* one has taken that up, and does not */
     Pb__Progress__Stage stage;
@@ -84,13 +88,14 @@ struct consensus {
 static struct consensus poll_owners(const struct set *set, const Pb__Placement *placement,
                                     uint64_t stamp)
 {
-    struct consensus all = {true, stamp != 0, false, PB__PROGRESS__STAGE__STILL};
+    struct consensus all = {true, true, stamp != 0, false, PB__PROGRESS__STAGE__STILL};
     for (size_t i = 0; i < placement->n_parts; i++) {
         const Pb__Word *word =
             placement->parts[i]->owner ? set_progress_of(set, placement->parts[i]->owner) : NULL;
         const Pb__Progress *progress = find_progress(word, placement->job);
         bool current = progress && progress->next_id == placement->next_id;
         all.idle &= word && !progress;
+        all.blank &= word && (!progress || progress->blank);
         all.runs &= current && progress->stamp == stamp;
         all.broken |= (word && !progress) || (current && (!stamp || progress->stamp != stamp));
         all.stage = current && progress->stage < all.stage ? progress->stage : all.stage;
@@ -202,7 +207,8 @@ static void steer(struct entry *home, struct job *first, const struct set *set, 
     struct consensus all = poll_owners(set, placement, parts->generation.stamp);
     /* A client may be on its way to it, which matters less than a shard that waits to leave. */
     uint64_t patience_ms = placement_is_even(draft->charter, placement) ? HANDSHAKE_TIMEOUT_MS : 1;
-    if (all.idle && home->idle_ms >= patience_ms && job_use(first) != JOB_ACTIVE) {
+    bool unused = all.idle && home->idle_ms >= patience_ms && job_use(first) != JOB_ACTIVE;
+    if (unused || (all.blank && placement_is_outdated(set->charter, placement))) {
         home->closing_epoch = set->charter->epoch; /* no job may begin there meanwhile */
         draft_unplace(draft, placement);
     } else if (!placement->next_id) {
@@ -217,6 +223,18 @@ static void steer(struct entry *home, struct job *first, const struct set *set, 
     }
 }
 
+/* A job that began now might miss its newest checkpoint. */
+static bool awaits_files(const struct set *set)
+{
+    for (size_t i = 0; i < set->charter->n_members; i++) {
+        const Pb__Member *member = set->charter->members[i];
+        const Pb__Word *word = set_progress_of(set, member->id);
+        if (member->draining && (!word || word->bequeaths))
+            return true;
+    }
+    return false;
+}
+
 void steward_amend(struct table *table, const struct set *set, struct draft *draft)
 {
     bool wakes = draft->charter->asleep;
@@ -225,7 +243,8 @@ void steward_amend(struct table *table, const struct set *set, struct draft *dra
         Pb__Placement *placement = charter_job(draft->charter, parts->env.name);
         if (placement && placement->id == parts->env.post.placement)
             report_feeds(parts, draft, placement);
-        else if (!placement && (wakes ? job_use(entry->job) == JOB_ACTIVE : entry->wanted_ms != 0))
+        else if (!placement && (wakes ? job_use(entry->job) == JOB_ACTIVE
+                                      : entry->wanted_ms && !awaits_files(set)))
             draft_place(draft, parts->env.name);
     }
     EACH_ENTRY(entry, table) {

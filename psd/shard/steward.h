@@ -1,6 +1,6 @@
 /* What a member moves for the jobs. Any member places a job that a client asks for, and gives up a
- * replica whose feed has broken. The owner of a job's part 0 is its steward, who moves it to the even
- * placement, and ends a placement that nobody uses. */
+ * replica whose feed has broken. The owner of a job's part 0 is its steward, who moves it to the
+ * even placement, and ends a placement that nobody uses. */
 #pragma once
 
 #include "psd/set/set.h"

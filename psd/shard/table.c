@@ -87,8 +87,10 @@ void table_remove(struct table *table, struct entry *entry)
 static enum job_use use_of(const struct table *table, const struct entry *entry)
 {
     enum job_use use = job_use(entry->job);
-    bool has_ward = entry + 1 < table->jobs + table->count && is_named(entry + 1, job_name(entry->job));
-    bool needed = entry->placed || entry->wanted_ms || has_ward || entry_parts(entry)->env.post.set;
+    bool has_ward =
+        entry + 1 < table->jobs + table->count && is_named(entry + 1, job_name(entry->job));
+    bool needed = entry->placed || entry->passing || entry->wanted_ms || has_ward ||
+                  entry_parts(entry)->env.post.set;
     return needed && use < JOB_KEPT ? JOB_KEPT : use;
 }
 
@@ -117,7 +119,8 @@ bool table_forget(struct table *table, uint32_t remembered)
     }
 }
 
-uint8_t *table_report(const struct table *table, bool with_workers, Pb__SetReport *set, size_t *size)
+uint8_t *table_report(const struct table *table, bool with_workers, Pb__SetReport *set,
+                      size_t *size)
 {
     Pb__JobReports head = PB__JOB_REPORTS__INIT;
     head.set = set;

@@ -78,7 +78,9 @@ def scratch() -> Iterator[Processes]:
             raise
 
 
-def collect(workers: Sequence[Process], others: Sequence[Process] = (), weighs: bool = False) -> Result:
+def collect(
+    workers: Sequence[Process], others: Sequence[Process] = (), weighs: bool = False
+) -> Result:
     """Waits for each worker's report, which follows its check, or for anything to fail."""
 
     peak_bytes = 0
@@ -119,7 +121,9 @@ def psd(job: Job, *flags: object) -> Result:
     with scratch() as processes:
         shards = start_shards(processes, job)
         ranks = range(len(job.workers))
-        return collect([start_worker(processes, job, shards, r, *flags) for r in ranks], shards, job.weighs)
+        return collect(
+            [start_worker(processes, job, shards, r, *flags) for r in ranks], shards, job.weighs
+        )
 
 
 def psd_shared(job: Job, *flags: object) -> Result:

@@ -26,7 +26,14 @@ def _compare(
     print_figures("ms a step", figures)
     print_figures("MB of all shards' own memory", memory)
     print_targets(
-        [Target("time with copies, over none", ratios(figures["2 copies"], figures["1 copy"]), None, goal)]
+        [
+            Target(
+                "time with copies, over none",
+                ratios(figures["2 copies"], figures["1 copy"]),
+                None,
+                goal,
+            )
+        ]
     )
 
 

@@ -122,3 +122,42 @@ def test_the_checkpoint_of_an_ended_job_outlives_the_shards_that_wrote_it(proces
         processes.run("psctl", "drain", shards.addresses[index])
         shards[index].wait()
     assert tallying.step_of(tallying.export(processes, "--from", "c2")) == 4
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_set_that_has_grown_resumes_with_the_same_commands(processes, copies):
+    flags = ("--copies", copies, "--threads", 1, "--checkpoint-dir")
+    shards = processes.shards(2, *flags, "c{shard}")
+
+    def add_three():
+        return [add_shard(processes, shards.addresses[0], *flags, f"c{n}") for n in (2, 3, 4)]
+
+    worker = tallying.start(processes, shards.servers)
+    worker.wait_for("^step 2 ")
+    added = add_three()
+    shards[0].wait_for("has joined the set", count=3)
+    added[2][0].wait_for("worker 1 .* joined")
+    saved = processes.run("psctl", "checkpoint", "--ps", shards.servers).wait_for(r"step (\d+)")
+    everything = [worker, *shards, *(shard for shard, _ in added)]
+    for process in everything:
+        process.freeze()
+    for process in everything:
+        process.kill()
+    for index in (0, 1):
+        shards.restart(index)
+    for shard, _ in add_three():
+        shard.wait_for("its shards have not met yet")
+    with tallying.join(shards.servers) as resumed:
+        assert resumed.next_step().step >= int(saved[1])
+
+
+def test_a_shard_is_not_drained_or_let_in_at_the_cost_of_a_checkpoint(processes):
+    shards = processes.shards(2, "--checkpoint-dir", "c{shard}")
+    tallying.tally_to(shards.servers, 4)
+    added, _ = add_shard(processes, shards.addresses[0])
+    added.wait_for("give it a --checkpoint-dir like the others")
+    shutil.rmtree(processes.folder / "c1")
+    (processes.folder / "c1").touch()
+    refused = processes.run("psctl", "drain", shards.addresses[0], expect=1)
+    assert "could not be passed on" in refused.stderr
+    assert shards[0].status is None

@@ -211,20 +211,85 @@ BUGS = (
 
 
 SET_BUGS = (
-    Bug("a value is shown before the copy has it", "psd/lane/slot.h", "slots->feeder->pending[index] > 0", "false"),
-    Bug("a token is given out before the copy has it", "psd/job/queue_copy.h", "changes < copy->kept_changes", "changes + 1"),
-    Bug("either half of a set may go on", "psd/set/council.c", "2 * votes + has_oldest > charter->n_members", "2 * votes + has_oldest >= charter->n_members"),
-    Bug("a closed port proves a death after any silence", "psd/set/mesh.c", "now_ms(contact->mesh) < contact->lease_ms", "true"),
+    Bug(
+        "a value is shown before the copy has it",
+        "psd/lane/slot.h",
+        "slots->feeder->pending[index] > 0",
+        "false",
+    ),
+    Bug(
+        "a token is given out before the copy has it",
+        "psd/job/queue_copy.h",
+        "changes < copy->kept_changes",
+        "changes + 1",
+    ),
+    Bug(
+        "either half of a set may go on",
+        "psd/set/council.c",
+        "2 * votes + has_oldest > charter->n_members",
+        "2 * votes + has_oldest >= charter->n_members",
+    ),
+    Bug(
+        "a closed port proves a death after any silence",
+        "psd/set/mesh.c",
+        "now_ms(contact->mesh) < contact->lease_ms",
+        "true",
+    ),
     Bug("silence proves a death", "psd/set/council.c", "lost && contact->proven", "lost"),
-    Bug("a motion ignores what others have accepted", "psd/set/council.c", "answer->accepted > council->proposal_ballot", "false"),
-    Bug("a copy that lacks chunks takes over", "psd/lane/mirror.c", "return mirror->level && !mirror->failed && mirror->missing == 0;", "return true;"),
-    Bug("a copy starts its count of updates anew", "psd/lane/mirror.c", "*holding->updates = copy->updates[i];", ""),
-    Bug("a push that is sent again counts again", "psd/lane/work.c", "work->again && has_arrived(stream, index, work->step)", "work->again && slot_is_past(slots, index, work->step)"),
-    Bug("a push that was lost with its owner is not sent again", "libworker/core/chunks.c", "chunks->config->spec->async && state->queue < CHUNK_PULLS", "state->queue < CHUNK_PULLS"),
-    Bug("a queue that is taken over forgets its position", "psd/job/queue.c", "queue->position = state->position;", ""),
-    Bug("a part that is taken over does not wait for its workers", "psd/job/succession.c", "!worker->observer && !roster_find(&job->roster, worker->id)", "!worker"),
-    Bug("a copy misses the rows that were set", "psd/lane/mirror_rows.c", "else\n        shelf_set(", "else if (!item)\n        shelf_set("),
-    Bug("a job moves before the last step has arrived", "psd/job/move.c", "feeds_are_level(move->feeds, &move->halt.step)", "true"),
+    Bug(
+        "a motion ignores what others have accepted",
+        "psd/set/council.c",
+        "answer->accepted > council->proposal_ballot",
+        "false",
+    ),
+    Bug(
+        "a copy that lacks chunks takes over",
+        "psd/lane/mirror.c",
+        "return mirror->level && !mirror->failed && mirror->missing == 0;",
+        "return true;",
+    ),
+    Bug(
+        "a copy starts its count of updates anew",
+        "psd/lane/mirror.c",
+        "*holding->updates = copy->updates[i];",
+        "",
+    ),
+    Bug(
+        "a push that is sent again counts again",
+        "psd/lane/work.c",
+        "work->again && has_arrived(stream, index, work->step)",
+        "work->again && slot_is_past(slots, index, work->step)",
+    ),
+    Bug(
+        "a push that was lost with its owner is not sent again",
+        "libworker/core/chunks.c",
+        "chunks->config->spec->async && state->queue < CHUNK_PULLS",
+        "state->queue < CHUNK_PULLS",
+    ),
+    Bug(
+        "a queue that is taken over forgets its position",
+        "psd/job/queue.c",
+        "queue->position = state->position;",
+        "",
+    ),
+    Bug(
+        "a part that is taken over does not wait for its workers",
+        "psd/job/succession.c",
+        "!worker->observer && !roster_find(&job->roster, worker->id)",
+        "!worker",
+    ),
+    Bug(
+        "a copy misses the rows that were set",
+        "psd/lane/mirror_rows.c",
+        "else\n        shelf_set(",
+        "else if (!item)\n        shelf_set(",
+    ),
+    Bug(
+        "a job moves before the last step has arrived",
+        "psd/job/move.c",
+        "feeds_are_level(move->feeds, &move->halt.step)",
+        "true",
+    ),
 )
 
 

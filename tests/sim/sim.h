@@ -47,8 +47,9 @@
 #define SIM_CHUNK_ELEMENTS 32 /* meson.build gives the layout this grain */
 #define SIM_SAMPLES 16384
 #define SIM_RANKS 6
-#define SIM_HOSTS (SIM_SHARDS + 2) /* of a set: its shards', one for workers, and its operator's   \
-                                    */
+#define SIM_HOSTS                                                                                  \
+    (SIM_SHARDS + 2) /* of a set: its shards', one for workers, and its operator's                 \
+                      */
 
 /* Seeds from here on have jobs with collectives: of fixed ranks, or with held variables. */
 #define SIM_CALLS_SEED 1000000

@@ -1,6 +1,6 @@
 import pytest
 
-from sim.planted import BUGS, SET_BUGS, ROOT
+from sim.planted import BUGS, ROOT, SET_BUGS
 
 
 @pytest.mark.parametrize("bug", BUGS + SET_BUGS, ids=lambda bug: bug.name)

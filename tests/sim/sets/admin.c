@@ -330,13 +330,14 @@ static void on_round(struct timer *timer)
             server->council->charter && server->council->charter->set != cluster.charter->set)
             forsake_lost_contacts(server);
     }
-    bool runs = false;
+    bool runs = false, kept = false; /* for an export, which holds a drain up */
     EACH_JOB() {
         tend_job();
         runs |= !focus->ended;
+        kept |= focus->ended && focus->harmed && charters_placement();
     }
     uint64_t short_us = cluster.troubled_us ? world.now_us - cluster.troubled_us : 0;
-    require(!runs || cluster.refounded || charters_are_settled() ||
+    require(!runs || kept || cluster.refounded || charters_are_settled() ||
                 min_u64(short_us, calm_for_us()) <
                     (PATIENCE_TIMEOUTS * world.timeout_ms + PATIENCE_S * 500) * MS,
             "the set does not come to rest with all its copies");

@@ -152,16 +152,19 @@ static const char *write_file(const struct server *server, struct task *task)
     return NULL;
 }
 
-static void deposit(const struct server *from, const struct task *task)
+static bool deposit(const struct server *from, const struct task *task)
 {
     struct server *to = world.servers[task->copy_to];
     if (!to || to->process.thaw_us > world.now_us ||
         !hosts_can_talk(from->process.host, to->process.host))
-        return;
+        return false;
     store(to->index, task);
     const struct tensors *tensors = cluster.sites[to->index].files->tensors;
     shard_found(to->shard, focus->name, tensors->part, tensors->job.bytes, tensors->job.size);
+    struct sim_job *job = focus;
     wire_settle(&to->process);
+    focus = job;
+    return true;
 }
 
 static void pass_file_on(const struct server *server, struct task *task)
@@ -169,9 +172,8 @@ static void pass_file_on(const struct server *server, struct task *task)
     const struct stored *file = find(server->index, task->part);
     task->tensors = file ? file->tensors : NULL;
     task->rows = file ? file->rows : NULL;
-    if (file)
-        deposit(server, task);
-    shard_passed_on(server->shard);
+    bool deposited = file && deposit(server, task);
+    shard_passed_on(server->shard, focus->name, !file || deposited ? NULL : "it does not answer");
 }
 
 static void read_file(const struct server *server, const struct task *task)
@@ -221,7 +223,6 @@ static void on_task(struct timer *timer)
     }
     if (task->kind == DEPOSIT)
         deposit(server, task);
-    focus = tenancy->job;
     if (task->kind <= DEPOSIT)
         shard_saved(server->shard, focus->name, failure);
     else if (task->kind == PASS_ON)

@@ -64,7 +64,8 @@ struct address *members_list(uint32_t *count)
     }
     founders = founders || *count == 0;
     for (size_t i = 0; !founders && i < charter->n_members; i++) {
-        if (charters_server(charter->members[i]->id))
+        const struct server *server = charters_server(charter->members[i]->id);
+        if (server && server->council->charter && !server->council->charter->asleep)
             return list;
     }
     *count = 0;
