@@ -387,9 +387,14 @@ void job_follow(struct job *job, Pb__Charter *route)
         send_route(session, route);
     if (parts->generation.phase == PB__PHASE__EMPTY) /* a plan may have been for other members */
         sessions_note_change(&parts->sessions);
-    if (feeds_guard(&parts->feeds) && !route->jobs[0]->parts[parts->env.index]->copy) {
+    uint64_t copy = route->jobs[0]->parts[parts->env.index]->copy;
+    if (feeds_guard(&parts->feeds) && parts->feeds.groups[FEED_GUARD].key != copy) {
         feeds_end(&parts->feeds, FEED_GUARD);
         workers_send_answers(parts);
+    }
+    if (!feeds_guard(&parts->feeds) && copy && parts->generation.phase == PB__PHASE__READY) {
+        queue_copy_clear(&parts->queue_copy);
+        feeds_open(&parts->feeds, FEED_GUARD, false);
     }
     bool halted = parts->move.halting;
     move_follow(&parts->move);

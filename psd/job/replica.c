@@ -226,9 +226,13 @@ static int fill(struct replica *replica, const struct frame *frame, uint32_t cou
         return -1;
     const Pb__Job *spec = heritage->live->job.spec;
     double bytes = 0;
-    if (generation_measure(env->config, spec, heritage->live->part, &bytes, error) < 0 ||
-        budget_admit(env->budget, &replica->memory_bytes, 0, bytes, error) != ADMITTED)
+    if (generation_measure(env->config, spec, heritage->live->part, &bytes, error) < 0)
         return -1;
+    if (budget_admit(env->budget, &replica->memory_bytes, 0, bytes, error) != ADMITTED)
+        return error_set(
+            error,
+            "it has no room for another %.1f MiB within its --max-memory of %.1f MiB; raise that",
+            bytes / MIB, (double)env->config->max_bytes / MIB);
     budget_hold(env->budget, &replica->memory_bytes, (uint64_t)bytes);
     struct shelf_config config = {spec, &env->budget->rows, env->config->cold};
     if ((spec->n_tables > 0 &&

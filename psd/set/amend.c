@@ -192,6 +192,38 @@ void draft_drop_copy(struct draft *draft, Pb__Placement *placement, uint32_t par
     draft_cancel_move(draft, placement, why);
 }
 
+static uint32_t count_holdings(const Pb__Placement *placement, uint64_t id)
+{
+    uint32_t count = 0;
+    for (size_t i = 0; i < placement->n_parts; i++)
+        count += placement->parts[i]->owner == id || placement->parts[i]->copy == id;
+    return count;
+}
+
+bool draft_add_copies(struct draft *draft, Pb__Placement *placement)
+{
+    const Pb__Charter *charter = draft->charter;
+    bool added = false;
+    for (size_t i = 0; i < placement->n_parts && charter->copies > 1; i++) {
+        Pb__Holders *part = placement->parts[i];
+        const Pb__Member *owner = part->copy ? NULL : charter_member(charter, part->owner);
+        uint64_t best = 0, best_id = 0;
+        for (size_t at = 0; owner && at < charter->n_members; at++) {
+            const Pb__Member *member = charter->members[at];
+            uint64_t merit = (distance(owner, member) + 1) * 2 * MAX_MEMBERS -
+                             count_holdings(placement, member->id);
+            if (member != owner && !member->draining && merit > best) {
+                best = merit;
+                best_id = member->id;
+            }
+        }
+        part->copy = best_id ? best_id : part->copy;
+        added |= best_id != 0;
+    }
+    draft->changed |= added;
+    return added;
+}
+
 void draft_begin_move(struct draft *draft, Pb__Placement *placement)
 {
     struct arrangement even;

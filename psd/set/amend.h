@@ -28,6 +28,10 @@ void draft_place(struct draft *draft, const char *name);
 void draft_unplace(struct draft *draft, Pb__Placement *placement);
 void draft_drop_copy(struct draft *draft, Pb__Placement *placement, uint32_t part, const char *why);
 
+/* Gives each part that has none a copy where it lies, and says whether there was any. That needs
+ * less memory than a move, but the part stands still while it is copied. */
+bool draft_add_copies(struct draft *draft, Pb__Placement *placement);
+
 /* A move goes to the placement that draft_place() would give. `why` may be NULL. */
 void draft_begin_move(struct draft *draft, Pb__Placement *placement);
 void draft_cancel_move(struct draft *draft, Pb__Placement *placement, const char *why);

@@ -214,7 +214,9 @@ static void steer(struct entry *home, struct job *first, const struct set *set, 
     } else if (!placement->next_id) {
         if (all.runs && job_can_move(first) && parts->env.clock->now_ms >= home->retry_ms &&
             home->failures == placement->failures && charter_count_active(draft->charter) > 0 &&
-            !placement_is_even(draft->charter, placement))
+            !placement_is_even(draft->charter, placement) &&
+            !(placement->failures % 2 == 0 && placement->failures > 0 &&
+              draft_add_copies(draft, placement)))
             draft_begin_move(draft, placement);
     } else if (all.runs && all.stage == PB__PROGRESS__STAGE__STILL && parts->move.halt.job) {
         commit(parts, draft, placement);

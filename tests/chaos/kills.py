@@ -3,6 +3,7 @@
 import random
 import shutil
 import time
+from typing import Any
 
 from harness import Processes, digesting
 from harness.sets import COPIES, await_repair
@@ -14,7 +15,7 @@ STEPS_A_KILL = 40
 def run(processes: Processes, seed: int, signals: int) -> None:
     """Each victim loses its disk and starts again, and the next follows once that is repaired."""
     chance = random.Random(seed)
-    options = {"steps": STEPS_A_KILL * signals + 200, "patience_s": 4 * signals}
+    options: dict[str, Any] = {"steps": STEPS_A_KILL * signals + 200, "patience_s": 4 * signals}
     shards = processes.shards(SHARDS, *COPIES, "--checkpoint-dir", "c{shard}", "--timeout", 5)
     job = digesting.Job(processes, shards.servers, **options)
     start = time.monotonic()

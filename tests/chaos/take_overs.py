@@ -34,7 +34,7 @@ def grow_and_shrink(processes: Processes, shards: Shards, hosts: Sequence[Host])
 
 
 def measure(processes: Processes, count: int, mbit: int, event: Event) -> tuple[float, ...]:
-    """The longest step before the event and from then on, and the time until all copies are back."""
+    """The longest step before the event and from then on, and the time until all is copied."""
     first = len(processes.started)
     with Network() as network:
         hosts = network.hosts(4, mbit) if mbit else 4 * network.hosts(1)

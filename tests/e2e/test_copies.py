@@ -1,11 +1,12 @@
 """Sets with copies, in real processes: take-overs, moves and partitions."""
 
+import json
 import shutil
 import signal
 
 import pytest
 
-from harness import Processes, counting, digesting, tallying
+from harness import Processes, counting, digesting, tallying, wait_until
 from harness.sets import COPIES, add_shard, await_repair
 
 HASTY = (*COPIES, "--timeout", 2)
@@ -161,3 +162,22 @@ def test_a_shard_is_not_drained_or_let_in_at_the_cost_of_a_checkpoint(processes)
     refused = processes.run("psctl", "drain", shards.addresses[0], expect=1)
     assert "could not be passed on" in refused.stderr
     assert shards[0].status is None
+
+
+def test_a_set_without_the_memory_for_a_move_copies_its_parts_where_they_are(processes):
+    shards = processes.shards(3, *COPIES, "--max-memory", "22M", "--checkpoint-dir", "none")
+    worker = counting.start(processes, shards.servers, shapes=[(1_500_000,)])
+    worker.wait_for("^step 2 ")
+    shards[0].kill()
+    shards[1].wait_for("no room for another")
+
+    def has_all_copies():
+        status = processes.run("psctl", "status", "--json", "--ps", shards.addresses[1]).stdout
+        return json.loads(status)["set"]["jobs"][0]["single_parts"] == 0
+
+    wait_until(has_all_copies, "the copies", pause_s=0.05)
+    worker.wait_for("^step ", count=worker.stdout.count("\n") + 3)
+    shards[1].kill()
+    worker.wait_for("no step is lost", count=3)
+    worker.wait_for("^step ", count=worker.stdout.count("\n") + 3)
+    assert " join 2" not in worker.stdout

@@ -215,6 +215,7 @@ extern unsigned sim_verbosity;
     X(TIMED_KILL, "killed shards whose cost was timed", NULL)                                      \
     X(TIMED_SILENCE, "silent shards whose cost was timed", NULL)                                   \
     X(COPY_DROPPED, "copies dropped for their feeds", NULL)                                        \
+    X(COPY_ADDED, "copies added without a move", NULL)                                             \
     X(MOVE, "moves", NULL)                                                                         \
     X(ROW_MOVE, "moves with tables", NULL)                                                         \
     X(MOVE_CANCELLED, "moves called off", NULL)                                                    \
@@ -495,6 +496,7 @@ struct sim_job {
     struct point safe;       /* the last checkpoint to be on two disks, */
     uint64_t safe_us;        /* since then */
     bool steady;             /* its crew begins together, and stays as it is */
+    uint32_t turns_to_copy;  /* after which a copy that was added in place has everything */
     bool counted, taken_over;
     struct stall {
         uint64_t since_us, limit_us;

@@ -55,6 +55,8 @@ static void check_holders(const Pb__Holders *old, const Pb__Holders *new, uint32
         sim_cases[CASE_FENCED] += charters_server(old->owner) != NULL;
         focus->taken_over = true;
         focus->harmed |= is_opening();
+        if (focus->turns_to_copy > 0)
+            lineage_note_loss();
         return;
     }
     require(taken || (!charters_server(old->owner) && !charters_server(old->copy)),
@@ -72,11 +74,17 @@ static void follow_job(const Pb__Charter *before, const Pb__Charter *after)
         lineage_note_move(new->stamp, point_from(new->start));
     if (!old || !new)
         return;
-    if (old->id != new->id)
+    if (old->id != new->id) {
         focus->harmed |= spec_is_held(&focus->spec);
+        focus->turns_to_copy = 0;
+    }
     sim_cases[CASE_MOVE_CANCELLED] += old->next_id && new->id == old->id && !new->next_id;
     for (uint32_t i = 0; old->id == new->id &&i < old->n_parts; i++) {
         check_holders(old->parts[i], new->parts[i], i);
+        if (!old->parts[i]->copy && new->parts[i]->copy) {
+            sim_cases[CASE_COPY_ADDED]++;
+            focus->turns_to_copy = 4 * SIM_RANKS;
+        }
         sim_cases[CASE_COPY_DROPPED] +=
             new->parts[i]->owner == old->parts[i]->owner &&
             !new->parts[i]->copy &&charter_member(after, old->parts[i]->copy);

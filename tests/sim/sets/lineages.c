@@ -109,6 +109,7 @@ void lineage_note_turn(const struct client *client, const struct turn *turn,
 {
     struct epoch *epoch = turn->epoch;
     note_progress();
+    focus->turns_to_copy -= focus->turns_to_copy > 0 && !client->config.observer;
     if (!epoch->stamp) /* it has missed the end */
         return;
     require(epoch->born_us, "%s is in a generation that nobody has begun", client->config.name);

@@ -493,9 +493,10 @@ void tree_check_stored(const struct tensors *tensors)
     for (uint32_t i = 0; i < tensors->chunk_count && !chunk_is_anchor(tensors->numbers[i]); i++) {
         uint32_t chunk = tensors->numbers[i];
         const struct chunk *where = &tensors->layout.chunks[chunk];
-        const float *arrays[MAX_TENSOR_ARRAYS] = {0};
-        for (unsigned k = 0; k < tensors_chunk_arrays(tensors, where); k++)
-            arrays[k] = tensors_chunk(tensors, where, k);
+        const float *arrays[MAX_TENSOR_ARRAYS];
+        for (unsigned k = 0; k < MAX_TENSOR_ARRAYS; k++)
+            arrays[k] =
+                tensors_chunk(tensors, where, k < tensors_chunk_arrays(tensors, where) ? k : 0);
         bool known = tensors->updates[i] == 0;
         EACH_NODE(node, chunk)
         known = known || (node->version.number <= tensors->part.point.step &&
