@@ -61,8 +61,7 @@ struct error report_wait(const struct job_parts *job)
                      "discards the job",
                      job->barriers.checkpoint_failure.text);
     else if (job->snapshots.seals > 0 && job->generation.phase == PB__PHASE__READY)
-        error_format(&text,
-                     "a checkpoint or an export, since --max-memory leaves no room for a copy");
+        error_format(&text, "a checkpoint or an export, which reads the live values");
     else if (job->partings.uploader)
         error_format(&text, "a worker that is leaving to upload the job's state");
     else if (missing > 0)

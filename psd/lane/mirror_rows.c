@@ -84,6 +84,15 @@ static int check(const struct mirror_rows *rows, const struct row_source *source
                : frame_unexpected(frame, error);
 }
 
+/* A replica gives way long before the shard would refuse a row of a part that it serves. */
+static int check_room(const struct mirror_rows *rows, bool stored, struct error *error)
+{
+    if (stored && !shelf_has_refused(rows->shelf) && !shelf_is_nearly_full(rows->shelf))
+        return 0;
+    return error_set(error, "the copy of the tables' rows does not fit; raise --max-memory, or "
+                            "give psd a --table-dir with room");
+}
+
 int mirror_rows_receive(struct mirror_rows *rows, struct row_source *source,
                         const struct frame *frame, struct error *error)
 {
@@ -94,7 +103,9 @@ int mirror_rows_receive(struct mirror_rows *rows, struct row_source *source,
         return shelf_load(rows->shelf,
                           &(struct row_block){news->table, news->count, news->floats, news->updates,
                                               frame->payload},
-                          error);
+                          error) < 0
+                   ? -1
+                   : check_room(rows, true, error);
     if (news->kind == PB__COPY_ROWS__KIND__NO_MORE) {
         source->has_shelf = true;
         source->reached = max_u64(source->reached, news->now);

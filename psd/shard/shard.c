@@ -271,8 +271,11 @@ void shard_tick(struct shard *shard, uint64_t now_ms)
     guests_tick(&shard->arrivals.guests, awake_ms);
     if (!shard->exited)
         set_tick(&shard->set, awake_ms);
-    EACH_ENTRY(entry, &shard->table)
+    EACH_ENTRY(entry, &shard->table) {
+        if (shard->signalled && !entry->closed) /* a deposit may have brought it since */
+            job_terminate(entry->job);
         job_tick(entry->job, elapsed_ms, awake_ms);
+    }
     EACH_REPLICA(replica, &shard->posts)
         replica_tick(replica, awake_ms);
     steward_tick(&shard->table, &shard->set);

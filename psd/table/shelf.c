@@ -219,6 +219,13 @@ bool shelf_has_refused(const struct shelf *shelf)
     return shelf->has_refused;
 }
 
+bool shelf_is_nearly_full(const struct shelf *shelf)
+{
+    const struct row_memory *memory = shelf->purse.memory;
+    return !shelf->attic.store &&
+           memory->used_bytes > memory->cut_bytes + memory->limit_bytes / 8 * 7;
+}
+
 uint64_t shelf_refusals(struct shelf *shelf)
 {
     pthread_mutex_lock(&shelf->lock);

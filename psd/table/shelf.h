@@ -48,6 +48,10 @@ void shelf_tidy(struct shelf *shelf);
 /* Adds the table's to `counts`. */
 void shelf_count(struct shelf *shelf, uint32_t table, struct table_counts *counts);
 
+/* Whether less than an eighth of the room for all shelves' rows is left, with no cold store behind
+ * it. */
+bool shelf_is_nearly_full(const struct shelf *shelf);
+
 /* Over all tables. The first takes no lock. */
 bool shelf_has_refused(const struct shelf *shelf);
 uint64_t shelf_refusals(struct shelf *shelf);

@@ -4,8 +4,10 @@ import json
 import shutil
 import signal
 
+import numpy as np
 import pytest
 
+import libworker
 from harness import Processes, counting, digesting, tallying, wait_until
 from harness.sets import COPIES, add_shard, await_repair
 
@@ -181,3 +183,28 @@ def test_a_set_without_the_memory_for_a_move_copies_its_parts_where_they_are(pro
     worker.wait_for("no step is lost", count=3)
     worker.wait_for("^step ", count=worker.stdout.count("\n") + 3)
     assert " join 2" not in worker.stdout
+
+
+def test_copies_give_way_before_a_row_is_refused(processes):
+    shards = processes.shards(3, *COPIES, "--max-memory", "28M", "--checkpoint-dir", "none")
+    keys, at = np.arange(44_000) * 7919, 0
+    with libworker.Worker(shards.servers, optimizer=libworker.SGD(lr=1), timeout=100) as worker:
+        worker.declare_table("t", 64, optimizer=libworker.SGD(lr=1), init_scale=0)
+        worker.join()
+
+        def push(count):
+            nonlocal at
+            worker.next_step()
+            new = keys[at : at + count]
+            worker.push_rows(0, new, np.ones((len(new), 64), np.float32))
+            at += len(new)
+            return "does not fit" in shards[0].stderr
+
+        for _ in range(4):
+            push(8000)
+        shards[2].kill()
+        wait_until(lambda: push(50), "a move to fail")
+        for _ in range(40):
+            push(200)
+        worker.next_step()
+        assert (worker.peek_rows(0, keys[:at]) == -1).all()
