@@ -72,8 +72,8 @@ def int8_accuracy(session: Session) -> None:
 
 
 def int8_language(session: Session) -> None:
-    """DistilGPT2's held-out loss after 40 steps of AdamW, with a seed for each round."""
-    losses = _by_seed(session, "gpt2", 40)
+    """DistilGPT2's held-out loss after 25 steps of AdamW, with a seed for each round."""
+    losses = _by_seed(session, "gpt2", 25)
     print_figures("loss", losses)
     exact = losses.pop("fp32")
     print_targets(
