@@ -226,8 +226,5 @@ int mirror_rows_apply(struct mirror_rows *rows, struct error *error)
                   item->header.count);
     for (uint32_t left = 1 + item->terms; left > 0; left--)
         drop_first(rows, &source->waiting);
-    if (applied && !shelf_has_refused(rows->shelf))
-        return 1;
-    return error_set(error, "the copy of the tables' rows does not fit; raise --max-memory, add "
-                            "shards, or give psd a --table-dir with room");
+    return check_room(rows, applied, error) < 0 ? -1 : 1;
 }
