@@ -159,8 +159,12 @@ Pb__Charter *route_read(const struct frame *frame, const char *peer, struct erro
 
 bool placement_is_outdated(const Pb__Charter *charter, const Pb__Placement *placement)
 {
-    size_t active = 0;
-    for (size_t i = 0; i < charter->n_members; i++)
-        active += !charter->members[i]->draining;
-    return active > placement->n_parts;
+    for (size_t i = 0; i < charter->n_members; i++) {
+        bool idle = !charter->members[i]->draining;
+        for (size_t part = 0; idle && part < placement->n_parts; part++)
+            idle = placement->parts[part]->owner != charter->members[i]->id;
+        if (idle)
+            return true;
+    }
+    return false;
 }

@@ -60,6 +60,6 @@ uint32_t placement_count_exposed(const Pb__Charter *charter, const Pb__Placement
 /* Why a vacant part waits, and what the operator can do. */
 void holders_describe_vacancy(const Pb__Holders *holders, struct error *text);
 
-/* Whether the job is spread over fewer members than would now serve it. It is not begun
- * like that, since the others may have files of its checkpoint. */
+/* Whether some member that stays has no part of the job. It is not begun like that, since that
+ * member may have files of its checkpoint. */
 bool placement_is_outdated(const Pb__Charter *charter, const Pb__Placement *placement);

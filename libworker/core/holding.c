@@ -44,6 +44,15 @@ void holding_confirm(struct holding *holding, struct origin origin)
     *(has_fetched(holding) ? &holding->fetched_for : &holding->origin) = origin;
 }
 
+void holding_follow_move(struct holding *holding, uint64_t former_stamp, struct origin origin,
+                         uint64_t step)
+{
+    holding->now.has_moved = holding->origin.stamp == former_stamp && holding->step == step &&
+                             step > 0 && !has_fetched(holding);
+    if (holding->now.has_moved)
+        holding->origin = origin;
+}
+
 static struct origin newest_origin(const struct holding *holding)
 {
     return has_fetched(holding) ? holding->fetched_for : holding->origin;
@@ -103,6 +112,7 @@ int holding_elect(struct holding *holding)
     if (result < 0 || step != token->step || !own || winner >= token->world)
         return holding_rewind(holding, step);
     holding->donor = token->newcomers && token->world > 1 ? (int)winner : -1;
+    now->has_served |= now->has_moved && holding->step == token->step;
     holding->needs_state = winner != token->rank && !now->has_served;
     holding->restores = winner == token->rank && has_fetched(holding);
     now->has_served = true;

@@ -30,6 +30,7 @@ struct holding {
     /* This ends with the membership. */
     struct term {
         bool has_served; /* in a step */
+        bool has_moved;  /* with the job, and so has the state that this generation starts from */
         bool rewind_due;
         int64_t election, ballot; /* the call, or 0, and its buffer */
     } now;
@@ -55,6 +56,10 @@ bool holding_conclude(struct holding *holding);
 
 /* A generation begins with the newest state that this worker has. */
 void holding_confirm(struct holding *holding, struct origin origin);
+
+/* The job has moved out of that generation at that step, and a state of then goes with it. */
+void holding_follow_move(struct holding *holding, uint64_t former_stamp, struct origin origin,
+                         uint64_t step);
 
 /* Leaves the generation, for a reset to the newest state. `step` is the best that is known of. */
 int holding_rewind(struct holding *holding, uint64_t step);

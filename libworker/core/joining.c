@@ -141,6 +141,10 @@ static int begin_attaching(struct joining *joining)
         holding_keep_fetched(joining->holding, plan->restored, origin);
     if (plan->verdict == PLAN_RESET && !plan->restored.job)
         holding_confirm(joining->holding, origin);
+    const Pb__Point *start =
+        follows_move(joining) ? routing_placement(joining->controls->routing)->start : NULL;
+    if (start && start->generation == joining->member->former.generation + 1)
+        holding_follow_move(joining->holding, joining->member->former.stamp, origin, start->step);
     seeds_forget(joining->seeds);
     attach(joining, 0);
     return enter(joining, PHASE_ATTACHING);

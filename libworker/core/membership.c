@@ -66,7 +66,8 @@ void membership_end(struct membership *member, bool grants_open, uint64_t rested
     if (member->worker && (reach->horizon | reach->position) < MAX_COUNTER)
         membership_note_reach(member, reach->horizon, reach->position);
     if (member->phase == PHASE_RUNNING)
-        member->former = (struct former){member->worker, member->point.generation, rested};
+        member->former =
+            (struct former){member->worker, member->point.generation, rested, member->stamp};
     else if (member->worker)
         member->former.rested = 0;
     member->stamp = member->worker = 0;

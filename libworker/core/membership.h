@@ -44,6 +44,7 @@ struct membership {
         uint32_t worker;
         uint64_t generation;
         uint64_t rested; /* 1 + the step for which it had all values, or 0 */
+        uint64_t stamp;
     } former;
 };
 

@@ -272,6 +272,8 @@ static bool knows_a_member(const struct client *client)
 /* Whether it waits, rightly, for what only its user can give it. */
 static bool is_stranded(const struct client *client)
 {
+    if (client->config.observer && client->member.phase == PHASE_RUNNING && focus->ended)
+        return true;
     if (client->controls.resuming > 0)
         return !knows_a_member(client);
     if (client->member.phase == PHASE_RUNNING) /* for a quorum */

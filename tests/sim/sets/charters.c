@@ -91,6 +91,18 @@ static void follow_job(const Pb__Charter *before, const Pb__Charter *after)
     }
 }
 
+static bool has_lost_a_part(void)
+{
+    const Pb__Placement *placement = charters_placement();
+    bool lost = !placement;
+    for (size_t i = 0; placement && i < placement->n_parts; i++) {
+        const Pb__Holders *part = placement->parts[i];
+        lost |= !charters_server(part->owner) &&
+                (!charters_server(part->copy) || spec_is_held(&focus->spec));
+    }
+    return lost;
+}
+
 static void follow(const Pb__Charter *charter)
 {
     const Pb__Charter *before =
@@ -103,6 +115,8 @@ static void follow(const Pb__Charter *charter)
           charter->asleep ? ", asleep" : "");
     EACH_JOB() {
         follow_job(before, charter);
+        if (charters_placement() && has_lost_a_part())
+            lineage_note_loss();
         const Pb__Placement *placement = charters_placement();
         struct error text = {""};
         for (size_t i = 0; sim_verbosity && placement && i < placement->n_parts + placement->n_next;
@@ -199,14 +213,7 @@ void charters_go_back(const Pb__Charter *charter)
 void charters_note_death(void)
 {
     EACH_JOB() {
-        const Pb__Placement *placement = charters_placement();
-        bool lost = !placement;
-        for (size_t i = 0; placement && i < placement->n_parts; i++) {
-            const Pb__Holders *part = placement->parts[i];
-            lost |= !charters_server(part->owner) &&
-                    (!charters_server(part->copy) || spec_is_held(&focus->spec));
-        }
-        if (lost)
+        if (has_lost_a_part())
             lineage_note_loss();
         /* After a move, only a deterministic job waits for long. */
         for (uint32_t i = 0; i < focus->trainer_count && !focus->spec.deterministic; i++) {
