@@ -33,7 +33,7 @@
 #define HANDSHAKE_TIMEOUT_MS 10000
 #define REMINDER_MS 5000 /* how often a wait says what it waits for */
 #define MIN_TIMEOUT_MS 100
-#define LONG_TRIP_US 2000 /* from here on, round trips are worth saving */
+#define LONG_TRIP_US 500 /* from here on, round trips are worth saving */
 
 /* How often each end of a control connection speaks. */
 static inline uint32_t heartbeat_ms(uint32_t timeout_ms)

@@ -40,19 +40,45 @@ static uint8_t *pack_job(const struct joining *joining, size_t *size)
 
 /* ---- Looking */
 
-static int query(struct joining *joining)
+static void ask_states(struct joining *joining)
 {
     for (uint32_t i = 0; i < shard_count(joining); i++)
         control_request(&joining->controls->listed[i], &((Pb__Query)PB__QUERY__INIT).base);
+}
+
+static int query(struct joining *joining)
+{
+    ask_states(joining);
     return enter(joining, PHASE_QUERYING);
 }
 
-static int claim(struct joining *joining)
+static int claim(struct joining *joining, bool hurries)
 {
     if (joining->config->observer)
         return query(joining);
-    control_request(shard_of(joining, 0), &((Pb__Claim)PB__CLAIM__INIT).base);
+    Pb__Claim message = PB__CLAIM__INIT;
+    message.unless_running = joining->lead.has_looked = hurries;
+    joining->lead.answers_due = 1 + hurries;
+    control_request(shard_of(joining, 0), &message.base);
+    if (hurries)
+        ask_states(joining);
     return enter(joining, PHASE_CLAIMING);
+}
+
+static void receive_lead(struct joining *joining, const Pb__Lead *lead)
+{
+    joining->lead.withheld = lead->withheld;
+    joining->lead.has_looked &= lead->prompt;
+    joining->lead.most_workers = lead->most_workers;
+}
+
+static bool has_far_shard(const struct joining *joining)
+{
+    for (uint32_t i = 0; i < shard_count(joining); i++) {
+        if (shard_of(joining, i)->remote.channel->round_trip_us >= LONG_TRIP_US)
+            return true;
+    }
+    return false;
 }
 
 static int begin(struct joining *joining)
@@ -69,7 +95,9 @@ static int begin(struct joining *joining)
                         (first->checkpoint_dir[0] ? other : first)->address.text);
     }
     joining->connected_ms = joining->suspicion_ms = joining->now_ms;
-    return claim(joining);
+    joining->hurries = has_far_shard(joining);
+    joining->enlisted_due = false;
+    return claim(joining, joining->hurries);
 }
 
 static int pause_for(struct joining *joining, uint64_t pause_ms)
@@ -133,6 +161,23 @@ static void attach(struct joining *joining, uint32_t index)
     control_request(shard_of(joining, index), &message.base);
 }
 
+static void take_id(struct joining *joining, uint32_t worker)
+{
+    membership_begin(joining->member, joining->stamp, worker, joining->plan.point);
+    for (uint32_t i = 1; i < shard_count(joining); i++)
+        attach(joining, i);
+}
+
+/* While its Attach is still on the way. */
+static bool load_early(struct joining *joining)
+{
+    if (!links_open(joining->links))
+        return false;
+    load(joining);
+    enter(joining, PHASE_LOADING);
+    return true;
+}
+
 static int begin_attaching(struct joining *joining)
 {
     const struct plan *plan = &joining->plan;
@@ -147,7 +192,10 @@ static int begin_attaching(struct joining *joining)
         holding_follow_move(joining->holding, joining->member->former.stamp, origin, start->step);
     seeds_forget(joining->seeds);
     attach(joining, 0);
-    return enter(joining, PHASE_ATTACHING);
+    if (!joining->hurries || plan->verdict != PLAN_RESET)
+        return enter(joining, PHASE_ATTACHING);
+    take_id(joining, 1);
+    return load_early(joining) ? LW_OK : out_of_memory(joining);
 }
 
 static int receive_attached(struct joining *joining, const struct control *from,
@@ -157,10 +205,12 @@ static int receive_attached(struct joining *joining, const struct control *from,
         return error_set(error, "it gave this worker no id");
     if (from->remote.index > 0)
         return 0;
-    membership_begin(joining->member, joining->stamp, attached->worker, joining->plan.point);
-    for (uint32_t i = 1; i < shard_count(joining); i++)
-        attach(joining, i);
-    return 0;
+    if (joining->member->worker && joining->member->worker != attached->worker)
+        return error_set(error, "an observer has attached first");
+    if (joining->member->worker)
+        return 0;
+    take_id(joining, attached->worker);
+    return !joining->hurries || load_early(joining) ? 0 : error_set(error, "out of memory");
 }
 
 static int enlist(struct joining *joining)
@@ -177,7 +227,11 @@ static int enlist(struct joining *joining)
         message.quorum = world;
         message.patience_ms = shard_of(joining, 0)->remote.timeout_ms;
     }
+    /* Unless it may be refused, nothing needs the answer. */
     control_request(shard_of(joining, 0), &message.base);
+    control_expect(shard_of(joining, 0),
+                   !joining->hurries || message.quorum > joining->lead.most_workers);
+    joining->enlisted_due = true;
     return enter(joining, PHASE_ENLISTING);
 }
 
@@ -428,6 +482,9 @@ static int make_plan(struct joining *joining)
     if (spec_is_held(config->spec))
         add_holding(joining, &planner);
     plan_make(plan, &planner, joining->views, shard_count(joining));
+    if (joining->lead.withheld &&
+        (plan->verdict != PLAN_ATTACH || plan->restored.job || joining->views[0].workers == 0))
+        return claim(joining, false);
     if (plan->verdict == PLAN_REFUSE || plan->verdict == PLAN_DONE)
         return plan->verdict == PLAN_DONE ? LW_DONE : LW_EREFUSED;
     if (plan->verdict == PLAN_END) {
@@ -451,24 +508,32 @@ int joining_receive(struct joining *joining, struct control *from, const struct 
 {
     enum phase phase = joining->member->phase;
     enum message_type type = frame->type;
+    if (type == MESSAGE_ENLISTED && joining->enlisted_due && from->remote.index == 0) {
+        joining->enlisted_due = false;
+        control_expect(from, from->expected && phase != PHASE_ENLISTING);
+        return 0;
+    }
     if (!from->expected)
         return frame_unexpected(frame, error);
-    control_expect(from,
-                   type == MESSAGE_CONTENTS || type == MESSAGE_PIECE || type == MESSAGE_RECORDS);
+    bool more_due =
+        phase == PHASE_CLAIMING && from->remote.index == 0 && --joining->lead.answers_due > 0;
+    control_expect(from, more_due || type == MESSAGE_CONTENTS || type == MESSAGE_PIECE ||
+                             type == MESSAGE_RECORDS);
     if (joining->relay.holder)
         return row_relay_receive(&joining->relay, frame, error);
     if (type == MESSAGE_RECORDS)
         return frame_unexpected(frame, error);
     if (phase == PHASE_FETCHING && (from->expected || type == MESSAGE_FETCHED))
         return seeds_receive(joining->seeds, frame, error);
-    if (type == MESSAGE_STATE &&
-        (phase == PHASE_QUERYING || phase == PHASE_RESETTING || phase == PHASE_SEEDING))
+    if (type == MESSAGE_STATE && (phase == PHASE_CLAIMING || phase == PHASE_QUERYING ||
+                                  phase == PHASE_RESETTING || phase == PHASE_SEEDING))
         return view_read(&joining->views[from->remote.index], &from->remote, frame, error);
-    if (type == MESSAGE_ATTACHED && phase == PHASE_ATTACHING)
+    if (type == MESSAGE_ATTACHED && (phase == PHASE_ATTACHING || phase == PHASE_LOADING))
         return receive_attached(joining, from, frame->header, error);
-    bool fits = (type == MESSAGE_LEAD && phase == PHASE_CLAIMING) ||
-                (type == MESSAGE_ENLISTED && phase == PHASE_ENLISTING);
-    return fits ? 0 : frame_unexpected(frame, error);
+    if (type != MESSAGE_LEAD || phase != PHASE_CLAIMING)
+        return frame_unexpected(frame, error);
+    receive_lead(joining, frame->header);
+    return 0;
 }
 
 /* Once no answer is expected. */
@@ -478,11 +543,11 @@ static int advance_once(struct joining *joining)
     case PHASE_CONNECTING:
         return shard_set_is_whole(&joining->controls->shards) ? begin(joining) : LW_OK;
     case PHASE_CLAIMING:
-        return query(joining);
+        return joining->lead.has_looked ? make_plan(joining) : query(joining);
     case PHASE_QUERYING:
         return make_plan(joining);
     case PHASE_PAUSED:
-        return joining->now_ms >= joining->resume_ms ? claim(joining) : LW_OK;
+        return joining->now_ms >= joining->resume_ms ? claim(joining, false) : LW_OK;
     case PHASE_FETCHING:
         return joining->relay.begun ? relay_rows(joining) : end_fetch(joining);
     case PHASE_RESETTING:
@@ -497,7 +562,8 @@ static int advance_once(struct joining *joining)
         load(joining);
         return enter(joining, PHASE_LOADING);
     case PHASE_LOADING:
-        if (joining->exchange->chunks->missing > 0)
+        if (joining->exchange->chunks->missing > 0 ||
+            joining->links->linked < joining->links->count)
             return LW_OK;
         return joining->config->observer ? start_running(joining) : enlist(joining);
     case PHASE_ENLISTING:

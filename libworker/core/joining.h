@@ -1,5 +1,6 @@
 /* From connections to the roster. One worker at a time holds shard 0's lead; it asks every shard
- * for its state, starts or recovers the job if need be, and attaches. */
+ * for its state, starts or recovers the job if need be, and attaches. Over a long link it
+ * saves round trips, as docs/protocol.md describes. */
 #pragma once
 
 #include "libworker/core/exchange.h"
@@ -16,6 +17,14 @@ struct joining {
     struct exchange *exchange;
     struct seeds *seeds;
     struct holding *holding;
+
+    bool hurries; /* a shard is far, so it sends what it can without waiting for answers */
+    struct {
+        uint32_t answers_due; /* from shard 0, to its Claim and a Query behind that */
+        bool withheld, has_looked;
+        uint32_t most_workers;
+    } lead;
+    bool enlisted_due;
 
     struct view *views; /* by shard */
     struct plan plan;

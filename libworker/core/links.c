@@ -17,6 +17,14 @@ static bool carries(const struct link *link, const struct carried *carried)
     return !link->twin || carried->traffic->answer == MESSAGE_VALUES;
 }
 
+/* A join's pulls go right behind Link, unless the shard has yet to say whether it maps the arenas.
+ */
+static bool may_send(const struct link *link)
+{
+    return link->linked ||
+           (link->set->controls->member->phase == PHASE_LOADING && !link->transport->shares);
+}
+
 static void send_next(void *owner)
 {
     struct link *link = owner;
@@ -25,7 +33,7 @@ static void send_next(void *owner)
         sender->traffic->sent(sender->owner, &link->out);
     span_end(link->set->config->tracer, &link->out.span, &link->control->remote);
     link->sender = NULL;
-    for (sender = all; link->linked && !link->sender && sender < all + TRAFFIC_KINDS; sender++) {
+    for (sender = all; may_send(link) && !link->sender && sender < all + TRAFFIC_KINDS; sender++) {
         if (carries(link, sender) && sender->traffic->send(sender->owner, link, empty(&link->out)))
             link->sender = sender;
     }
@@ -113,6 +121,7 @@ static void introduce(void *owner)
     message.worker = link->set->controls->member->worker;
     message.lane = link->lane;
     message.part = link->control->remote.index;
+    message.early = link->control->expected;
     message.reads_copy = link->twin != NULL;
     channel_send(link->channel, &message.base);
 }
@@ -227,6 +236,7 @@ static void note_linked(struct link *link, const Pb__Linked *linked)
     link->down_ms = 0;
     if (link->twin)
         return;
+    channel_wake(link->channel);
     links->linked++;
     links->with_payloads += !link->transport->shares && !link->rewinds;
     links->round_trip_us = (uint32_t)max_u64(links->round_trip_us, link->channel->round_trip_us);
@@ -238,7 +248,6 @@ static void note_linked(struct link *link, const Pb__Linked *linked)
         if (links->carried[i].traffic->rewind)
             links->carried[i].traffic->rewind(links->carried[i].owner, link);
     }
-    channel_wake(link->channel);
 }
 
 /* What was asked of a reader is asked of the owner instead. */
@@ -424,7 +433,6 @@ bool links_open(struct links *links)
         for (uint32_t lane = 0; made && lane < controls->listed[i].remote.lanes; lane++)
             made = add_link(links, &controls->listed[i], lane);
     }
-    spares_close(&links->spares);
     for (size_t i = TRAFFIC_KINDS; i-- > 0;) {
         const struct carried *each = &links->carried[i];
         made = made && (!each->traffic->open || each->traffic->open(each->owner));

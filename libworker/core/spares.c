@@ -50,6 +50,8 @@ void spares_poll(struct spares *spares)
 {
     const struct shard_set *shards = &spares->controls->shards;
     enum phase phase = spares->controls->member->phase;
+    if (spares->all && phase > PHASE_LOADING)
+        spares_close(spares);
     if (spares->all || phase > PHASE_ATTACHING || phase == PHASE_PAUSED)
         return;
     uint32_t count = 0;

@@ -11,7 +11,7 @@ struct spares {
     uint64_t age_ms;
 };
 
-/* Dials them, once every shard has told its lanes. */
+/* Dials them, once every shard has told its lanes, and closes those that no link has taken. */
 void spares_poll(struct spares *spares);
 
 /* Replaces them before a shard would tire of them. */

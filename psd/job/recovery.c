@@ -412,7 +412,7 @@ int recovery_receive(struct job_parts *job, struct session *session, const struc
     if (frame->type == MESSAGE_PIECE || frame->type == MESSAGE_RECORDS)
         return receive_seed(job, session, frame, error);
     if (frame->type == MESSAGE_CLAIM)
-        session_claim(session);
+        session_claim(session, frame->header, workers_run_job(job));
     else if (frame->type == MESSAGE_RELEASE)
         session_release_lead(session);
     else

@@ -27,6 +27,7 @@ struct session *sessions_add(struct sessions *sessions, struct channel *channel,
         return NULL;
     *session =
         (struct session){.sessions = sessions, .channel = channel, .has_seat = open->is_worker};
+    session->turns_before = sessions->turns - !TAILQ_EMPTY(&sessions->line);
     snprintf(session->name, sizeof session->name, "%s", open->name);
     TAILQ_INSERT_HEAD(&sessions->open, session, link);
     count(session, 1);
@@ -93,31 +94,53 @@ bool sessions_have_worker(const struct sessions *sessions, uint32_t id)
 
 /* ---- The lead */
 
-static void tell_leader(struct sessions *sessions)
+static void answer_claim(struct session *session, bool withheld, bool prompt)
 {
-    if (!TAILQ_EMPTY(&sessions->line))
-        session_send(TAILQ_FIRST(&sessions->line), &((Pb__Lead)PB__LEAD__INIT).base);
+    Pb__Lead lead = PB__LEAD__INIT;
+    lead.withheld = withheld;
+    lead.prompt = prompt;
+    lead.most_workers = budget_max_seats(session->sessions->env->budget);
+    session_send(session, &lead.base);
 }
 
-void session_claim(struct session *session)
+void session_claim(struct session *session, const Pb__Claim *claim, bool job_runs)
 {
+    struct sessions *sessions = session->sessions;
     if (session->claims)
         return;
+    if (claim->unless_running && job_runs) {
+        answer_claim(session, true, true);
+        return;
+    }
+    bool prompt = session->turns_before == sessions->turns++;
     session->claims = true;
-    TAILQ_INSERT_TAIL(&session->sessions->line, session, in_line);
+    session->unless_running = claim->unless_running;
+    TAILQ_INSERT_TAIL(&sessions->line, session, in_line);
     if (session_leads(session))
-        tell_leader(session->sessions);
+        answer_claim(session, false, prompt);
 }
 
 void session_release_lead(struct session *session)
 {
+    struct session_list *line = &session->sessions->line;
     if (!session->claims)
         return;
     bool led = session_leads(session);
     session->claims = false;
-    TAILQ_REMOVE(&session->sessions->line, session, in_line);
-    if (led)
-        tell_leader(session->sessions);
+    TAILQ_REMOVE(line, session, in_line);
+    if (led && !TAILQ_EMPTY(line))
+        answer_claim(TAILQ_FIRST(line), false, false);
+}
+
+void sessions_shorten_line(struct sessions *sessions)
+{
+    for (struct session *each = TAILQ_FIRST(&sessions->line), *next = NULL; each; each = next) {
+        next = TAILQ_NEXT(each, in_line);
+        if (each->unless_running && !session_leads(each)) {
+            session_release_lead(each);
+            answer_claim(each, true, false);
+        }
+    }
 }
 
 void session_note_looked(struct session *session)

@@ -16,8 +16,10 @@ struct session {
     struct channel *channel; /* NULL once it has ended */
     char name[WORKER_NAME_BYTES];
     bool has_seat, claims;
-    bool follows; /* see Status */
-    bool done;    /* see Heartbeat */
+    bool unless_running;   /* see Claim */
+    uint64_t turns_before; /* of the line, when it came; one fewer if somebody had the lead */
+    bool follows;          /* see Status */
+    bool done;             /* see Heartbeat */
     struct calling {
         char text[sizeof(struct call_text)];
         bool open, blocked;
@@ -41,6 +43,7 @@ struct sessions {
     struct session_list open; /* newest first */
     struct session_list ended;
     struct session_list line; /* its first has the lead */
+    uint64_t turns;           /* how often anybody has entered it */
     uint32_t seats;
     uint64_t changes; /* rises with every Reset and Attach, so that a stale Reset is seen */
 };
@@ -76,8 +79,12 @@ bool sessions_have_worker(const struct sessions *sessions, uint32_t id);
 
 /* ---- The lead */
 
-void session_claim(struct session *session);
+void session_claim(struct session *session, const Pb__Claim *claim, bool job_runs);
 void session_release_lead(struct session *session);
+
+/* The job runs now, so those who wait only in order to join need no lead. */
+void sessions_shorten_line(struct sessions *sessions);
+
 void session_note_looked(struct session *session);
 void sessions_note_change(struct sessions *sessions);
 

@@ -196,6 +196,20 @@ int workers_leave(struct job_parts *job, struct session *session, const struct f
 
 /* ---- Coming */
 
+bool workers_run_job(const struct job_parts *job)
+{
+    const struct queue *queue = job->roster.queue;
+    return queue && job->generation.phase == PB__PHASE__READY &&
+           (spec_is_held(queue->spec) ? queue->member_count : job->roster.trainers) > 0;
+}
+
+static void pass_lead_on(struct job_parts *job, struct session *session)
+{
+    if (workers_run_job(job))
+        sessions_shorten_line(&job->sessions);
+    session_release_lead(session);
+}
+
 void workers_answer_attach(struct worker *worker)
 {
     Pb__Attached attached = PB__ATTACHED__INIT;
@@ -237,9 +251,10 @@ static void attach(struct job_parts *job, struct session *session, const Pb__Att
     session_subscribe(session, job->generation.stamp);
     /* The first has the state that the generation begins with, so no step is to open without it. */
     if (id > 1 || !spec_is_held(job->generation.live->job.spec))
-        session_release_lead(session);
+        pass_lead_on(job, session);
     if (attach->resumes)
         return;
+    job->env.config->host->wake(job->env.config->host); /* for a Link that has come first */
     log_info(job->env.log, "%s %u (%s) joined from %s", attach->observer ? "observer" : "worker",
              id, session->name, session->channel->peer);
     workers_answer_attach(worker);
@@ -259,7 +274,7 @@ static int enlist(struct job_parts *job, struct session *session, const Pb__Enli
     }
     session_send(session, &((Pb__Enlisted)PB__ENLISTED__INIT).base);
     roster_enlist(&job->roster, session->worker, enlist);
-    session_release_lead(session);
+    pass_lead_on(job, session);
     return 0;
 }
 

@@ -6,6 +6,9 @@
 /* On shard 0, before the generation runs. False when out of memory. */
 bool workers_start_queue(struct job_parts *job);
 
+/* Whether it has workers beside which another may attach without the lead. */
+bool workers_run_job(const struct job_parts *job);
+
 /* Those that have waited for the queue's copy. */
 void workers_send_answers(struct job_parts *job);
 

@@ -83,6 +83,17 @@ static bool send_elsewhere(struct arrivals *arrivals, struct channel *channel, c
     return true;
 }
 
+static bool link_must_wait(const struct arrivals *arrivals, const Pb__Link *link)
+{
+    EACH_ENTRY(entry, arrivals->table) {
+        const struct job_parts *parts = entry_parts(entry);
+        if (link->early && link->stamp == parts->generation.stamp &&
+            (!parts->env.route || link->part == parts->env.index))
+            return !roster_find(&parts->roster, link->worker);
+    }
+    return false;
+}
+
 static enum reception screen(struct guests *guests, struct channel *channel,
                              const struct frame *frame)
 {
@@ -106,8 +117,10 @@ static enum reception screen(struct guests *guests, struct channel *channel,
     case MESSAGE_BEAT:
     case MESSAGE_DEPOSIT:
         return in_set ? RECEPTION_TAKEN : RECEPTION_UNKNOWN;
+    case MESSAGE_LINK:
+        return link_must_wait(arrivals, frame->header) ? RECEPTION_WAITS : RECEPTION_TAKEN;
     default:
-        return frame->type == MESSAGE_LINK ? RECEPTION_TAKEN : RECEPTION_UNKNOWN;
+        return RECEPTION_UNKNOWN;
     }
 }
 

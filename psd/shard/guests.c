@@ -112,7 +112,7 @@ void guests_tick(struct guests *guests, uint64_t awake_ms)
             continue;
         struct error reason;
         error_format(&reason,
-                     guest->channel->paused ? "the set had no place for it in %d s"
+                     guest->channel->paused ? "there was no place for it in %d s"
                      : guest->answered      ? "it was silent for %d s"
                                             : "it did not finish its handshake in %d s",
                      HANDSHAKE_TIMEOUT_MS / 1000);

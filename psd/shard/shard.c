@@ -298,6 +298,7 @@ void shard_poll(struct shard *shard)
 {
     EACH_ENTRY(entry, &shard->table)
         job_poll(entry->job);
+    guests_resume(&shard->arrivals.guests);
     advance_set(shard);
 }
 

@@ -39,6 +39,7 @@ CASES = {
         long_links.long_bbr,
         long_links.long_cubic,
         long_links.long_4_hosts,
+        long_links.long_joins,
         copies.copies_2_hosts,
         copies.copies_4_hosts,
         copies.copies_apart,

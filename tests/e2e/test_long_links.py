@@ -39,3 +39,19 @@ def test_a_pause_keeps_the_congestion_window(processes, network, secret):
     wait_until(pause_is_over, "the next step", pause_s=0.2)
     assert min(windows) > 100
     assert worker.wait().stdout.endswith("done [-3.0]\n")
+
+
+def test_far_workers_join_and_recover_together(processes, network):
+    """They send ahead of the answers. The data connections are those that were dialled ahead."""
+    near, far = network.pair(round_trip_ms=40)
+    shards = processes.shards(2, "--threads", 2, hosts=[far, far])
+    workers = [
+        counting.start(processes, shards.servers, near, workers=3, steps=40) for _ in range(3)
+    ]
+    workers[0].wait_for("^step 2 world 3")
+    dialled = re.search(r"TcpActiveOpens +(\d+)", near.shell("nstat -asz TcpActiveOpens"))
+    assert int(dialled[1]) == 3 * 2 * (1 + 2)
+    shards.restart(1)
+    assert all("step 39 world 3 join 2" in worker.wait().stdout for worker in workers)
+    (end,) = {worker.stdout.splitlines()[-1] for worker in workers}
+    assert re.fullmatch(r"done \[(-(3[89]|40).0(, )?)+\]", end)  # the loss voids a step or two

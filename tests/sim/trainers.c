@@ -137,7 +137,8 @@ static void on_settled(struct process *process)
     const struct client *client = trainer->client;
     if (client->member.phase <= PHASE_CONNECTING)
         trainer->connected_us = world.now_us;
-    if (client->member.phase <= PHASE_CLAIMING || client->member.phase == PHASE_PAUSED)
+    if (client->member.phase < PHASE_CLAIMING || client->member.phase == PHASE_PAUSED ||
+        (client->member.phase == PHASE_CLAIMING && !client->joining.lead.has_looked))
         trainer->claimed_us = world.now_us;
     uint64_t now_ms = world.now_us / MS, due_ms = client_poll(trainer->client, now_ms);
     if (due_ms != UINT64_MAX)
