@@ -44,13 +44,16 @@ void holding_confirm(struct holding *holding, struct origin origin)
     *(has_fetched(holding) ? &holding->fetched_for : &holding->origin) = origin;
 }
 
-void holding_follow_move(struct holding *holding, uint64_t former_stamp, struct origin origin,
-                         uint64_t step)
+bool holding_has_made(const struct holding *holding, uint64_t stamp, uint64_t step)
 {
-    holding->now.has_moved = holding->origin.stamp == former_stamp && holding->step == step &&
-                             step > 0 && !has_fetched(holding);
-    if (holding->now.has_moved)
-        holding->origin = origin;
+    return holding->origin.stamp == stamp && holding->step == step && step > 0 &&
+           !has_fetched(holding);
+}
+
+void holding_follow_move(struct holding *holding, struct origin origin)
+{
+    holding->now.has_moved = true;
+    holding->origin = origin;
 }
 
 static struct origin newest_origin(const struct holding *holding)

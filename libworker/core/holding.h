@@ -57,9 +57,10 @@ bool holding_conclude(struct holding *holding);
 /* A generation begins with the newest state that this worker has. */
 void holding_confirm(struct holding *holding, struct origin origin);
 
-/* The job has moved out of that generation at that step, and a state of then goes with it. */
-void holding_follow_move(struct holding *holding, uint64_t former_stamp, struct origin origin,
-                         uint64_t step);
+/* Whether the caller has the state that starts this step, from that generation. If the job has
+ * moved there, the state goes with it. */
+bool holding_has_made(const struct holding *holding, uint64_t stamp, uint64_t step);
+void holding_follow_move(struct holding *holding, struct origin origin);
 
 /* Leaves the generation, for a reset to the newest state. `step` is the best that is known of. */
 int holding_rewind(struct holding *holding, uint64_t step);

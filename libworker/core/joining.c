@@ -146,6 +146,17 @@ static void load(struct joining *joining)
         exchange_load(joining->exchange);
 }
 
+/* Whether the caller holds the variables as they were when the job moved into that generation. */
+static bool has_moved_state(const struct joining *joining, uint64_t stamp)
+{
+    const Pb__Placement *placement = routing_placement(joining->controls->routing);
+    const struct former *former = &joining->member->former;
+    return placement && stamp && placement->stamp == stamp &&
+           placement->start->job == joining->member->point.job &&
+           placement->start->generation == former->generation + 1 &&
+           holding_has_made(joining->holding, former->stamp, placement->start->step);
+}
+
 static void attach(struct joining *joining, uint32_t index)
 {
     Pb__Attach message = PB__ATTACH__INIT;
@@ -186,10 +197,8 @@ static int begin_attaching(struct joining *joining)
         holding_keep_fetched(joining->holding, plan->restored, origin);
     if (plan->verdict == PLAN_RESET && !plan->restored.job)
         holding_confirm(joining->holding, origin);
-    const Pb__Point *start =
-        follows_move(joining) ? routing_placement(joining->controls->routing)->start : NULL;
-    if (start && start->generation == joining->member->former.generation + 1)
-        holding_follow_move(joining->holding, joining->member->former.stamp, origin, start->step);
+    if (has_moved_state(joining, joining->stamp))
+        holding_follow_move(joining->holding, origin);
     seeds_forget(joining->seeds);
     attach(joining, 0);
     if (!joining->hurries || plan->verdict != PLAN_RESET)
@@ -443,6 +452,7 @@ static void add_holding(const struct joining *joining, struct planner *planner)
     planner->ran_rewound =
         planner->wanted_step > 0 && holding->origin.stamp == holding->rewound_stamp;
     planner->mixed = joining->mixed;
+    planner->has_moved_state = has_moved_state(joining, joining->views[0].stamp);
 }
 
 static bool awaits_placement(const struct joining *joining)

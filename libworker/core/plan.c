@@ -577,7 +577,7 @@ static bool plan_for_known_job(struct survey *survey)
         (survey->holder->job_size > 0 && compare_with_known(survey, &same_terms)))
         return true;
     bool goes_on = survey->running &&
-                   (!spec_is_held(planner->spec) ||
+                   (!spec_is_held(planner->spec) || planner->has_moved_state ||
                     (survey->views->workers > 0 && survey->views->stamp != planner->rewound_stamp));
     if (goes_on && same_terms)
         return attach(survey);

@@ -45,6 +45,7 @@ struct planner {
     /* Where the workers hold the variables. */
     uint64_t rewound_stamp; /* of a generation that cannot go on, */
     uint64_t wanted_step;   /* since its workers' newest state is that of this step */
+    bool has_moved_state;   /* the generation began with a move, from this worker's state */
     bool ran_rewound;       /* this worker has that generation's own state */
     struct point mixed;     /* a checkpoint that is not whole after all */
 };

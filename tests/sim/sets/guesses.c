@@ -176,6 +176,7 @@ static struct forecast *forecast_at(struct lineage *lineage, struct section sect
     struct forecast *forecast = &(*all)[step];
     if (!forecast->made && step <= lineage->start.step) {
         add_start(forecast, lineage, section);
+        forecast->hopeless |= !forecast->first; /* its first steps had no turn */
     } else if (!forecast->made) {
         const struct forecast *before = forecast_at(lineage, section, step - 1);
         forecast->hopeless = before->hopeless;
