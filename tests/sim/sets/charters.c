@@ -107,7 +107,8 @@ static void follow(const Pb__Charter *charter)
 {
     const Pb__Charter *before =
         cluster.charter && cluster.charter->set == charter->set ? cluster.charter : NULL;
-    cluster.refounded |= cluster.charter && !before;
+    bool is_another = cluster.charter && !before;
+    cluster.refounded |= is_another;
     sim_cases[CASE_WOKEN] += before && before->asleep && !charter->asleep;
     cluster.charter = charter;
     cluster.changed_us = charter->epoch > 2 ? world.now_us : 0;
@@ -115,7 +116,7 @@ static void follow(const Pb__Charter *charter)
           charter->asleep ? ", asleep" : "");
     EACH_JOB() {
         follow_job(before, charter);
-        if (charters_placement() && has_lost_a_part())
+        if (is_another || (charters_placement() && has_lost_a_part()))
             lineage_note_loss();
         const Pb__Placement *placement = charters_placement();
         struct error text = {""};
