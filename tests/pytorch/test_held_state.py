@@ -12,6 +12,7 @@ from torch import nn
 
 import libworker
 from harness import in_threads, psctl, wait_until
+from harness.sets import add_shard
 from harness.torch_jobs import (
     assert_same,
     batch,
@@ -392,3 +393,25 @@ def test_buffers_are_rank_0s_and_unequal_passes_are_explained(processes):
             [step(1 + optimizer.rank) for _ in range(2)]
 
     in_threads(work, work)
+
+
+def test_a_move_costs_no_worker_a_step(processes):
+    shards = processes.shards(2, "--copies", 2, "--threads", 1)
+    added = []
+
+    def join():
+        added.append(add_shard(processes, shards.addresses[0])[0])
+
+    def pause():
+        """The move needs steps to go by, and must be over before the last."""
+        if not (added and "goes on at step" in added[0].stderr):
+            time.sleep(0.1)
+
+    def work(rank):
+        hooks = dict.fromkeys(range(3, 150), pause) | ({2: join} if rank == 0 else {})
+        return train(shards.servers, 160, at_step=hooks, workers=2)
+
+    (first, first_seen), (second, second_seen) = in_threads(lambda: work(0), lambda: work(1))
+    assert "goes on at step" in added[0].stderr
+    assert first_seen == second_seen == list(range(160))
+    assert_same(first, second, tolerance=0)
