@@ -370,6 +370,7 @@ void errands_close(struct errands *errands)
     for (uint32_t i = 0; errands->queues && i < errands->links->count; i++) {
         drop_parcels(&errands->queues[i].unsent);
         drop_parcels(&errands->queues[i].unanswered);
+        free(errands->queues[i].leaving);
     }
     for (struct errand *errand = TAILQ_FIRST(&errands->all), *next; errand; errand = next) {
         next = TAILQ_NEXT(errand, link);

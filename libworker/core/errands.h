@@ -63,6 +63,9 @@ STAILQ_HEAD(row_parcels, row_parcel);
 /* Of one link. */
 struct row_queue {
     struct row_parcels unsent, unanswered;
+    /* A push that the channel is reading. One that goes again may be of a step that has closed, so
+     * that nothing else keeps its memory. */
+    struct row_parcel *leaving;
 };
 
 struct errands {

@@ -102,6 +102,7 @@ static bool send_parcels(void *owner, const struct link *link, struct payload *p
 {
     struct row_frames *frames = owner;
     struct row_queue *queue = &frames->errands->queues[link->number];
+    payload->lender = queue;
     for (struct row_parcel *parcel;
          payload->gather.size == 0 && (parcel = STAILQ_FIRST(&queue->unsent));) {
         STAILQ_REMOVE_HEAD(&queue->unsent, link);
@@ -110,12 +111,23 @@ static bool send_parcels(void *owner, const struct link *link, struct payload *p
         (kind >= ERRAND_PUSH ? send_push : send_lookup)(link, parcel, payload);
         if (kind >= ERRAND_PUSH && payload->gather.size > 0)
             begin_span(frames, link, payload, SPAN_PUSH, parcel);
-        if (kind == ERRAND_PUSH)
+        if (kind != ERRAND_PUSH)
+            STAILQ_INSERT_TAIL(&queue->unanswered, parcel, link);
+        else if (payload->gather.size == 0)
             parcel_end(parcel); /* its errand outlasts the anchor, which comes behind it */
         else
-            STAILQ_INSERT_TAIL(&queue->unanswered, parcel, link);
+            queue->leaving = parcel;
     }
     return payload->gather.size > 0;
+}
+
+static void end_push(void *owner UNUSED, const struct payload *payload)
+{
+    struct row_queue *queue = payload->lender;
+    if (!queue->leaving)
+        return;
+    parcel_end(queue->leaving);
+    queue->leaving = NULL;
 }
 
 /* ---- In */
@@ -208,6 +220,7 @@ const struct link_traffic row_frames_traffic = {
     .close = close_frames,
     .rewind = rewind_frames,
     .send = send_parcels,
+    .sent = end_push,
     .expect = expect_rows,
     .receive = receive_rows,
 };

@@ -124,7 +124,8 @@ static bool is_state(const struct node *node, uint32_t chunk, const float *const
                      uint64_t updates)
 {
     bool same = node->version.updates == updates;
-    for (unsigned i = 0; same && i <= focus->layout->chunks[chunk].updater.arrays; i++)
+    unsigned last = focus->layout->chunks[chunk].updater.arrays;
+    for (unsigned i = 0; same && i <= last && i < MAX_TENSOR_ARRAYS; i++)
         same = look_alike(chunk, node->version.arrays[i], arrays[i], true);
     return same;
 }
