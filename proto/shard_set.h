@@ -13,7 +13,7 @@
 struct remote {
     struct address address;
     struct channel *channel; /* NULL while there is none */
-    bool resuming; /* it stands for a part whose owner is lost, and is sent no news yet */
+    bool resuming;           /* it stands for a part whose owner is lost, and is sent no news yet */
     struct post post;        /* zeros, unless a Route has named it */
 
     bool welcomed; /* and so the rest of this group is valid */

@@ -10,7 +10,7 @@ core_lib = static_library(
   'core',
   lane_sources,
   job_sources,
-  files('set/amend.c', 'set/council.c', 'set/mesh.c', 'set/set.c', 'set/wishes.c'),
+  files('set/amend.c', 'set/council.c', 'set/mesh.c', 'set/set.c', 'set/wishes.c', 'set/words.c'),
   files('shard/arrivals.c', 'shard/estate.c', 'shard/guests.c', 'shard/posts.c', 'shard/shard.c'),
   files('shard/steward.c', 'shard/survey.c', 'shard/table.c', 'store/catalog.c'),
   dependencies: [proto_dep, optimizer_dep, rows_dep],

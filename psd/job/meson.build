@@ -9,6 +9,7 @@ job_sources = files(
   'fetches.c',
   'files.c',
   'generation.c',
+  'hearing.c',
   'job.c',
   'lanes.c',
   'move.c',

@@ -55,9 +55,19 @@ Pb__Member set_describe_self(const struct set *set);
 /* A client's Found. */
 int set_found(struct set *set, const Pb__Charter *charter, const char *peer, struct error *error);
 
-/* Takes over a connection whose first frame is this Beat. */
-int set_accept(struct set *set, struct channel *channel, const struct frame *frame,
-               struct error *error);
+/* A lone shard needs no client to tell it of its set, and nor does the first of some that wait for
+ * each other. Those all begin together, since each may have files of a job's checkpoint. */
+void set_found_unasked(struct set *set);
+
+/* Whether it is the first of its own --join, and waits still. */
+bool set_is_first_sponsor(const struct set *set);
+
+/* Takes a charter that another shard has sent. `invited_at` is where that one sought a missing
+ * member, or NULL. Returns -1 if it is of another set that claims this shard. */
+int set_consider(struct set *set, Pb__Charter *charter, const char *invited_at);
+
+/* Asks for a set_advance(). */
+void set_stir(const struct set *set);
 
 /* Moves what this member wants, and counts the votes. Returns whether the charter has changed. */
 bool set_advance(struct set *set);
@@ -65,11 +75,6 @@ void set_tick(struct set *set, uint64_t awake_ms);
 
 /* As shard_pulse(). */
 void set_pulse(struct set *set);
-
-/* Tells the others, if that is news. The second is NULL if the member has not spoken in this epoch.
- */
-void set_tell_progress(struct set *set, Pb__Progress **jobs, size_t count, bool bequeaths);
-const Pb__Word *set_progress_of(const struct set *set, uint64_t member);
 
 /* What the operator asks. After a signal a shard is expected back, and may be the last. */
 int set_drain(struct set *set, bool signalled, struct error *error);

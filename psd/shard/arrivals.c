@@ -2,6 +2,7 @@
 
 #include "proto/job_name.h"
 #include "psd/job/budget.h"
+#include "psd/set/words.h"
 #include "psd/shard/survey.h"
 
 static struct arrivals *arrivals_of(struct guests *guests)
@@ -175,7 +176,7 @@ static int arrived(struct guests *guests, struct channel *channel, const struct 
     struct arrivals *arrivals = arrivals_of(guests);
     struct shard_disk *disk = guests->env->config->disk;
     if (frame->type == MESSAGE_BEAT)
-        return set_accept(arrivals->set, channel, frame, error);
+        return words_accept(arrivals->set, channel, frame, error);
     if (frame->type == MESSAGE_OPEN)
         admit(arrivals, channel, frame->header);
     else if (frame->type == MESSAGE_LINK)

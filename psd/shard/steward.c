@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "proto/table.h"
+#include "psd/set/words.h"
 
 #define FIRST_RETRY_MS 125
 #define RETRY_DOUBLINGS 9
@@ -63,7 +64,7 @@ static void tell_progress(const struct table *table, struct set *set)
              at++)
             list[at]->stamp *= strcmp(list[at]->job, job_name(entry->job)) != 0;
     }
-    set_tell_progress(set, list, count, set->draining && !estate_is_settled(table));
+    words_tell_progress(set, list, count, set->draining && !estate_is_settled(table));
     free(rooms);
 }
 
@@ -91,7 +92,7 @@ static struct consensus poll_owners(const struct set *set, const Pb__Placement *
     struct consensus all = {true, true, stamp != 0, false, PB__PROGRESS__STAGE__STILL};
     for (size_t i = 0; i < placement->n_parts; i++) {
         const Pb__Word *word =
-            placement->parts[i]->owner ? set_progress_of(set, placement->parts[i]->owner) : NULL;
+            placement->parts[i]->owner ? words_progress_of(set, placement->parts[i]->owner) : NULL;
         const Pb__Progress *progress = find_progress(word, placement->job);
         bool current = progress && progress->next_id == placement->next_id;
         all.idle &= word && !progress;
@@ -123,7 +124,7 @@ static void halt_if_ready(struct job *job, const struct set *set, const Pb__Plac
         return;
     }
     const Pb__Progress *first =
-        find_progress(set_progress_of(set, placement->parts[0]->owner), placement->job);
+        find_progress(words_progress_of(set, placement->parts[0]->owner), placement->job);
     if (first && first->next_id == placement->next_id && first->stamp == parts->generation.stamp &&
         point_from(first->halt).job && !parts->move.halt.job)
         job_note_halt(job, point_from(first->halt));
@@ -230,7 +231,7 @@ static bool awaits_files(const struct set *set)
 {
     for (size_t i = 0; i < set->charter->n_members; i++) {
         const Pb__Member *member = set->charter->members[i];
-        const Pb__Word *word = set_progress_of(set, member->id);
+        const Pb__Word *word = words_progress_of(set, member->id);
         if (member->draining && (!word || word->bequeaths))
             return true;
     }
