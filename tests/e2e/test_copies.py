@@ -3,12 +3,13 @@
 import json
 import shutil
 import signal
+import threading
 
 import numpy as np
 import pytest
 
 import libworker
-from harness import Processes, counting, digesting, tallying, wait_until
+from harness import Processes, counting, digesting, in_threads, psctl, tallying, wait_until
 from harness.sets import COPIES, add_shard, await_repair
 
 HASTY = (*COPIES, "--timeout", 2)
@@ -208,3 +209,39 @@ def test_copies_give_way_before_a_row_is_refused(processes):
             push(200)
         worker.next_step()
         assert (worker.peek_rows(0, keys[:at]) == -1).all()
+
+
+def test_rows_on_disk_are_taken_over_and_copied_again(processes):
+    flags = ("--max-memory", "40M", "--table-dir", "cold", "--checkpoint-dir", "none")
+    shards = processes.shards(3, *COPIES, *flags)
+    keys = np.arange(600_000)
+    expected = keys.astype(np.float32)
+    with libworker.Worker(shards.servers, optimizer=libworker.SGD(lr=1), timeout=100) as worker:
+        worker.declare_table("t", 32, optimizer=libworker.SGD(lr=1), init_scale=0)
+        worker.join()
+        random = np.random.default_rng(0)
+
+        def train():
+            while not shall_stop.is_set():
+                worker.next_step()
+                some = np.unique(random.choice(keys, 100))
+                worker.push_rows(0, some, np.ones((len(some), 32), np.float32))
+                expected[some] -= 1
+
+        for some in keys.reshape(60, -1):
+            worker.next_step()
+            worker.push_rows(0, some, -np.repeat(expected[some, None], 32, 1))
+        assert psctl.status(processes, shards.servers)["tables"][0]["cold_rows"] > 0
+        shall_stop = threading.Event()
+
+        def lose_two():
+            try:
+                for victim in (0, 1):
+                    shards[victim].kill()
+                    await_repair(processes, shards.addresses[victim + 1 :])
+            finally:
+                shall_stop.set()
+
+        in_threads(train, lose_two)
+        worker.next_step()
+        np.testing.assert_array_equal(worker.peek_rows(0, keys)[:, 7], expected)
