@@ -174,7 +174,7 @@ static void on_deposited(void *context, const char *failure)
 {
     struct disk_task *task = context;
     bool named = !job_name_is_default(task->queue->name);
-    if (failure)
+    if (failure && task->kind == TASK_SAVE)
         log_warning(task->queue->disk->place.log,
                     "%s%s%sthe checkpoint of step %" PRIu64
                     " is only on this shard's disk, since %s has no copy: %s",
@@ -203,7 +203,9 @@ static void send_copy(struct disk_task *task)
         .done = on_deposited,
         .context = task,
     };
-    if (!task->bundle.part.count || depositor_start(&order, &task->error) < 0)
+    if (disk->settling && task->kind == TASK_PASS_ON)
+        on_deposited(task, "this shard is exiting");
+    else if (!task->bundle.part.count || depositor_start(&order, &task->error) < 0)
         on_deposited(task, task->error.text);
 }
 
@@ -339,22 +341,28 @@ int disk_open(struct disk *disk, struct error *error)
     return checkpoint_scan(disk->place.path, &scan, error);
 }
 
-void disk_await_deposits(struct disk *disk)
+static bool is_busy(const struct disk *disk)
 {
-    while (disk->depository.open_count > 0)
+    for (const struct disk_queue *queue = disk->queues; queue; queue = queue->next) {
+        if (queue->first)
+            return true;
+    }
+    return disk->depository.open_count > 0;
+}
+
+void disk_settle(struct disk *disk)
+{
+    disk->settling = true;
+    while (is_busy(disk))
         uv_run(&disk->server->net.loop, UV_RUN_ONCE);
 }
 
 void disk_close(struct disk *disk)
 {
+    disk_settle(disk);
     for (struct disk_queue *queue; (queue = disk->queues);) {
-        if (queue->first) {
-            uv_run(&disk->server->net.loop, UV_RUN_ONCE);
-            continue;
-        }
         place_release(&disk->place, &queue->hold, true);
         disk->queues = queue->next;
         free(queue);
     }
-    disk_await_deposits(disk);
 }

@@ -15,6 +15,7 @@ struct disk {
     struct depository depository;
     const char *advice;
     struct server *server;
+    bool settling;
 };
 
 /* `folder` is the user's choice, or NULL for the state folder. Nothing is touched yet. `advice`
@@ -25,9 +26,9 @@ int disk_init(struct disk *disk, const char *folder, const char *advice,
 /* Prepares the folder, and tells the server's shard what it holds. */
 int disk_open(struct disk *disk, struct error *error);
 
-/* Before server_close(): lets the deposits that are arriving end. `disk` may be zeros. */
-void disk_await_deposits(struct disk *disk);
+/* Before server_close(), since they report to the shard: lets its tasks end, and the deposits that
+ * are arriving. It begins to pass no more files on. `disk` may be zeros. */
+void disk_settle(struct disk *disk);
 
-/* For a process that lives on, before server_close(): ends its tasks, and lets go of its folders.
- * `disk` may be zeros. */
+/* The same for a process that lives on, which also lets go of its folders. */
 void disk_close(struct disk *disk);

@@ -305,7 +305,7 @@ int main(int argc, char **argv)
     else
         log_error(&daemon.settings.log, "%s", error.text);
     unwatch_signals(&daemon, status);
-    disk_await_deposits(&daemon.disk);
+    disk_settle(&daemon.disk);
     exporter_close(&daemon.exporter);
     server_close(&daemon.server);
     cold_store_close(daemon.settings.config.cold);

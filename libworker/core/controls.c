@@ -332,8 +332,8 @@ static const struct channel_handler handler = {
 static bool hears_any(const struct controls *controls)
 {
     for (uint32_t i = 0; i < controls->shards.count; i++) {
-        if (controls->listed[i].remote.welcomed &&
-            controls->listed[i].remote.channel->silent_ms == 0)
+        const struct remote *remote = &controls->listed[i].remote;
+        if (remote->channel && remote->welcomed && remote->channel->silent_ms == 0)
             return true;
     }
     return false;

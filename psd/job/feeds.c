@@ -152,10 +152,11 @@ static bool open_next(struct outlet pattern, const Pb__Placement *placement)
 bool feeds_open(struct feeds *feeds, enum feed_role role, bool synced)
 {
     const struct job_env *env = env_of(feeds);
-    const Pb__Placement *placement = env->route ? env->route->jobs[0] : NULL;
+    if (!env->route)
+        return true;
+    const Pb__Placement *placement = env->route->jobs[0];
     struct feed_group *group = &feeds->groups[role];
-    if (placement)
-        group->key = role == FEED_GUARD ? placement->parts[env->index]->copy : placement->next_id;
+    group->key = role == FEED_GUARD ? placement->parts[env->index]->copy : placement->next_id;
     if (!group->key)
         return true;
     struct outlet pattern = {feeds, .role = role, .header = PB__FEED__INIT};

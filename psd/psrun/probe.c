@@ -17,20 +17,19 @@ static void ask(struct probe *probe)
 {
     Pb__Status status = PB__STATUS__INIT;
     status.follows = true;
-    channel_send(probe->channel, probe->job ? &status.base : &((Pb__Jobs)PB__JOBS__INIT).base);
+    Pb__Survey survey = PB__SURVEY__INIT;
+    survey.with_jobs = !probe->surveyed;
+    if (probe->lost)
+        survey.lost = (char *)probe->lost;
+    channel_send(probe->channel, probe->job ? &status.base : &survey.base);
 }
 
 static void introduce(void *owner)
 {
     struct probe *probe = owner;
-    if (probe->surveyed) {
-        Pb__Survey survey = PB__SURVEY__INIT;
-        survey.lost = (char *)probe->lost;
-        channel_send(probe->channel, &survey.base);
-        return;
-    }
     probe->remote.channel = probe->channel;
-    remote_open(&probe->remote, "psrun", probe->job ? probe->job : "", false);
+    if (probe->job)
+        remote_open(&probe->remote, "psrun", probe->job, false);
     probe->introduced = true;
     ask(probe);
 }
@@ -84,7 +83,7 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
     } else if (answer && probe->job) {
         probe->answered(probe, &(Pb__ShardReport *){answer}, 1);
     } else if (answer) {
-        probe->in_set = list->set && list->set->charter;
+        probe->in_set = list->set && list->set->charter && !list->set->charter->asleep;
         probe->answered(probe, list->jobs, list->n_jobs);
     }
     scratch_free(&scratch);

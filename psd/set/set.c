@@ -7,7 +7,6 @@
 
 #include "proto/base/util.h"
 #include "psd/set/wishes.h"
-#include "psd/set/words.h"
 
 void set_stir(const struct set *set)
 {
@@ -26,6 +25,17 @@ Pb__Member set_describe_self(const struct set *set)
     member.network = config->network;
     member.disk = config->disk ? 1 + config->disk->named : 0;
     return member;
+}
+
+Pb__Word set_begin_word(const struct set *set, Pb__Beat *beat, uint64_t to)
+{
+    Pb__Word word = set->progress ? *set->progress : (Pb__Word)PB__WORD__INIT;
+    *beat = (Pb__Beat)PB__BEAT__INIT;
+    beat->set = set->charter ? set->charter->set : 0;
+    beat->from = set->self;
+    beat->to = to;
+    word.epoch = set->charter ? set->charter->epoch : 0;
+    return word;
 }
 
 /* ---- Contacts */
@@ -271,6 +281,19 @@ static Pb__Charter *make_draft(struct council *council, bool anyway)
     return NULL;
 }
 
+/* Whoever leaves by its own motion says so as it goes. Else the others find it in their votes. */
+static void depart(struct set *set, Pb__Charter *charter)
+{
+    EACH_CONTACT(contact, &set->mesh) {
+        Pb__Beat beat;
+        Pb__Word word = set_begin_word(set, &beat, contact->id);
+        word.charter = charter;
+        if (contact->open && contact->kind == CONTACT_MEMBER)
+            mesh_ask(contact, &beat, &word);
+    }
+    note_dismissal(set, charter);
+}
+
 /* A set that has agreed on nothing yet holds nothing. It gives way to another that overlaps it, and
  * does not wait for members that it has lost. */
 static bool is_stillborn(const struct set *set)
@@ -293,12 +316,10 @@ bool set_advance(struct set *set)
     match_contacts(set);
 
     Pb__Charter *agreed = set->charter ? council_advance(&set->council) : NULL;
-    if (agreed && charter_member(agreed, set->self)) {
+    if (agreed && charter_member(agreed, set->self))
         adopt(set, agreed);
-    } else if (agreed) {
-        words_announce_departure(set, agreed);
-        note_dismissal(set, agreed);
-    }
+    else if (agreed)
+        depart(set, agreed);
     return agreed != NULL;
 }
 
@@ -460,10 +481,10 @@ void set_say_farewell(struct set *set)
 
 /* ---- Its life */
 
-void set_init(struct set *set)
+void set_init(struct set *set, const struct mesh_hooks *words)
 {
     const struct shard_config *config = set->env->config;
-    set->mesh = (struct mesh){set->env, .hooks = &words_hooks};
+    set->mesh = (struct mesh){set->env, .hooks = words};
     set->council = (struct council){&set->mesh, .draft = make_draft};
     set->self = config->instance | 1;
     snprintf(set->address, sizeof set->address, "%s", config->address ? config->address : "");

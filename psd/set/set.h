@@ -40,7 +40,7 @@ struct set {
     uint64_t quiet_until_ms;
 };
 
-void set_init(struct set *set);
+void set_init(struct set *set, const struct mesh_hooks *words);
 void set_free(struct set *set);
 
 /* The charter, unless there is none or it is asleep. */
@@ -51,6 +51,9 @@ static inline const Pb__Charter *set_awake(const struct set *set)
 
 /* The result points into the set and its config. */
 Pb__Member set_describe_self(const struct set *set);
+
+/* What each of its words says, with the Beat for that. The result points into the set. */
+Pb__Word set_begin_word(const struct set *set, Pb__Beat *beat, uint64_t to);
 
 /* A client's Found. */
 int set_found(struct set *set, const Pb__Charter *charter, const char *peer, struct error *error);

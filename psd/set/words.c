@@ -11,22 +11,11 @@ static struct set *set_of(struct mesh *mesh)
     return CONTAINER_OF(mesh, struct set, mesh);
 }
 
-static Pb__Word begin_word(const struct set *set, Pb__Beat *beat, uint64_t to)
-{
-    Pb__Word word = set->progress ? *set->progress : (Pb__Word)PB__WORD__INIT;
-    *beat = (Pb__Beat)PB__BEAT__INIT;
-    beat->set = set->charter ? set->charter->set : 0;
-    beat->from = set->self;
-    beat->to = to;
-    word.epoch = set->charter ? set->charter->epoch : 0;
-    return word;
-}
-
 static void speak(struct mesh *mesh, struct contact *contact)
 {
     const struct set *set = set_of(mesh);
     Pb__Beat beat;
-    Pb__Word word = begin_word(set, &beat, contact->id);
+    Pb__Word word = set_begin_word(set, &beat, contact->id);
     Pb__Member self = set_describe_self(set);
     word.address = contact->address.text;
     word.joiner = contact->kind == CONTACT_SPONSOR ? &self : NULL;
@@ -127,7 +116,7 @@ static int asked(struct mesh *mesh, struct channel *channel, const Pb__Beat *bea
     const char *excuse =
         word->joiner ? hear_joiner(set, word->joiner, channel->peer, &trouble) : "";
     Pb__Beat reply;
-    Pb__Word answer = begin_word(set, &reply, beat->from);
+    Pb__Word answer = set_begin_word(set, &reply, beat->from);
     answer.trouble = (char *)excuse;
     if (is_of_this_epoch(set, beat, word))
         council_answer(&set->council, word, read_proposal(set, word, channel->peer), &answer);
@@ -169,17 +158,6 @@ static void died(struct mesh *mesh)
 }
 
 const struct mesh_hooks words_hooks = {speak, asked, answered, died};
-
-void words_announce_departure(struct set *set, Pb__Charter *charter)
-{
-    EACH_CONTACT(contact, &set->mesh) {
-        Pb__Beat beat;
-        Pb__Word word = begin_word(set, &beat, contact->id);
-        word.charter = charter;
-        if (contact->open && contact->kind == CONTACT_MEMBER)
-            mesh_ask(contact, &beat, &word);
-    }
-}
 
 int words_accept(struct set *set, struct channel *channel, const struct frame *frame,
                  struct error *error)

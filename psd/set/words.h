@@ -10,9 +10,6 @@ extern const struct mesh_hooks words_hooks;
 int words_accept(struct set *set, struct channel *channel, const struct frame *frame,
                  struct error *error);
 
-/* Whoever leaves by its own motion says so as it goes. Else the others find it in their votes. */
-void words_announce_departure(struct set *set, Pb__Charter *charter);
-
 /* Tells the others, if that is news. The second is NULL if the member has not spoken in this epoch.
  */
 void words_tell_progress(struct set *set, Pb__Progress **jobs, size_t count, bool bequeaths);

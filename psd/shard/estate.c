@@ -43,11 +43,13 @@ void estate_note_passed(struct table *table, struct set *set, const char *name, 
 {
     table_find(table, name)->passing--;
     table->env->config->host->wake(table->env->config->host);
-    if (!failure)
+    if (!failure || set->exiting)
         return;
     struct error reason;
     error_format(&reason, "a checkpoint of the job '%s' could not be passed on to %s", name,
                  failure);
+    if (set->signalled) /* which is common when a whole set is stopped */
+        log_info(table->env->log, "%s", reason.text);
     set_fail_drain(set, reason.text);
 }
 

@@ -42,8 +42,10 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
 {
     struct guest *guest = owner;
     struct guests *guests = guest->guests;
-    if (frame->type == MESSAGE_HEARTBEAT && guest->answered)
+    if (frame->type == MESSAGE_HEARTBEAT && guest->answered) {
+        guest->age_ms = 0;
         return 0;
+    }
     switch (guests->screen(guests, guest->channel, frame)) {
     case RECEPTION_TAKEN:
         return guests->arrived(guests, see_off(guests, guest), frame, error);
@@ -108,14 +110,16 @@ void guests_tick(struct guests *guests, uint64_t awake_ms)
     for (struct guest *guest = TAILQ_FIRST(&guests->waiting), *next = NULL; guest; guest = next) {
         next = TAILQ_NEXT(guest, link);
         guest->age_ms += awake_ms;
-        if (guest->age_ms < HANDSHAKE_TIMEOUT_MS)
+        uint64_t limit_ms =
+            max_u64(HANDSHAKE_TIMEOUT_MS, guest->answered ? guests->env->config->timeout_ms : 0);
+        if (guest->age_ms < limit_ms)
             continue;
         struct error reason;
         error_format(&reason,
                      guest->channel->paused ? "there was no place for it in %d s"
                      : guest->answered      ? "it was silent for %d s"
                                             : "it did not finish its handshake in %d s",
-                     HANDSHAKE_TIMEOUT_MS / 1000);
+                     (int)(limit_ms / 1000));
         guests_log(guests, guest->channel->peer, reason.text, false);
         channel_refuse(see_off(guests, guest), false, "psd dropped this client: %s", reason.text);
     }

@@ -5,6 +5,7 @@
 
 #include "proto/job_name.h"
 #include "psd/job/budget.h"
+#include "psd/set/words.h"
 #include "psd/shard/arrivals.h"
 #include "psd/shard/estate.h"
 #include "psd/shard/steward.h"
@@ -367,7 +368,7 @@ struct shard *shard_create(const struct shard_config *config, uint64_t now_ms)
         .arrivals = {.table = &shard->table, &shard->set, &shard->posts, &shard->signalled},
     };
     arrivals_init(&shard->arrivals, &shard->env);
-    set_init(&shard->set);
+    set_init(&shard->set, &words_hooks);
     if (table_get(&shard->table, DEFAULT_JOB))
         return shard;
     shard_destroy(shard);

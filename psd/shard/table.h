@@ -36,8 +36,8 @@ struct table {
 };
 
 #define EACH_ENTRY(entry, table)                                                                   \
-    for (struct entry * (entry) = (table)->jobs; (entry) < (table)->jobs + (table)->count;         \
-         (entry)++)
+    for (struct entry * (entry) = (table)->jobs;                                                   \
+         (entry) && (entry) < (table)->jobs + (table)->count; (entry)++)
 
 static inline const struct job_parts *entry_parts(const struct entry *entry)
 {

@@ -245,3 +245,12 @@ def test_rows_on_disk_are_taken_over_and_copied_again(processes):
         in_threads(train, lose_two)
         worker.next_step()
         np.testing.assert_array_equal(worker.peek_rows(0, keys)[:, 7], expected)
+
+
+def test_a_shard_exits_cleanly_while_it_passes_its_files_on(processes):
+    shards = processes.shards(3, *HASTY, "--checkpoint-dir", "c{shard}", "--checkpoint-steps", 1)
+    tallying.tally_to(shards.servers, 4)
+    for shard in shards:
+        shard.send(signal.SIGTERM)
+    assert not any("warning" in shard.wait().stderr for shard in shards)
+    assert tallying.step_of(tallying.export(processes, "--from", "c0", "c1", "c2")) == 4

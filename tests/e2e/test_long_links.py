@@ -7,6 +7,7 @@ import pytest
 from harness import counting, wait_until
 
 SHAPES = [(250_000,)]
+INITIAL_WINDOW = 10
 
 
 def data_connection(host):
@@ -33,11 +34,12 @@ def test_a_pause_keeps_the_congestion_window(processes, network, secret):
     windows = []
 
     def pause_is_over():
-        windows.extend(data_connection(host)["cwnd"] for host in hosts)
+        windows.append([data_connection(host)["cwnd"] for host in hosts])
         return "step 2 " in worker.stdout
 
     wait_until(pause_is_over, "the next step", pause_s=0.2)
-    assert min(windows) > 100
+    for each in zip(*windows, strict=True):
+        assert min(each) > max(each[0] / 2, INITIAL_WINDOW)
     assert worker.wait().stdout.endswith("done [-3.0]\n")
 
 

@@ -151,6 +151,7 @@ def test_srun_runs_two_jobs_on_the_same_nodes(srun):
     for run, tasks in zip(runs, (3, 4), strict=True):
         assert run.wait().stdout.count("done [-10.0]") == tasks
         assert places(run)[-1] == ("node10", "node08,10.77.0.2,10.77.0.3")
+        assert "warning" not in run.stderr
 
 
 def srun_after(processes, slurm, flags, before, *words):

@@ -102,6 +102,7 @@ def test_missing_libraries_are_named_with_the_next_step(processes, tmp_path):
         "jemalloc",
         "libevent_core",
         "libevent_extra",
+        "libibverbs",
         "libprotobuf-c",
         "libxxhash",
         "lmdb",

@@ -61,8 +61,10 @@ static bool are_alike(const struct sheet *one, const struct sheet *other, struct
     bool same = one->updates[section.table] == other->updates[section.table];
     for (uint32_t key = 0; same && key < SIM_KEYS; key++) {
         const struct row *a = one->rows[section.table][key], *b = other->rows[section.table][key];
-        same = a == b || (a && b && a->candidate == b->candidate && a->step == b->step &&
-                          a->uses == b->uses && !memcmp(a->floats, b->floats, sizeof a->floats));
+        same =
+            a == b ||
+            (a && b && a->candidate == b->candidate && a->step == b->step && a->uses == b->uses &&
+             !memcmp((const void *)a->floats, (const void *)b->floats, sizeof a->floats));
     }
     return same;
 }
