@@ -27,7 +27,7 @@ meson test -C "$build" --print-errorlogs || status=1
 wait $!
 
 stage "The core suite under AddressSanitizer and UndefinedBehaviorSanitizer"
-UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
+SHELF_SEEDS=1 UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1 \
     meson test -C "$sanitized" --suite core --print-errorlogs --timeout-multiplier 3 || status=1
 
 stage "End-to-end and parity tests"

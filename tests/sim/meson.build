@@ -15,7 +15,13 @@ sim_dep = declare_dependency(
   dependencies: [core_dep, client_dep, math_dep],
 )
 sim = executable('sim', 'main.c', dependencies: sim_dep)
-test('sim', sim, args: ['1', '1500'], suite: 'core', timeout: 300)
-test('sim_calls', sim, args: ['1000001', '1000'], suite: 'core', timeout: 300)
-test('sim_tables', sim, args: ['2000001', '500'], suite: 'core', timeout: 300)
-test('sim_sets', sim, args: ['3000001', '1000'], suite: 'core', timeout: 300)
+families = {
+  'sim': [1, 1500],
+  'sim_calls': [1000001, 1000],
+  'sim_tables': [2000001, 500],
+  'sim_sets': [3000001, 1000],
+}
+share = get_option('b_sanitize') == 'none' ? 1 : 4 # a seed takes four times as long
+foreach name, seeds : families
+  test(name, sim, args: [seeds[0].to_string(), (seeds[1] / share).to_string()], suite: 'core', timeout: 300)
+endforeach
