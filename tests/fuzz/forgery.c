@@ -5,6 +5,8 @@
 #include "libworker/core/client_state.h"
 #include "psd/job/parts.h"
 #include "tests/fuzz/row_forgery.h"
+#include "tests/fuzz/set_forgery.h"
+#include "tests/sim/sets/sets.h"
 
 #define MAX_EVENTS 500 /* of the moves, each of which counts as a few */
 #define LAST_EVENTS 100
@@ -51,8 +53,12 @@ static void run_to_relay(void)
 void forgery_begin(struct input *input)
 {
     uint8_t seed = input_take(input);
-    scenario_begin(seed + (seed >= 160 ? SIM_TABLES_SEED : seed >= 80 ? SIM_CALLS_SEED : 0), true);
-    if (seed >= 232) {
+    static const uint64_t families[] = {0, SIM_CALLS_SEED, SIM_SETS_SEED, SIM_TABLES_SEED};
+    scenario_begin(seed + families[seed / 64], true);
+    if (world.sets) {
+        world.unchecked = true; /* the secret alone makes a member */
+        run_events(input_take(input) * 8U);
+    } else if (seed >= 232) {
         run_to_relay();
         run_events(input_take(input) % 32);
     } else {
@@ -66,6 +72,14 @@ bool forgery_wait(struct input *input)
     unsigned events = byte < 192 ? byte % 8 : 2 * (byte - 192);
     input->events += events + 8;
     return input->size > 0 && input->events < MAX_EVENTS && run_events(events);
+}
+
+void forgery_fault(uint8_t kind)
+{
+    if (world.sets)
+        mishaps_strike(kind);
+    else
+        faults_strike(kind);
 }
 
 void forgery_end(void)
@@ -147,6 +161,9 @@ static void make_value(struct input *input, const ProtobufCFieldDescriptor *fiel
     case PROTOBUF_C_TYPE_DOUBLE:
         *(double *)to = reals[input_take(input) % COUNT_OF(reals)];
         break;
+    case PROTOBUF_C_TYPE_FLOAT:
+        *(float *)to = (float)reals[input_take(input) % COUNT_OF(reals)];
+        break;
     case PROTOBUF_C_TYPE_STRING:
         *(const char **)to = texts[input_take(input) % COUNT_OF(texts)];
         break;
@@ -161,6 +178,11 @@ static void make_value(struct input *input, const ProtobufCFieldDescriptor *fiel
     }
 }
 
+static size_t item_bytes(const ProtobufCFieldDescriptor *field)
+{
+    return field->type == PROTOBUF_C_TYPE_UINT32 || field->type == PROTOBUF_C_TYPE_FLOAT ? 4 : 8;
+}
+
 // NOLINTNEXTLINE(misc-no-recursion)
 static ProtobufCMessage *make_message(struct input *input, const ProtobufCMessageDescriptor *type,
                                       bool insider)
@@ -173,7 +195,7 @@ static ProtobufCMessage *make_message(struct input *input, const ProtobufCMessag
             make_value(input, field, message + field->offset, insider);
             continue;
         }
-        size_t count = input_take(input) % 4, size = field->type == PROTOBUF_C_TYPE_UINT32 ? 4 : 8;
+        size_t count = input_take(input) % 4, size = item_bytes(field);
         count *= strncmp(field->name, "tuning", 6) == 0 ? TUNING_NUMBERS : 1;
         char *items = sim_alloc(count * size);
         for (size_t k = 0; k < count; k++)
@@ -182,6 +204,32 @@ static ProtobufCMessage *make_message(struct input *input, const ProtobufCMessag
         memcpy(message + field->offset, &items, sizeof items);
     }
     return (ProtobufCMessage *)message;
+}
+
+ProtobufCMessage *forgery_make(struct input *input, const ProtobufCMessageDescriptor *type)
+{
+    return make_message(input, type, true);
+}
+
+void forgery_change(struct input *input, ProtobufCMessage *message)
+{
+    while (message) {
+        const ProtobufCMessageDescriptor *type = message->descriptor;
+        const ProtobufCFieldDescriptor *field = &type->fields[input_take(input) % type->n_fields];
+        char *at = (char *)message + field->offset;
+        if (field->label == PROTOBUF_C_LABEL_REPEATED) {
+            size_t *count = (size_t *)((char *)message + field->quantifier_offset);
+            size_t item = input_take(input) % (*count + 1);
+            if (item == *count) {
+                *count -= *count > 0;
+                return;
+            }
+            at = *(char **)at + item * item_bytes(field);
+        }
+        message = field->type == PROTOBUF_C_TYPE_MESSAGE ? *(ProtobufCMessage **)at : NULL;
+        if (!message)
+            make_value(input, field, at, true);
+    }
 }
 
 /* ---- Payloads */
@@ -198,8 +246,7 @@ static void change_table(struct input *input, Pb__Table *table)
     table->max_rows = field == 4 ? number : table->max_rows;
 }
 
-/* The job that runs or an upload of it, or a relative of that. */
-static size_t pack_job(struct input *input, uint8_t *to, bool upload)
+size_t forgery_pack_job(struct input *input, uint8_t *to, bool upload)
 {
     uint8_t changes = input_take(input);
     Pb__Job job = focus->spec;
@@ -238,7 +285,7 @@ static size_t make_payload(struct input *input, enum message_type type, uint8_t 
     if (kind % 4 == 0 || (message_kind_of_type(type)->max_payload_bytes == 0 && kind != 255))
         return 0;
     if ((type == MESSAGE_RESET || type == MESSAGE_STATE || type == MESSAGE_CONTENTS) && insider)
-        return pack_job(input, to, type == MESSAGE_CONTENTS);
+        return forgery_pack_job(input, to, type == MESSAGE_CONTENTS);
     if (focus->layout->chunk_count == 0) {
         size_t size = kind % 4 == 3   ? input_take(input)
                       : kind % 4 == 2 ? SIM_CHUNK_ELEMENTS * sizeof(float)
@@ -270,15 +317,21 @@ static void forge(struct input *input, unsigned type, struct channel *channel, b
     focus->asked_early |= kind->type == MESSAGE_WANT;
     uint8_t payload[MAX_PAYLOAD_BYTES];
     ProtobufCMessage *header = make_message(input, kind->descriptor, insider);
-    bool fits = focus->tables && row_forgery_knows(kind->type) && input_take(input) % 8 != 7;
-    channel_send_copy(channel, header, payload,
-                      fits ? row_forgery_fit(input, kind->type, header, payload)
-                           : make_payload(input, kind->type, payload, insider));
+    size_t size = 0;
+    if (focus->tables && row_forgery_knows(kind->type) && input_take(input) % 8 != 7)
+        size = row_forgery_fit(input, kind->type, header, payload);
+    else if (world.sets && set_forgery_knows(kind->type) && input_take(input) % 8 != 7)
+        size = set_forgery_fit(input, kind->type, header, payload);
+    else
+        size = make_payload(input, kind->type, payload, insider);
+    channel_send_copy(channel, header, payload, size);
 }
 
 void forgery_send(struct input *input, struct channel *channel, bool insider)
 {
-    forge(input, input_take(input) % MESSAGE_NUMBERS, channel, insider);
+    uint8_t byte = input_take(input);
+    forge(input, world.sets && byte >= 64 ? set_forgery_choose(byte) : byte % MESSAGE_NUMBERS,
+          channel, insider);
 }
 
 /* A data connection closes on any other kind, so it mostly gets its own. */
@@ -291,6 +344,8 @@ static unsigned choose_type(struct input *input, const struct channel *target)
     static const unsigned of_rows[] = {MESSAGE_LOOKUP, MESSAGE_ROWS, MESSAGE_ROW_PUSH};
     uint8_t byte = input_take(input);
     bool data = target->handler && target->handler->route;
+    if (world.sets && byte % 4 > 0)
+        return set_forgery_choose(byte / 4);
     if (world.tables && byte >= 128)
         return data ? of_rows[byte % COUNT_OF(of_rows)] : byte % 4 ? MESSAGE_RECORDS : MESSAGE_MORE;
     if (!data || byte < MESSAGE_NUMBERS)

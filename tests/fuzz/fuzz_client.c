@@ -10,7 +10,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
     while (forgery_wait(&input)) {
         uint8_t move = input_take(&input);
         if (move >= 208)
-            faults_strike(move - 208);
+            forgery_fault(move - 208);
         else if (focus->trainer_count > 0)
             forgery_strike(&input, trainer_process(focus->trainers[move % focus->trainer_count]));
     }

@@ -26,7 +26,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size)
         if (move < 144)
             speak(stranger, &input, move);
         else if (move >= 232)
-            faults_strike(move - 232);
+            forgery_fault(move - 232);
         else if (server)
             forgery_strike(&input, &server->process);
     }

@@ -1,5 +1,8 @@
 # run.sh links these with libFuzzer. Other builds only compile them, so that they cannot rot.
-forgery_dep = declare_dependency(sources: files('forgery.c', 'row_forgery.c'), dependencies: sim_dep)
+forgery_dep = declare_dependency(
+  sources: files('forgery.c', 'row_forgery.c', 'set_forgery.c'),
+  dependencies: sim_dep,
+)
 fuzz_targets = {
   'client': [forgery_dep],
   'frames': [proto_dep],

@@ -216,7 +216,7 @@ void scenario_begin(uint64_t seed, bool small)
     updates_start();
     choose_jobs(small);
     choose_cluster(small);
-    scenario_set_shards(small                                 ? one_of(1, 2)
+    scenario_set_shards(small                                 ? one_of(1, 2) + world.sets
                         : world.sets                          ? one_of(1, 2, 2, 3, 3, 3, 3, 4, 4, 5)
                         : one_in(world.workers > 32 ? 2 : 30) ? (uint32_t)between(4, SIM_SHARDS)
                                                               : one_of(1, 2, 2, 2, 3));

@@ -264,7 +264,7 @@ void guesses_check(const struct lookup *lookup, uint32_t key, const float *row)
     if (!lookup->epoch->lineage || cluster.went_back ||
         (!focus->spec.async && (lookup->when != AT_STEP || lookup->step == 0)))
         return;
-    if (!(focus->spec.async ? check_sum : check_step)(lookup, key, row))
+    if (!world.unchecked && !(focus->spec.async ? check_sum : check_step)(lookup, key, row))
         sim_fail("%s sees a wrong, old or torn row for key %u of table %u in step %" PRIu64,
                  lookup->reader, key, lookup->table, lookup->step);
 }

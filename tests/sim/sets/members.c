@@ -25,8 +25,9 @@ struct channel *members_dial(struct process *from, const struct address *address
                              struct mapping *mapping)
 {
     uint32_t index = site_of(address->host);
+    require(index < SIM_SHARDS, "%s dials '%s', which nobody has named", from->name, address->text);
     if (index == SIM_SHARDS)
-        sim_fail("%s dials '%s', which nobody has named", from->name, address->text);
+        return wire_dial(from, NULL, NULL, NULL);
     const struct berth *site = &cluster.sites[index];
     if (address->local && site->host != from->host)
         return wire_dial(from, NULL, NULL, NULL);

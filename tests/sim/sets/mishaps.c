@@ -321,6 +321,12 @@ static bool is_running(void)
     return running;
 }
 
+void mishaps_strike(uint32_t kind)
+{
+    world.fault_kinds = 1U << kind % COUNT_OF(mishaps);
+    strike();
+}
+
 void mishaps_consider(void)
 {
     if (world.faults_left == 0)

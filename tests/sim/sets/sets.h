@@ -180,6 +180,9 @@ enum sim_case charters_moment(void);
 void mishaps_choose(void);
 void mishaps_consider(void);
 
+/* For a fuzzer. Any number is some kind. */
+void mishaps_strike(uint32_t kind);
+
 /* Kills all on those hosts for good. */
 void mishaps_switch_off(uint32_t hosts);
 

@@ -337,7 +337,7 @@ static void add_child(const struct node *child, uint32_t chunk)
 /* Two branches may have come to the same bits, so each that has them grows. */
 bool tree_apply(const struct kernels *real, const struct update *update)
 {
-    if (update->count == 1) /* an anchor */
+    if (update->count == 1 /* an anchor */ || world.unchecked)
         return real->apply(update);
     struct sum sum = {0};
     read_sum(&sum, update);
@@ -437,7 +437,7 @@ const struct version *tree_read(const struct turn *turn, uint32_t chunk, const f
                                 uint64_t version, bool final)
 {
     struct lineage *lineage = turn->epoch->lineage;
-    if (chunk_is_anchor(chunk) || !lineage)
+    if (chunk_is_anchor(chunk) || !lineage || world.unchecked)
         return NULL;
     const struct node *found = NULL;
     bool known = false, unique = true;
@@ -473,7 +473,7 @@ const struct version *tree_read(const struct turn *turn, uint32_t chunk, const f
 void tree_check_counted(const struct gradient *gradient, const struct version *seen)
 {
     struct turn *turn = gradient->turn;
-    if (!gradient->finite || may_drop_gradients())
+    if (!gradient->finite || may_drop_gradients() || world.unchecked)
         return;
     if (chunk_is_anchor(gradient->chunk)) {
         turn->sure_serial = ++sheet_serial;
