@@ -176,8 +176,7 @@ static void on_deposited(void *context, const char *failure)
     bool named = !job_name_is_default(task->queue->name);
     if (failure && task->kind == TASK_SAVE)
         log_warning(task->queue->disk->place.log,
-                    "%s%s%sthe checkpoint of step %" PRIu64
-                    " is only on this shard's disk, since %s has no copy: %s",
+                    "%s%s%scannot send a copy of the checkpoint of step %" PRIu64 " to %s: %s",
                     named ? "[" : "", named ? task->queue->name : "", named ? "] " : "",
                     task->part.point.step, task->copy_to, failure);
     if (failure && task->kind == TASK_PASS_ON) {

@@ -289,8 +289,11 @@ static void check_regrouping(struct chief *chief)
         else if (is_time_to_remind(chief, REMINDER_MS))
             log_info(&chief->settings->log, "waiting for task %d", task);
     }
-    if (all)
-        chief->succeeded_ms = 0;
+    if (!all)
+        return;
+    chief->succeeded_ms = 0;
+    log_info(&chief->settings->log, "all remaining tasks have turned to task %d",
+             chief->deal.chief);
 }
 
 static void dismiss_workers(struct chief *chief)

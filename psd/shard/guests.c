@@ -42,7 +42,8 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
 {
     struct guest *guest = owner;
     struct guests *guests = guest->guests;
-    if (frame->type == MESSAGE_HEARTBEAT && guest->answered) {
+    /* A Status may have gone right behind an Open that was sent elsewhere. */
+    if (guest->answered && (frame->type == MESSAGE_HEARTBEAT || frame->type == MESSAGE_STATUS)) {
         guest->age_ms = 0;
         return 0;
     }

@@ -84,6 +84,7 @@ def test_the_lead_passes_twice_and_the_first_failure_with_it(processes, network)
     for victim in (0, 1):
         step.wait_for_copies(3 - victim)
         step.lose(victim, "killed")
+        step.tasks[victim + 1].wait_for("all remaining tasks have turned")
     step.wait_for_copies(1)
     assert "2 of 3 workers failed. The exit status is 5 because rank 0" in step.finish(5)
 
@@ -161,3 +162,12 @@ def test_without_copies_the_job_outlives_a_first_host_that_has_no_shard(processe
     step.tasks[1].wait_for("under way")
     step.lose(0, "killed")
     assert "because rank 0 on node0 is gone" in step.finish(1)
+
+
+def test_psrun_follows_a_move_and_ends_its_set_without_a_warning(processes, network):
+    step = Step(processes, network, 3, *FOREVER)
+    step.wait_for_copies(3)
+    host, servers = step.advice()
+    processes.run("psctl", "drain", servers.split(",")[0], host=host)
+    step.wait_for_copies(2)
+    assert "warning" not in step.finish(0)

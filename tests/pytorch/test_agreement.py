@@ -24,6 +24,7 @@ def wrap(servers, kind=torch.optim.SGD, arguments=(), prepare=None, **options):
         ({}, {"arguments": {"momentum": 0.9}}, "the optimizer's momentum is '0.9' here"),
         ({"update": "shards"}, {"arguments": {"lr": 0.25}}, "lr is '0.25' here and '0.5' there"),
         ({"every": 2}, {"every": 3}, "every is '3' here and '2' there"),
+        ({"every": 2, "fragments": 2}, {"every": 4, "fragments": 2}, "'4' here and '2' there"),
         ({"every": 2}, {"outer": libworker.SGD(lr=0.7)}, "outer's lr is '0.7' here"),
         ({"every": 2}, {"kind": torch.optim.Adagrad}, "the optimizer is 'Adagrad' here"),
         ({"every": 2}, {"arguments": {"momentum": 0.9}}, "the optimizer's momentum is '0.9' here"),

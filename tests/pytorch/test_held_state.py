@@ -365,7 +365,9 @@ def test_a_void_step_passes_through_a_scaler_and_a_second_optimizer(processes, o
                 scaler.update()
         return model
 
-    for model in in_threads(*[lambda: work({3: both.wait}, servers=shards.servers, workers=2)] * 2):
+    # Deterministic, or the first to be back could end the job alone.
+    job = {"servers": shards.servers, "workers": 2, "deterministic": True}
+    for model in in_threads(*[lambda: work({3: both.wait}, **job)] * 2):
         assert_same(model, work({}), 0)
 
 

@@ -212,7 +212,7 @@ def test_a_change_that_is_not_finite_is_dropped(caplog):
 
 
 @pytest.mark.parametrize(
-    ("fragments", "reason"), [(0, "must divide"), (5, "must divide"), (4, "than the 3 parameters")]
+    ("fragments", "reason"), [(0, "1 or more"), (5, "must divide"), (4, "than the 3 parameters")]
 )
 def test_a_wrong_number_of_fragments(fragments, reason):
     with pytest.raises(libworker.ArgumentError, match=reason):

@@ -2,6 +2,7 @@
 
 #include "proto/base/text.h"
 #include "proto/base/util.h"
+#include "proto/bounds.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -171,6 +172,7 @@ static void blame_io_threads(struct finding *finding, double seconds)
     const struct time_spent *spent = finding->spent;
     const struct setting *setting = finding->setting;
     int usable = spent->connections < setting->cores ? spent->connections : setting->cores;
+    usable = usable < MAX_IO_THREADS ? usable : MAX_IO_THREADS;
     conclude_link(finding, "cpu", "CPU", seconds);
     say(finding, "and its busiest I/O thread ran for %.0f%%",
         percent(finding, spent->io_cpu_seconds));

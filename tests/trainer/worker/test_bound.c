@@ -60,6 +60,9 @@ static void a_link_has_one_limit_and_one_remedy(UNUSED void **state)
     spent.io_cpu_seconds = 6;
     spent.connections = 16;
     assert_limit(&spent, &setting, "cpu", "thread ran for 60%; set PSD_IO_THREADS=8.");
+    spent.connections = setting.cores = 96;
+    assert_limit(&spent, &setting, "cpu", "set PSD_IO_THREADS=64.");
+    setting.cores = 8;
     spent.connections = 2;
     assert_limit(&spent, &setting, "cpu", "; give psd more --threads");
     setting.cores = 2;

@@ -38,9 +38,12 @@ class Local(Sharing):
             wrapper, model, optimizer, samples, every, {**options, "optimizer": self._outer}
         )
 
+    def _steps_per_round(self) -> int:
+        return self._steps_per_token
+
     def _declare_method(self) -> None:
         settings = {
-            "every": self._steps_per_token,
+            "every": self._steps_per_round(),
             "outer's lr": float(self._outer.lr),
             "the optimizer": type(self.optimizer).__name__,
         }

@@ -65,6 +65,9 @@ class Streaming(Local):
         self._bases = {each: each.value.clone() for each in self._trained}
         self._sound = {each: each.value.clone() for each in self._buffers}  # as last sent
 
+    def _steps_per_round(self) -> int:
+        return self._steps_per_token * len(self._untold)
+
     def _declare_method(self) -> None:
         self._worker.declare_setting("fragments", len(self._fragments))
         super()._declare_method()

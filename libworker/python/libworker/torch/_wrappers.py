@@ -263,7 +263,9 @@ class LocalOptimizer(Wrapper):
         common = (self, model, optimizer, samples, {**options, "servers": servers})
         if fragments is None:
             self._member = Local(*common, every=every, outer=outer)
-        elif operator.index(fragments) < 1 or every % fragments:
+        elif operator.index(fragments) < 1:
+            raise ArgumentError(f"fragments must be 1 or more, not {fragments}")
+        elif every % fragments:
             raise ArgumentError(f"fragments must divide every={every}, and {fragments} does not")
         else:
             self._member = Streaming(*common, every=every, fragments=fragments, outer=outer)
