@@ -1,6 +1,7 @@
 """The fixtures of every pytest test. A test that fails shows the end of each process's output."""
 
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -30,6 +31,14 @@ def pytest_configure(config: pytest.Config) -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
+def pytest_collection_finish() -> None:
+    gc.freeze()  # or each collection of garbage would look through all of PyTorch
+
+
+def pytest_sessionfinish() -> None:
+    gc.unfreeze()
+
+
 @pytest.fixture
 def processes(request: pytest.FixtureRequest, tmp_path: Path) -> Iterator[Processes]:
     """Starts processes in tmp_path, and kills what is left of them after the test."""
@@ -44,6 +53,17 @@ def state_folder(monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="psd-state-", ignore_cleanup_errors=True) as folder:
         monkeypatch.setenv("XDG_STATE_HOME", folder)
         yield Path(folder, "psd")
+
+
+@pytest.fixture
+def one_thread() -> Iterator[None]:
+    """For PyTorch. A second one would mostly spin, on a core that other tests need."""
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture

@@ -35,7 +35,8 @@ TOOLS = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     with Processes(folder) as processes:
-        processes.run(*BUILD_WHEEL, env=TOOLS, timeout_s=280)
+        # Optimizing would take most of the time, and changes nothing that is tested here.
+        processes.run(*BUILD_WHEEL, env={**TOOLS, "CFLAGS": "-O0"}, timeout_s=280)
     (built,) = folder.glob("*.whl")
     return built
 
@@ -102,7 +103,6 @@ def test_missing_libraries_are_named_with_the_next_step(processes, tmp_path):
         "jemalloc",
         "libevent_core",
         "libevent_extra",
-        "libibverbs",
         "libprotobuf-c",
         "libxxhash",
         "lmdb",
@@ -113,7 +113,10 @@ def test_missing_libraries_are_named_with_the_next_step(processes, tmp_path):
         )
     environment = {**TOOLS, "PKG_CONFIG_LIBDIR": str(tmp_path / "pkgconfig")}
     failed = processes.run(*BUILD_WHEEL, env=environment, expect=1)
-    assert "sudo apt-get install libssl-dev libuv1-dev\n" in failed.stdout + failed.stderr
+    assert (
+        "sudo apt-get install libssl-dev libibverbs-dev libuv1-dev\n"
+        in failed.stdout + failed.stderr
+    )
 
 
 def test_an_editable_install_is_refused_with_the_next_step(processes):

@@ -3,6 +3,7 @@
 The ranks are forks of one process, so PyTorch is imported once. Each prints its failure, if any.
 """
 
+import gc
 import importlib
 import json
 import multiprocessing
@@ -13,6 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from harness import Host, Process, Processes, free_port
+
+TRAINING = ("torch._dynamo",)  # what the first optimizer imports
 
 
 def start(
@@ -51,9 +54,12 @@ def _be_rank(function: Callable[..., None], rank: int, arguments: list[Any]) -> 
 
 def main() -> int:
     path, name, numbers, arguments, imports = json.loads(sys.argv[1])
+    gc.disable()  # looking through what the imports make would take a third of their time
     for module in imports:
         importlib.import_module(module)
     function = runpy.run_path(path)[name]
+    gc.freeze()
+    gc.enable()
     forks = multiprocessing.get_context("fork")
     ranks = {
         rank: forks.Process(target=_be_rank, args=(function, rank, arguments)) for rank in numbers
@@ -66,4 +72,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    os._exit(main())  # it has written nothing, and unloading PyTorch takes long

@@ -42,10 +42,10 @@ MODELS = {
     "mobilenet-v2": (4, 3, 72, 2e-3),
     "googlenet": (3, 3, 72, 2e-2),
     "inception3": (3, 3, 139, 2e-2),
-    "inception4": (3, 3, 139, 2e-2),
 }
 if os.environ.get("PSD_ALL_MODELS"):
     MODELS |= {
+        "inception4": (3, 3, 139, 2e-2),
         "resnet32": (4, 3, 32, 2e-4),
         "resnet44": (4, 3, 32, 2e-4),
         "resnet56": (4, 3, 32, 2e-4),
@@ -192,6 +192,7 @@ def check_start(ours, theirs, name):
         assert (ours.max() > 2 * ours.std()) == (theirs.max() > 2 * theirs.std()), name
 
 
+@pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_step_matches_pytorch(processes, tmp_path, name):
     samples, channels, size, tolerance = MODELS[name]

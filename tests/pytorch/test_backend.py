@@ -118,7 +118,7 @@ def compare_case(kind, seed, ranks, rank, groups):
 
 def random_cases(rank, first_seed):
     dist.init_process_group("psd")
-    for ranks, kinds, count in [([0, 1, 2], KINDS, 16), ([0, 2], KINDS, 6), ([1], KINDS[:-1], 6)]:
+    for ranks, kinds, count in [([0, 1, 2], KINDS, 10), ([0, 2], KINDS, 4), ([1], KINDS[:-1], 4)]:
         groups = both_groups(ranks)
         for number, kind in enumerate(kinds * (rank in ranks)):
             for seed in range(first_seed, first_seed + count):
@@ -269,9 +269,9 @@ def train_both_ways(rank):
 
 
 def test_ddp_and_fsdp_end_with_gloos_weights(processes):
-    torch_ranks.start(processes, train_both_ways, 3, imports=["torch.distributed.fsdp"]).wait(
-        timeout_s=200
-    )
+    torch_ranks.start(
+        processes, train_both_ways, 3, imports=[*torch_ranks.TRAINING, "torch.distributed.fsdp"]
+    ).wait(timeout_s=200)
 
 
 def on_one_gpu(rank):

@@ -114,7 +114,10 @@ def die_in_training(rank, victim, how):
 
 @pytest.mark.parametrize(("victim", "how"), [(2, "killed"), (0, "killed"), (0, "raises")])
 def test_a_rank_that_dies_fails_the_others_by_name(processes, victim, how):
-    told = failures(torch_ranks.start(processes, die_in_training, 3, victim, how).wait(7))
+    run = torch_ranks.start(
+        processes, die_in_training, 3, victim, how, imports=torch_ranks.TRAINING
+    )
+    told = failures(run.wait(7))
     for rank in {0, 1, 2} - {victim}:
         assert re.search(
             rf"rank {rank} cannot (finish all_reduce #\d+|make its next call).* rank {victim}\b",

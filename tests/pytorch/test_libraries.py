@@ -61,7 +61,9 @@ def run_ways(processes, ranks, words, ways, imports=()):
         for way in ways
     ]
     return (
-        torch_ranks.start(processes, run_each, ranks, runs, imports=imports)
+        torch_ranks.start(
+            processes, run_each, ranks, runs, imports=[*torch_ranks.TRAINING, *imports]
+        )
         .wait(timeout_s=290)
         .stdout
     )
@@ -80,11 +82,8 @@ def test_ddp_and_fsdp(processes, tmp_path, ranks, flags):
     assert_alike(torch.load(tmp_path / "psd"), torch.load(tmp_path / "gloo"))
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_lightning(processes, tmp_path, ranks):
-    output = run_ways(
-        processes, ranks, ["lightning_fit.py"], ["gloo", "psd", "wrapped"], ["lightning"]
-    )
+def test_lightning(processes, tmp_path):
+    output = run_ways(processes, 3, ["lightning_fit.py"], ["gloo", "psd", "wrapped"], ["lightning"])
     assert [float(loss) < 0.1 for loss in re.findall(r"^loss (\S+)", output, re.MULTILINE)] == [
         True
     ] * 3

@@ -1,6 +1,7 @@
 """The wrapper beside DistributedDataParallel on Gloo, on three ranks, also when one is killed."""
 
 import contextlib
+import functools
 import os
 import signal
 from pathlib import Path
@@ -85,6 +86,9 @@ class Loop:
         )
 
 
+start_ranks = functools.partial(torch_ranks.start, imports=torch_ranks.TRAINING)
+
+
 def under_ddp(rank, recipes, missed_step):
     dist.init_process_group("gloo")
     for recipe in recipes:
@@ -116,8 +120,8 @@ def assert_all_match(folder, recipe, ranks):
 
 def test_the_wrapper_matches_ddp(processes, tmp_path):
     runs = [
-        torch_ranks.start(processes, under_ddp, 3, list(OPTIMIZERS), -1),
-        torch_ranks.start(processes, wrapped, 3, list(OPTIMIZERS)),
+        start_ranks(processes, under_ddp, 3, list(OPTIMIZERS), -1),
+        start_ranks(processes, wrapped, 3, list(OPTIMIZERS)),
     ]
     for run in runs:
         assert "Warning" not in run.wait().stderr
@@ -144,8 +148,8 @@ def mortal(rank, recipe, servers):
 @pytest.mark.parametrize("recipe", ["muon", "sgd"])
 def test_it_still_does_after_one_is_killed_and_returns(processes, tmp_path, recipe):
     shards = processes.shards(2)
-    reference = torch_ranks.start(processes, under_ddp, 3, [recipe], DEATH)
-    run = torch_ranks.start(processes, mortal, 4, recipe, shards.servers)
+    reference = start_ranks(processes, under_ddp, 3, [recipe], DEATH)
+    run = start_ranks(processes, mortal, 4, recipe, shards.servers)
     shards[0].wait_for("is evicted")
     (tmp_path / "missed").touch()
     shards[0].wait_for("worker 4 .* joined")
@@ -177,7 +181,7 @@ def start_apart(rank):
 
 
 def test_under_torchrun_all_start_from_rank_0_or_all_are_refused(processes):
-    torch_ranks.start(processes, start_apart, 3).wait()
+    start_ranks(processes, start_apart, 3).wait()
 
 
 def start_in_reverse(rank, servers):
@@ -193,7 +197,7 @@ def start_in_reverse(rank, servers):
 
 def test_on_named_shards_rank_0_gives_the_weights_though_it_comes_last(processes, tmp_path):
     shards = processes.shards(1)
-    run = torch_ranks.start(processes, start_in_reverse, 3, shards.servers)
+    run = start_ranks(processes, start_in_reverse, 3, shards.servers)
     for rank in (1, 0):
         shards[0].wait_for(f"worker {2 - rank} .* joined")
         (tmp_path / f"{rank}-may-join").touch()

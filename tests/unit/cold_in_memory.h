@@ -84,6 +84,19 @@ static inline uint32_t memory_scan(struct cold_file *file, const struct cold_rec
     return given;
 }
 
+/* Shifts the records from `from` on. AddressSanitizer's memmove() goes byte by byte. */
+static inline void memory_shift(const struct cold_records *table, uint32_t to, uint32_t from)
+{
+    const size_t bytes = (size_t)(table->count - from) * table->record_bytes;
+    char piece[16 * KIB], *target = (char *)cold_record(table, to);
+    const char *source = (const char *)cold_record(table, from);
+    for (size_t done = 0; done < bytes; done += sizeof piece) {
+        const size_t size = min_u64(sizeof piece, bytes - done),
+                     at = to < from ? done : bytes - done - size;
+        memcpy(target + at, memcpy(piece, source + at, size), size);
+    }
+}
+
 static inline bool memory_put(struct cold_file *file, const struct cold_records *batch)
 {
     struct cold_in_memory *owner = ((struct memory_file *)file)->owner;
@@ -95,8 +108,7 @@ static inline bool memory_put(struct cold_file *file, const struct cold_records 
     for (uint32_t i = 0, at; i < batch->count; i++) {
         const bool has = memory_find(table, cold_key(cold_record(batch, i)), &at);
         if (!has && has_room) {
-            memmove(cold_record(table, at + 1), cold_record(table, at),
-                    (table->count - at) * bytes);
+            memory_shift(table, at + 1, at);
             table->count++;
             owner->held++;
         }
@@ -114,8 +126,8 @@ static inline void memory_remove(struct cold_file *file, const struct cold_recor
         batch->done[i] = true;
         if (!memory_find(table, cold_key(cold_record(batch, i)), &at))
             continue;
-        memmove(cold_record(table, at), cold_record(table, at + 1),
-                (size_t)(--table->count - at) * batch->record_bytes);
+        memory_shift(table, at, at + 1);
+        table->count--;
         ((struct memory_file *)file)->owner->held--;
     }
 }
