@@ -247,6 +247,15 @@ bool generation_run(struct generation *generation, const struct heritage *herita
     return true;
 }
 
+bool generation_is_blank(const struct generation *generation)
+{
+    const struct job_env *env = generation->env;
+    return generation->phase == PB__PHASE__EMPTY ||
+           (generation->phase == PB__PHASE__READY && generation->restored.job &&
+            !generation->used &&
+            env->clock->now_ms - generation->began_ms >= env->config->timeout_ms);
+}
+
 void generation_note_attach(struct generation *generation)
 {
     generation->used = true;

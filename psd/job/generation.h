@@ -69,6 +69,9 @@ void generation_go_on(struct generation *generation);
 
 void generation_note_attach(struct generation *generation);
 
+/* It has no values, or for a timeout only those of a checkpoint, which no worker has come for. */
+bool generation_is_blank(const struct generation *generation);
+
 /* Whether its values may make way for another job's. `attended`: some worker is connected. */
 bool generation_can_yield(const struct generation *generation, bool attended);
 

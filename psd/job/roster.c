@@ -153,7 +153,7 @@ uint32_t roster_choose_id(const struct roster *roster, uint32_t wish)
     bool granted = false;
     for (size_t i = 0; roster->returning && i < roster->env->route->jobs[0]->n_workers; i++)
         granted |= roster->env->route->jobs[0]->workers[i] == wish;
-    granted = granted && wish && roster->queue && has_no_step(roster) && !roster_find(roster, wish);
+    granted = granted && wish && roster->queue && has_no_step(roster);
     return granted ? wish : roster->last_id + 1;
 }
 

@@ -64,7 +64,8 @@ void roster_clear(struct roster *roster);
 void roster_expect(struct roster *roster, const Pb__Placement *placement);
 bool roster_awaits_return(const struct roster *roster);
 
-/* On shard 0, for a worker that asks for `wish`, or 0. */
+/* On shard 0, for a worker that asks for `wish`, or 0. Its last connection may still have that id.
+ */
 uint32_t roster_choose_id(const struct roster *roster, uint32_t wish);
 
 /* As the queue_ functions. `last_id` is the highest that any part has seen. */

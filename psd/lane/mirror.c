@@ -1,6 +1,7 @@
 #include "psd/lane/mirror.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "psd/lane/ledger.h"
 #include "psd/lane/mirror_rows.h"
@@ -18,7 +19,8 @@ struct inlet {
     struct row_source rows;
     uint32_t unanswered;
     bool told_level;
-    void *block; /* for a frame's sums */
+    void *block;     /* for a frame's sums */
+    uint8_t *staged; /* whole chunks, until all of them have come */
     struct gather gather;
 };
 
@@ -144,11 +146,23 @@ static void *route(void *owner, const struct frame *frame, struct error *error)
     const Pb__Copy *copy = frame->header;
     if (!copy->whole)
         return inlet->block;
+    /* A copy that could take over must not be left with half of a value that a worker has set. */
+    if (inlet->mirror->level && (inlet->staged = malloc(frame->payload_size)))
+        return inlet->staged;
     for (size_t i = 0; i < copy->work->n_pushes; i++) { /* until all of it has come */
         inlet->mirror->missing += inlet->mirror->has[copy->work->pushes[i]];
         inlet->mirror->has[copy->work->pushes[i]] = false;
     }
     return channel_scatter(inlet->channel, &inlet->gather);
+}
+
+static void unstage(struct inlet *inlet)
+{
+    const struct iovec *part = inlet->gather.parts;
+    for (size_t at = 0; at < inlet->gather.size; at += part++->iov_len)
+        memcpy(part->iov_base, inlet->staged + at, part->iov_len);
+    free(inlet->staged);
+    inlet->staged = NULL;
 }
 
 static int take(struct inlet *inlet, const struct frame *frame, struct error *error)
@@ -166,6 +180,8 @@ static int take(struct inlet *inlet, const struct frame *frame, struct error *er
     const Pb__Copy *copy = frame->header;
     if (frame->payload_size == 0 && check_copy(inlet, frame, error) < 0)
         return -1;
+    if (inlet->staged)
+        unstage(inlet);
     take_copy(inlet, copy);
     return copy->row_step ? mirror_rows_end_step(rows, &inlet->rows, copy->row_step - 1, error) : 0;
 }
@@ -255,6 +271,7 @@ bool mirror_close(struct mirror *mirror)
         if (inlet->channel)
             channel_close(inlet->channel);
         free(inlet->block);
+        free(inlet->staged);
         free(inlet);
     }
     LIST_INIT(&mirror->inlets);

@@ -211,6 +211,15 @@ static const struct informant *find_doubter(const struct roll *roll, uint64_t me
     return doubter;
 }
 
+/* A psd that has started there since, and is idle, shows that the old one is gone. */
+static bool is_successor(const struct informant *target)
+{
+    bool idle = target->list && !target->charter;
+    for (size_t i = 0; idle && i < target->list->n_jobs; i++)
+        idle = target->list->jobs[i]->phase == PB__PHASE__EMPTY;
+    return idle;
+}
+
 /* Nobody is told while anybody, this client included, may still hear from it. */
 static int await_silence(struct console *console, const struct informant *target,
                          struct error *error)
@@ -220,7 +229,7 @@ static int await_silence(struct console *console, const struct informant *target
     for (uint64_t began_ms = now_ms(console);;) {
         uint64_t member = roll->charter ? member_at(roll->charter, address) : 0, silent_ms = 0;
         const struct informant *doubter = find_doubter(roll, member, &silent_ms);
-        if (target->report || target->spoke)
+        if ((target->report || target->spoke) && !is_successor(target))
             return error_set(error,
                              "%s still answers, so it is not lost; to take it out of the set, run "
                              "'psctl drain %s'",
@@ -258,6 +267,7 @@ static int vouch(struct console *console, const char *address, struct error *err
             !informant->report || !informant_is_member(informant))
             continue;
         Pb__Survey survey = PB__SURVEY__INIT;
+        survey.with_jobs = console->roll.wants_lists;
         survey.lost = (char *)spell_for(informant, address);
         if (!ask(console, informant, &survey))
             continue;
@@ -273,6 +283,7 @@ static int vouch(struct console *console, const char *address, struct error *err
 int drain_lost(struct console *console, const char *address, struct error *error)
 {
     const struct roll *roll = &console->roll;
+    console->roll.wants_lists = true;
     const struct informant *target = roll_list(&console->roll, address);
     if (!target)
         return error_set(error, "out of memory");

@@ -140,7 +140,7 @@ static void review_job(struct posts *posts, struct entry *entry)
     if (!placement) {
         if (charter && !env->post.set && !TAILQ_EMPTY(&parts->sessions.open))
             entry->wanted_ms = env->clock->now_ms + 1;
-        else if (!charter || parts->generation.phase == PB__PHASE__EMPTY)
+        else if (!charter || generation_is_blank(&parts->generation))
             job_leave_post(entry->job, NULL, charter ? MOVED_REASON : EXIT_REASON);
         return;
     }

@@ -27,7 +27,7 @@ static void add_part(struct progress_room *room, const struct job_parts *parts, 
     bool agrees =
         first || (progress->stamp == parts->generation.stamp && progress->next_id == move->next_id);
     progress->stamp = runs && agrees ? parts->generation.stamp : 0;
-    progress->blank = (first || progress->blank) && parts->generation.phase == PB__PHASE__EMPTY;
+    progress->blank = (first || progress->blank) && generation_is_blank(&parts->generation);
     progress->next_id = move->next_id;
     progress->stage = first || move->stage < progress->stage ? move->stage : progress->stage;
     if (move->halting && move->halt.job) {

@@ -177,6 +177,17 @@ def test_without_a_majority_the_operator_has_the_last_word(processes):
     goes_on(worker)
 
 
+def test_a_new_psd_at_the_address_is_no_bar_to_that_word(processes):
+    shards, worker = running(processes, 2, *COPIES, "--timeout", 1)
+    first, second = shards.addresses
+    shards[0].freeze()
+    status_with(processes, second, lambda status: status["set"]["trouble"])
+    shards.restart(0)
+    processes.run("psctl", "drain", "--lost", first, "--ps", shards.servers)
+    goes_on(worker)
+    shards[0].wait_for("one of a set of 2")
+
+
 def test_a_vacant_part_is_shown_and_given_to_the_others(processes):
     shards, worker = running(processes, 3, "--threads", 1, "--checkpoint-dir", "c")
     processes.run("psctl", "drain", shards.addresses[2])
