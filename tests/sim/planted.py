@@ -16,7 +16,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 # The first, and how many.
 SEEDS = (("1", "1500"), ("1000001", "1000"), ("2000001", "500"))
-SET_SEEDS = (("3000001", "1000"),)
+SET_SEEDS = (("3000001", "1000"), ("3001001", "19000"))  # some bugs need rare seeds
 
 
 class Bug(NamedTuple):
@@ -255,10 +255,10 @@ SET_BUGS = (
         "",
     ),
     Bug(
-        "a push that is sent again counts again",
-        "psd/lane/work.c",
-        "work->again && has_arrived(stream, index, work->step)",
-        "work->again && slot_is_past(slots, index, work->step)",
+        "an async push that may have counted is sent again",
+        "libworker/core/chunks.c",
+        "counted ? CHUNK_PULLS : state->queue",
+        "counted && !i ? CHUNK_PULLS : state->queue",
     ),
     Bug(
         "a push that was lost with its owner is not sent again",

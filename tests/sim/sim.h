@@ -498,6 +498,7 @@ struct sim_job {
     bool steady;             /* its crew begins together, and stays as it is */
     uint32_t turns_to_copy;  /* after which a copy that was added in place has everything */
     bool counted, taken_over;
+    bool unhalted; /* a move was cancelled, for which some had rested and others not yet */
     struct stall {
         uint64_t since_us, limit_us;
         uint32_t turns; /* that have yet to come within that */

@@ -235,7 +235,7 @@ static void check_staleness(const struct trainer *trainer)
         require(!together || other->doing != PULLING || other->client->controls.rosters > 1 ||
                     other->client->member.stats.joins > 1 ||
                     other->turn->epoch != trainer->turn->epoch || focus->started > focus->crew ||
-                    trainer->steps < other->steps + focus->spec.max_staleness,
+                    trainer->steps < other->steps + focus->spec.max_staleness + focus->unhalted,
                 "%s is too far ahead of %s", trainer->process.name, other->process.name);
     }
 }

@@ -1,6 +1,7 @@
 /* The operator of a set, who does only what the messages ask, and only when the set cannot help
  * itself. */
 #include "libworker/core/client_state.h"
+#include "psd/job/parts.h"
 #include "psd/set/amend.h"
 #include "psd/set/set.h"
 #include "tests/sim/sets/sets.h"
@@ -40,6 +41,8 @@ static int on_report(void *owner, const struct frame *frame, struct error *error
         trace("psctl: shard%u refuses: %s", survey->index, report->refusal);
         cluster.sites[survey->index].leaving &=
             !survey->message.drain || cluster.sites[survey->index].signalled;
+    } else {
+        cluster.sites[survey->index].leaving |= survey->message.drain;
     }
     message_free(report);
     channel_close(survey->channel);
@@ -88,12 +91,29 @@ static void stop_one_side(void)
     cluster.cut_off = 0;
 }
 
+/* psctl takes nobody's word that a shard is lost while another psd at its address runs a job. */
+static bool has_busy_successor(uint32_t index, const Pb__Charter *charter)
+{
+    const struct server *server = world.servers[index];
+    bool runs = false;
+    if (!server || (server->council && charter_member(charter, server->council->self)))
+        return false;
+    EACH_JOB()
+        runs |= server_job(server)->generation.phase != PB__PHASE__EMPTY;
+    return runs;
+}
+
 static void replace_or_forsake(const char *address)
 {
     uint32_t index = site_of(address);
-    if (!world.servers[index] && one_in(2)) {
+    bool drained = cluster.sites[index].leaving && !cluster.sites[index].signalled;
+    if (!world.servers[index] && !drained && one_in(2)) {
         member_start(index);
         return;
+    }
+    if (has_busy_successor(index, cluster.charter)) {
+        trace("the operator stops %s", address);
+        mishaps_switch_off(1U << cluster.sites[index].host);
     }
     trace("the operator says that %s is lost", address);
     sim_cases[CASE_FORSAKEN]++;
@@ -112,6 +132,11 @@ static void forsake_lost_contacts(const struct server *server)
         if (contact->kind != CONTACT_MEMBER || !contact_is_lost(contact) || contact->proven ||
             charters_server(contact->id))
             continue;
+        if (has_busy_successor(site_of(contact->address.text), server->council->charter)) {
+            trace("the operator stops %s, which the job has left behind", server->process.name);
+            mishaps_switch_off(1U << server->process.host);
+            return;
+        }
         cluster.forsaken = true;
         admin_ask(server, false,
                   memcpy(sim_alloc(ADDRESS_BYTES), contact->address.text, ADDRESS_BYTES));
@@ -172,7 +197,7 @@ static void tend_set(void)
     bool lives = false, explained = false, vacant = false;
     for (size_t i = 0; charter && !charter->asleep && i < charter->n_members; i++) {
         const struct server *server = charters_server(charter->members[i]->id);
-        lives |= server && !(server->council->charter && server->council->charter->asleep);
+        lives |= server && server->council->charter && !server->council->charter->asleep;
         explained |= server && (member_has_trouble(server) || member_is_leaving(server));
     }
     cluster.tended_us = lives ? world.now_us : cluster.tended_us;
@@ -198,7 +223,7 @@ static void tend_set(void)
     EACH_SERVER(server)
     {
         if (lives && member_has_trouble(server) && charter_member(charter, server->council->self) &&
-            server->council->charter->epoch < charter->epoch)
+            server->council->charter && server->council->charter->epoch < charter->epoch)
             forsake_lost_contacts(server);
     }
     require(!lives || explained || vacant, "the set is stuck, and no member says why");

@@ -78,7 +78,9 @@ static void follow_job(const Pb__Charter *before, const Pb__Charter *after)
         focus->harmed |= spec_is_held(&focus->spec);
         focus->turns_to_copy = 0;
     }
-    sim_cases[CASE_MOVE_CANCELLED] += old->next_id && new->id == old->id && !new->next_id;
+    bool cancelled = old->next_id && new->id == old->id && !new->next_id;
+    sim_cases[CASE_MOVE_CANCELLED] += cancelled;
+    focus->unhalted |= cancelled;
     for (uint32_t i = 0; old->id == new->id &&i < old->n_parts; i++) {
         check_holders(old->parts[i], new->parts[i], i);
         if (!old->parts[i]->copy && new->parts[i]->copy) {

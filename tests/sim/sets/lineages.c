@@ -56,8 +56,8 @@ static struct lineage *find_lineage(const struct epoch *epoch)
     struct lineage *last = focus->lineage;
     bool late = last && epoch->born_us < last->born_us;
     /* A copy may get a generation's first values only as its first step closes. */
-    bool early = last && epoch->goes_back && epoch->start.step == last->start.step &&
-                 last->counted_steps <= last->start.step + 1 && focus->taken_over;
+    bool early = last && epoch->goes_back && last->counted_steps <= last->start.step + 1 &&
+                 focus->taken_over;
     bool whole = last && !late && !early && last->born_us > focus->lost_us;
     if (last && !late && last->start.job == epoch->start.job && (whole || !epoch->reset)) {
         bool resumes = (focus->ended || focus->left_early) && !epoch->seeded &&
@@ -65,6 +65,8 @@ static struct lineage *find_lineage(const struct epoch *epoch)
         require(!epoch->goes_back || resumes || spec_is_held(&focus->spec),
                 "the job goes back to step %" PRIu64 ", though no part has lost both copies",
                 epoch->start.step);
+        if (epoch->goes_back)
+            tree_note_resumption(last, epoch->start.step);
         return last;
     }
     require(!whole || focus->ended || focus->left_early || focus->restarted || !focus->counted,

@@ -100,6 +100,10 @@ struct gradient *tree_push(struct turn *turn, uint32_t chunk, const struct versi
 const struct version *tree_read(const struct turn *turn, uint32_t chunk, const float *values,
                                 uint64_t version, bool final);
 void tree_check_counted(const struct gradient *gradient, const struct version *seen);
+
+/* What has been seen as the job's final values is of that step only. */
+void tree_note_resumption(const struct lineage *lineage, uint64_t step);
+
 void tree_check_stored(const struct tensors *tensors);
 
 struct update;

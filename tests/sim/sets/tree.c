@@ -412,6 +412,15 @@ static void note_sighting(struct sighting sighting, struct lineage *lineage, uin
     *(trail->sightings = sim_alloc(sizeof sighting)) = sighting;
 }
 
+void tree_note_resumption(const struct lineage *lineage, uint64_t step)
+{
+    for (uint32_t chunk = 0; chunk < SIM_CHUNKS; chunk++) {
+        const struct trail *trail = lineage->trails[chunk];
+        for (struct sighting *each = trail ? trail->sightings : NULL; each; each = each->older)
+            each->version = min_u64(each->version, step);
+    }
+}
+
 /* An async push that was on its way to a lost owner may have counted, and so is not sent again.
  * And a lost owner may have evicted a worker, which never heard of that. */
 static bool may_drop_gradients(void)
