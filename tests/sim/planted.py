@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Plants bugs in a copy of the cores, one at a time, and fails unless CI's seeds catch each.
+"""Plants bugs in a copy of the cores, one at a time, and fails unless the first seeds catch each.
 
 With the argument `sets`, only those of sets and copies.
 """
@@ -16,7 +16,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 # The first, and how many.
 SEEDS = (("1", "1500"), ("1000001", "1000"), ("2000001", "500"))
-SET_SEEDS = (("3000001", "1000"), ("3001001", "19000"))  # some bugs need rare seeds
+SET_SEEDS = (("3000001", "3000"),)  # three times CI's, since one bug needs a rare seed
 
 
 class Bug(NamedTuple):
@@ -285,10 +285,10 @@ SET_BUGS = (
         "else if (!item)\n        shelf_set(",
     ),
     Bug(
-        "a job moves before the last step has arrived",
-        "psd/job/move.c",
-        "feeds_are_level(move->feeds, &move->halt.step)",
-        "true",
+        "a job moves before its new parts have everything",
+        "psd/job/feeds.c",
+        "return level && lanes_are_level(feeds->generation->lanes, step);",
+        "return level;",
     ),
 )
 

@@ -185,8 +185,11 @@ static void record(const struct council *council, const Pb__Charter *charter)
     struct charter_record *added = sim_alloc(sizeof *added);
     *added = (struct charter_record){cluster.charters, message_clone(&charter->base), bytes, size};
     cluster.charters = added;
-    if (newest && !is_beside_another(charter))
-        follow(added->charter);
+    if (!newest || is_beside_another(charter))
+        return;
+    follow(added->charter);
+    cluster.pioneer =
+        1 + CONTAINER_OF(council->mesh->env->config->host, struct server, host)->process.host;
 }
 
 void __wrap_council_begin_epoch(struct council *council, const Pb__Charter *charter, uint64_t self)

@@ -327,8 +327,28 @@ void mishaps_strike(uint32_t kind)
     strike();
 }
 
+/* Those who were cut off come back, and the only one who knows how a vote has ended is cut off. */
+static void shift_partition(uint32_t host)
+{
+    bool is_cut = false;
+    for (uint32_t i = 0; i < SIM_HOSTS; i++)
+        is_cut |= cluster.cuts_until_us[host][i] > world.now_us;
+    if (!is_cut || cluster.cut_off || one_in(2))
+        return;
+    uint64_t until_us = world.now_us + 3 * (uint64_t)world.timeout_ms * MS;
+    trace("FAULT: the partition shifts to host %u", host);
+    memset(cluster.cuts_until_us, 0, sizeof cluster.cuts_until_us);
+    for (uint32_t i = 0; i < SIM_HOSTS - 1; i++)
+        cluster.cuts_until_us[host][i] = cluster.cuts_until_us[i][host] = i == host ? 0 : until_us;
+    world.calm_us = max_u64(world.calm_us, until_us);
+    harm_all();
+}
+
 void mishaps_consider(void)
 {
+    if (cluster.pioneer)
+        shift_partition(cluster.pioneer - 1);
+    cluster.pioneer = 0;
     if (world.faults_left == 0)
         return;
     focus = &world.jobs[below(world.job_count)];

@@ -47,6 +47,7 @@ struct cluster {
 
     bool patient;         /* a fault waits for the repair of the last, unless it is a relapse */
     uint64_t troubled_us; /* since when it has been short of copies or of faults, or 0 */
+    uint32_t pioneer;     /* 1 + the host that alone has the newest charter, in this event */
     enum sim_case weak_moment; /* for a relapse */
     uint64_t changed_us, struck_us, tended_us, paused_us;
     uint32_t lost_disks;
