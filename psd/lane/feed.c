@@ -14,6 +14,9 @@
 #define SHARES_OF_THE_REST 6
 #define SHARES_OF_ALL 128
 
+/* On a busy link, a lane may well close no chunk for a tick. */
+#define IDLE_TICKS 3
+
 /* A chunk's last step. */
 struct kept_step {
     float *sum;
@@ -42,7 +45,7 @@ struct feed {
     struct byte_queue flights;       /* the chunks that the next acknowledgements are for */
     uint64_t all_bytes, later_bytes; /* of one array of those chunks, at first and now */
     double allowance_bytes;          /* of them, that may go now */
-    bool stepped;                    /* since the last tick */
+    uint32_t ticks;                  /* since a chunk last stepped */
     struct feed_rows rows;
     struct gather gather;
 };
@@ -343,7 +346,6 @@ static void start_feed(struct feed *feed, bool synced)
     }
     feed->later_bytes = feed->all_bytes;
     feed->allowance_bytes = FIRST_ALLOWANCE_BYTES;
-    feed->stepped = true;
     feed->guards_rows = feed->role == FEED_GUARD && feed->rows.some && !synced;
     if (feed->guards_rows)
         owe(feed, holdings->anchor);
@@ -409,7 +411,7 @@ static void pace(struct feed *feed)
     double step_bytes =
         (double)feed->later_bytes / SHARES_OF_THE_REST + (double)feed->all_bytes / SHARES_OF_ALL;
     double most_bytes = FIRST_ALLOWANCE_BYTES + step_bytes;
-    feed->stepped = true;
+    feed->ticks = 0;
     feed->allowance_bytes = feed->allowance_bytes < most_bytes ? feed->allowance_bytes : most_bytes;
     allow(feed, step_bytes / feed->feeder->stepping_count);
 }
@@ -417,9 +419,8 @@ static void pace(struct feed *feed)
 void feeder_tick(struct feeder *feeder, uint64_t awake_ms, uint64_t limit_ms)
 {
     EACH_FEED(feed, feeder) {
-        if (!feed->stepped) /* the link is idle */
+        if (++feed->ticks >= IDLE_TICKS)
             allow(feed, (double)feed->later_bytes);
-        feed->stepped = false;
         if (feed->channel && channel_count_silence(feed->channel, awake_ms, false) >= limit_ms)
             channel_lose(feed->channel, LOSS_BROKEN, "it does not answer");
         else if (feed->channel && channel_is_drained(feed->channel))

@@ -12,11 +12,12 @@ TIMEOUT_S = 3
 SLACK_S = 1
 FLAGS = ("--timeout", TIMEOUT_S, "--checkpoint-dir", "none")
 
-Event = Callable[[Processes, Shards, Sequence[Host]], None]
+# It calls the last where the set is at rest on other shards than at first.
+Event = Callable[[Processes, Shards, Sequence[Host], Callable[[], None]], None]
 
 
 def lose(index: int, number: int) -> Event:
-    def event(processes: Processes, shards: Shards, hosts: Sequence[Host]) -> None:
+    def event(processes: Processes, shards: Shards, hosts: Sequence[Host], _: object) -> None:
         shards[index].send(number)
         others = shards.addresses[:index] + shards.addresses[index + 1 :]
         await_repair(processes, others, hosts[-1])
@@ -24,32 +25,42 @@ def lose(index: int, number: int) -> Event:
     return event
 
 
-def grow_and_shrink(processes: Processes, shards: Shards, hosts: Sequence[Host]) -> None:
+def grow_and_shrink(
+    processes: Processes, shards: Shards, hosts: Sequence[Host], rest: Callable[[], None]
+) -> None:
     flags = ("--threads", 1, *FLAGS)
     added = [add_shard(processes, shards.addresses[0], *flags, host=host) for host in hosts[2:]]
     await_repair(processes, shards.addresses + [address for _, address in added], hosts[-1])
+    rest()
     for shard, _ in added:
         shard.send(signal.SIGTERM)
     await_repair(processes, shards.addresses, hosts[-1])
 
 
 def measure(processes: Processes, count: int, mbit: int, event: Event) -> tuple[float, ...]:
-    """The longest step before the event and from then on, and the time until all is copied."""
+    """The longest step at rest and from the event on, and the time until all is copied."""
     first = len(processes.started)
     with Network() as network:
         hosts = network.hosts(4, mbit) if mbit else 4 * network.hosts(1)
         shards = processes.shards(count, *COPIES, *FLAGS, hosts=hosts[:count])
         job = digesting.Job(processes, shards.servers, hosts, sizes=SIZES, steps=10**6)
+        usual_s: list[float] = []
+
+        def rest() -> None:
+            job.goes_on()
+            since = time.monotonic()
+            job.goes_on()
+            usual_s.append(job.longest_step_s(since))
+
+        rest()
         start = time.monotonic()
-        job.goes_on()
-        usual_s, start = job.longest_step_s(start), time.monotonic()
-        event(processes, shards, hosts)
+        event(processes, shards, hosts, rest)
         repair_s = time.monotonic() - start
         job.goes_on()
         longest_s = job.longest_step_s(start)
         for process in processes.started[first:]:
             process.close()
-    return usual_s, longest_s, repair_s
+    return max(usual_s), longest_s, repair_s
 
 
 def run(processes: Processes) -> None:
