@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "proto/base/cores.h"
+
 _Static_assert((int)LW_TRAINED == VARIABLE_TRAINED && (int)LW_AVERAGED == VARIABLE_AVERAGED &&
                    (int)LW_FROZEN == VARIABLE_FROZEN && (int)LW_HELD == VARIABLE_HELD,
                "the public numbers are those of the protocol");

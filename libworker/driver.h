@@ -7,6 +7,7 @@
 
 #include "libworker/arena.h"
 #include "libworker/core/client.h"
+#include "proto/base/cores.h"
 #include "proto/net/net.h"
 
 struct driver {

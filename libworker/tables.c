@@ -198,7 +198,7 @@ static int pull(struct row_call call, int table, float *out)
         result = await_errand(&call);
     if (result == ROWS_VOID && call.bags.bag_count > 0)
         memset(out, 0, (size_t)call.bags.bag_count * width_of(&call) * sizeof *out);
-    if (result == LW_OK || result == LW_EFULL) {
+    if (call.errand && (result == LW_OK || result == LW_EFULL)) {
         step_out(&call);
         remember_set(&call);
         row_set_spread(call.errand->set, &call.bags, call.errand->rows, out);

@@ -11,7 +11,6 @@
 #define MAX_MEMBERS 128 /* of a set whose shards know each other */
 #define MAX_JOBS 4096   /* that one shard knows by name */
 #define MAX_LANES 64
-#define MAX_IO_THREADS 64 /* of a worker */
 #define MAX_WORKERS 4096
 #define MAX_VARIABLES 1000000
 #define MAX_GROUPS 65536

@@ -1,8 +1,8 @@
 #include "trainer/report/bound.h"
 
+#include "proto/base/cores.h"
 #include "proto/base/text.h"
 #include "proto/base/util.h"
-#include "proto/bounds.h"
 
 #include <inttypes.h>
 #include <math.h>
