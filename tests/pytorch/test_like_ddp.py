@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from harness import psctl, torch_ranks, wait_until
 from libworker import RefusedError
-from libworker.torch import DistributedOptimizer
+from libworker.torch import DistributedOptimizer, _peers
 
 STEPS, DEATH = 50, 20
 OPTIMIZERS = {
@@ -175,6 +176,9 @@ def start_apart(rank):
         ) as optimizer:
             assert model.weight.item() == 5
             assert optimizer.rank == rank or update == "shards"
+    if rank == 1:  # it is slow to read, and rank 0 has the store
+        hear = _peers.Peers._hear
+        _peers.Peers._hear = lambda *arguments: time.sleep(0.2) or hear(*arguments)
     model = nn.Linear(1, 1 + (rank == 1))
     with pytest.raises(RefusedError, match="2x1 here and 1x1 there"):
         DistributedOptimizer(model, torch.optim.SGD(model.parameters()))

@@ -18,6 +18,7 @@ from libworker.torch import _leaving
 
 _REMINDER_S = 5
 _PARTING_S = 2  # in which the others hear from the shard why this rank has failed
+_READING_S = 10  # in which a rank reads from the store what all have put there
 _meetings: collections.Counter[str] = collections.Counter()
 _stores: list[Any] = []  # without torchrun's agent, rank 0 serves the store while it holds it
 
@@ -36,7 +37,19 @@ class Peers(NamedTuple):
 
     def gather(self, topic: str, own: object) -> list[Any]:
         self.store.set(f"{topic}/{self.rank}", json.dumps(own))
-        return [self._hear(topic, rank) for rank in range(self.size)]
+        told = [self._hear(topic, rank) for rank in range(self.size)]
+        self._part(topic)
+        return told
+
+    def _part(self, topic: str) -> None:
+        """Rank 0 goes last, since the store may end with it. One that has died is not awaited."""
+        if self.rank:
+            self.store.set(f"{topic}/heard/{self.rank}", "")
+            return
+        others = [f"{topic}/heard/{rank}" for rank in range(1, self.size)]
+        until = time.monotonic() + _READING_S
+        while not self.store.check(others) and time.monotonic() < until:
+            time.sleep(0.005)
 
     def _hear(self, topic: str, rank: int) -> Any:
         start = told = time.monotonic()
