@@ -25,7 +25,7 @@ static bool ask(struct console *console, struct informant *informant, const Pb__
 {
     if (!await_answer(console, informant))
         return false;
-    informant_ask(informant, survey);
+    informant_ask(informant, *survey);
     return await_answer(console, informant);
 }
 
@@ -267,7 +267,6 @@ static int vouch(struct console *console, const char *address, struct error *err
             !informant->report || !informant_is_member(informant))
             continue;
         Pb__Survey survey = PB__SURVEY__INIT;
-        survey.with_jobs = console->roll.wants_lists;
         survey.lost = (char *)spell_for(informant, address);
         if (!ask(console, informant, &survey))
             continue;

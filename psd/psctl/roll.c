@@ -127,18 +127,17 @@ static void lose(void *owner, enum loss loss, const char *reason)
     error_format(&informant->loss, "%s", reason);
 }
 
-void informant_ask(struct informant *informant, const Pb__Survey *survey)
+void informant_ask(struct informant *informant, Pb__Survey survey)
 {
+    survey.with_jobs = informant->roll->wants_lists;
     informant->expected = true;
     informant->asked_ms = informant->roll->now_ms;
-    channel_send(informant->channel, &survey->base);
+    channel_send(informant->channel, &survey.base);
 }
 
 static void ask(struct informant *informant)
 {
-    Pb__Survey survey = PB__SURVEY__INIT;
-    survey.with_jobs = informant->roll->wants_lists;
-    informant_ask(informant, &survey);
+    informant_ask(informant, (Pb__Survey)PB__SURVEY__INIT);
 }
 
 static void on_opened(void *owner)

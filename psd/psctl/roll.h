@@ -59,7 +59,7 @@ void roll_tick(struct roll *roll);
 void roll_forget(struct roll *roll);
 
 /* It must have a `report`, and no answer be `expected`. */
-void informant_ask(struct informant *informant, const Pb__Survey *survey);
+void informant_ask(struct informant *informant, Pb__Survey survey);
 
 /* Whether a member has yet to answer or fail. Without a charter, whether anybody has. */
 bool roll_is_expecting(const struct roll *roll);

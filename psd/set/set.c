@@ -447,6 +447,12 @@ void set_fail_drain(struct set *set, const char *reason)
     set_stir(set);
 }
 
+void set_note_death(struct set *set)
+{
+    council_hurry(&set->council);
+    set_stir(set);
+}
+
 int set_forsake(struct set *set, const char *address, struct error *error)
 {
     const Pb__Charter *charter = set_awake(set);
@@ -463,8 +469,7 @@ int set_forsake(struct set *set, const char *address, struct error *error)
     if (!known)
         return error_set(error, "its set has no member at %s; psctl status lists them", address);
     snprintf(set->forsaken, sizeof set->forsaken, "%s", address);
-    council_hurry(&set->council);
-    set_stir(set);
+    set_note_death(set);
     return 0;
 }
 

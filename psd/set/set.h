@@ -71,6 +71,7 @@ int set_consider(struct set *set, Pb__Charter *charter, const char *invited_at);
 
 /* Asks for a set_advance(). */
 void set_stir(const struct set *set);
+void set_note_death(struct set *set); /* the same, and the next vote does not wait */
 
 /* Moves what this member wants, and counts the votes. Returns whether the charter has changed. */
 bool set_advance(struct set *set);

@@ -153,8 +153,7 @@ static void answered(struct mesh *mesh, struct contact *contact, const Pb__Beat 
 
 static void died(struct mesh *mesh)
 {
-    council_hurry(&set_of(mesh)->council);
-    set_stir(set_of(mesh));
+    set_note_death(set_of(mesh));
 }
 
 const struct mesh_hooks words_hooks = {speak, asked, answered, died};
