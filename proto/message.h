@@ -13,6 +13,11 @@
 #define CLOSED_REASON "psd has closed this job"
 /* The same where the job goes on from other shards of the set. */
 #define MOVED_REASON "the job has moved"
+
+/* For a shard that refuses new rows. */
+#define FULL_ADVICE                                                                                \
+    "Raise its --max-memory, give it a --table-dir with room, add shards, or set a table's "       \
+    "max_rows"
 /* For a client that a Route has sent, or that needs one. */
 #define STRANGER_REASON "the psd there is not in the set yet"
 

@@ -288,6 +288,12 @@ static int receive(void *owner, const struct frame *frame, struct error *error)
         const Pb__Heartbeat *heartbeat = frame->header;
         error_format(&control->awaited, "%s", heartbeat->awaited);
         control->busy = heartbeat->busy;
+        if (heartbeat->full && !control->full)
+            log_warning(set->config->log,
+                        "%s is full: it refuses new rows, whose gradients are lost, and keeps all "
+                        "others. " FULL_ADVICE,
+                        remote->address.text);
+        control->full = heartbeat->full;
     }
     if (frame->type == MESSAGE_WELCOME) {
         receive_welcome(control, frame->header);

@@ -10,6 +10,7 @@ struct control {
     struct controls *set;
     bool expected;      /* an answer, in this phase */
     bool busy;          /* its lanes are in a long pass, and cannot speak */
+    bool full;          /* as in Heartbeat */
     uint64_t redial_ms; /* 0 until the next poll sets it */
     uint32_t backoff_ms;
     uint32_t dials;         /* since it was last welcomed */

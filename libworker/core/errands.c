@@ -110,12 +110,10 @@ void parcel_answered(struct row_parcel *parcel, const Pb__Rows *rows, const stru
     struct errand *errand = parcel->errand;
     errand->newest_step = max_u64(errand->newest_step, rows->step);
     if (rows->refused > 0)
-        error_format(
-            &errand->errands->refusal,
-            "shard %u at %s is full, and has refused %" PRIu64
-            " new row%s; it keeps all others. Raise its "
-            "--max-memory, give it a --table-dir with room, add shards, or set a table's max_rows",
-            shard->index, shard->address.text, rows->refused, plural(rows->refused));
+        error_format(&errand->errands->refusal,
+                     "shard %u at %s is full, and has refused %" PRIu64
+                     " new row%s; it keeps all others. " FULL_ADVICE,
+                     shard->index, shard->address.text, rows->refused, plural(rows->refused));
     parcel_end(parcel);
 }
 

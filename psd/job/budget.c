@@ -16,22 +16,28 @@ static uint64_t less(uint64_t bytes, uint64_t taken)
 }
 
 /* What is left for rows and copies. */
-static uint64_t free_bytes(const struct budget *budget)
+static uint64_t free_bytes(const struct budget *budget, uint64_t job_bytes)
 {
     uint64_t buffers = (uint64_t)budget->workers * budget->lane_count * CONNECTION_BYTES;
-    return less(budget->max_bytes, BASE_BYTES + budget->job_bytes + buffers);
+    return less(budget->max_bytes, BASE_BYTES + job_bytes + buffers);
 }
 
 /* Rows leave room for a copy of the rest, unless that would take over half of theirs. Without one,
  * training stands still for as long as a checkpoint's rows are written. */
-static uint64_t reserved_bytes(const struct budget *budget)
+static uint64_t reserved_bytes(const struct budget *budget, uint64_t job_bytes)
 {
-    return budget->job_bytes <= free_bytes(budget) / 2 ? budget->job_bytes : 0;
+    return job_bytes <= free_bytes(budget, job_bytes) / 2 ? job_bytes : 0;
+}
+
+static uint64_t row_limit(const struct budget *budget, uint64_t job_bytes)
+{
+    return free_bytes(budget, job_bytes) - reserved_bytes(budget, job_bytes);
 }
 
 static void limit_rows(struct budget *budget)
 {
-    budget->rows.limit_bytes = free_bytes(budget) - reserved_bytes(budget);
+    budget->rows.served_limit_bytes = row_limit(budget, budget->job_bytes - budget->yielding_bytes);
+    budget->rows.limit_bytes = row_limit(budget, budget->job_bytes);
 }
 
 static uint64_t held_by_others(const struct budget *budget, uint64_t held_bytes, uint64_t row_bytes)
@@ -71,10 +77,17 @@ void budget_hold(struct budget *budget, uint64_t *held_bytes, uint64_t bytes)
     limit_rows(budget);
 }
 
+void budget_hold_yielding(struct budget *budget, uint64_t *held_bytes, uint64_t bytes)
+{
+    budget->yielding_bytes += bytes - *held_bytes;
+    budget_hold(budget, held_bytes, bytes);
+}
+
 bool budget_fits_copy(const struct budget *budget, uint64_t bytes)
 {
-    uint64_t room_bytes = less(free_bytes(budget), budget->rows.used_bytes);
-    return budget->copy_bytes + bytes <= max_u64(room_bytes, reserved_bytes(budget));
+    uint64_t room_bytes = less(free_bytes(budget, budget->job_bytes), budget->rows.used_bytes);
+    return budget->copy_bytes + bytes <=
+           max_u64(room_bytes, reserved_bytes(budget, budget->job_bytes));
 }
 
 void budget_count_copy(struct budget *budget, int64_t bytes)

@@ -15,9 +15,10 @@ struct budget {
     /* Has jobs yield their memory, but for the one that holds `held_bytes`. */
     void (*reclaim)(struct budget *budget, const uint64_t *held_bytes);
 
-    uint64_t job_bytes;     /* values, optimizer state and accumulators */
-    uint64_t copy_bytes;    /* snapshots beside them, which soon go */
-    struct row_memory rows; /* whose limit is what the rest leaves */
+    uint64_t job_bytes;      /* values, optimizer state and accumulators */
+    uint64_t yielding_bytes; /* the part of that in replicas that give way to served rows */
+    uint64_t copy_bytes;     /* snapshots beside them, which soon go */
+    struct row_memory rows;  /* whose limit is what the rest leaves */
     uint32_t connections;
     uint32_t seats;   /* workers that were promised room for their data connections */
     uint32_t workers; /* attached, and no observers */
@@ -35,8 +36,9 @@ enum admission {
 enum admission budget_admit(struct budget *budget, const uint64_t *held_bytes, uint64_t row_bytes,
                             double bytes, struct error *refusal);
 
-/* Changes what a job holds. */
+/* Changes what a job holds. The second is for a replica of one with tables. */
 void budget_hold(struct budget *budget, uint64_t *held_bytes, uint64_t bytes);
+void budget_hold_yielding(struct budget *budget, uint64_t *held_bytes, uint64_t bytes);
 
 bool budget_fits_copy(const struct budget *budget, uint64_t bytes);
 void budget_count_copy(struct budget *budget, int64_t bytes);

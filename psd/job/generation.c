@@ -56,7 +56,7 @@ int generation_shelve(struct generation *generation, struct error *error)
         shelf_retune(generation->shelves->each[i], spec);
     if (generation->shelves || spec->n_tables == 0)
         return 0;
-    struct shelf_config config = {spec, &env->budget->rows, env->config->cold};
+    struct shelf_config config = {spec, &env->budget->rows, .cold = env->config->cold};
     generation->shelves = shelves_create(&config, env->lane_count);
     return generation->shelves ? 0 : error_set(error, "psd is out of memory for the job's tables");
 }
@@ -74,18 +74,12 @@ struct table_counts generation_count_table(const struct generation *generation, 
     return counts;
 }
 
-void generation_warn_of_refusals(struct generation *generation)
+bool generation_has_refused(const struct generation *generation)
 {
     bool has_refused = false;
     for (uint32_t i = 0; generation->shelves && i < generation->shelves->count; i++)
         has_refused |= shelf_has_refused(generation->shelves->each[i]);
-    if (!has_refused || generation->warned_of_refusals)
-        return;
-    generation->warned_of_refusals = true;
-    log_warning(generation->env->log,
-                "this shard is full: it refuses new rows, which psctl status counts, and keeps all "
-                "others. Raise its --max-memory, give it a --table-dir with room, add shards, or "
-                "set a table's max_rows");
+    return has_refused;
 }
 
 struct table_counts generation_count_rows(const struct generation *generation)
@@ -217,6 +211,8 @@ void generation_inherit(struct generation *generation, const struct heritage *he
     generation->phase = PB__PHASE__LOADING;
     generation->live = heritage->live;
     generation->shelves = heritage->shelves;
+    for (uint32_t i = 0; generation->shelves && i < generation->shelves->count; i++)
+        shelf_serve(generation->shelves->each[i]);
     generation->used = true;
     generation->stamp = heritage->stamp;
     generation->start = generation->reached = heritage->start;
@@ -284,7 +280,6 @@ void generation_end(struct generation *generation, struct point point, bool own)
 {
     memmove(&generation->ended[1], &generation->ended[0], sizeof generation->ended - sizeof point);
     generation->ended[0] = point;
-    generation_warn_of_refusals(generation);
     log_info(generation->env->log, "job %016" PRIx64 " has ended after %" PRIu64 " step%s",
              point.job, point.step, plural(point.step));
     if (own) {

@@ -88,8 +88,7 @@ void generation_free(struct generation *generation);
 struct table_counts generation_count_table(const struct generation *generation, uint32_t table);
 struct table_counts generation_count_rows(const struct generation *generation);
 
-/* Once. Only a pull tells a worker, and a loop may have none, or none after the refusal. */
-void generation_warn_of_refusals(struct generation *generation);
+bool generation_has_refused(const struct generation *generation); /* a new row */
 
 /* What a shard needs for its share of such a job, roughly if that is more than it can have. */
 int generation_measure(const struct shard_config *config, const Pb__Job *spec, struct part part,

@@ -318,6 +318,7 @@ bool job_leave_post(struct job *job, const Pb__Charter *route, const char *reaso
     struct job_parts *parts = &job->parts;
     if (parts->files.saves || parts->files.loading || parts->files.row_reads > 0)
         return false;
+    report_refusals(parts);
     EACH_SESSION(session, &parts->sessions) {
         send_route(session, route);
         session_end(session, false, reason);
@@ -406,7 +407,7 @@ void job_tick(struct job *job, uint64_t elapsed_ms, uint64_t awake_ms)
     chains_tick(&parts->chains);
     schedule_advance(&parts->schedule);
     custody_tick(&parts->custody);
-    generation_warn_of_refusals(&parts->generation);
+    report_refusals(parts);
     watches_update(&parts->watches, elapsed_ms);
     send_heartbeats(job);
     ending_tick(&parts->ending, awake_ms);

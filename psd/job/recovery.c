@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "psd/job/report.h"
 #include "psd/job/workers.h"
 
 #define YOUTH_MS 1000 /* twice the longest pause between a worker's tries */
@@ -218,6 +219,7 @@ void recovery_end(struct job_parts *job, struct point point)
         (generation->awaits_workers && !outdated) || (outdated && is_busy(job)) ||
         point.job != start.job || point.generation < start.generation)
         return;
+    report_refusals(job);
     generation_end(&job->generation, point, !outdated);
     if (outdated) {
         custody_let_go(&job->custody);

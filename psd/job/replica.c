@@ -215,6 +215,12 @@ void replica_tick(struct replica *replica, uint64_t awake_ms)
 
 /* ---- Its life */
 
+static void hold(struct replica *replica, uint64_t bytes)
+{
+    (replica->heritage.shelves ? budget_hold_yielding : budget_hold)(replica->env->budget,
+                                                                     &replica->memory_bytes, bytes);
+}
+
 static int fill(struct replica *replica, const struct frame *frame, uint32_t count,
                 struct error *error)
 {
@@ -233,12 +239,12 @@ static int fill(struct replica *replica, const struct frame *frame, uint32_t cou
             error,
             "it has no room for another %.1f MiB within its --max-memory of %.1f MiB; raise that",
             bytes / MIB, (double)env->config->max_bytes / MIB);
-    budget_hold(env->budget, &replica->memory_bytes, (uint64_t)bytes);
-    struct shelf_config config = {spec, &env->budget->rows, env->config->cold};
+    struct shelf_config config = {spec, &env->budget->rows, env->config->cold, .of_replica = true};
     if ((spec->n_tables > 0 &&
          !(heritage->shelves = shelves_create(&config, replica->lane_count))) ||
         !on_each(replica, (struct call){.run = create_mirror}))
         return error_set(error, "psd is out of memory");
+    hold(replica, (uint64_t)bytes);
     return 0;
 }
 
@@ -289,7 +295,7 @@ bool replica_close(struct replica *replica)
 struct heritage replica_bequeath(struct replica *replica)
 {
     struct heritage heritage = replica->heritage;
-    budget_hold(replica->env->budget, &replica->memory_bytes, 0);
+    hold(replica, 0);
     free(replica);
     return heritage;
 }

@@ -81,6 +81,7 @@ void report_heartbeats(struct job_parts *job, const char *awaited, bool busy)
     Pb__Heartbeat heartbeat = PB__HEARTBEAT__INIT;
     heartbeat.awaited = (char *)awaited;
     heartbeat.busy = busy;
+    heartbeat.full = job->generation.warned_of_refusals;
     heartbeat.halting = job->move.halting;
     heartbeat.stopping = job->ending.stop_requested;
     heartbeat.unstored = !busy && ending_is_held_up(&job->ending);
@@ -90,6 +91,16 @@ void report_heartbeats(struct job_parts *job, const char *awaited, bool busy)
     }
     EACH_SESSION(session, &job->sessions)
         session_send(session, &heartbeat.base);
+}
+
+void report_refusals(struct job_parts *job)
+{
+    if (job->generation.warned_of_refusals || !generation_has_refused(&job->generation))
+        return;
+    job->generation.warned_of_refusals = true;
+    log_warning(job->env.log, "this shard is full: it refuses new rows, which psctl status counts, "
+                              "and keeps all others. " FULL_ADVICE);
+    report_heartbeats(job, report_wait(job).text, false);
 }
 
 /* ---- Status */

@@ -251,8 +251,13 @@ void mirror_tick(struct mirror *mirror, uint64_t awake_ms, uint64_t limit_ms)
     const struct row_source *first = LIST_FIRST(&mirror->rows.sources);
     if (mirror->level && first && !LIST_NEXT(first, link))
         shelf_tidy(mirror->rows.shelf);
+    struct error error;
+    bool crowded = mirror_rows_check_room(&mirror->rows, &error) < 0; /* perhaps by another job */
     EACH_INLET(inlet, mirror) {
-        if (inlet->channel && channel_count_silence(inlet->channel, awake_ms, false) >= limit_ms)
+        if (inlet->channel && crowded)
+            fail(inlet, &error);
+        else if (inlet->channel &&
+                 channel_count_silence(inlet->channel, awake_ms, false) >= limit_ms)
             channel_lose(inlet->channel, LOSS_BROKEN, "it is silent");
         else if (inlet->channel && channel_is_drained(inlet->channel))
             channel_send(inlet->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);

@@ -49,6 +49,12 @@ void mirror_rows_clear(struct mirror_rows *rows)
     *rows = (struct mirror_rows){rows->holdings, .shelf = rows->shelf};
 }
 
+static int lack_room(struct error *error)
+{
+    return error_set(error, "the copy of the tables' rows does not fit; raise --max-memory, or "
+                            "give psd a --table-dir with room");
+}
+
 /* ---- In */
 
 static struct row_item *make_item(struct mirror_rows *rows, size_t size, struct error *error)
@@ -84,13 +90,13 @@ static int check(const struct mirror_rows *rows, const struct row_source *source
                : frame_unexpected(frame, error);
 }
 
-/* A replica gives way long before the shard would refuse a row of a part that it serves. */
-static int check_room(const struct mirror_rows *rows, bool stored, struct error *error)
+/* One that is still arriving gives way earlier, so that it pushes out none that is whole. */
+int mirror_rows_check_room(const struct mirror_rows *rows, struct error *error)
 {
-    if (stored && !shelf_has_refused(rows->shelf) && !shelf_is_nearly_full(rows->shelf))
+    if (!rows->shelf || (!shelf_has_refused(rows->shelf) &&
+                         !shelf_is_crowded(rows->shelf, mirror_rows_have_shelves(rows) ? 8 : 7)))
         return 0;
-    return error_set(error, "the copy of the tables' rows does not fit; raise --max-memory, or "
-                            "give psd a --table-dir with room");
+    return lack_room(error);
 }
 
 int mirror_rows_receive(struct mirror_rows *rows, struct row_source *source,
@@ -105,7 +111,7 @@ int mirror_rows_receive(struct mirror_rows *rows, struct row_source *source,
                                               frame->payload},
                           error) < 0
                    ? -1
-                   : check_room(rows, true, error);
+                   : mirror_rows_check_room(rows, error);
     if (news->kind == PB__COPY_ROWS__KIND__NO_MORE) {
         source->has_shelf = true;
         source->reached = max_u64(source->reached, news->now);
@@ -226,5 +232,7 @@ int mirror_rows_apply(struct mirror_rows *rows, struct error *error)
                   item->header.count);
     for (uint32_t left = 1 + item->terms; left > 0; left--)
         drop_first(rows, &source->waiting);
-    return check_room(rows, applied, error) < 0 ? -1 : 1;
+    if (!applied)
+        return lack_room(error);
+    return mirror_rows_check_room(rows, error) < 0 ? -1 : 1;
 }

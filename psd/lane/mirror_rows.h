@@ -42,5 +42,8 @@ int mirror_rows_end_step(struct mirror_rows *rows, struct row_source *source, ui
 
 bool mirror_rows_have_shelves(const struct mirror_rows *rows);
 
+/* Fails once the replica has to give way. */
+int mirror_rows_check_room(const struct mirror_rows *rows, struct error *error);
+
 /* Applies one step, or one other thing. Returns 1, or 0 if nothing is due, or -1. */
 int mirror_rows_apply(struct mirror_rows *rows, struct error *error);

@@ -129,8 +129,8 @@ void balance_make_room(struct rack *rack, uint32_t count)
     if (rack->slabs.spare < count && !may_grow(rack, count))
         free_rows(rack, count);
 
-    rack->refuses = rack->attic->full && is_above(memory, GROW_BELOW);
-    if (rack->lists_cold && is_above(memory, 32)) {
+    rack->refuses = rack->attic->full && purse_would_pass(&rack->purse, 0, GROW_BELOW);
+    if (rack->lists_cold && purse_would_pass(&rack->purse, 0, 32)) {
         struct survey survey = survey_shelf(rack);
         rack->refuses |= survey.fixed_bytes > max_u64(survey.share_bytes, MIB);
     }

@@ -9,31 +9,41 @@ static uint64_t real_bytes(size_t size_bytes)
     return size_bytes + min_u64(size_bytes / 8 + 64, 4 * KIB);
 }
 
-static void give_back(struct purse *purse, uint64_t bytes)
+/* `bytes` wraps to give some back. */
+static void count(struct purse *purse, uint64_t bytes)
 {
-    purse->bytes -= bytes;
-    purse->memory->used_bytes -= bytes;
-    if (purse->for_cut)
-        purse->memory->cut_bytes -= bytes;
+    purse->bytes += bytes;
+    purse->memory->used_bytes += bytes;
+    if (purse->use == PURSE_CUT)
+        purse->memory->cut_bytes += bytes;
+    else if (purse->use == PURSE_SERVED)
+        purse->memory->served_bytes += bytes;
+}
+
+bool purse_would_pass(const struct purse *purse, uint64_t bytes, unsigned mark)
+{
+    const struct row_memory *memory = purse->memory;
+    if (purse->use == PURSE_SERVED)
+        return memory->served_bytes + bytes >
+               max_u64(memory->limit_bytes, memory->served_limit_bytes) / 32 * mark;
+    return memory->used_bytes + bytes > memory->cut_bytes + memory->limit_bytes / 32 * mark;
+}
+
+void purse_serve(struct purse *purse)
+{
+    purse->use = PURSE_SERVED;
+    purse->memory->served_bytes += purse->bytes;
 }
 
 void *purse_alloc(struct purse *purse, size_t size_bytes, enum claim claim)
 {
-    struct row_memory *memory = purse->memory;
     uint64_t bytes = real_bytes(size_bytes);
-    if (claim == CLAIM_IF_ROOM) {
-        /* A cut must not be why a row is refused. */
-        uint64_t used = memory->used_bytes, cuts = memory->cut_bytes;
-        if (used - min_u64(used, cuts) + bytes > memory->limit_bytes)
-            return NULL;
-    }
-    if (purse->for_cut)
-        memory->cut_bytes += bytes;
-    memory->used_bytes += bytes;
-    purse->bytes += bytes;
+    if (claim == CLAIM_IF_ROOM && purse_would_pass(purse, bytes, 32))
+        return NULL;
+    count(purse, bytes);
     void *block = pages_alloc(size_bytes);
     if (!block)
-        give_back(purse, bytes);
+        count(purse, -bytes);
     return block;
 }
 
@@ -41,6 +51,6 @@ void purse_free(struct purse *purse, void *block, size_t size_bytes)
 {
     if (!block)
         return;
-    (purse->for_cut ? pages_free : pages_discard)(block, size_bytes);
-    give_back(purse, real_bytes(size_bytes));
+    (purse->use == PURSE_CUT ? pages_free : pages_discard)(block, size_bytes);
+    count(purse, -real_bytes(size_bytes));
 }

@@ -31,7 +31,7 @@ void rack_init(struct rack *rack, const struct shelf_config *config, uint32_t ta
         .slabs = {.floats = row_floats(optimizer.kind, declared->width),
                   .phase = table,
                   .purse = &rack->purse},
-        .purse = {.memory = config->memory},
+        .purse = purse_of(config),
         .kernels = row_kernels_best(),
         .table = table,
         .table_count = (uint32_t)config->spec->n_tables,

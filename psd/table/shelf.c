@@ -61,7 +61,7 @@ static void hear_step(struct shelf *shelf, uint64_t step)
 
 struct shelf *shelf_create(const struct shelf_config *config)
 {
-    struct purse purse = {.memory = config->memory};
+    struct purse purse = purse_of(config);
     struct shelf *shelf = purse_alloc(&purse, shelf_bytes(config->spec->n_tables), CLAIM_ANYWAY);
     if (!shelf)
         return NULL;
@@ -101,6 +101,15 @@ void shelf_destroy(struct shelf *shelf)
     pthread_mutex_destroy(&shelf->lock);
     struct purse purse = shelf->purse;
     purse_free(&purse, shelf, shelf_bytes(shelf->rack_count));
+}
+
+void shelf_serve(struct shelf *shelf)
+{
+    pthread_mutex_lock(&shelf->lock);
+    purse_serve(&shelf->purse);
+    for (uint32_t i = 0; i < shelf->rack_count; i++)
+        purse_serve(&shelf->racks[i].purse);
+    pthread_mutex_unlock(&shelf->lock);
 }
 
 void shelf_retune(struct shelf *shelf, const Pb__Job *spec)
@@ -219,11 +228,13 @@ bool shelf_has_refused(const struct shelf *shelf)
     return shelf->has_refused;
 }
 
-bool shelf_is_nearly_full(const struct shelf *shelf)
+bool shelf_is_crowded(struct shelf *shelf, unsigned eighths)
 {
-    const struct row_memory *memory = shelf->purse.memory;
-    return !shelf->attic.store &&
-           memory->used_bytes > memory->cut_bytes + memory->limit_bytes / 8 * 7;
+    pthread_mutex_lock(&shelf->lock);
+    bool crowded = (!shelf->attic.store || shelf->attic.full) &&
+                   purse_would_pass(&shelf->purse, 0, 4 * eighths);
+    pthread_mutex_unlock(&shelf->lock);
+    return crowded;
 }
 
 uint64_t shelf_refusals(struct shelf *shelf)
@@ -244,7 +255,7 @@ uint32_t table_record_floats(const Pb__Job *spec, uint32_t table)
 
 struct cut *shelf_cut(struct shelf *shelf, struct cut_options options)
 {
-    struct purse purse = {.memory = shelf->purse.memory, .for_cut = true};
+    struct purse purse = {.memory = shelf->purse.memory, .use = PURSE_CUT};
     struct cut *cut = purse_alloc(&purse, cut_bytes(shelf), CLAIM_ANYWAY);
     if (!cut)
         return NULL;

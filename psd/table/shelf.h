@@ -22,6 +22,9 @@ struct shelf *shelf_create(const struct shelf_config *config);
 /* `shelf` may be NULL. Its cuts may outlive it, and keep its rows until they are closed. */
 void shelf_destroy(struct shelf *shelf);
 
+/* It is no longer a replica's. */
+void shelf_serve(struct shelf *shelf);
+
 /* For another job of the same model: init_scale, seed, admit_after, max_age and max_rows anew. */
 void shelf_retune(struct shelf *shelf, const Pb__Job *spec);
 
@@ -48,9 +51,9 @@ void shelf_tidy(struct shelf *shelf);
 /* Adds the table's to `counts`. */
 void shelf_count(struct shelf *shelf, uint32_t table, struct table_counts *counts);
 
-/* Whether less than an eighth of the room for all shelves' rows is left, with no cold store behind
- * it. */
-bool shelf_is_nearly_full(const struct shelf *shelf);
+/* Of a replica's: whether all shelves take more than so many eighths of their room, with none in a
+ * cold store behind it. */
+bool shelf_is_crowded(struct shelf *shelf, unsigned eighths);
 
 /* Over all tables. The first takes no lock. */
 bool shelf_has_refused(const struct shelf *shelf);

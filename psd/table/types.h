@@ -8,10 +8,14 @@
 
 struct cold_store; /* see cold.h */
 
-/* What all shelves of a shard may take. Its job thread moves the limit. */
+/* What all shelves of a shard may take. Its job thread moves the limit. A cut is never why a row is
+ * refused, and a replica is never why a served one is: that takes the room, and the replica goes.
+ */
 struct row_memory {
     _Atomic uint64_t used_bytes, limit_bytes;
-    _Atomic uint64_t cut_bytes; /* the part of the first that cuts hold, which refuses no row */
+    _Atomic uint64_t cut_bytes;          /* the part of the first that cuts hold, */
+    _Atomic uint64_t served_bytes;       /* and that which neither cuts nor replicas hold */
+    _Atomic uint64_t served_limit_bytes; /* if higher, the limit as it would be without replicas */
     _Atomic uint32_t shelf_count;
 };
 
@@ -19,6 +23,7 @@ struct shelf_config {
     const Pb__Job *spec; /* checked; read only during the call */
     struct row_memory *memory;
     struct cold_store *cold; /* NULL: a row that does not fit is refused */
+    bool of_replica;         /* until shelf_serve() */
 };
 
 struct row_lookup {

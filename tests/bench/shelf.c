@@ -141,7 +141,7 @@ static void checkpoint(struct bench *b)
     static char records[1 << 20];
     struct row_memory memory = {.limit_bytes = b->settings.max_bytes};
     struct shelf *copy =
-        shelf_create(&(struct shelf_config){b->config.spec, &memory, b->config.cold});
+        shelf_create(&(struct shelf_config){b->config.spec, &memory, .cold = b->config.cold});
     struct cut *cut = shelf_cut(b->shelf, (struct cut_options){.step = b->step});
     struct row_block block = {.records = records};
     struct error error = {"out of memory"};
@@ -213,7 +213,7 @@ int main(int argc, char **argv)
         tables_add(&b.tables, kind, (uint32_t)b.settings.width);
     const struct log log = {log_to_stderr, "bench_shelf", LOG_INFO};
     struct error error = {"out of memory"};
-    b.config = (struct shelf_config){&b.tables.spec, &b.memory, NULL};
+    b.config = (struct shelf_config){&b.tables.spec, .memory = &b.memory};
     if (b.settings.table_dir &&
         !(b.config.cold = cold_store_open(b.settings.table_dir, &log, &error)))
         fail(&error);

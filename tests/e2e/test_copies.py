@@ -1,5 +1,6 @@
 """Sets with copies, in real processes: take-overs, moves and partitions."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -209,6 +210,36 @@ def test_copies_give_way_before_a_row_is_refused(processes):
             push(200)
         worker.next_step()
         assert (worker.peek_rows(0, keys[:at]) == -1).all()
+
+
+@pytest.mark.parametrize("pusher", ["default", "other"])
+def test_a_copy_gives_way_to_one_large_step_of_any_job(processes, pusher):
+    """Of 9 MB or so for rows, a part takes 3 and a copy as much. Then 5 more come at once."""
+    shards = processes.shards(2, *COPIES, "--max-memory", "28M", "--checkpoint-dir", "none")
+    keys = np.arange(48_000) * 7919
+
+    def join(job):
+        worker = libworker.Worker(shards.servers, job=job, timeout=100)
+        worker.declare_table("t", 64, optimizer=libworker.SGD(lr=1), init_scale=0)
+        worker.join()
+        worker.next_step()
+        return stack.enter_context(worker)
+
+    def push(worker, some):
+        worker.push_rows(0, some, np.ones((len(some), 64), np.float32))
+        worker.next_step()
+        assert (worker.peek_rows(0, some) == -1).all()
+
+    with contextlib.ExitStack() as stack:
+        first = join("default")
+        second = first if pusher == "default" else join(pusher)
+        push(first, keys[:18_000])
+        await_repair(processes, shards.addresses)
+        push(second, keys[18_000:])
+        wait_until(
+            lambda: any("does not fit" in shard.stderr for shard in shards), "a copy to give way"
+        )
+        assert (first.peek_rows(0, keys[:18_000]) == -1).all()
 
 
 def test_rows_on_disk_are_taken_over_and_copied_again(processes):

@@ -228,6 +228,15 @@ def test_a_full_shard_refuses_new_rows_and_keeps_the_others(processes):
         assert firsts(worker, np.arange(8000)) == [-2] * 4000 + [-1] * 4000
 
 
+def test_a_loop_that_never_pulls_hears_of_refused_rows_even_in_its_last_step(processes, caplog):
+    shards = processes.shards(1, "--max-memory", "20M", "--checkpoint-dir", "none")
+    with joined(shards.servers, {"width": 256}, steps=1) as worker:
+        for _ in worker.tokens():
+            worker.push_rows(0, np.arange(4000), np.ones((4000, 256), np.float32))
+    assert caplog.text.count(f"{shards.servers} is full: it refuses new rows") == 1
+    shards[0].wait_for("this shard is full")
+
+
 def test_each_table_has_a_group_among_those_of_the_variables():
     with libworker.Worker(timeout=DEADLINE_S, steps=1) as worker:
         table = worker.declare_table("t", WIDTH, init_scale=0)

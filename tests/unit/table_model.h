@@ -55,7 +55,7 @@ static inline void model_init(struct model *m, const struct tables *tables, uint
     struct tables plain = {0};
     tables_add(&plain, OPTIMIZER_SGD, m->table->width)->name = m->table->name;
     struct shelf *shelf =
-        shelf_create(&(struct shelf_config){&plain.spec, &(struct row_memory){0}, NULL});
+        shelf_create(&(struct shelf_config){&plain.spec, .memory = &(struct row_memory){0}});
     for (uint32_t key = 0; key < key_count; key++) {
         m->rows[key].hash = model_hash(key);
         shelf_read(shelf, &(struct row_lookup){.hashes = &m->rows[key].hash,

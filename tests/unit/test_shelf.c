@@ -31,7 +31,7 @@ static Pb__Table *add_table(struct fixture *f, uint32_t width)
 static void open_shelf(struct fixture *f, uint64_t limit_bytes, struct cold_store *cold)
 {
     f->memory.limit_bytes = limit_bytes;
-    f->shelf = shelf_create(&(struct shelf_config){&f->tables.spec, &f->memory, cold});
+    f->shelf = shelf_create(&(struct shelf_config){&f->tables.spec, &f->memory, .cold = cold});
     assert_non_null(f->shelf);
 }
 
@@ -183,6 +183,33 @@ static void a_cut_makes_no_row_be_refused_and_fails_before_it_takes_too_much(voi
     close_shelf(&f);
 }
 
+static void a_replica_makes_no_served_row_be_refused(void **state UNUSED)
+{
+    struct fixture f = {0};
+    add_table(&f, WIDTH);
+    open_shelf(&f, MIB, NULL);
+    struct fixture replica = {.tables = f.tables};
+    replica.shelf =
+        shelf_create(&(struct shelf_config){&f.tables.spec, &f.memory, .of_replica = true});
+    push(&replica, 0, 1, 6001);
+    assert_false(shelf_is_crowded(replica.shelf, 7));
+    push(&f, 0, 1, 8001);
+    assert_int_equal(shelf_refusals(f.shelf), 0);
+    assert_true(shelf_is_crowded(replica.shelf, 8));
+    push(&replica, 0, 8001, 9001);
+    assert_true(shelf_has_refused(replica.shelf));
+
+    shelf_serve(replica.shelf);
+    push(&f, 0, 8001, 9001);
+    assert_true(shelf_has_refused(f.shelf));
+    f.memory.served_limit_bytes = 2 * MIB;
+    push(&f, 0, 9001, 10001);
+    assert_int_equal(count_pushed(&f, 0, 9001, 10001, 1), 1000);
+    shelf_destroy(replica.shelf);
+    close_shelf(&f);
+    assert_int_equal(f.memory.served_bytes, 0);
+}
+
 static void only_what_has_changed_is_given_again(void **state UNUSED)
 {
     struct fixture f = {0};
@@ -305,6 +332,25 @@ static void a_full_disk_refuses_new_rows_and_loses_none(void **state UNUSED)
     fill_the_disk(&cold.store, 20000, add_room);
 }
 
+static void a_replica_on_a_full_disk_makes_no_served_row_be_refused(void **state UNUSED)
+{
+    struct cold_in_memory cold = cold_in_memory(20000);
+    struct fixture f = {0};
+    add_table(&f, WIDTH);
+    open_shelf(&f, 2 * MIB, &cold.store);
+    struct fixture replica = {.tables = f.tables};
+    replica.shelf =
+        shelf_create(&(struct shelf_config){&f.tables.spec, &f.memory, &cold.store, true});
+    push(&replica, 0, 1, 25001);
+    assert_false(shelf_is_crowded(replica.shelf, 7));
+    push(&replica, 0, 25001, 60001);
+    assert_true(shelf_is_crowded(replica.shelf, 7));
+    push(&f, 0, 1, 8001);
+    assert_int_equal(count_pushed(&f, 0, 1, 8001, 1), 8000);
+    shelf_destroy(replica.shelf);
+    close_shelf(&f);
+}
+
 static void limit_files(rlim_t bytes)
 {
     struct rlimit limit;
@@ -399,11 +445,13 @@ int main(void)
         cmocka_unit_test(a_new_row_depends_on_the_seed_the_name_and_the_key),
         cmocka_unit_test(a_full_shelf_refuses_new_rows_and_loses_none),
         cmocka_unit_test(a_cut_makes_no_row_be_refused_and_fails_before_it_takes_too_much),
+        cmocka_unit_test(a_replica_makes_no_served_row_be_refused),
         cmocka_unit_test(only_what_has_changed_is_given_again),
         cmocka_unit_test(old_rows_give_their_memory_back_and_stay_gone),
         scratch_test(tables_and_shelves_that_come_late_get_their_share_of_memory),
         cmocka_unit_test(a_full_disk_refuses_new_rows_and_loses_none),
         scratch_test(so_does_a_file_that_cannot_grow),
+        cmocka_unit_test(a_replica_on_a_full_disk_makes_no_served_row_be_refused),
         scratch_test(the_widest_rows_spill_and_leave_no_file),
         cmocka_unit_test(rows_that_go_leave_the_disk_too),
         cmocka_unit_test(a_limit_on_rows_that_comes_later_counts_the_cold_ones),

@@ -316,7 +316,7 @@ static void make_shelves(struct world *w)
     w->shelf_count = 1 + below(w, MOST_SHELVES);
     for (uint32_t i = 0; i < w->shelf_count; i++)
         assert_non_null(w->shelves[i] = shelf_create(
-                            &(struct shelf_config){&w->tables.spec, &w->memory, w->cold}));
+                            &(struct shelf_config){&w->tables.spec, &w->memory, .cold = w->cold}));
 }
 
 /* With a last checkpoint, whose cuts outlive them. */
