@@ -66,7 +66,7 @@ uint32_t charter_count_active(const Pb__Charter *charter)
     return count;
 }
 
-static unsigned distance(const Pb__Member *a, const Pb__Member *b)
+unsigned member_distance(const Pb__Member *a, const Pb__Member *b)
 {
     return a->machine != b->machine ? 2 : a->network != b->network;
 }
@@ -93,8 +93,8 @@ static void arrange(const Pb__Charter *charter, struct arrangement *even)
         size_t best = (i + 1) % even->count;
         for (size_t step = 2; step < even->count; step++) {
             size_t at = (i + step) % even->count;
-            unsigned far = distance(owners[i], owners[at]),
-                     known = distance(owners[i], owners[best]);
+            unsigned far = member_distance(owners[i], owners[at]),
+                     known = member_distance(owners[i], owners[best]);
             best = far > known || (far == known && loads[at] < loads[best]) ? at : best;
         }
         part->copy = owners[best]->id;
@@ -210,7 +210,7 @@ bool draft_add_copies(struct draft *draft, Pb__Placement *placement)
         uint64_t best = 0, best_id = 0;
         for (size_t at = 0; owner && at < charter->n_members; at++) {
             const Pb__Member *member = charter->members[at];
-            uint64_t merit = (distance(owner, member) + 1) * 2 * MAX_MEMBERS -
+            uint64_t merit = (member_distance(owner, member) + 1) * 2 * MAX_MEMBERS -
                              count_holdings(placement, member->id);
             if (member != owner && !member->draining && merit > best) {
                 best = merit;

@@ -46,3 +46,6 @@ const Pb__Holders *placement_find_vacancy(const Pb__Placement *placement);
 bool charter_employs(const Pb__Charter *charter, uint64_t id);
 bool charter_awaits(const Pb__Charter *charter, const char *address); /* a member, or a vacancy */
 uint32_t charter_count_active(const Pb__Charter *charter);
+
+/* 2 on different machines, 1 in different network namespaces of one, and else 0. */
+unsigned member_distance(const Pb__Member *a, const Pb__Member *b);

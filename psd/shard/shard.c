@@ -21,6 +21,7 @@ struct shard {
     struct set set;
     struct table table;
     struct posts posts;
+    struct estate estate;
     struct arrivals arrivals;
 
     uint64_t vain_drain_ms; /* after a signal, in which no job was on its way out */
@@ -246,7 +247,7 @@ static void advance_set(struct shard *shard)
     do {
         if (!shard->signalled)
             posts_advance(&shard->posts);
-        estate_advance(&shard->table, set);
+        estate_advance(&shard->estate);
         steward_advance(&shard->table, set);
     } while (!shard->exited && set_advance(set));
     guests_resume(&shard->arrivals.guests);
@@ -323,7 +324,7 @@ void shard_saved(struct shard *shard, const char *name, const char *failure)
 
 void shard_passed_on(struct shard *shard, const char *name, const char *failure)
 {
-    estate_note_passed(&shard->table, &shard->set, name, failure);
+    estate_note_passed(&shard->estate, name, failure);
 }
 
 void shard_loaded(struct shard *shard, const char *name, struct tensors *tensors,
@@ -363,6 +364,7 @@ struct shard *shard_create(const struct shard_config *config, uint64_t now_ms)
                 .lane_count = config->lane_count},
         .set = {&shard->env, .hooks = &set_hooks},
         .table = {&shard->env, &job_hooks, .owner = shard},
+        .estate = {&shard->table, .set = &shard->set},
         .posts = {&shard->table, .set = &shard->set},
 
         .arrivals = {.table = &shard->table, &shard->set, &shard->posts, &shard->signalled},

@@ -13,8 +13,13 @@ struct entry {
 
     /* Of a home, in a set. */
     bool placed;
-    bool passed;        /* its files, by a shard that drains, */
-    uint32_t passing;   /* of which so many are on their way */
+    bool passed;      /* its files, by a shard that drains, */
+    uint32_t passing; /* of which so many are on their way */
+    struct recopy {   /* of its files, after a loss */
+        bool due, under_way;
+        uint32_t next; /* in the catalog */
+        uint64_t retry_ms;
+    } recopy;
     bool handed_over;   /* it has moved away with its workers, and will write a checkpoint there */
     uint64_t wanted_ms; /* 1 + when a client last waited for a placement, or 0 */
     uint64_t closing_epoch; /* in which this shard has moved to end the placement */

@@ -129,6 +129,28 @@ def test_the_checkpoint_of_an_ended_job_outlives_the_shards_that_wrote_it(proces
     assert tallying.step_of(tallying.export(processes, "--from", "c2")) == 4
 
 
+RECOPIED = "checkpoint files are on a second disk again"
+
+
+@pytest.mark.parametrize("first", [0, 1, 2])
+def test_the_checkpoint_of_an_ended_job_outlives_two_disks_in_turn(processes, first):
+    shards = processes.shards(3, *COPIES, "--checkpoint-dir", "c{shard}")
+    tallying.tally_to(shards.servers, 4)
+    shards[first].kill()
+    for index in {0, 1, 2} - {first}:
+        shards[index].wait_for(RECOPIED)
+    for index in {0, 1, 2} - {first}:
+        assert tallying.step_of(tallying.export(processes, "--from", f"c{index}")) == 4
+
+
+def test_a_shard_that_was_alone_gives_its_checkpoint_to_the_first_that_joins(processes):
+    shards = processes.shards(1, *COPIES, "--checkpoint-dir", "c0")
+    tallying.tally_to(shards.servers, 4)
+    add_shard(processes, shards.servers, "--checkpoint-dir", "c1")
+    shards[0].wait_for(RECOPIED)
+    assert tallying.step_of(tallying.export(processes, "--from", "c1")) == 4
+
+
 @pytest.mark.parametrize("copies", [1, 2])
 def test_a_set_that_has_grown_resumes_with_the_same_commands(processes, copies):
     flags = ("--copies", copies, "--threads", 1, "--checkpoint-dir")
