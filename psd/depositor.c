@@ -22,7 +22,9 @@ static void offer(struct courier *courier)
 {
     const struct deposit_order *order = &depositor_of(courier)->order;
     struct bundle_room room;
-    channel_send(courier->channel, &bundle_message(&order->bundle, order->name, &room)->base);
+    Pb__Deposit *deposit = bundle_message(&order->bundle, order->name, &room);
+    deposit->spare = order->spare;
+    channel_send(courier->channel, &deposit->base);
 }
 
 static int receive(struct courier *courier, const struct frame *frame, struct error *error)

@@ -13,6 +13,7 @@ struct deposit_order {
     const char *address, *name;
     struct folder folder;
     struct bundle bundle;
+    bool spare; /* as in Deposit */
 
     /* On the loop. `failure` is NULL once the other shard has stored and listed them. */
     void (*done)(void *context, const char *failure);

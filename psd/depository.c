@@ -12,9 +12,10 @@
 struct deposit {
     struct courier courier;
     struct depository *depository;
+    LIST_ENTRY(deposit) link;
     char name[MAX_JOB_NAME_BYTES + 1], peer[ADDRESS_BYTES];
     struct intake intake;
-    bool begun;
+    bool has_turn, begun;
     struct block block;
 };
 
@@ -26,7 +27,7 @@ static struct deposit *deposit_of(struct courier *courier)
 static int receive(struct courier *courier, const struct frame *frame, struct error *error)
 {
     struct block *block = &deposit_of(courier)->block;
-    if (frame->type != MESSAGE_BLOCK)
+    if (frame->type != MESSAGE_BLOCK || !deposit_of(courier)->has_turn)
         return frame_unexpected(frame, error);
     const Pb__Block *message = frame->header;
     block->checksum = message->checksum;
@@ -64,6 +65,29 @@ static void clean_up(struct courier *courier)
     intake_end(&deposit_of(courier)->intake);
 }
 
+/* A writer first clears away what it takes for leftovers, as checkpoint_clear() says. */
+static bool must_wait(const struct deposit *self)
+{
+    struct part own = self->intake.bundle.part;
+    for (const struct deposit *older = self; (older = LIST_NEXT(older, link));) {
+        struct part other = older->intake.bundle.part;
+        if (strcmp(older->name, self->name) == 0 &&
+            (own.index % other.count == other.index || other.index % own.count == own.index))
+            return true;
+    }
+    return false;
+}
+
+static void give_turns(struct depository *depository)
+{
+    for (struct deposit *at = LIST_FIRST(&depository->open); at; at = LIST_NEXT(at, link)) {
+        if (!at->has_turn && at->courier.channel && !must_wait(at)) {
+            at->has_turn = true;
+            courier_work(&at->courier);
+        }
+    }
+}
+
 static void on_ended(struct courier *courier, const char *failure)
 {
     struct deposit *self = deposit_of(courier);
@@ -76,8 +100,9 @@ static void on_ended(struct courier *courier, const char *failure)
                     " for %s: %s",
                     part.index, part.point.step, self->peer, failure);
     depository->pruned(depository, &self->intake.pruned);
-    depository->open_count--;
+    LIST_REMOVE(self, link);
     free(self);
+    give_turns(depository);
 }
 
 void depository_admit(struct depository *depository, struct channel *channel,
@@ -99,7 +124,7 @@ void depository_admit(struct depository *depository, struct channel *channel,
     self->intake.place = depository->place;
     self->intake.name = self->name;
     self->intake.sweeping = &depository->sweeping;
-    depository->open_count++;
+    LIST_INSERT_HEAD(&depository->open, self, link);
     courier_adopt(&self->courier, channel);
-    courier_work(&self->courier);
+    give_turns(depository);
 }

@@ -1,6 +1,8 @@
 /* Takes in the files of checkpoints that other shards deposit with this one. */
 #pragma once
 
+#include <sys/queue.h>
+
 #include "proto/net/net.h"
 #include "psd/store/bundle.h"
 
@@ -14,7 +16,7 @@ struct depository {
     void (*pruned)(struct depository *depository, const struct prunings *pruned);
 
     pthread_rwlock_t sweeping; /* as struct intake says */
-    uint32_t open_count;       /* of deposits. The loop must not stop before this is 0 */
+    LIST_HEAD(, deposit) open; /* newest first. The loop must not stop before it is empty */
 };
 
 /* Takes over the channel, whose first frame that is. */

@@ -32,7 +32,7 @@ struct disk_task {
     struct row_load loaded_rows;
     struct row_reading *reading;
     uint64_t max_bytes;
-    bool resumes, keep;
+    bool resumes, keep, spare;
     bool failed, lasting;
     struct prunings pruned;
     struct error error;
@@ -199,6 +199,7 @@ static void send_copy(struct disk_task *task)
         .name = task->queue->name,
         .folder = place_folder(&disk->place, task->queue->name, task->part.point.job),
         .bundle = task->bundle,
+        .spare = task->spare,
         .done = on_deposited,
         .context = task,
     };
@@ -284,9 +285,10 @@ static void release(struct shard_disk *requests, const char *name, uint64_t id, 
            (struct disk_task){.kind = TASK_RELEASE, .part.point.job = id, .keep = keep});
 }
 
-static void pass_on(struct shard_disk *requests, const char *name, struct part part, const char *to)
+static void pass_on(struct shard_disk *requests, const char *name, struct part part, const char *to,
+                    bool spare)
 {
-    struct disk_task task = {.kind = TASK_PASS_ON, .part = part};
+    struct disk_task task = {.kind = TASK_PASS_ON, .part = part, .spare = spare};
     snprintf(task.copy_to, sizeof task.copy_to, "%s", to);
     submit(requests, name, task);
 }
@@ -346,7 +348,7 @@ static bool is_busy(const struct disk *disk)
         if (queue->first)
             return true;
     }
-    return disk->depository.open_count > 0;
+    return !LIST_EMPTY(&disk->depository.open);
 }
 
 void disk_settle(struct disk *disk)

@@ -83,6 +83,13 @@ void budget_hold_yielding(struct budget *budget, uint64_t *held_bytes, uint64_t 
     budget_hold(budget, held_bytes, bytes);
 }
 
+bool budget_is_overdrawn(const struct budget *budget)
+{
+    const struct row_memory *rows = &budget->rows;
+    return !budget->rows_yield && rows->served_bytes > rows->limit_bytes &&
+           rows->served_limit_bytes > rows->limit_bytes;
+}
+
 bool budget_fits_copy(const struct budget *budget, uint64_t bytes)
 {
     uint64_t room_bytes = less(free_bytes(budget, budget->job_bytes), budget->rows.used_bytes);

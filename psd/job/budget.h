@@ -36,9 +36,12 @@ enum admission {
 enum admission budget_admit(struct budget *budget, const uint64_t *held_bytes, uint64_t row_bytes,
                             double bytes, struct error *refusal);
 
-/* Changes what a job holds. The second is for a replica of one with tables. */
+/* Changes what a job holds. The second is for a replica that gives way to served rows. */
 void budget_hold(struct budget *budget, uint64_t *held_bytes, uint64_t bytes);
 void budget_hold_yielding(struct budget *budget, uint64_t *held_bytes, uint64_t bytes);
+
+/* Whether those have taken room that the values of such replicas hold. */
+bool budget_is_overdrawn(const struct budget *budget);
 
 bool budget_fits_copy(const struct budget *budget, uint64_t bytes);
 void budget_count_copy(struct budget *budget, int64_t bytes);

@@ -58,7 +58,8 @@ static void send_state(struct job_parts *job, struct session *session)
     state.stamp = generation->stamp;
     state.workers = job->roster.trainers;
     state.busy = is_busy(job) || job->ending.closing.begun || generation->awaits_workers ||
-                 job->move.halting || (generation->phase == PB__PHASE__EMPTY && *job->env.admits);
+                 job->move.halting || catalog->sends_spare ||
+                 (generation->phase == PB__PHASE__EMPTY && *job->env.admits);
     state.unstored = generation->phase == PB__PHASE__ENDED && ending_is_held_up(&job->ending);
     state.young = generation->count == 0 && clock->now_ms - clock->born_ms < YOUTH_MS;
     state.lost_workers = job->roster.last_id && !job->roster.left_in_order;

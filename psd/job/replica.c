@@ -8,6 +8,10 @@
 #include "psd/job/queue_copy.h"
 #include "psd/lane/mirror.h"
 
+#define CROWDED_REASON                                                                             \
+    "a copy does not fit beside its tables' rows; raise its --max-memory, or give it a "           \
+    "--table-dir"
+
 /* The feed that stays on the shard's thread. */
 struct inlet {
     struct replica *replica;
@@ -205,7 +209,9 @@ void replica_tick(struct replica *replica, uint64_t awake_ms)
     uint64_t limit_ms = data_timeout_ms(replica->env->config->timeout_ms);
     for (struct inlet *inlet = LIST_FIRST(&replica->inlets), *next; inlet; inlet = next) {
         next = LIST_NEXT(inlet, link);
-        if (channel_count_silence(inlet->channel, awake_ms, false) >= limit_ms)
+        if (budget_is_overdrawn(replica->env->budget))
+            channel_refuse(see_off(inlet), false, CROWDED_REASON);
+        else if (channel_count_silence(inlet->channel, awake_ms, false) >= limit_ms)
             channel_close(see_off(inlet));
         else
             channel_send(inlet->channel, &((Pb__Heartbeat)PB__HEARTBEAT__INIT).base);
@@ -217,8 +223,9 @@ void replica_tick(struct replica *replica, uint64_t awake_ms)
 
 static void hold(struct replica *replica, uint64_t bytes)
 {
-    (replica->heritage.shelves ? budget_hold_yielding : budget_hold)(replica->env->budget,
-                                                                     &replica->memory_bytes, bytes);
+    bool yields = replica->heritage.shelves || !replica->env->budget->rows_yield;
+    (yields ? budget_hold_yielding : budget_hold)(replica->env->budget, &replica->memory_bytes,
+                                                  bytes);
 }
 
 static int fill(struct replica *replica, const struct frame *frame, uint32_t count,
@@ -245,7 +252,7 @@ static int fill(struct replica *replica, const struct frame *frame, uint32_t cou
         !on_each(replica, (struct call){.run = create_mirror}))
         return error_set(error, "psd is out of memory");
     hold(replica, (uint64_t)bytes);
-    return 0;
+    return budget_is_overdrawn(env->budget) ? error_set(error, CROWDED_REASON) : 0;
 }
 
 struct replica *replica_create(const struct job_env *env, const struct frame *frame,

@@ -95,6 +95,15 @@ static bool link_must_wait(const struct arrivals *arrivals, const Pb__Link *link
     return false;
 }
 
+/* A member that was away during a --restart must not spread what the others have set aside. */
+static bool is_foreign(const struct arrivals *arrivals, const Pb__Deposit *deposit)
+{
+    const struct entry *home = deposit->spare ? table_find(arrivals->table, deposit->job) : NULL;
+    const struct catalog *catalog = home ? entry_parts(home)->files.catalog : NULL;
+    return catalog && catalog->count > 0 &&
+           catalog->parts[0].point.job != part_from(deposit->part).point.job;
+}
+
 static enum reception screen(struct guests *guests, struct channel *channel,
                              const struct frame *frame)
 {
@@ -185,6 +194,10 @@ static int arrived(struct guests *guests, struct channel *channel, const struct 
         channel_refuse(channel, false, "it is exiting");
     else if (frame->type == MESSAGE_FEED)
         posts_accept_feed(arrivals->posts, channel, frame);
+    else if (disk && disk->named && is_foreign(arrivals, frame->header))
+        channel_refuse(channel, false,
+                       "its folder has another run of that job. Move the files of the one that is "
+                       "over out of their --checkpoint-dir");
     else if (disk && disk->deposit)
         disk->deposit(disk, channel, frame);
     else

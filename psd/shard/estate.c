@@ -1,6 +1,7 @@
 #include "psd/shard/estate.h"
 
-#define RETRY_MS 30000
+#define FIRST_RETRY_MS 5000ULL
+#define RETRY_DOUBLINGS 10
 
 /* The member that stays and is farthest from `holder`. Among equals, all who have a file choose the
  * same, so that it does not spread further with each loss. NULL if there is none. */
@@ -22,11 +23,11 @@ static const Pb__Member *find_heir(const Pb__Charter *charter, const Pb__Member 
 }
 
 /* It takes only what it lacks. */
-static void pass_on(struct entry *home, const Pb__Member *heir, struct part part)
+static void pass_on(struct entry *home, const Pb__Member *heir, struct part part, bool spare)
 {
     const struct catalog *catalog = entry_parts(home)->files.catalog;
     home->passing++;
-    catalog->disk->pass_on(catalog->disk, catalog->name, part, heir->address);
+    catalog->disk->pass_on(catalog->disk, catalog->name, part, heir->address, spare);
 }
 
 static bool has_files_to_pass(const struct entry *entry)
@@ -45,7 +46,7 @@ static void bequeath(struct entry *home, const Pb__Charter *charter, const Pb__M
         const Pb__Member *heir = self;
         for (uint32_t left = charter->copies;
              left > 0 && (heir = find_heir(charter, heir, catalog->parts[i])); left--)
-            pass_on(home, heir, catalog->parts[i]);
+            pass_on(home, heir, catalog->parts[i], false);
     }
 }
 
@@ -79,46 +80,63 @@ static bool note_members(struct estate *estate, const Pb__Charter *charter)
     return changed;
 }
 
-/* A job that ends before its repair leaves a last checkpoint without copies. */
+/* A job that ends before its repair leaves a last checkpoint without copies. One that it writes
+ * after that makes up for all earlier ones. */
 static void note_need(struct entry *entry, bool members_changed)
 {
-    bool runs = entry->placed && entry_parts(entry)->generation.phase == PB__PHASE__READY;
-    if (runs || members_changed)
-        entry->recopy = (struct recopy){.due = !runs || entry->exposed_ms,
-                                        .under_way = entry->recopy.under_way};
+    const struct job_parts *parts = entry_parts(entry);
+    const struct catalog *catalog = parts->files.catalog;
+    struct point newest = catalog->count > 0 ? catalog->parts[0].point : (struct point){0};
+    bool runs = entry->placed && parts->generation.phase == PB__PHASE__READY;
+    if (members_changed || (runs && entry->exposed_ms))
+        entry->recopy = (struct recopy){.due = true, .newest = newest};
+    else if (runs && !point_equal(newest, entry->recopy.newest))
+        entry->recopy.due = false;
 }
 
-/* One file at a time and the newest first, since a job that starts waits for the disk. Earlier runs
- * under the same name are left out: nothing resumes from them. */
+static void end_round(struct entry *home)
+{
+    const struct job_env *env = &entry_parts(home)->env;
+    struct recopy *recopy = &home->recopy;
+    recopy->due = recopy->failed;
+    if (!recopy->failed)
+        log_info(env->log, "this shard's checkpoint files are on a second disk again");
+    recopy->retry_ms =
+        env->clock->now_ms + (FIRST_RETRY_MS << min_u64(recopy->rounds++, RETRY_DOUBLINGS));
+    recopy->failed = false;
+    recopy->next = 0;
+}
+
+/* One file at a time and the newest first, since a job that starts waits for it. Earlier runs under
+ * the same name are left out: nothing resumes from them. */
 static void recopy(struct entry *home, const Pb__Charter *charter, const Pb__Member *self)
 {
     const struct job_parts *parts = entry_parts(home);
-    const struct catalog *catalog = parts->files.catalog;
+    struct catalog *catalog = parts->files.catalog;
     struct recopy *recopy = &home->recopy;
     if (!recopy->due || home->placed || home->passing || !has_files_to_pass(home) ||
         parts->env.clock->now_ms < recopy->retry_ms)
         return;
     if (recopy->next >= catalog->count ||
         catalog->parts[recopy->next].point.job != catalog->parts[0].point.job) {
-        recopy->due = false;
-        log_info(parts->env.log, "this shard's checkpoint files are on a second disk again");
+        end_round(home);
         return;
     }
     const Pb__Member *heir = find_heir(charter, self, catalog->parts[recopy->next]);
     if (heir) {
-        recopy->under_way = true;
-        pass_on(home, heir, catalog->parts[recopy->next++]);
+        catalog->sends_spare = true;
+        pass_on(home, heir, catalog->parts[recopy->next++], true);
     }
 }
 
 static void fail_recopy(struct entry *home, const struct error *reason)
 {
-    const struct job_env *env = &entry_parts(home)->env;
-    log_warning(env->log, "%s; trying again in %d s", reason->text, RETRY_MS / 1000);
-    if (home->recopy.next > 0) { /* or else the members have changed since */
-        home->recopy.next = 0;
-        home->recopy.retry_ms = env->clock->now_ms + RETRY_MS;
-    }
+    struct recopy *recopy = &home->recopy;
+    if (recopy->next == 0) /* the members have changed since */
+        return;
+    if (!recopy->failed)
+        log_warning(entry_parts(home)->env.log, "%s; trying again later", reason->text);
+    recopy->failed = true;
 }
 
 /* ---- Both */
@@ -144,8 +162,9 @@ void estate_note_passed(struct estate *estate, const char *name, const char *fai
 {
     struct entry *home = table_find(estate->table, name);
     struct shard_host *host = estate->table->env->config->host;
-    bool recopied = home->recopy.under_way;
-    home->recopy.under_way = false;
+    struct catalog *catalog = entry_parts(home)->files.catalog;
+    bool recopied = catalog->sends_spare; /* which went before any others */
+    catalog->sends_spare = false;
     home->passing--;
     host->wake(host);
     if (!failure || estate->set->exiting)

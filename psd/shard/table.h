@@ -13,11 +13,12 @@ struct entry {
 
     /* Of a home, in a set. */
     bool placed;
-    bool passed;      /* its files, by a shard that drains, */
-    uint32_t passing; /* of which so many are on their way */
-    struct recopy {   /* of its files, after a loss */
-        bool due, under_way;
-        uint32_t next; /* in the catalog */
+    bool passed;             /* its files, by a shard that drains, */
+    uint32_t passing;        /* of which so many are on their way */
+    struct recopy {          /* of its files, after a loss */
+        bool due, failed;    /* the second, some file in this round */
+        struct point newest; /* in the catalog, when it fell due */
+        uint32_t rounds, next;
         uint64_t retry_ms;
     } recopy;
     bool handed_over;   /* it has moved away with its workers, and will write a checkpoint there */

@@ -16,6 +16,7 @@ struct catalog {
     size_t spec_size;
     struct point whole; /* the newest that is known to be whole on every shard */
     uint64_t tickets;
+    bool sends_spare; /* a file is on its way to a shard where a new run would miss it */
 };
 
 /* A number that orders the job's requests to the disk. */

@@ -36,6 +36,7 @@ struct shard_disk {
     void (*deposit)(struct shard_disk *disk, struct channel *channel, const struct frame *frame);
 
     /* Gives a part's files to the shard at that address, or the log says why it could not. Then
-     * shard_passed_on(). Only a member of a set asks for it. */
-    void (*pass_on)(struct shard_disk *disk, const char *name, struct part part, const char *to);
+     * shard_passed_on(). Only a member of a set asks for it. `spare` is as in Deposit. */
+    void (*pass_on)(struct shard_disk *disk, const char *name, struct part part, const char *to,
+                    bool spare);
 };

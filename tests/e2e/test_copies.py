@@ -143,6 +143,61 @@ def test_the_checkpoint_of_an_ended_job_outlives_two_disks_in_turn(processes, fi
         assert tallying.step_of(tallying.export(processes, "--from", f"c{index}")) == 4
 
 
+def train_large(servers, steps, **options):
+    """Its files take long enough to meet each other. Returns the first step."""
+    gradient = np.ones(8_000_000, np.float32)
+    with libworker.Worker(servers, timeout=100, steps=steps, **options) as worker:
+        worker.declare("v", shape=gradient.shape)
+        worker.join()
+        seen = []
+        for token in worker.tokens():
+            worker.push(0, gradient)
+            seen.append(token.step)
+        return seen[0]
+
+
+def test_holders_of_one_file_do_not_hinder_each_other(processes):
+    shards = processes.shards(5, *COPIES, "--checkpoint-dir", "c{shard}")
+    train_large(shards.servers, 2)
+    shards[4].kill()
+    for index in range(4):
+        shards[index].wait_for(RECOPIED)
+    assert not any("cannot write" in shard.stderr for shard in shards)
+
+
+def test_a_file_on_its_way_does_not_bring_back_a_run_that_was_set_aside(processes):
+    shards = processes.shards(1, *COPIES, "--checkpoint-dir", "c0")
+    train_large(shards.servers, 3)
+    add_shard(processes, shards.servers, "--checkpoint-dir", "c1")
+    wait_until(lambda: any(processes.folder.glob("c1/step-*3*")), "a file", pause_s=0.001)
+    assert train_large(shards.servers, 2, restart=True) == 0
+    assert train_large(shards.servers, 3) == 2
+
+
+def test_a_member_with_an_earlier_run_does_not_spread_it(processes):
+    earlier = processes.shards(1, "--checkpoint-dir", "stale")
+    tallying.tally_to(earlier.servers, 9)
+    earlier[0].kill()
+    shards = processes.shards(2, *COPIES, "--checkpoint-dir", "c{shard}")
+    tallying.tally_to(shards.servers, 4)
+    stale, _ = add_shard(processes, shards.addresses[0], "--checkpoint-dir", "stale")
+    stale.wait_for("one of a set of 3")
+    shards[1].kill()
+    stale.wait_for("has another run of that job")
+    assert tallying.step_of(tallying.export(processes, "--from", "c0")) == 4
+
+
+def test_a_file_that_is_gone_holds_up_no_other(processes):
+    shards = processes.shards(1, *COPIES, "--checkpoint-dir", "c0")
+    for steps in (2, 4):
+        tallying.tally_to(shards.servers, steps)
+    for newest in processes.folder.glob("c0/step-000000004*.safetensors"):
+        newest.unlink()
+    add_shard(processes, shards.servers, "--checkpoint-dir", "c1")
+    shards[0].wait_for("could not be passed on.*trying again later")
+    wait_until(lambda: any(processes.folder.glob("c1/step-000000002*.safetensors")), "the older")
+
+
 def test_a_shard_that_was_alone_gives_its_checkpoint_to_the_first_that_joins(processes):
     shards = processes.shards(1, *COPIES, "--checkpoint-dir", "c0")
     tallying.tally_to(shards.servers, 4)
@@ -262,6 +317,23 @@ def test_a_copy_gives_way_to_one_large_step_of_any_job(processes, pusher):
             lambda: any("does not fit" in shard.stderr for shard in shards), "a copy to give way"
         )
         assert (first.peek_rows(0, keys[:18_000]) == -1).all()
+
+
+def test_so_does_the_copy_of_a_job_without_tables(processes):
+    """It leaves 53 MB for rows with its copy, and 77 without. They take 66."""
+    shards = processes.shards(2, *COPIES, "--max-memory", "120M", "--checkpoint-dir", "none")
+    dense = counting.start(processes, shards.servers, shapes=[(2_000_000,)])
+    dense.wait_for("^step 2 ")
+    await_repair(processes, shards.addresses)
+    with libworker.Worker(shards.servers, job="rows", timeout=100) as worker:
+        worker.declare_table("t", 64, optimizer=libworker.SGD(lr=1), init_scale=0)
+        worker.join()
+        for keys in np.arange(480_000).reshape(48, -1):
+            worker.next_step()
+            worker.pull_rows(0, keys)
+            worker.push_rows(0, keys[:1], np.ones((1, 64), np.float32))
+        shards[0].wait_for("a copy does not fit beside its tables' rows")
+    dense.wait_for("^step ", count=dense.stdout.count("\n") + 3)
 
 
 def test_rows_on_disk_are_taken_over_and_copied_again(processes):

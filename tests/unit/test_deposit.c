@@ -148,7 +148,7 @@ static uint64_t carry_out(struct deposit_order order)
     rig.done = false;
     assert_int_equal(depositor_start(&order, &error), 0);
     net_leave(&rig.net);
-    while (!rig.done || rig.depository.open_count > 0) {
+    while (!rig.done || !LIST_EMPTY(&rig.depository.open)) {
         uv_run(&rig.net.loop, UV_RUN_ONCE);
         if (rig.meddle)
             rig.meddle();

@@ -275,7 +275,8 @@ static void remove_part(struct shard_disk *requests, const char *name, struct pa
     submit(requests, name, (struct task){.kind = REMOVE, .part = part});
 }
 
-static void pass_on(struct shard_disk *requests, const char *name, struct part part, const char *to)
+static void pass_on(struct shard_disk *requests, const char *name, struct part part, const char *to,
+                    bool spare UNUSED)
 {
     submit(requests, name, (struct task){.kind = PASS_ON, .part = part, .copy_to = site_of(to)});
 }
