@@ -215,7 +215,7 @@ static int receive_attached(struct joining *joining, const struct control *from,
     if (from->remote.index > 0)
         return 0;
     if (joining->member->worker && joining->member->worker != attached->worker)
-        return error_set(error, "an observer has attached first");
+        return error_set(error, "it gave the worker that began the generation another id than 1");
     if (joining->member->worker)
         return 0;
     take_id(joining, attached->worker);

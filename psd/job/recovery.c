@@ -348,6 +348,7 @@ static void carry_out(struct job_parts *job, struct session *session, const Pb__
     sessions_note_change(&job->sessions);
     barriers_forget_failure(&job->barriers);
     generation_begin(generation, reset, spec, needed_bytes);
+    session->reset_stamp = reset->stamp;
     struct error error;
     if (generation_shelve(generation, &error) < 0) {
         generation_lose_source(generation);

@@ -148,13 +148,15 @@ void roster_expect(struct roster *roster, const Pb__Placement *placement)
     roster->left_ms = roster->env->clock->now_ms;
 }
 
-uint32_t roster_choose_id(const struct roster *roster, uint32_t wish)
+uint32_t roster_choose_id(const struct roster *roster, const struct session *session, uint32_t wish)
 {
+    if (session->reset_stamp && session->reset_stamp == roster->generation->stamp)
+        return 1;
     bool granted = false;
     for (size_t i = 0; roster->returning && i < roster->env->route->jobs[0]->n_workers; i++)
         granted |= roster->env->route->jobs[0]->workers[i] == wish;
     granted = granted && wish && roster->queue && has_no_step(roster);
-    return granted ? wish : roster->last_id + 1;
+    return granted ? wish : (uint32_t)max_u64(roster->last_id, 1) + 1;
 }
 
 void roster_restore_queue(struct roster *roster, const Pb__Queue *state, uint64_t unheard_rosters,

@@ -65,8 +65,9 @@ void roster_expect(struct roster *roster, const Pb__Placement *placement);
 bool roster_awaits_return(const struct roster *roster);
 
 /* On shard 0, for a worker that asks for `wish`, or 0. Its last connection may still have that id.
- */
-uint32_t roster_choose_id(const struct roster *roster, uint32_t wish);
+ * Whoever began the generation gets 1, which it may be using already, and nobody else does. */
+uint32_t roster_choose_id(const struct roster *roster, const struct session *session,
+                          uint32_t wish);
 
 /* As the queue_ functions. `last_id` is the highest that any part has seen. */
 void roster_restore_queue(struct roster *roster, const Pb__Queue *state, uint64_t unheard_rosters,

@@ -27,6 +27,7 @@ struct session {
         uint32_t departures;
     } calling;             /* the same */
     uint64_t seen_changes; /* at its last State */
+    uint64_t reset_stamp;  /* of the generation that it has begun, until it attaches */
 
     bool joined;           /* it is a worker, or was and waits for the last checkpoint at most */
     struct worker *worker; /* while it is */

@@ -220,8 +220,10 @@ void workers_answer_attach(struct worker *worker)
 static void attach(struct job_parts *job, struct session *session, const Pb__Attach *attach)
 {
     uint32_t id = job->env.index == 0 && !attach->resumes
-                      ? roster_choose_id(&job->roster, attach->worker)
+                      ? roster_choose_id(&job->roster, session, attach->worker)
                       : attach->worker;
+    bool first = id == 1 || job->roster.last_id == 0;
+    session->reset_stamp = 0;
     if (job->generation.phase != PB__PHASE__READY || attach->stamp != job->generation.stamp ||
         attach->resumes != job->generation.awaits_workers || id == 0 ||
         roster_find(&job->roster, id) || job->ending.closing.begun) {
@@ -250,7 +252,7 @@ static void attach(struct job_parts *job, struct session *session, const Pb__Att
         sessions_note_change(&job->sessions);
     session_subscribe(session, job->generation.stamp);
     /* The first has the state that the generation begins with, so no step is to open without it. */
-    if (id > 1 || !spec_is_held(job->generation.live->job.spec))
+    if (!first || !spec_is_held(job->generation.live->job.spec))
         pass_lead_on(job, session);
     if (attach->resumes)
         return;
