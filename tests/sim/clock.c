@@ -158,11 +158,11 @@ void sim_fail(const char *format, ...)
 }
 
 /* The one that a shard's line is about. NULL for a stranger's. */
-static const struct sim_job *job_in(const char *line)
+static struct sim_job *job_in(const char *line)
 {
     char name[MAX_JOB_NAME_BYTES + 1] = DEFAULT_JOB;
     sscanf(line, "[%80[^]]", name);
-    for (const struct sim_job *job = world.jobs; job < world.jobs + world.job_count; job++) {
+    for (struct sim_job *job = world.jobs; job < world.jobs + world.job_count; job++) {
         if (strcmp(job->name, name) == 0)
             return job;
     }
@@ -193,6 +193,13 @@ static void hear_log(void *context, int level, const char *line)
                     (strstr(line, "none has uploaded") && (job->left_early || job->asked_early)),
                 "a checkpoint fails without a fault");
     }
+    /* As if the shard had exited, which it would but for its other jobs. */
+    if (strstr(line, "no worker has come back") && job_in(line))
+        job_in(line)->harmed |= job_in(line)->left_early;
+    /* A wire can be so slow that a traced worker's step outlasts --step-timeout. */
+    const char *who = strstr(line, "(trainer");
+    if (who && strstr(line, "is evicted: it kept the others waiting") && job_in(line))
+        job_in(line)->harmed |= is_traced(strtoul(who + strlen("(trainer"), NULL, 10));
     /* The roster that had a lost worker may never reach a shard, while its push and the next do. */
     if (strstr(line, ": it is not on ") && job_in(line) && job_in(line)->harmed)
         return;

@@ -270,6 +270,10 @@ static void remove_file(struct file *file, bool replaced, uint64_t asked_us)
     uint64_t job = file->tensors->part.point.job;
     struct point before = newest(job, asked_us + 1, CUT);
     file->health = GONE;
+    trace("file %u of step %" PRIu64 " of job %s is deleted%s", file->tensors->part.index,
+          file->tensors->part.point.step, focus->name, initial ? ", an initial one" : "");
+    /* In one folder, a shard may know another's file from when it was still an initial one. */
+    initial |= world.shared_folder && file->tensors->part.point.step == 0;
     require(focus->lost_folder || (initial && replaced) || is_overtaken(file) ||
                 point_equal(before, newest(job, asked_us + 1, CUT)),
             "a shard deletes a file of the newest whole checkpoint, of step %" PRIu64, before.step);

@@ -404,6 +404,11 @@ void trainer_check_wait(struct trainer *trainer);
 
 extern struct tracer sim_tracer;
 
+static inline bool is_traced(uint64_t trainer_number)
+{
+    return trainer_number % 4 == 1;
+}
+
 /* ---- consoles.c */
 
 enum console_command {
@@ -497,6 +502,8 @@ struct sim_job {
     uint64_t safe_us;        /* since then */
     bool steady;             /* its crew begins together, and stays as it is */
     uint32_t turns_to_copy;  /* after which a copy that was added in place has everything */
+    uint64_t planned_job;    /* of the last Reset */
+    bool contested;          /* some were for different jobs, even if a shard refused them */
     bool counted, taken_over;
     bool unhalted; /* a move was cancelled, for which some had rested and others not yet */
     struct stall {

@@ -93,6 +93,8 @@ static void check_plan(const struct trainer *trainer)
 {
     const struct plan *plan = &trainer->client->joining.plan;
     struct point newest = disk_newest(plan->point.job, trainer->claimed_us);
+    focus->contested |= focus->planned_job && focus->planned_job != plan->point.job;
+    focus->planned_job = plan->point.job;
     bool keeps_all = true, tidying = false, holds = false;
     for (uint32_t i = 0; i < world.shard_count; i++) {
         keeps_all &= trainer->client->joining.views[i].source == PB__SOURCE__KEEP;
@@ -125,7 +127,7 @@ static void check_plan(const struct trainer *trainer)
             trainer->process.name);
     require(!plan->state_lost || !world.checkpoints || spec_is_in_values(&focus->spec) ||
                 focus->disk_harmed || focus->restarted || plan->point.step == 0 ||
-                (world.named_folder && model_job_count() > 1) /* which took its initial files */,
+                (world.named_folder && focus->contested) /* and another took its initial files */,
             "%s seeds a shard whose optimizer state should be in a checkpoint",
             trainer->process.name);
     sim_cases[CASE_REDEAL] += plan->foreign_parts > 0;
@@ -576,7 +578,7 @@ struct trainer *trainer_start(struct habits habits)
         .tcp_only = trainer->arenas.fd < 0,
         .seed = below(UINT64_MAX),
         .log = &process->log,
-        .tracer = trainer->number % 4 == 1 ? &sim_tracer : NULL,
+        .tracer = is_traced(trainer->number) ? &sim_tracer : NULL,
         .host = &trainer->host,
     };
     if (spec_has_calls(&focus->spec)) {
