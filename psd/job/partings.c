@@ -49,8 +49,14 @@ void partings_forget_session(struct partings *partings, const struct session *se
     free(parting);
 }
 
-/* Without a folder, nothing of a finished job is kept anyway. But a worker that stays may be a
- * newcomer. */
+static bool is_deserted(const struct partings *partings)
+{
+    const struct roster *roster = partings->roster;
+    return partings->finished && roster->queue->member_count == 0 && roster->left_in_order;
+}
+
+/* Without a folder, nothing of a job that ends is kept anyway. But a worker that stays may be a
+ * newcomer, and one that was lost may come back. */
 static bool is_needed(const struct partings *partings, const struct parting *parting)
 {
     const struct roster *roster = partings->roster;
@@ -59,8 +65,9 @@ static bool is_needed(const struct partings *partings, const struct parting *par
                  (!partings->newest.job || state.step > partings->newest.step);
     const struct queue *queue = roster->queue;
     bool final = queue->over && state.step == queue->next_step;
+    bool goes_on = !final && (roster->trainers > 0 || !is_deserted(partings));
     return newer && (final || parting->was_oldest || queue->member_count == 0) &&
-           (roster->env->config->disk || !parting->finished || (!final && roster->trainers > 0));
+           (roster->env->config->disk || !parting->finished || goes_on);
 }
 
 bool partings_are_ready(struct partings *partings, struct point *end)
@@ -91,12 +98,11 @@ bool partings_are_ready(struct partings *partings, struct point *end)
     bool safe = partings->newest.job || !env->config->disk;
     bool at_end = queue->over &&
                   (env->config->disk ? partings->newest.step == point.step : partings->finished);
-    bool deserted = partings->finished && queue->member_count == 0 && roster->left_in_order;
     if (partings->newest.job && env->config->disk) {
         point.step = partings->newest.step;
         point.position = partings->newest.position;
     }
-    if (runs && safe && (at_end || deserted))
+    if (runs && safe && (at_end || is_deserted(partings)))
         *end = point;
     return true;
 }
