@@ -365,11 +365,11 @@ static int end_fetch(struct joining *joining)
         return carry_out(joining);
     if (*failure)
         return skip_checkpoint(joining, failure);
-    joining->mixed = joining->plan.restored;
+    joining->mixed = (struct part){joining->plan.restored, .upload = joining->plan.upload};
     log_warning(joining->config->log,
                 "the checkpoint of step %" PRIu64
-                " was being written again when it broke off; skipping it",
-                joining->mixed.step);
+                " is partly of another writing; looking for a whole one",
+                joining->mixed.point.step);
     seeds_forget(joining->seeds);
     return query(joining);
 }

@@ -31,7 +31,7 @@ struct joining {
     uint64_t stamp; /* of the generation that it attaches to */
     uint64_t random;
     bool restarted;
-    struct point mixed;     /* a checkpoint whose parts are of different uploads */
+    struct part mixed;      /* a checkpoint whose parts are of different uploads */
     struct control *holder; /* of the part of a checkpoint that it fetches */
     struct row_relay relay;
     uint64_t now_ms, connected_ms, resume_ms, suspicion_ms;

@@ -223,6 +223,13 @@ static const struct part *newest_named_part(const struct survey *survey)
     return newest;
 }
 
+/* Once it has been written anew, a step's checkpoint has another upload. */
+static bool part_is_of(struct part part, struct part checkpoint)
+{
+    return point_equal(part.point, checkpoint.point) &&
+           (!checkpoint.upload || part.upload == checkpoint.upload);
+}
+
 /* Initial files, and all in a state folder, serve only a job that a shard or this worker still has.
  */
 static void hide_other_jobs(struct survey *survey)
@@ -237,7 +244,7 @@ static void hide_other_jobs(struct survey *survey)
             bool serves =
                 view->parts[i].point.job == job || (view->named && !view->parts[i].initial);
             if (serves && survey->planner->spec->n_variables > 0 &&
-                !point_equal(view->parts[i].point, survey->planner->mixed))
+                !part_is_of(view->parts[i], survey->planner->mixed))
                 view->parts[kept++] = view->parts[i];
         }
         view->part_count = kept;

@@ -47,7 +47,7 @@ struct planner {
     uint64_t wanted_step;   /* since its workers' newest state is that of this step */
     bool has_moved_state;   /* the generation began with a move, from this worker's state */
     bool ran_rewound;       /* this worker has that generation's own state */
-    struct point mixed;     /* a checkpoint that is not whole after all */
+    struct part mixed;      /* a checkpoint that is not whole after all, and its upload */
 };
 
 struct plan {

@@ -85,7 +85,8 @@ int results_judge(const struct leaving *leaving, bool *unstored, struct error *e
     const struct client_config *config = leaving->config;
     if (config->seat.world)
         return LW_OK;
-    if (spec_is_held(config->spec) && !leaving->saw_end)
+    if (spec_is_held(config->spec) &&
+        !(leaving->saw_end && holding_has_end(leaving->steps->holding, leaving->requests->last)))
         return judge_parting(leaving, unstored, error);
     const struct remote *named = find_unsaved(&leaving->controls->shards, true);
     const struct remote *unsaved = named ? named : find_unsaved(&leaving->controls->shards, false);
