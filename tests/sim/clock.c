@@ -176,9 +176,11 @@ static void hear_log(void *context, int level, const char *line)
         EVERY_CASE_LIST(X)
 #undef X
     };
-    static const char *const accusations[] = {
-        ": it sent ", ": it pushed ",    ": it went back ", ": it told of ",  ": it left at ",
-        ": it put ",  ": it asked for ", ": it uploaded ",  ": it is not on "};
+    static const char *const accusations[] = {": it sent ",      ": it pushed ",
+                                              ": it went back ", ": it told of ",
+                                              ": it left at ",   ": it put ",
+                                              ": it asked for ", ": it uploaded ",
+                                              ": it is not on ", ": it gave the worker "};
     struct process *process = context;
     if (process->dead)
         return;

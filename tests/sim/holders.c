@@ -268,10 +268,12 @@ static int leave(struct holder *holder, struct error *error)
     if (result != LW_OK)
         return result;
     holder->has_left = holder->farewell != FAREWELL_HURRY;
-    require(!holder->final || holder->farewell != FAREWELL_FINISH || !world.checkpoints ||
-                !world.named_folder || holder->state->filed || focus->lost_folder ||
-                holder->state->step == 0,
-            "%s finishes well, and its final state is in no checkpoint", holder->loop.name);
+    require(
+        !holder->final || holder->farewell != FAREWELL_FINISH || !world.checkpoints ||
+            !world.named_folder || holder->state->filed || focus->lost_folder ||
+            !holder->loop.client->member.worker /* a latecomer, to whom nothing was entrusted */ ||
+            holder->state->step == 0,
+        "%s finishes well, and its final state is in no checkpoint", holder->loop.name);
     return LW_DONE;
 }
 

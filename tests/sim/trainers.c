@@ -417,7 +417,7 @@ static int push(struct trainer *trainer, struct error *error)
 static int leave(struct trainer *trainer, struct error *error)
 {
     focus->left_early |= !trainer->client->steps.done;
-    if (trainer->doing == FINISHING)
+    if (trainer->doing == FINISHING && trainer->client->steps.caller != CALLER_LEAVING)
         prepare_anchor(trainer);
     uint64_t serial = trainer->client->exchange.serial;
     int result = client_leave(
