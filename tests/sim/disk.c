@@ -70,8 +70,9 @@ struct tensors *disk_copy_tensors(const struct tensors *from)
 static bool serves(const struct file *file, struct point point)
 {
     struct part part = file->tensors->part;
+    bool stands_in = part.last && file->health == SOUND; /* or its generation may come again */
     return part.point.job == point.job && part.point.generation == point.generation &&
-           (part.last ? part.point.step <= point.step : part.point.step == point.step);
+           (stands_in ? part.point.step <= point.step : part.point.step == point.step);
 }
 
 /* In async mode a later checkpoint has a lower step if tokens were handed back in between. */
