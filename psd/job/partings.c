@@ -52,7 +52,7 @@ void partings_forget_session(struct partings *partings, const struct session *se
 static bool is_deserted(const struct partings *partings)
 {
     const struct roster *roster = partings->roster;
-    return partings->finished && roster->queue->member_count == 0 && roster->left_in_order;
+    return partings->finished && roster->trainers == 0 && roster->left_in_order;
 }
 
 /* Without a folder, nothing of a job that ends is kept anyway. But a worker that stays may be a
@@ -65,7 +65,7 @@ static bool is_needed(const struct partings *partings, const struct parting *par
                  (!partings->newest.job || state.step > partings->newest.step);
     const struct queue *queue = roster->queue;
     bool final = queue->over && state.step == queue->next_step;
-    bool goes_on = !final && (roster->trainers > 0 || !is_deserted(partings));
+    bool goes_on = !final && !is_deserted(partings);
     return newer && (final || parting->was_oldest || queue->member_count == 0) &&
            (roster->env->config->disk || !parting->finished || goes_on);
 }

@@ -177,7 +177,6 @@ int workers_leave(struct job_parts *job, struct session *session, const struct f
         return frame_unexpected(frame, error);
     if ((leave->used | leave->horizon | leave->position) >= MAX_COUNTER)
         return error_set(error, "it left at a step that does not exist");
-    bool is_rank = session->worker->seat.world != 0;
     bool was_member = session->worker->enlisted, was_oldest = was_member;
     for (uint32_t i = 0; was_oldest && i < session->worker->member.rank; i++)
         was_oldest = job->roster.queue->members[i]->first_step == NO_STEP;
@@ -191,9 +190,8 @@ int workers_leave(struct job_parts *job, struct session *session, const struct f
                    ? 0
                    : error_set(error, "out of memory");
     *answered = true;
-    /* A rank of the next world may count itself in before its Enlist has come. */
-    *ends_job = was_member && leave->finished && job->roster.queue->member_count == 0 &&
-                !(is_rank && job->roster.trainers > 0);
+    /* One that has attached may count itself in before its Enlist has come. */
+    *ends_job = was_member && leave->finished && job->roster.trainers == 0;
     return 0;
 }
 
