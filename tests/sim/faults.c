@@ -144,7 +144,8 @@ static uint64_t step_to_keep(void)
     if (focus->harmed || focus->ended || !world.checkpoints || !first || !first->roster.queue ||
         first->roster.queue->rostered == 0)
         return 0;
-    uint64_t under_way = focus->spec.async ? 2 * (uint64_t)focus->started : 2;
+    /* An async worker may be sending one step, computing the next, and hold a third token. */
+    uint64_t under_way = focus->spec.async ? 3 * (uint64_t)focus->started : 2;
     return first->roster.queue->next_step - min_u64(first->roster.queue->next_step, under_way);
 }
 
