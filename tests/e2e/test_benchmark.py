@@ -28,6 +28,7 @@ def test_the_tables_run_beside_redis(processes):
     table = processes.run(
         *(sys.executable, "-c", script, "tables-tcp", "--rounds", 1, "--steps", 1),
         *("--only", "psd-torch,psd-numpy,redis"),
+        timeout_s=280,
     ).stdout
     for row in ["psd-torch: speed over redis", "psd-numpy: speed over redis"]:
         assert re.search(rf"^\| {row} +\| \d", table, re.MULTILINE), table

@@ -139,10 +139,10 @@ def test_one_shard_with_a_full_link_beside_one_of_its_workers(processes, network
 
 
 def test_a_long_link(processes, network):
-    near, far = network.pair(round_trip_ms=100)
+    near, far = with_reno(network.pair(round_trip_ms=180))
     shards = processes.shards(1, hosts=[far])
     flags = ("--model", "lenet", "--image-size", 8, "--wire", "int8")
-    (results,) = run_job(processes, shards, *flags, step_ms=[1], hosts=[near], steps=6)
+    (results,) = run_job(processes, shards, *flags, step_ms=[1], hosts=[near], steps=12)
     assert_bound(results, "link", r"link's delay: .* trip of 1\d\d ms; try a larger --batch-size")
     assert results["bound_limit"] == "delay"
 

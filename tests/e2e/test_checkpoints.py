@@ -152,7 +152,7 @@ def test_export_leaves_out_names_with_a_dot_and_checkpoints_keep_them(processes,
 def test_sigterm_writes_one_more(processes, tmp_path, with_worker):
     shards = processes.shards(2, *FOLDERS)
     if with_worker:
-        counting.start(processes, shards.servers).wait_for("step 3")
+        counting.start(processes, shards.servers).wait_for("^step 3 ")
     else:
         worker = join(shards.servers)
         count(worker, 4)
@@ -271,7 +271,7 @@ def test_a_checkpoint_that_lacks_a_part_is_refused_by_name(processes):
 def test_export_gives_one_step_of_a_live_job(processes, tmp_path, running):
     servers = processes.shards(3, "--threads", 2).servers
     if running:
-        counting.start(processes, servers, step_s=0).wait_for("step 3")
+        counting.start(processes, servers, step_s=0).wait_for("^step 3 ")
     else:
         worker = join(servers)
         count(worker, 3)

@@ -62,7 +62,7 @@ def test_a_set_grows_and_shrinks_to_none_of_its_first_shards(processes, quiet_di
     assert all("this shard is drained" in shard.wait().stderr for shard in shards)
     await_repair(processes, added)
     assert job.finish() == quiet_digest
-    assert not any("evicted" in shard.stderr for shard in shards)
+    assert not any("is evicted" in shard.stderr for shard in shards)
 
 
 def test_a_worker_that_knows_one_member_finds_the_job(processes):

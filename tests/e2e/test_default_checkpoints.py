@@ -166,7 +166,7 @@ def test_only_the_newest_jobs_stay_and_those_in_use(processes, state_folder):
 def test_a_job_stays_ended_when_its_shards_restart(processes, flags):
     shards = processes.shards(2, "--timeout", 1, *flags)
     late = counting.start(processes, shards.servers)
-    late.wait_for("step 2")
+    late.wait_for("^step 2 ")
     late.freeze()
     with join(shards.servers) as last:
         count(last, 3)

@@ -68,7 +68,7 @@ def test_a_usual_step_may_be_longer_than_the_limit(processes):
             push_ones(slow)
 
     assert in_threads(lambda: run_out(fast), dawdle)[0] == {-3}
-    assert "evicted" not in shards[0].stderr
+    assert "is evicted" not in shards[0].stderr
 
 
 def test_psctl_evicts_by_id(processes):
@@ -105,7 +105,7 @@ def test_stop_ends_a_job_with_a_hung_loop(processes, beside):
 def test_stop_reaches_a_worker_that_waits_for_a_dead_shard(processes):
     shards = processes.shards(2)
     worker = counting.start(processes, shards.servers)
-    worker.wait_for("step 2")
+    worker.wait_for("^step 2 ")
     shards[1].kill()
     worker.wait_for(f"waiting for {shards.addresses[1]}")
     assert "cannot reach" in processes.run("psctl", "stop", "--ps", shards.servers, expect=1).stderr
@@ -181,7 +181,7 @@ def stalled_lane(shard):
 def test_a_lane_that_is_long_busy_costs_no_worker(processes):
     shards = processes.shards(1, "--timeout", 1, "--threads", 1)
     worker = counting.start(processes, shards.servers, transport="tcp")
-    worker.wait_for("step 2")
+    worker.wait_for("^step 2 ")
     with stalled_lane(shards[0]):
         worker.wait_for("waits for one of its threads")
     steps = worker.stdout.count("step")

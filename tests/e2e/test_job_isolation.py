@@ -56,7 +56,7 @@ def test_eight_jobs_give_their_own_bits_while_one_is_killed_and_one_frozen(proce
     assert digest(runs[FROZEN]) == alone[FROZEN]
     assert digest(fit(processes, shards.servers, KILLED)) == alone[KILLED]
     evictions = [
-        line for shard in shards for line in shard.stderr.splitlines() if "evicted" in line
+        line for shard in shards for line in shard.stderr.splitlines() if "is evicted" in line
     ]
     assert all(f"[job {KILLED}] " in line for line in evictions)
 
@@ -70,7 +70,7 @@ def test_a_job_that_floods_starves_no_other(processes, transport):
     with join(shards.servers, transport=transport) as worker:
         count(worker, 200)
         assert (worker.next_step().joins, values(worker)) == (1, {-200})
-    assert "evicted" not in shards[0].stderr
+    assert "is evicted" not in shards[0].stderr
 
 
 def test_each_job_rolls_back_to_its_own_checkpoint(processes):

@@ -68,7 +68,7 @@ def test_a_job_outlives_its_workers_until_restart(processes):
 def test_a_worker_that_returns_after_the_end_is_told_so(processes):
     servers = processes.shards(2, "--timeout", 1.5).servers
     sleeper = counting.start(processes, servers)
-    sleeper.wait_for("step 2")
+    sleeper.wait_for("^step 2 ")
     sleeper.freeze()
     with join(servers) as worker:
         count(worker, 4)
@@ -93,7 +93,7 @@ def test_exit_when_done_tells_an_end_from_desertion(processes):
             1.5,
         )
     victim = counting.start(processes, shards.servers)
-    victim.wait_for("step 2")
+    victim.wait_for("^step 2 ")
     victim.kill()
     for shard in shards:
         assert "no worker has come back in 3 s" in shard.wait(1).stderr
@@ -126,7 +126,7 @@ def test_a_live_worker_seeds_a_shard_that_comes_back_empty(processes, lost, tran
 def test_a_fresh_worker_never_seeds_a_trained_job(processes):
     shards = processes.shards(2, "--timeout", 3)
     veteran = counting.start(processes, shards.servers, steps=10**6)
-    veteran.wait_for("step 5")
+    veteran.wait_for("^step 5 ")
     veteran.freeze()
     shards.restart(1)
     fresh = counting.start(processes, shards.servers, fill=1000)
@@ -143,7 +143,7 @@ def test_a_fresh_worker_never_seeds_a_trained_job(processes):
 def test_a_frozen_shard_is_named_and_the_job_goes_on_when_it_wakes(processes):
     shards = processes.shards(2, "--timeout", 1.5)
     worker = counting.start(processes, shards.servers)
-    worker.wait_for("step 3")
+    worker.wait_for("^step 3 ")
     shards[1].freeze()
     worker.wait_for(rf"lost shard 1 at {shards.addresses[1]}: no answer in 1.5 s")
     shards[1].thaw()

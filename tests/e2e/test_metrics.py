@@ -206,7 +206,7 @@ def test_totals_outlive_workers_and_jobs(processes, tmp_path):
         doomed = counting.start(processes, shards.servers)
         shard.wait_for("worker 2 .* joined")
         doomed.kill()
-        shard.wait_for("evicted")
+        shard.wait_for("is evicted")
         began = time.time()
         order = processes.start("psctl", "checkpoint", "--ps", shards.servers)
         wait_until(lambda: push_ones(worker) or finish_step(worker) or order.status == 0, "it")

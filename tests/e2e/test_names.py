@@ -50,7 +50,7 @@ def test_a_worker_follows_a_name_that_comes_late_and_then_moves(processes, netwo
     refused = start_psctl(processes, names, client).wait(1)
     assert "its name does not resolve" in refused.stdout + refused.stderr
     names.addresses["shard.test"] = [old.address]
-    worker.wait_for("step 1 ")
+    worker.wait_for("^step 1 ")
     start_psctl(processes, names, client, "checkpoint").wait()
 
     # The machine dies without a word, and for a while the name still leads to it.

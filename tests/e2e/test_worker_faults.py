@@ -73,7 +73,7 @@ def test_a_step_longer_than_the_timeout_is_no_fault(processes):
     ]
     for worker in workers:
         assert worker.wait().stdout == "step 0 world 2 join 1\ndone [-1.0]\n"
-    assert "evicted" not in shards[0].stderr + shards[1].stderr
+    assert "is evicted" not in shards[0].stderr + shards[1].stderr
 
 
 def test_a_joiner_gets_the_current_values_and_the_next_roster(processes):

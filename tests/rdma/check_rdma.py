@@ -119,7 +119,7 @@ def test_nothing_is_loaded_unasked_and_transports_mix(processes, network, job):
         return "libibverbs" in Path(f"/proc/{process.pid}/maps").read_text()
 
     usual = start(transport="auto")
-    usual.wait_for("step 3 ")
+    usual.wait_for("^step 3 ")
     assert not any(map(has_verbs, (usual, *shards)))
     asking = start()
     asking.wait_for("world 2", count=3)
@@ -131,7 +131,7 @@ def test_a_shard_on_the_same_host_shares_memory(processes, network):
     near, far = network.pair()
     shards = processes.shards(2, hosts=[near, far])
     worker = counting.start(processes, shards.servers, near, transport="rdma")
-    worker.wait_for("step 3 ")
+    worker.wait_for("^step 3 ")
     assert queue_pairs() == 2
 
 
@@ -182,7 +182,7 @@ def test_killed_and_frozen_processes(processes, network, job):
 def test_a_cut_of_rdma_alone_is_named_and_survived(processes, network, job):
     _, start = job
     worker = start()
-    worker.wait_for("step 3 ")
+    worker.wait_for("^step 3 ")
     impair("loss 100%")
     worker.wait_for("no RDMA to .*: .*; trying again")
     impair("")
@@ -201,7 +201,7 @@ def test_lost_and_late_packets_change_no_value(processes, network):
 def test_a_port_that_goes_down_and_returns(processes, network, job):
     _, start = job
     worker = start()
-    worker.wait_for("step 3 ")
+    worker.wait_for("^step 3 ")
     shell("ip link set far0 down")
     worker.wait_for("no RDMA to .* no active port")
     raise_cable()
