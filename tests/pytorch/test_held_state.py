@@ -23,6 +23,7 @@ from harness.torch_jobs import (
     train_step,
 )
 from libworker.torch import DataLoader, DistributedOptimizer, _cuda
+from libworker.torch._lead import Lead
 
 
 class StoppedError(Exception):
@@ -371,7 +372,11 @@ def test_a_void_step_passes_through_a_scaler_and_a_second_optimizer(processes, o
         assert_same(model, work({}), 0)
 
 
-def test_buffers_are_rank_0s_and_unequal_passes_are_explained(processes):
+@pytest.mark.parametrize("late", [False, True])
+def test_buffers_are_rank_0s_and_unequal_passes_are_explained(processes, monkeypatch, late):
+    if late:  # the news comes between two calls of a pass
+        send = Lead.send
+        monkeypatch.setattr(Lead, "send", lambda *given: send(*given) or time.sleep(0.1))
     servers = processes.shards(1).servers
 
     def work():

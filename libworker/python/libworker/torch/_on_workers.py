@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +25,19 @@ from libworker.torch._spans import span_of
 from libworker.torch._variables import not_finite
 
 _EMPTY = span_of(torch.empty(0, dtype=torch.float32, device="cpu"))
+_EQUAL_PASSES = (
+    ". Every worker must make as many backward passes in a step as the others; "
+    "run all but the last under optimizer.no_sync()"
+)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """That workers have made different calls comes to light in whichever call is next."""
+    try:
+        yield
+    except CallError as error:
+        raise CallError(str(error).removesuffix(_EQUAL_PASSES) + _EQUAL_PASSES) from None
 
 
 def _digest(things: object) -> str:
@@ -180,6 +193,7 @@ class OnWorkers(Member):
         if torch.is_grad_enabled():
             self._open(computed=False)
 
+    @_explained()
     def _open(self, *, computed: bool) -> None:
         """`computed` says that a forward pass has used the weights as they were."""
         self._catch_up()
@@ -224,6 +238,7 @@ class OnWorkers(Member):
 
     # ---- Backward
 
+    @_explained()
     def _on_gradient(self, parameter: Tensor) -> None:
         with self._lock:
             if self.done:
@@ -273,6 +288,7 @@ class OnWorkers(Member):
         self._is_passing = True
         self._lead.send(self._replica.buffers, self.optimizer.param_groups, self._order)
 
+    @_explained()
     def _end_pass(self) -> None:
         try:
             with contextlib.suppress(LostError), torch.no_grad():
@@ -288,11 +304,6 @@ class OnWorkers(Member):
         except RefusedError:
             self.close()
             raise
-        except CallError as error:
-            raise CallError(
-                f"{error}. Every worker must make as many backward passes in a step as the others; "
-                f"run all but the last under optimizer.no_sync()"
-            ) from None
 
     def _mute(self) -> None:
         """In a void step, any further optimizer finds no gradients."""
@@ -316,8 +327,10 @@ class OnWorkers(Member):
         searches = isinstance(self.optimizer, torch.optim.LBFGS) and closure is not None
         with torch.enable_grad():
             loss = closure() if closure and not searches else None
-        if not self._may_step():
-            return loss
+        return self._step(closure, loss, searches=searches) if self._may_step() else loss
+
+    @_explained()
+    def _step(self, closure: Callable[[], Any] | None, loss: Any, *, searches: bool) -> Any:
         self._open(computed=not searches)
         course = None
         if searches or self._has_sound_mean():
