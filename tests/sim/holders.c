@@ -21,6 +21,7 @@ struct holder {
     struct state *state;
     bool updated; /* in this step, so that it may not leave before the next call */
     bool done, final;
+    bool late; /* it came after the end, so nothing was entrusted to it */
     enum farewell farewell;
     bool has_left;
     uint32_t steps;
@@ -123,6 +124,7 @@ static int next_step(struct holder *holder, struct error *error)
           token->restored ? ", restored" : "", token->needs_state ? ", needs state" : "",
           token->store ? ", store" : "", holder->state->step);
     holder->done = result == LW_DONE;
+    holder->late = !client->member.worker && holder->steps == 0;
     focus->ended |= holder->done;
     const struct epoch *ended = holder->done ? model_epoch_of(client->requests.last) : NULL;
     holder->stamp = client->member.stamp || !ended ? client->member.stamp : ended->stamp;
@@ -268,12 +270,10 @@ static int leave(struct holder *holder, struct error *error)
     if (result != LW_OK)
         return result;
     holder->has_left = holder->farewell != FAREWELL_HURRY;
-    require(
-        !holder->final || holder->farewell != FAREWELL_FINISH || !world.checkpoints ||
-            !world.named_folder || holder->state->filed || focus->lost_folder ||
-            !holder->loop.client->member.worker /* a latecomer, to whom nothing was entrusted */ ||
-            holder->state->step == 0,
-        "%s finishes well, and its final state is in no checkpoint", holder->loop.name);
+    require(!holder->final || holder->farewell != FAREWELL_FINISH || !world.checkpoints ||
+                !world.named_folder || holder->state->filed || focus->lost_folder || holder->late ||
+                holder->state->step == 0,
+            "%s finishes well, and its final state is in no checkpoint", holder->loop.name);
     return LW_DONE;
 }
 
