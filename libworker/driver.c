@@ -138,6 +138,8 @@ static struct channel *dial(struct client_host *host, const struct address *addr
     if (channel && dialled == DIAL_PAYLOADS && driver->rdma)
         rdma_allow(channel);
     if (channel && dialled == DIAL_PAYLOADS)
+        net_keep_abreast(channel);
+    if (channel && dialled == DIAL_PAYLOADS)
         net_hand_over(channel, &take_turn(driver)->net, WORTH_A_THREAD_BYTES);
     else if (channel)
         net_hand_over(channel, &driver->threads[0]->net, 0);

@@ -52,6 +52,7 @@ proto_dep = declare_dependency(
 net_lib = static_library(
   'net',
   files(
+    'net/convoy.c',
     'net/local.c',
     'net/lookup.c',
     'net/net.c',

@@ -121,8 +121,6 @@ static void tcp_connected(struct socket *self, enum side side)
                     side == SIDE_CLIENT ? far.text : near.text);
     else
         path_open(&self->path, self->fd, &self->channel);
-    if (self->path.channel) /* within a host, a short queue only costs wake-ups */
-        set_option(self->fd, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
     set_option(self->fd, TCP_NODELAY, 1);
     if (far.loopback)
         setsockopt(self->fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4);

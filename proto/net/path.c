@@ -5,7 +5,7 @@
  * The kernel spares a connection that has sent within the timeout, and whose program waits for room
  * to write. So an idle connection is *held*: it is corked behind one Filler, which is too much
  * under its mark for unsent bytes, and each tick pushes that one out with the next. As RFC 7661
- * asks of a window that is kept, it is paced, and given up after five minutes. */
+ * asks of a window that is kept, its bursts are bounded, and it is given up after five minutes. */
 #include "proto/net/path.h"
 
 #include <netinet/in.h>
@@ -16,6 +16,8 @@
 #include "proto/net/tcp_state.h"
 
 #define LONGEST_HOLD_MS 300000
+
+#define LARGEST_BURST_BYTES (128 * KIB)
 
 /* A new connection has half as many segments. */
 #define SMALLEST_KEPT_WINDOW 20
@@ -45,6 +47,18 @@ static struct tcp_state measure(struct path *path)
     return state;
 }
 
+/* Pacing spreads a step over a quarter of a round trip or more, however small that step is, and
+ * cannot be turned off again. */
+static void pace_if_bulky(struct path *path, const struct tcp_state *state)
+{
+    uint64_t any_rate = UINT64_MAX - 1; /* no limit at all would mean no pacing */
+    if (path->paced || state->round_trip_us < LONG_TRIP_US ||
+        state->flying_bytes + state->unsent_bytes <= LARGEST_BURST_BYTES)
+        return;
+    path->paced = true;
+    setsockopt(path->fd, SOL_SOCKET, SO_MAX_PACING_RATE, &any_rate, sizeof any_rate);
+}
+
 /* ---- Holding */
 
 static void release(struct path *path)
@@ -52,7 +66,7 @@ static void release(struct path *path)
     if (!path->held)
         return;
     path->held = false;
-    set_option(path, TCP_NOTSENT_LOWAT, UNSENT_BYTES);
+    set_option(path, TCP_NOTSENT_LOWAT, path->unsent_mark);
     set_option(path, TCP_CORK, 0);
 }
 
@@ -105,10 +119,9 @@ static void hold(struct path *path)
 void path_open(struct path *path, int fd, struct channel *channel)
 {
     *path = (struct path){channel, .fd = fd};
-    channel->bytes_per_ms = 1;
-    uint64_t any_rate = UINT64_MAX - 1; /* no limit at all would mean no pacing */
-    if (measure(path).round_trip_us >= LONG_TRIP_US)
-        setsockopt(fd, SOL_SOCKET, SO_MAX_PACING_RATE, &any_rate, sizeof any_rate);
+    channel->bytes_per_ms = UNKNOWN_BYTES_PER_MS;
+    path_limit_unsent(path, UNSENT_BYTES);
+    measure(path);
 }
 
 void path_close(struct path *path)
@@ -136,6 +149,14 @@ void path_after_write(struct path *path)
         push_filler(path);
 }
 
+void path_limit_unsent(struct path *path, size_t bytes)
+{
+    int mark = (int)min_u64(bytes, UNSENT_BYTES);
+    if (mark != path->unsent_mark && !path->held)
+        set_option(path, TCP_NOTSENT_LOWAT, mark);
+    path->unsent_mark = mark;
+}
+
 void path_tick(struct path *path)
 {
     if (!path->needs_ticks)
@@ -149,6 +170,7 @@ void path_tick(struct path *path)
         push_filler(path);
     } else {
         struct tcp_state state = measure(path);
+        pace_if_bulky(path, &state);
         idle = idle && state.unsent_bytes == 0 && channel_is_drained(path->channel);
         path->needs_ticks = !idle || is_worth_holding(path, &state);
         if (idle && path->needs_ticks)

@@ -4,8 +4,12 @@
 
 #include "proto/channel.h"
 
-/* Little waits in the kernel, so that an urgent chunk can overtake. */
+/* Little waits in the kernel, so that an urgent chunk can overtake. Within a host, that would only
+ * cost wake-ups. */
 #define UNSENT_BYTES (256 * KIB)
+
+/* What a channel says of its rate until that is measured. */
+#define UNKNOWN_BYTES_PER_MS 1
 
 /* Twice this is under the shortest retransmission timeout. */
 #define PATH_TICK_MS 80
@@ -14,7 +18,8 @@
 struct path {
     struct channel *channel;
     int fd;
-    bool needs_ticks, held;
+    bool needs_ticks, held, paced;
+    int unsent_mark;               /* unless it is held */
     uint32_t idle_ms;              /* since more than a heartbeat was written */
     uint64_t acked_bytes, busy_us; /* at the last sample */
 };
@@ -28,5 +33,8 @@ void path_close(struct path *path);
 /* These surround each write to it. `output` is what its channel has to send. */
 void path_before_write(struct path *path, struct spans output);
 void path_after_write(struct path *path);
+
+/* Has the kernel take little more than this that it cannot send yet, and at most UNSENT_BYTES. */
+void path_limit_unsent(struct path *path, size_t bytes);
 
 void path_tick(struct path *path);

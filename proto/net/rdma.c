@@ -49,6 +49,7 @@ static void divert(struct channel *channel, const Pb__Rdma *theirs)
     struct socket *socket = CONTAINER_OF(channel, struct socket, channel);
     bool server = channel->handshake.side == SIDE_SERVER;
     struct error error;
+    convoy_leave(&socket->in_convoy);
     path_close(&socket->path);
     if (negotiate(socket, theirs, &error) < 0) {
         if (server) {

@@ -176,6 +176,7 @@ static void destroy(struct socket *socket)
     socket_replace_fd(socket, -1);
     LIST_REMOVE(socket, in_net);
     forks_allow();
+    convoy_leave(&socket->in_convoy);
     if (socket->carrier)
         socket->carrier->calls->destroy(socket->carrier);
     if (socket->lookup)
@@ -285,13 +286,19 @@ static bool write_once(struct socket *socket)
     struct iovec parts[CHANNEL_MAX_OUTPUTS];
     if (!socket->connected || socket->blocked || socket->mute)
         return false;
-    unsigned count = channel_output(&socket->channel, parts);
-    if (count == 0)
+    struct spans output = {parts, channel_output(&socket->channel, parts)};
+    if (output.count == 0)
+        return false;
+    path_before_write(&socket->path, output);
+    if (socket->keeps_abreast && socket->path.channel && !socket->in_convoy.path)
+        convoy_join(&net->convoy, &socket->in_convoy, &socket->path);
+    if (!socket->channel.closed && !socket->channel.muffled)
+        convoy_before_write(&net->convoy, &socket->in_convoy, &output);
+    if (output.count == 0)
         return false;
     size_t size = 0;
-    path_before_write(&socket->path, (struct spans){parts, count});
     begin_moving(socket);
-    ssize_t written = write_parts(socket, parts, count, &size);
+    ssize_t written = write_parts(socket, parts, output.count, &size);
     end_moving(socket);
     if (written < 0 && written != UV_EAGAIN) {
         socket->mute = true;
@@ -303,6 +310,7 @@ static bool write_once(struct socket *socket)
     net->bytes_sent += sent;
     net->write_budget_bytes -= min_u64(net->write_budget_bytes, sent);
     socket->blocked = sent < size;
+    convoy_after_write(&socket->in_convoy, sent, socket->blocked);
     path_after_write(&socket->path);
     return !socket->blocked;
 }
@@ -366,6 +374,27 @@ static void on_path_tick(uv_timer_t *timer)
     net_leave(net);
 }
 
+static void on_convoy_timer(uv_timer_t *timer)
+{
+    struct net *net = CONTAINER_OF(timer, struct net, convoy_timer);
+    net_enter(net);
+    convoy_lose_patience(&net->convoy);
+    net_leave(net);
+}
+
+static void advance_convoy(struct net *net)
+{
+    if (convoy_advance(&net->convoy))
+        uv_timer_stop(&net->convoy_timer);
+    else if (!uv_is_active((uv_handle_t *)&net->convoy_timer))
+        uv_timer_start(&net->convoy_timer, on_convoy_timer, CONVOY_PATIENCE_MS, 0);
+}
+
+void net_keep_abreast(struct channel *channel)
+{
+    CONTAINER_OF(channel, struct socket, channel)->keeps_abreast = true;
+}
+
 void net_hand_over(struct channel *channel, struct net *heir, size_t least_bytes)
 {
     struct socket *socket = CONTAINER_OF(channel, struct socket, channel);
@@ -377,6 +406,7 @@ void net_hand_over(struct channel *channel, struct net *heir, size_t least_bytes
 static void bequeath(struct socket *socket)
 {
     end_polling(socket);
+    convoy_leave(&socket->in_convoy);
     forks_hold();
     LIST_REMOVE(socket, in_net);
     LIST_INSERT_HEAD(&socket->heir->sockets, socket, in_net);
@@ -444,6 +474,7 @@ void net_leave(struct net *net)
         }
         if (net->settled)
             net->settled(net);
+        advance_convoy(net);
     } while (!STAILQ_EMPTY(&net->due));
     for (struct socket *socket = postponed ? LIST_FIRST(&net->sockets) : NULL; socket;
          socket = LIST_NEXT(socket, in_net)) {
@@ -495,6 +526,7 @@ int net_init(struct net *net, struct error *error)
         return error_set(error, "cannot make an event loop: %s", uv_strerror(status));
     uv_idle_init(&net->loop, &net->later);
     uv_timer_init(&net->loop, &net->path_timer);
+    uv_timer_init(&net->loop, &net->convoy_timer);
     return 0;
 }
 

@@ -8,7 +8,7 @@
 
 #include "proto/base/forks.h"
 #include "proto/net/carrier.h"
-#include "proto/net/path.h"
+#include "proto/net/convoy.h"
 
 struct net {
     uv_loop_t loop;
@@ -36,7 +36,8 @@ struct net {
 
     bool entered;
     uv_idle_t later;
-    uv_timer_t path_timer;
+    uv_timer_t path_timer, convoy_timer;
+    struct convoy convoy;
     LIST_HEAD(, socket) sockets;
     STAILQ_HEAD(, socket) due;
     size_t write_budget_bytes;
@@ -68,6 +69,9 @@ struct channel *net_move(struct net *net, struct channel *from);
  * write has moved `least_bytes`. It stays the same channel. */
 void net_hand_over(struct channel *channel, struct net *heir, size_t least_bytes);
 
+/* Puts the channel into its loop's convoy, for as long as it has TCP to another host. */
+void net_keep_abreast(struct channel *channel);
+
 /* ---- For the files of proto/net, which connect sockets */
 
 struct socket {
@@ -94,9 +98,11 @@ struct socket {
     bool blocked; /* until the kernel takes more */
     bool mute;    /* a write failed; reading tells the rest */
     bool moved;
+    bool keeps_abreast;
     const char *failure; /* why it never connected */
     int dial_status;
     struct path path;
+    struct convoy_member in_convoy;
 
     struct lookup *lookup;
     void (*end_lookup)(struct socket *socket); /* set with `lookup` */

@@ -12,6 +12,7 @@ struct tcp_state tcp_state_of(int fd)
         .round_trip_us = info.tcpi_min_rtt == UINT32_MAX ? 0 : info.tcpi_min_rtt,
         .window_segments = info.tcpi_snd_cwnd,
         .unsent_bytes = info.tcpi_notsent_bytes,
+        .flying_bytes = (uint64_t)info.tcpi_unacked * info.tcpi_snd_mss,
         .acked_bytes = info.tcpi_bytes_acked,
         .busy_us = info.tcpi_busy_time,
     };

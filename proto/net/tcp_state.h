@@ -7,6 +7,7 @@
 struct tcp_state {
     uint32_t round_trip_us; /* the shortest of late */
     uint32_t window_segments, unsent_bytes;
+    uint64_t flying_bytes;         /* sent and not acknowledged, in whole segments */
     uint64_t acked_bytes, busy_us; /* it is busy while a byte is unsent or unacknowledged */
 };
 

@@ -30,7 +30,11 @@ def _exchange_ms(job: contenders.Job, pause_ms: float) -> float:
 
 
 def _against_limit(session: Session, control: str) -> None:
-    models = {"1 MB": (Model.named("resnet20"), 9), "20 MB": (Model.uniform(20, 250_000), 7)}
+    models = {
+        "100 KB": (Model.uniform(10, 2_500), 9),
+        "1 MB": (Model.named("resnet20"), 9),
+        "20 MB": (Model.uniform(20, 250_000), 7),
+    }
     targets = []
     for round_trip_ms in ROUND_TRIPS_MS:
         near, far = _pair(session, round_trip_ms, control)

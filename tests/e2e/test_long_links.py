@@ -43,6 +43,19 @@ def test_a_pause_keeps_the_congestion_window(processes, network, secret):
     assert worker.wait().stdout.endswith("done [-3.0]\n")
 
 
+@pytest.mark.parametrize(("elements", "paced"), [(10_000, False), (500_000, True)])
+def test_only_large_steps_are_paced(processes, network, elements, paced):
+    """Pacing would add a quarter of a round trip to a small one."""
+    hosts = near, far = network.pair(round_trip_ms=100)
+    for host in hosts:
+        host.use_congestion_control("cubic")
+    shards = processes.shards(1, hosts=[far])
+    worker = counting.start(processes, shards.servers, near, steps=1000, shapes=[(elements,)])
+    worker.wait_for("^step 4 ")
+    for host in hosts:
+        assert bool(re.search(r"pacing_rate \S+/", host.shell("ss --tcp --info"))) == paced
+
+
 def test_far_workers_join_and_recover_together(processes, network):
     """They send ahead of the answers. The data connections are those that were dialled ahead."""
     near, far = network.pair(round_trip_ms=40)

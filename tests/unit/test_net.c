@@ -105,11 +105,77 @@ static void a_flood_starves_no_other_connection_and_loses_no_frame(void **state 
     assert_in_range(flood_frames_before_quiet, 1, FLOOD_FRAMES - 1);
 }
 
+#define BULK_BYTES (4 * MIB)
+#define KERNEL_BYTES (32 * KIB)
+
+/* A member of the convoy, as on a link of 1 MB/s, with BULK_BYTES to send. Returns its peer. */
+static int start_bulk(struct net *net)
+{
+    static const uint8_t bulk[BULK_BYTES / 16];
+    int ends[2];
+    assert_int_equal(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), 0);
+    setsockopt(ends[0], SOL_SOCKET, SO_SNDBUF, &(int){KERNEL_BYTES}, sizeof(int));
+    struct socket *near = socket_of(net, ends[0]);
+    assert_non_null(near);
+    path_open(&near->path, near->fd, &near->channel);
+    near->channel.bytes_per_ms = 1000;
+    net_keep_abreast(&near->channel);
+    channel_adopt(&near->channel, &handler, NULL);
+    socket_connected(near);
+    for (size_t sent = 0; sent < BULK_BYTES; sent += sizeof bulk)
+        channel_send_copy(&near->channel, &((Pb__Piece)PB__PIECE__INIT).base, bulk, sizeof bulk);
+    return ends[1];
+}
+
+static size_t drain(int fd)
+{
+    static uint8_t bytes[64 * KIB];
+    size_t total = 0;
+    for (ssize_t size; (size = read(fd, bytes, sizeof bytes)) > 0;)
+        total += (size_t)size;
+    return total;
+}
+
+/* As if all had become writable. The loop does not run, so no patience ends. */
+static void write_again(struct net *net)
+{
+    for (struct socket *each = LIST_FIRST(&net->sockets); each; each = LIST_NEXT(each, in_net)) {
+        each->blocked = false;
+        channel_wake(&each->channel);
+    }
+    net_leave(net);
+}
+
+static void a_convoy_waits_for_its_slowest_but_not_for_ever(void **state UNUSED)
+{
+    struct net net;
+    struct error error;
+    assert_int_equal(net_init(&net, &error), 0);
+    int fast = start_bulk(&net), slow = start_bulk(&net);
+    size_t fast_bytes = 0, slow_bytes = 0;
+    for (int turn = 0; turn < 100; turn++) {
+        write_again(&net);
+        fast_bytes += drain(fast);
+        slow_bytes += turn % 10 == 0 ? drain(slow) : 0;
+    }
+    assert_in_range(slow_bytes, 10 * KERNEL_BYTES, BULK_BYTES / 2);
+    assert_in_range(fast_bytes, slow_bytes, slow_bytes + 4 * KERNEL_BYTES);
+    while ((fast_bytes += drain(fast)) < BULK_BYTES)
+        uv_run(&net.loop, UV_RUN_ONCE);
+    while ((slow_bytes += drain(slow)) < BULK_BYTES)
+        uv_run(&net.loop, UV_RUN_ONCE);
+    net_stop(&net);
+    net_free(&net);
+    close(fast);
+    close(slow);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_loop_stops_with_several_connections_open),
         cmocka_unit_test(a_flood_starves_no_other_connection_and_loses_no_frame),
+        cmocka_unit_test(a_convoy_waits_for_its_slowest_but_not_for_ever),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
