@@ -82,6 +82,7 @@ static int add_thread(struct driver *driver, struct error *error)
     if (net_init(&added->net, error) == 0) {
         added->driver = driver;
         added->net.lock = driver->lock;
+        added->net.convoy = &driver->convoy;
         added->net.settled = on_settled;
         added->net.wake = &added->wake;
         uv_timer_init(&added->net.loop, &added->timer);

@@ -22,6 +22,7 @@ struct driver {
     struct secret *secret;
     struct io_thread *threads[MAX_IO_THREADS];
     uint32_t thread_count;
+    struct convoy convoy;
     bool rdma;
     uint32_t turn; /* of the thread that gets the next data connection */
     uint64_t due_ms;

@@ -66,6 +66,7 @@ bool convoy_advance(struct convoy *convoy)
             return false;
     }
     convoy->awaited = false;
+    convoy->round++;
     size_t share_bytes = next_share_bytes(convoy);
     EACH_MEMBER(each, convoy) {
         /* What the kernel has taken and not sent is a lead that no share limits. */

@@ -19,9 +19,10 @@ struct convoy_member {
     bool straggles; /* it has held up a round, and nobody waits for it until it keeps pace */
 };
 
-/* One for each loop. It goes in rounds, in which each member may write the same number of bytes. */
+/* It goes in rounds, in which each member may write the same number of bytes. */
 struct convoy {
     LIST_HEAD(, convoy_member) members;
+    uint64_t round;
     bool awaited; /* some member waits */
 };
 

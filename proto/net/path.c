@@ -17,7 +17,9 @@
 
 #define LONGEST_HOLD_MS 300000
 
+/* A tick may miss a short step, but not its window, which slow start makes twice as large. */
 #define LARGEST_BURST_BYTES (128 * KIB)
+#define LARGEST_UNPACED_WINDOW 180
 
 /* A new connection has half as many segments. */
 #define SMALLEST_KEPT_WINDOW 20
@@ -52,8 +54,9 @@ static struct tcp_state measure(struct path *path)
 static void pace_if_bulky(struct path *path, const struct tcp_state *state)
 {
     uint64_t any_rate = UINT64_MAX - 1; /* no limit at all would mean no pacing */
-    if (path->paced || state->round_trip_us < LONG_TRIP_US ||
-        state->flying_bytes + state->unsent_bytes <= LARGEST_BURST_BYTES)
+    bool bulky = state->window_segments > LARGEST_UNPACED_WINDOW ||
+                 state->flying_bytes + state->unsent_bytes > LARGEST_BURST_BYTES;
+    if (path->paced || !bulky || state->round_trip_us < LONG_TRIP_US)
         return;
     path->paced = true;
     setsockopt(path->fd, SOL_SOCKET, SO_MAX_PACING_RATE, &any_rate, sizeof any_rate);
@@ -66,6 +69,7 @@ static void release(struct path *path)
     if (!path->held)
         return;
     path->held = false;
+    path->busy_us += tcp_state_of(path->fd).busy_us - path->held_at_busy_us; /* a Filler's */
     set_option(path, TCP_NOTSENT_LOWAT, path->unsent_mark);
     set_option(path, TCP_CORK, 0);
 }
@@ -105,8 +109,9 @@ static bool is_worth_holding(const struct path *path, const struct tcp_state *st
            state->window_segments > SMALLEST_KEPT_WINDOW && !tcp_uses_bbr(path->fd);
 }
 
-static void hold(struct path *path)
+static void hold(struct path *path, const struct tcp_state *state)
 {
+    path->held_at_busy_us = state->busy_us;
     set_option(path, TCP_CORK, 1);
     /* The kernel takes a write below this mark, but has room only below half of it. */
     set_option(path, TCP_NOTSENT_LOWAT, 2 * FILLER_BYTES);
@@ -174,6 +179,6 @@ void path_tick(struct path *path)
         idle = idle && state.unsent_bytes == 0 && channel_is_drained(path->channel);
         path->needs_ticks = !idle || is_worth_holding(path, &state);
         if (idle && path->needs_ticks)
-            hold(path);
+            hold(path, &state);
     }
 }

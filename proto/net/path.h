@@ -22,6 +22,7 @@ struct path {
     int unsent_mark;               /* unless it is held */
     uint32_t idle_ms;              /* since more than a heartbeat was written */
     uint64_t acked_bytes, busy_us; /* at the last sample */
+    uint64_t held_at_busy_us;
 };
 
 /* Of a TCP socket that is connected. */

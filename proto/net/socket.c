@@ -291,9 +291,9 @@ static bool write_once(struct socket *socket)
         return false;
     path_before_write(&socket->path, output);
     if (socket->keeps_abreast && socket->path.channel && !socket->in_convoy.path)
-        convoy_join(&net->convoy, &socket->in_convoy, &socket->path);
+        convoy_join(net->convoy, &socket->in_convoy, &socket->path);
     if (!socket->channel.closed && !socket->channel.muffled)
-        convoy_before_write(&net->convoy, &socket->in_convoy, &output);
+        convoy_before_write(net->convoy, &socket->in_convoy, &output);
     if (output.count == 0)
         return false;
     size_t size = 0;
@@ -378,16 +378,20 @@ static void on_convoy_timer(uv_timer_t *timer)
 {
     struct net *net = CONTAINER_OF(timer, struct net, convoy_timer);
     net_enter(net);
-    convoy_lose_patience(&net->convoy);
+    if (net->timed_round == net->convoy->round)
+        convoy_lose_patience(net->convoy);
     net_leave(net);
 }
 
 static void advance_convoy(struct net *net)
 {
-    if (convoy_advance(&net->convoy))
+    if (!net->convoy || convoy_advance(net->convoy)) {
         uv_timer_stop(&net->convoy_timer);
-    else if (!uv_is_active((uv_handle_t *)&net->convoy_timer))
+    } else if (!uv_is_active((uv_handle_t *)&net->convoy_timer) ||
+               net->timed_round != net->convoy->round) {
+        net->timed_round = net->convoy->round;
         uv_timer_start(&net->convoy_timer, on_convoy_timer, CONVOY_PATIENCE_MS, 0);
+    }
 }
 
 void net_keep_abreast(struct channel *channel)
@@ -406,7 +410,6 @@ void net_hand_over(struct channel *channel, struct net *heir, size_t least_bytes
 static void bequeath(struct socket *socket)
 {
     end_polling(socket);
-    convoy_leave(&socket->in_convoy);
     forks_hold();
     LIST_REMOVE(socket, in_net);
     LIST_INSERT_HEAD(&socket->heir->sockets, socket, in_net);

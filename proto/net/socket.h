@@ -32,12 +32,14 @@ struct net {
         size_t size;
     } lendable;
 
+    struct convoy *convoy; /* for net_keep_abreast(). Loops that share a lock may share it */
+
     uint64_t bytes_sent, bytes_received;
 
     bool entered;
     uv_idle_t later;
     uv_timer_t path_timer, convoy_timer;
-    struct convoy convoy;
+    uint64_t timed_round;
     LIST_HEAD(, socket) sockets;
     STAILQ_HEAD(, socket) due;
     size_t write_budget_bytes;

@@ -45,15 +45,36 @@ def test_a_pause_keeps_the_congestion_window(processes, network, secret):
 
 @pytest.mark.parametrize(("elements", "paced"), [(10_000, False), (500_000, True)])
 def test_only_large_steps_are_paced(processes, network, elements, paced):
-    """Pacing would add a quarter of a round trip to a small one."""
-    hosts = near, far = network.pair(round_trip_ms=100)
+    """Pacing would add a quarter of a round trip to a small one. Both end within a path's tick."""
+    hosts = near, far = network.pair(round_trip_ms=10)
     for host in hosts:
         host.use_congestion_control("cubic")
     shards = processes.shards(1, hosts=[far])
-    worker = counting.start(processes, shards.servers, near, steps=1000, shapes=[(elements,)])
+    options = {"shapes": [(elements,)], "step_s": 0.2, "steps": 1000}
+    worker = counting.start(processes, shards.servers, near, **options)
     worker.wait_for("^step 4 ")
     for host in hosts:
         assert bool(re.search(r"pacing_rate \S+/", host.shell("ss --tcp --info"))) == paced
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_connections_share_a_slow_link_in_small_turns(processes, network, monkeypatch, threads):
+    """One that had given the kernel its usual 256 KiB could get that far ahead of the other."""
+    monkeypatch.setenv("PSD_IO_THREADS", str(threads))
+    near, far = network.pair()
+    shards = processes.shards(2, hosts=[far, far])
+    worker = counting.start(processes, shards.servers, near, shapes=[(400_000,)], steps=10**6)
+    worker.wait_for("^step 5 ")  # fast enough for each connection to get a thread
+    near.shape(30)
+    worker.wait_for(f"^step {len(worker.stdout.splitlines()) + 3} ")
+    unsent = []
+
+    def has_ten_samples():
+        unsent.extend(map(int, re.findall(r"notsent:(\d+)", near.shell("ss --tcp --info"))))
+        return len(unsent) >= 10
+
+    wait_until(has_ten_samples, "gradients in the kernel")
+    assert max(unsent) < 128 * 1024
 
 
 def test_far_workers_join_and_recover_together(processes, network):

@@ -151,15 +151,17 @@ static void a_convoy_waits_for_its_slowest_but_not_for_ever(void **state UNUSED)
     struct net net;
     struct error error;
     assert_int_equal(net_init(&net, &error), 0);
+    net.convoy = &(struct convoy){0};
     int fast = start_bulk(&net), slow = start_bulk(&net);
     size_t fast_bytes = 0, slow_bytes = 0;
     for (int turn = 0; turn < 100; turn++) {
+        slow_bytes += turn % 10 == 0 ? drain(slow) : 0;
         write_again(&net);
         fast_bytes += drain(fast);
-        slow_bytes += turn % 10 == 0 ? drain(slow) : 0;
     }
-    assert_in_range(slow_bytes, 10 * KERNEL_BYTES, BULK_BYTES / 2);
+    assert_in_range(slow_bytes, 5 * KERNEL_BYTES, BULK_BYTES / 2);
     assert_in_range(fast_bytes, slow_bytes, slow_bytes + 4 * KERNEL_BYTES);
+    assert_true(uv_is_active((uv_handle_t *)&net.convoy_timer));
     while ((fast_bytes += drain(fast)) < BULK_BYTES)
         uv_run(&net.loop, UV_RUN_ONCE);
     while ((slow_bytes += drain(slow)) < BULK_BYTES)
