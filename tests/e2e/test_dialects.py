@@ -158,7 +158,9 @@ def test_train_dir_resumes_to_the_same_bits_and_is_evaluated(processes, tmp_path
     gone = processes.run("psctl", "export", "old", "--from", "runs/a", "--step", 4, expect=1)
     assert "none is of step 4" in gone.stderr
 
-    ours = processes.run("worker", "--eval", "--init-from", "straight", "--data", tmp_path / "data")
+    ours = processes.run(
+        "worker", "--eval", "--init-from=straight", "--precision=fp32", "--data", tmp_path / "data"
+    )
     theirs = processes.run("worker", *SMALL, data, "--train_dir=runs/a", "--eval=True")
     assert theirs.stdout.splitlines()[-3:] == ours.stdout.splitlines()[-3:]
 

@@ -99,10 +99,15 @@ def test_one_live_member_is_enough_and_a_command_outlasts_a_loss(processes):
     for command in commands:
         command.wait()
     watch.wait_for(rf'"state":"running".*"absent":\["{shards.addresses[0]}"\]')
-    status_with(processes, servers, lambda s: (s["state"], len(s["shards"])) == ("running", 2))
+    moved = status_with(
+        processes,
+        servers,
+        lambda s: (s["state"], len(s["shards"]), len(s["workers"])) == ("running", 2, 1),
+    )
     assert "running" in processes.run("psctl", "jobs", "--ps", servers).stdout
-    processes.run("psctl", "evict", 1, "--ps", servers)
-    worker.wait_for("join 2$")
+    evicted = moved["workers"][0]["id"]
+    processes.run("psctl", "evict", evicted, "--ps", servers)
+    status_with(processes, servers, lambda s: any(w["id"] > evicted for w in s["workers"]))
     assert processes.run("psctl", "stop", "--ps", servers).stdout == "stopped 2 shards\n"
     for process in (worker, *shards[1:]):
         process.wait()
