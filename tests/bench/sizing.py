@@ -14,7 +14,6 @@ from bench.session import Session, number, print_table, summary
 from harness import Network
 
 MBIT = 100  # slow enough that two cores can be every host's network card
-FRAME_BYTES = 256 << 10  # of a model of 16 MiB or less
 MODEL = Model.uniform(8, 1 << 17)
 
 
@@ -36,9 +35,11 @@ class Cluster:
 
     @property
     def exchange_ms(self) -> float:
-        share = self.model.size_bytes / (2 if self.wire == "bf16" else 1) / self.shards
+        size = self.model.size_bytes
+        chunk = min(max(2 ** math.ceil(math.log2(size / 64)), 16 << 10), 512 << 10)
         shares = self.workers + self.shards - 2 if self.beside else max(self.workers, self.shards)
-        return shares * (share + min(share, FRAME_BYTES)) * 8e-3 / (MBIT * GOODPUT)
+        wire_bits = 4 if self.wire == "bf16" else 8
+        return shares * (size / self.shards + chunk) * wire_bits * 1e-3 / (MBIT * GOODPUT)
 
 
 def _step_ms(session: Session, cluster: Cluster) -> float:
