@@ -20,6 +20,7 @@ from harness.training import (
 DEFERRED = "tests/trainer/worker/deferred_worker"
 ALL_REDUCE = ("--variable-update", "distributed_all_reduce")
 STEP_LINE = r"^\d+\timages/sec"
+RESUMING = r"resuming the job from the checkpoint of step (\d+)"
 ENDLESS = ("--steps", 10**9)
 
 
@@ -137,7 +138,7 @@ def test_workers_die_join_and_return_and_all_end_with_the_same_bits(processes, w
 def test_a_resumed_job_has_the_bits_of_one_that_ran_through(processes, cnn, devices):
     """First from what a worker stores as it leaves, then from a periodic checkpoint."""
     flags = (*cnn, *ALL_REDUCE, *devices.split(), "--steps", 120, "--optimizer", "adam")
-    flags += ("--deterministic", "--batch-size", 8)
+    flags += ("--deterministic", "--batch-size", 128)  # so that the job outlasts a checkpoint
     binary = program(DEFERRED)
     through = start_worker(processes, *flags, worker=binary)
 
@@ -149,14 +150,16 @@ def test_a_resumed_job_has_the_bits_of_one_that_ran_through(processes, cnn, devi
     assert first.results["finished"] is False
 
     second = start_worker(processes, *flags, "--ps", shards.servers, worker=binary).process
-    second.wait_for(r"^30\timages")
+    left_at = int(second.wait_for(RESUMING)[1])
+    for shard in shards:
+        shard.wait_for(rf"wrote the checkpoint of step (?!{left_at}$)")
     for process in (second, *shards):
         process.kill()
 
     shards = processes.shards(2, *checkpoints)
     third = start_worker(processes, *flags, "--ps", shards.servers, worker=binary)
     assert_same_bits(third.values, through.values)
-    assert third.results["timed_steps"] < 110
+    assert 0 < left_at < int(third.process.wait_for(RESUMING)[1]) < 120
     assert_exported(export(processes, "--ps", shards.servers), third.values)
 
 

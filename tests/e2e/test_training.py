@@ -172,13 +172,14 @@ def test_a_signal_saves_a_job_that_has_no_shards_to_keep_it(processes, cnn, flag
 
 def test_a_resumed_job_has_the_bits_of_one_that_ran_through(processes, cnn):
     flags = (*cnn, "--steps", 200, "--deterministic", "--optimizer", "adam", "--augment", "crop")
-    flags += ("--batch-size", 48)
+    flags += ("--batch-size", 128)  # so that the job outlasts a checkpoint
     through = start_worker(processes, *flags)
 
     checkpoints = ("--checkpoint-dir", "c{shard}", "--checkpoint-steps", 7)
     shards = processes.shards(2, *checkpoints)
     first = start_worker(processes, *flags, "--ps", shards.servers).process
-    first.wait_for(r"^40\timages")
+    for shard in shards:
+        shard.wait_for("wrote the checkpoint of step [1-9]")
     for process in (first, *shards):
         process.kill()
 
@@ -187,7 +188,7 @@ def test_a_resumed_job_has_the_bits_of_one_that_ran_through(processes, cnn):
     second.process.wait_for(r"^30\timages")
     shards.restart(1)  # and so a rollback under a live worker
     assert_same_bits(second.values, through.values)
-    assert second.results["timed_steps"] < 200
+    assert re.search("resuming the job from the checkpoint of step [1-9]", second.process.stderr)
 
 
 def test_a_loss_that_stays_non_finite_fails_and_saves_nothing(processes, cnn):
