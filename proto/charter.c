@@ -94,7 +94,7 @@ static bool is_sound(const Pb__Charter *charter)
     bool sound = charter && charter->set && charter->epoch > 0 && charter->epoch < MAX_COUNTER &&
                  charter->copies > 0 && charter->n_members > 0 &&
                  charter->n_members <= MAX_MEMBERS && charter->n_absent <= MAX_MEMBERS &&
-                 charter->n_jobs <= MAX_JOBS;
+                 charter->n_departed <= MAX_MEMBERS && charter->n_jobs <= MAX_JOBS;
     for (size_t i = 0; sound && i < charter->n_members; i++)
         sound = member_is_sound(charter->members[i]) &&
                 charter_member(charter, charter->members[i]->id) == charter->members[i];

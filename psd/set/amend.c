@@ -122,6 +122,15 @@ const Pb__Holders *placement_find_vacancy(const Pb__Placement *placement)
     return NULL;
 }
 
+bool charter_excuses(const Pb__Charter *charter, uint64_t id)
+{
+    for (size_t i = 0; i < charter->n_departed; i++) {
+        if (charter->departed[i] == id)
+            return true;
+    }
+    return false;
+}
+
 bool charter_employs(const Pb__Charter *charter, uint64_t id)
 {
     EACH_PLACEMENT(job, charter) {
@@ -331,6 +340,17 @@ void draft_dismiss(struct draft *draft, uint64_t id, bool expected)
                                           charter->n_absent, strdup(address), free);
     erase(draft, (void *)charter->members, &charter->n_members, at, message_free);
     note_new_members(draft);
+}
+
+void draft_excuse(struct draft *draft, uint64_t id)
+{
+    Pb__Charter *charter = draft->charter;
+    uint64_t *longer = reallocarray(charter->departed, charter->n_departed + 1, sizeof id);
+    draft->spoilt |= !longer;
+    if (!longer)
+        return;
+    longer[charter->n_departed++] = id;
+    charter->departed = longer;
 }
 
 void draft_forsake(struct draft *draft, const char *address)

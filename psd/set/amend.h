@@ -18,6 +18,9 @@ void draft_drain(struct draft *draft, uint64_t id, bool draining);
 /* Its copies take over. With `expected`, a shard that starts at its address is invited back. */
 void draft_dismiss(struct draft *draft, uint64_t id, bool expected);
 
+/* Says of a dismissed member that it was not lost. Not all of the others may have heard it go. */
+void draft_excuse(struct draft *draft, uint64_t id);
+
 /* Gives the parts that wait for this address to the members. */
 void draft_forsake(struct draft *draft, const char *address);
 
@@ -43,6 +46,7 @@ void draft_commit_move(struct draft *draft, Pb__Placement *placement, const Pb__
 
 bool placement_is_even(const Pb__Charter *charter, const Pb__Placement *placement);
 const Pb__Holders *placement_find_vacancy(const Pb__Placement *placement);
+bool charter_excuses(const Pb__Charter *charter, uint64_t id);
 bool charter_employs(const Pb__Charter *charter, uint64_t id);
 bool charter_awaits(const Pb__Charter *charter, const char *address); /* a member, or a vacancy */
 uint32_t charter_count_active(const Pb__Charter *charter);

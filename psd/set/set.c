@@ -108,8 +108,7 @@ static void log_changes(const struct set *set, const Pb__Charter *old, const Pb_
         return;
     for (size_t i = 0; i < old->n_members; i++) {
         const Pb__Member *member = old->members[i];
-        const struct contact *contact = mesh_find(&set->mesh, member->id);
-        bool orderly = member->draining || (contact && contact->exited);
+        bool orderly = member->draining || charter_excuses(new, member->id);
         if (!charter_member(new, member->id))
             log_line(log, orderly ? LOG_INFO : LOG_WARNING, "the shard at %s %s; %zu remain%s",
                      member->address, orderly ? "has left the set" : "is lost", new->n_members,
@@ -253,8 +252,10 @@ static void amend_for_self(const struct set *set, struct draft *draft)
         draft_drain(draft, set->self, true);
     active = charter_count_active(charter);
     if (charter_member(charter, set->self)->draining && active > 0 &&
-        !charter_employs(charter, set->self) && set->hooks->is_idle(set))
+        !charter_employs(charter, set->self) && set->hooks->is_idle(set)) {
         draft_dismiss(draft, set->self, set->signalled);
+        draft_excuse(draft, set->self);
+    }
 }
 
 static Pb__Charter *make_draft(struct council *council, bool anyway)
@@ -267,6 +268,7 @@ static Pb__Charter *make_draft(struct council *council, bool anyway)
     if (!draft.charter)
         return NULL;
     draft.charter->epoch++;
+    draft.charter->n_departed = 0;
     if (wakes)
         set->hooks->amend(set, &draft);
     draft.charter->asleep = false;

@@ -44,9 +44,12 @@ void wishes_apply(const struct mesh *mesh, struct draft *draft)
     const Pb__Charter *charter = draft->charter;
     bool needed = find_dependent(mesh, charter) != NULL;
     EACH_CONTACT(contact, mesh) {
-        if (contact->kind == CONTACT_MEMBER &&
-            (contact->dead || (contact_is_lost(contact) && !needed)))
-            draft_dismiss(draft, contact->id, true);
+        if (contact->kind != CONTACT_MEMBER ||
+            !(contact->dead || (contact_is_lost(contact) && !needed)))
+            continue;
+        draft_dismiss(draft, contact->id, true);
+        if (contact->exited)
+            draft_excuse(draft, contact->id);
     }
     EACH_CONTACT(contact, mesh) {
         if (is_admissible(contact) && charter->n_members < MAX_MEMBERS)

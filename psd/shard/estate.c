@@ -134,8 +134,10 @@ static void fail_recopy(struct entry *home, const struct error *reason)
     struct recopy *recopy = &home->recopy;
     if (recopy->next == 0) /* the members have changed since */
         return;
+    /* A first round may have met an heir that was leaving, as when a whole set is stopped. */
     if (!recopy->failed)
-        log_warning(entry_parts(home)->env.log, "%s; trying again later", reason->text);
+        log_line(entry_parts(home)->env.log, recopy->rounds > 0 ? LOG_WARNING : LOG_INFO,
+                 "%s; trying again later", reason->text);
     recopy->failed = true;
 }
 

@@ -8,7 +8,7 @@ static Pb__Charter route_of(const Pb__Charter *charter, Pb__Placement **placemen
     Pb__Charter route = *charter;
     route.n_jobs = 1;
     route.jobs = placement;
-    route.n_absent = 0;
+    route.n_absent = route.n_departed = 0;
     return route;
 }
 

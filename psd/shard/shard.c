@@ -127,9 +127,7 @@ static void watch_drain(struct shard *shard, uint64_t awake_ms)
     if (name && shard->clock.now_ms >= shard->quiet_until_ms) {
         shard->quiet_until_ms = shard->clock.now_ms + REMINDER_MS;
         log_info(shard->config.log, "waiting for the job '%s' to %s", name,
-                 moving ? "move to the other shards"
-
-                        : "end, or to become able to move");
+                 moving ? "move to the other shards" : "end, or to become able to move");
     }
     if (passes && shard->clock.now_ms >= shard->quiet_until_ms) {
         shard->quiet_until_ms = shard->clock.now_ms + REMINDER_MS;

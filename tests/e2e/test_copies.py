@@ -194,8 +194,9 @@ def test_a_file_that_is_gone_holds_up_no_other(processes):
     for newest in processes.folder.glob("c0/step-000000004*.safetensors"):
         newest.unlink()
     add_shard(processes, shards.servers, "--checkpoint-dir", "c1")
-    shards[0].wait_for("could not be passed on.*trying again later")
     wait_until(lambda: any(processes.folder.glob("c1/step-000000002*.safetensors")), "the older")
+    failure = "psd: (.*)a checkpoint .* could not be passed on.*trying again later"
+    assert [shards[0].wait_for(failure, count)[1] for count in (1, 2)] == ["", "warning: "]
 
 
 def test_a_shard_that_was_alone_gives_its_checkpoint_to_the_first_that_joins(processes):

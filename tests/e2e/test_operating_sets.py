@@ -9,6 +9,7 @@ import pytest
 
 from harness import ROOT, counting, free_port, psctl, tallying, wait_until
 from harness.metrics import METRICS, Page, address_of, check_with_promtool, page_with, request
+from harness.sets import add_shard
 
 COPIES = ("--copies", 2, "--threads", 1)
 OWN_DISKS = ("--checkpoint-dir", "c{shard}")
@@ -153,6 +154,21 @@ def test_a_drained_shard_leaves_and_the_last_is_refused(processes, copies):
     assert "last shard" in processes.run("psctl", "drain", shards.addresses[1], expect=1).stderr
     assert "--lost" in processes.run("psctl", "drain", shards.addresses[0], expect=1).stderr
     goes_on(worker)
+
+
+def test_only_a_shard_that_did_not_take_its_leave_is_called_lost(processes):
+    """With nothing to pass on, a shard drains and leaves in one motion, before any farewell."""
+    flags = (*COPIES, "--checkpoint-dir", "none")
+    founder = processes.shards(1, *flags)
+    leaving, dying, staying = (add_shard(processes, founder.servers, *flags)[0] for _ in range(3))
+    founder[0].wait_for("has joined the set", count=3)
+    leaving.wait_for("is one of a set")
+    leaving.send(signal.SIGTERM)
+    for shard in (founder[0], dying, staying):
+        assert shard.wait_for("psd: (.*); 3 remain")[1].endswith("has left the set")
+    dying.kill()
+    for shard in (founder[0], staying):
+        shard.wait_for("warning: the shard at .* is lost; 2 remain")
 
 
 def test_a_drain_founds_a_set_that_has_not_met(processes):

@@ -146,9 +146,15 @@ def test_srun_trains_on_a_slurm_of_one_node(processes, network):
     assert re.search(r"^Sync: +True, 2 workers$", run.stdout, re.M)
 
 
-def test_srun_runs_two_jobs_on_the_same_nodes(srun):
-    runs = [srun(f"--nodes 3 --ntasks {tasks}", *launched.command()) for tasks in (3, 4)]
-    for run, tasks in zip(runs, (3, 4), strict=True):
+def test_srun_runs_two_jobs_on_the_same_nodes(srun, tmp_path):
+    """They start in turn, because slurmd now and then drops two launches that come at once."""
+    plan = launched.command(at_step_3={"0": "print('held'); wait_until(Path('go').exists, 'go')"})
+    runs = {}
+    for tasks in (3, 4):
+        runs[tasks] = srun(f"--nodes 3 --ntasks {tasks}", *plan)
+        runs[tasks].wait_for("held")
+    (tmp_path / "go").touch()
+    for tasks, run in runs.items():
         assert run.wait().stdout.count("done [-10.0]") == tasks
         assert places(run)[-1] == ("node10", "node08,10.77.0.2,10.77.0.3")
         assert "warning" not in run.stderr
