@@ -58,18 +58,31 @@ static int claim(struct joining *joining, bool hurries)
         return query(joining);
     Pb__Claim message = PB__CLAIM__INIT;
     message.unless_running = joining->lead.has_looked = hurries;
-    joining->lead.answers_due = 1 + hurries;
+    joining->lead.due = true;
+    joining->lead.state_due = hurries;
     control_request(shard_of(joining, 0), &message.base);
     if (hurries)
         ask_states(joining);
     return enter(joining, PHASE_CLAIMING);
 }
 
-static void receive_lead(struct joining *joining, const Pb__Lead *lead)
+/* Shard 0 gives its two answers in either order. Neither stands in for the other. */
+static int receive_for_claim(struct joining *joining, struct control *from,
+                             const struct frame *frame, struct error *error)
 {
+    bool is_lead = frame->type == MESSAGE_LEAD;
+    bool *due = is_lead ? &joining->lead.due : &joining->lead.state_due;
+    if (!*due || (!is_lead && frame->type != MESSAGE_STATE))
+        return frame_unexpected(frame, error);
+    *due = false;
+    control_expect(from, joining->lead.due || joining->lead.state_due);
+    if (!is_lead)
+        return view_read(&joining->views[0], &from->remote, frame, error);
+    const Pb__Lead *lead = frame->header;
     joining->lead.withheld = lead->withheld;
     joining->lead.has_looked &= lead->prompt;
     joining->lead.most_workers = lead->most_workers;
+    return 0;
 }
 
 static bool has_far_shard(const struct joining *joining)
@@ -525,10 +538,10 @@ int joining_receive(struct joining *joining, struct control *from, const struct 
     }
     if (!from->expected)
         return frame_unexpected(frame, error);
-    bool more_due =
-        phase == PHASE_CLAIMING && from->remote.index == 0 && --joining->lead.answers_due > 0;
-    control_expect(from, more_due || type == MESSAGE_CONTENTS || type == MESSAGE_PIECE ||
-                             type == MESSAGE_RECORDS);
+    if (phase == PHASE_CLAIMING && from->remote.index == 0)
+        return receive_for_claim(joining, from, frame, error);
+    control_expect(from,
+                   type == MESSAGE_CONTENTS || type == MESSAGE_PIECE || type == MESSAGE_RECORDS);
     if (joining->relay.holder)
         return row_relay_receive(&joining->relay, frame, error);
     if (type == MESSAGE_RECORDS)
@@ -540,10 +553,7 @@ int joining_receive(struct joining *joining, struct control *from, const struct 
         return view_read(&joining->views[from->remote.index], &from->remote, frame, error);
     if (type == MESSAGE_ATTACHED && (phase == PHASE_ATTACHING || phase == PHASE_LOADING))
         return receive_attached(joining, from, frame->header, error);
-    if (type != MESSAGE_LEAD || phase != PHASE_CLAIMING)
-        return frame_unexpected(frame, error);
-    receive_lead(joining, frame->header);
-    return 0;
+    return frame_unexpected(frame, error);
 }
 
 /* Once no answer is expected. */

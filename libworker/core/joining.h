@@ -20,7 +20,7 @@ struct joining {
 
     bool hurries; /* a shard is far, so it sends what it can without waiting for answers */
     struct {
-        uint32_t answers_due; /* from shard 0, to its Claim and a Query behind that */
+        bool due, state_due; /* from shard 0, for its Claim and a Query behind that */
         bool withheld, has_looked;
         uint32_t most_workers;
     } lead;
