@@ -376,6 +376,11 @@ bool job_can_move(const struct job *job)
            (queue->rostered > 0 || !kept.count || filed);
 }
 
+void job_note_outage(struct job *job)
+{
+    job->parts.roster.open_since_ms = job->parts.env.clock->now_ms;
+}
+
 /* ---- Time */
 
 static void check_silence(struct job *job, struct session *session, uint64_t awake_ms)

@@ -80,6 +80,9 @@ void job_note_halt(struct job *job, struct point halt);
 /* Whether a move could keep all that it has. */
 bool job_can_move(const struct job *job);
 
+/* While a shard is silent, workers cannot come back from a move, so the next waits longer. */
+void job_note_outage(struct job *job);
+
 /* These are the shard_ functions of the same name. */
 void job_tick(struct job *job, uint64_t elapsed_ms, uint64_t awake_ms);
 void job_pulse(struct job *job);

@@ -117,7 +117,7 @@ static uint64_t patience_ms(const struct roster *roster)
 bool roster_awaits_return(const struct roster *roster)
 {
     return roster->returning && has_no_step(roster) &&
-           roster->env->clock->now_ms - roster->generation->began_ms < 2 * patience_ms(roster);
+           roster->env->clock->now_ms - roster->open_since_ms < 2 * patience_ms(roster);
 }
 
 void roster_enlist(struct roster *roster, struct worker *worker, const Pb__Enlist *enlist)
@@ -145,7 +145,7 @@ void roster_expect(struct roster *roster, const Pb__Placement *placement)
     roster->last_id = roster->kept_ids = placement->last_worker;
     roster->returning = (uint32_t)placement->n_workers;
     roster->left_in_order = placement->n_workers == 0;
-    roster->left_ms = roster->env->clock->now_ms;
+    roster->left_ms = roster->open_since_ms = roster->env->clock->now_ms;
 }
 
 uint32_t roster_choose_id(const struct roster *roster, const struct session *session, uint32_t wish)

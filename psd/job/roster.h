@@ -48,9 +48,10 @@ struct roster {
     bool left_in_order; /* the last trainer to go said so */
     uint64_t left_ms;
 
-    uint32_t kept_ids;  /* after a move, so many may be asked for again, */
-    uint32_t returning; /* and so many workers are expected */
-    Pb__Roster *aside;  /* in a take-over, the newest that a worker has brought */
+    uint32_t kept_ids;      /* after a move, so many may be asked for again, */
+    uint32_t returning;     /* and so many workers are expected, */
+    uint64_t open_since_ms; /* whom no silent shard has kept away since then */
+    Pb__Roster *aside;      /* in a take-over, the newest that a worker has brought */
 };
 
 /* Returns false when out of memory. */

@@ -154,11 +154,24 @@ void steward_advance(struct table *table, struct set *set)
     }
 }
 
+static bool has_silent_member(const struct set *set)
+{
+    EACH_CONTACT(contact, &set->mesh) {
+        if (contact->kind == CONTACT_MEMBER &&
+            (contact->dead || contact->silent_ms > set->env->config->timeout_ms / 2))
+            return true;
+    }
+    return false;
+}
+
 /* psctl may be watching a job that has no workers yet. */
 void steward_tick(struct table *table, const struct set *set)
 {
     const Pb__Charter *charter = set_awake(set);
+    bool outage = has_silent_member(set);
     EACH_ENTRY(entry, table) {
+        if (outage)
+            job_note_outage(entry->job);
         const struct job_parts *parts = entry_parts(entry);
         const Pb__Placement *placement = charter ? charter_job(charter, parts->env.name) : NULL;
         bool idle = placement && job_use(entry->job) != JOB_ACTIVE &&
