@@ -122,8 +122,9 @@ def test_a_signal_after_a_loss_leaves_a_whole_checkpoint(processes, network):
     step.tasks[2].send(signal.SIGTERM)
     for task in step.tasks.values():
         assert "drain" not in task.wait(1).stderr
-    [value] = psctl.exported(processes, "--from", "kept")
-    assert -value >= reached
+    values = psctl.exported(processes, "--from", "kept")
+    lowest = -max(values)  # some chunks have one step more, if the workers died while they pushed
+    assert lowest >= reached and values <= {-lowest, -lowest - 1}
 
 
 STUBBORN_RANK = """
