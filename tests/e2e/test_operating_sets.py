@@ -265,7 +265,7 @@ def test_an_observer_follows_a_take_over_and_moves(processes):
         follow(3)
         shards[0].kill()
         follow(2)
-        processes.start("psd", "--join", shards.addresses[2], "--listen", "127.0.0.1:0", *COPIES)
+        add_shard(processes, shards.addresses[2], *COPIES)
         follow(3)
         processes.run("psctl", "drain", shards.addresses[1])
         follow(2)

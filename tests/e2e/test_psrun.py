@@ -23,10 +23,6 @@ def nothing_is_left(processes, tmp_path):
     launched.wait_until_all_gone(tmp_path)
 
 
-def wait_for_file(name):
-    return f"wait_until(Path({name!r}).exists, 'a file')"
-
-
 def test_trainer_runs_and_each_worker_keeps_its_results(processes, tmp_path):
     flags = ("--model", "lenet", "--cpus", 1, "--batch-size", 2, "--steps", 3)
     outputs = ("--json", "run.json", "--logdir", "events")
@@ -42,7 +38,7 @@ def test_trainer_runs_and_each_worker_keeps_its_results(processes, tmp_path):
 
 
 def test_two_jobs_run_side_by_side_for_their_user_alone(processes, tmp_path):
-    plan = launched.command(at_step_3={"0": wait_for_file("go")})
+    plan = launched.command(at_step_3={"0": launched.wait_for_file("go")})
     runs = [processes.start("psrun", "--workers", 2, "--shards", n, *plan) for n in (1, 3)]
     for run in runs:
         servers = run.wait_for(r"psctl status --ps (\S+)")[1]
@@ -174,7 +170,7 @@ def test_a_second_signal_does_not_wait_for_a_stubborn_worker(processes):
 
 
 def test_a_shard_that_dies_is_started_again(processes, tmp_path):
-    plan = launched.command(at_step_3={"0": f"print('held'); {wait_for_file('go')}"})
+    plan = launched.command(at_step_3={"0": f"print('held'); {launched.wait_for_file('go')}"})
     run = processes.start("psrun", "--shards", 2, *plan)
     run.wait_for("held")
     os.kill(launched.shard_id(tmp_path, "1/2"), signal.SIGKILL)

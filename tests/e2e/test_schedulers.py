@@ -10,6 +10,7 @@ import pytest
 from harness import ROOT, Network, Processes, cluster, launched, program, wait_until
 
 FOREVER = launched.command(steps=10**9, step_s=0.005)
+HOLD = f"print('held'); {launched.wait_for_file('go')}"
 TRAINER = ("--model", "lenet", "--cpus", 1, "--batch-size", 2, "--steps", 3)
 
 
@@ -148,7 +149,7 @@ def test_srun_trains_on_a_slurm_of_one_node(processes, network):
 
 def test_srun_runs_two_jobs_on_the_same_nodes(srun, tmp_path):
     """They start in turn, because slurmd now and then drops two launches that come at once."""
-    plan = launched.command(at_step_3={"0": "print('held'); wait_until(Path('go').exists, 'go')"})
+    plan = launched.command(at_step_3={"0": HOLD})
     runs = {}
     for tasks in (3, 4):
         runs[tasks] = srun(f"--nodes 3 --ntasks {tasks}", *plan)
@@ -256,8 +257,7 @@ sigwait([SIGUSR1])
 def test_the_sample_batch_job_outlives_a_node(processes, network, tmp_path, victim):
     """The controller is on node08, and the script on node09. Slurm would notice after minutes."""
     nodes = cluster.make_nodes(processes, network.hosts(4))
-    wait = "print('held'); wait_until(Path('go').exists, 'go')"
-    plan = launched.command(at_step_3=dict.fromkeys("012", wait))
+    plan = launched.command(at_step_3=dict.fromkeys("012", HOLD))
     with cluster.Slurm(processes, nodes) as slurm:
         env = {**slurm.environment, "PATH": f"{program('psrun').parent}:{os.environ['PATH']}"}
 

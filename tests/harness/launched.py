@@ -18,6 +18,11 @@ def command(**plan: Any) -> list[str]:
     return [sys.executable, __file__, json.dumps(plan)]
 
 
+def wait_for_file(name: str) -> str:
+    """A line for a plan."""
+    return f"wait_until(Path({name!r}).exists, 'a file')"
+
+
 def slurm_task(task: int, tasks: int, first_node: str) -> dict[str, str]:
     """The variables that srun would give it, on a node of its own."""
     env = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": str(tasks)}
